@@ -1,0 +1,1 @@
+//! Safe, owned RDMA verbs and an async connection manager.
