@@ -1,0 +1,33 @@
+# shellcheck shell=bash
+# Runs the tests that need an RDMA device: built on the host, run in one guest for each driver.
+
+# list_device_tests FILTER CARGO_ARG...: builds the tests, and prints "FOLDER<tab>BINARY" for each
+# binary that has an ignored test matching FILTER.
+list_device_tests() {
+  local filter=$1 binaries folder binary tests
+  binaries=$(cargo test --no-run --message-format json-render-diagnostics "${@:2}" |
+    jq --raw-output 'select(.executable and .profile.test)
+      | (.manifest_path | rtrimstr("/Cargo.toml")) + "\t" + .executable') || die "the tests did not build"
+  [[ $binaries ]] || return 0
+  while IFS=$'\t' read -r folder binary; do
+    tests=$("$binary" --list --ignored "$filter" </dev/null) || die "cannot list the tests of $binary"
+    [[ $tests != *': test'* ]] || printf '%s\t%s\n' "$folder" "$binary"
+  done <<<"$binaries"
+}
+
+# run_device_tests "DRIVER..." SECONDS FILTER CARGO_ARG...
+run_device_tests() {
+  local drivers=$1 limit=$2 filter=$3 plan driver name failed=() pass_on=()
+  need_packages jq
+  plan=$(list_device_tests "$filter" "${@:4}") || exit
+  [[ $plan ]] || die "found no device test${filter:+ whose name contains \"$filter\"}"
+  for name in RUST_BACKTRACE RUST_LOG RUST_TEST_NOCAPTURE; do
+    [[ ! -v $name ]] || pass_on+=(--env "$name=${!name}")
+  done
+  for driver in $drivers; do
+    say "device tests on $driver"
+    "${root:?}/scripts/lab" --driver "$driver" --timeout "$limit" "${pass_on[@]}" -- \
+      "$root/scripts/lib/guest-run-tests" "$plan" "$filter" || failed+=("$driver")
+  done
+  ((${#failed[@]} == 0)) || die "device tests failed on: ${failed[*]}"
+}

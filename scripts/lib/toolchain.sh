@@ -1,0 +1,71 @@
+# shellcheck shell=bash
+# What a build needs: Rust, a C compiler, the RDMA headers and a libclang that suits the bindings.
+
+need_rust() {
+  local wanted found
+  wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "${root:?}/Cargo.toml")
+  # rustup's folder joins PATH only at the next login.
+  command -v cargo >/dev/null || PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+  found=$(cargo --version 2>/dev/null | cut -d' ' -f2) ||
+    die "cargo is missing; install Rust $wanted or newer from https://rustup.rs"
+  printf '%s\n' "$wanted" "$found" | sort --version-sort --check=quiet ||
+    die "Rust $found is too old; get $wanted or newer with 'rustup update', or from https://rustup.rs"
+  need_packages gcc libc6-dev
+}
+
+# need_cargo_tool SUBCOMMAND COMPONENT
+need_cargo_tool() {
+  cargo "$1" --version &>/dev/null || die "'cargo $1' is missing; run: rustup component add $2"
+}
+
+need_verbs_build() {
+  need_rust
+  need_packages libibverbs-dev librdmacm-dev pkgconf
+  choose_libclang
+}
+
+# Prints "MAJOR FOLDER" for each libclang, oldest first.
+list_libclangs() {
+  local library
+  for library in /usr/lib/llvm-*/lib/libclang-[0-9]*.so* /usr/lib64/llvm*/lib*/libclang.so.* \
+    /usr/lib/llvm*/lib/libclang.so.* /usr/{,local/}lib{,64}/libclang.so.*; do
+    if [[ -e $library && $library =~ (llvm-?|libclang\.so\.)([0-9]+) ]]; then
+      echo "${BASH_REMATCH[2]} ${library%/*}"
+    fi
+  done | sort --numeric-sort
+}
+
+# rdma-sys panics in its build with libclang 16 or newer, and left alone it takes the newest.
+# Cargo rebuilds it whenever LIBCLANG_PATH changes, so the variable is set only if it has to be.
+choose_libclang() {
+  [[ -z ${LIBCLANG_PATH:-} ]] || return 0
+  local usable newest
+  # A libclang is no use without its built-in headers, which the -dev package brings.
+  package_installed libclang-15-dev || package_installed libclang-13-dev || need_packages libclang-14-dev
+  usable=$(list_libclangs | awk '$1 <= 15 && !system("ls " $2 "/clang/*/include/stddef.h >/dev/null 2>&1")' | tail -n 1)
+  newest=$(list_libclangs | tail -n 1)
+  [[ $usable ]] || die "rdma-sys needs libclang 15 or older; install one and set LIBCLANG_PATH to its folder"
+  [[ ${usable%% *} == "${newest%% *}" ]] || export LIBCLANG_PATH=${usable#* }
+}
+
+# Selects libclang 19 for the rest of the shell. It is unpacked into the cache: once installed, it
+# would break every plain `cargo build` of rdma-sys on the machine.
+use_libclang_19() {
+  local folder=${cache:?}/libclang-19
+  on_debian_12 || die "libclang 19 is fetched only on Debian 12"
+  need_packages libedit2 libffi8 libxml2 libz3-4 libzstd1
+  build_once "$folder" unpack_libclang_19
+  export LIBCLANG_PATH=$folder/lib LD_LIBRARY_PATH=$folder/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+  export BINDGEN_EXTRA_CLANG_ARGS="-resource-dir '$folder/resources'"
+  # bindgen would otherwise add the built-in headers of whichever clang is installed.
+  export CLANG_PATH=/bin/false
+}
+
+unpack_libclang_19() {
+  say "unpacking libclang 19 into ${cache:?}; nothing is installed"
+  unpack_packages tree libclang1-19 libllvm19 libclang-common-19-dev
+  mkdir out/lib out/resources
+  cp --dereference tree/usr/lib/*/libclang-19.so.19 out/lib/libclang-19.so
+  cp --dereference tree/usr/lib/*/libLLVM.so.19.1 out/lib/
+  cp --recursive --dereference tree/usr/lib/llvm-19/lib/clang/19/include out/resources/
+}
