@@ -1,0 +1,228 @@
+//! Threads for calls that can block.
+//!
+//! Work is split into lanes, each with its own few threads, so a call that is stuck holds up only
+//! its own kind. A thread ends when its lane is empty.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, VecDeque};
+use std::mem::ManuallyDrop;
+use std::net::SocketAddr;
+use std::ops::{Deref, DerefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::oneshot;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lane {
+    Destroy,
+    Memory,
+    /// iWARP connects to one peer: siw waits in a TCP connect, for up to two minutes.
+    Connect(SocketAddr),
+    /// Destroys of iWARP connections that still wait for one peer's reply, as the kernel will.
+    Abandon(SocketAddr),
+}
+
+impl Lane {
+    fn max_threads(self) -> usize {
+        match self {
+            Self::Destroy | Self::Memory => 4,
+            Self::Connect(_) | Self::Abandon(_) => 8,
+        }
+    }
+}
+
+/// Taken by whichever comes first: a thread that runs it or a caller that gives up.
+type Job = Arc<Mutex<Option<Box<dyn FnOnce() + Send>>>>;
+
+#[derive(Default)]
+struct Queue {
+    jobs: VecDeque<Job>,
+    threads: usize,
+}
+
+static LANES: Mutex<BTreeMap<Lane, Queue>> = Mutex::new(BTreeMap::new());
+
+thread_local! {
+    static DESTROYING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Locks a mutex whose data stays consistent even if a holder panicked.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn submit(lane: Lane, work: impl FnOnce() + Send + 'static) -> Job {
+    let job: Job = Arc::new(Mutex::new(Some(Box::new(work))));
+    let mut lanes = lock(&LANES);
+    let queue = lanes.entry(lane).or_default();
+    queue.jobs.push_back(job.clone());
+    if queue.threads < lane.max_threads() {
+        queue.threads += 1;
+        drop(lanes);
+        let thread = std::thread::Builder::new().name("rdma-blocking".into());
+        if thread.spawn(move || drain(lane)).is_err() {
+            // Blocking the caller is better than never running the job.
+            drain(lane);
+        }
+    }
+    job
+}
+
+fn drain(lane: Lane) {
+    let outer = DESTROYING.replace(matches!(lane, Lane::Destroy | Lane::Abandon(_)));
+    while let Some(job) = next_job(lane) {
+        let work = lock(&job).take();
+        if let Some(work) = work {
+            // A buffer's destructor is foreign code, and must not take the lane with it.
+            let _ = catch_unwind(AssertUnwindSafe(work));
+        }
+    }
+    DESTROYING.set(outer);
+}
+
+fn next_job(lane: Lane) -> Option<Job> {
+    let mut lanes = lock(&LANES);
+    let queue = lanes.get_mut(&lane)?;
+    let job = queue.jobs.pop_front();
+    if job.is_none() {
+        queue.threads -= 1;
+        if queue.threads == 0 {
+            lanes.remove(&lane);
+        }
+    }
+    job
+}
+
+/// Withdraws a job that has not started.
+struct Withdraw(Lane, Job);
+
+impl Drop for Withdraw {
+    fn drop(&mut self) {
+        let work = lock(&self.1).take();
+        if work.is_some()
+            && let Some(queue) = lock(&LANES).get_mut(&self.0)
+        {
+            queue.jobs.retain(|job| !Arc::ptr_eq(job, &self.1));
+        }
+    }
+}
+
+/// Runs `work` in a lane. If the future is dropped, work that has not started never does, and the
+/// result of work that has is dropped.
+pub(crate) async fn run<T: Send + 'static>(
+    lane: Lane,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    let (sender, receiver) = oneshot::channel();
+    let job = submit(lane, move || {
+        drop(sender.send(catch_unwind(AssertUnwindSafe(work))))
+    });
+    let _withdraw = Withdraw(lane, job);
+    let result = receiver.await.expect("only this future withdraws the job");
+    result.unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+/// A value whose destructor can block, and so runs in `lane`, if there is one.
+#[derive(Debug)]
+pub(crate) struct Deferred<T: Send + 'static> {
+    value: ManuallyDrop<T>,
+    pub(crate) lane: Option<Lane>,
+}
+
+impl<T: Send> Deferred<T> {
+    pub(crate) fn new(value: T, lane: Option<Lane>) -> Self {
+        Self {
+            value: ManuallyDrop::new(value),
+            lane,
+        }
+    }
+
+    /// Drops the value and waits until that is done.
+    pub(crate) async fn destroy(self) {
+        run(self.lane.unwrap_or(Lane::Destroy), move || drop(self)).await;
+    }
+}
+
+impl<T: Send> Deref for Deferred<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T: Send> DerefMut for Deferred<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+impl<T: Send> Drop for Deferred<T> {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let value = unsafe { ManuallyDrop::take(&mut self.value) };
+        match self.lane {
+            Some(lane) if !DESTROYING.get() => drop(submit(lane, move || drop(value))),
+            _ => drop(value),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::time::Duration;
+
+    use tokio::time::timeout;
+
+    use super::*;
+
+    const LONG: Duration = Duration::from_secs(10);
+
+    fn peer(port: u16) -> Lane {
+        Lane::Connect(([192, 0, 2, 1], port).into())
+    }
+
+    /// Blocks every thread of `lane` until the result is dropped.
+    fn jam(lane: Lane) -> Vec<mpsc::Sender<()>> {
+        let block = |_| {
+            let (release, wait) = mpsc::channel();
+            submit(lane, move || assert!(wait.recv().is_err()));
+            release
+        };
+        (0..lane.max_threads()).map(block).collect()
+    }
+
+    #[tokio::test]
+    async fn a_stuck_peer_holds_up_no_other_lane() {
+        let _jam = jam(peer(1));
+        assert_eq!(timeout(LONG, run(peer(2), || 2)).await, Ok(2));
+        assert_eq!(timeout(LONG, run(Lane::Destroy, || 3)).await, Ok(3));
+    }
+
+    #[tokio::test]
+    async fn abandoned_work_is_released_at_once_and_never_runs() {
+        let jam = jam(peer(3));
+        let (ran, runs) = mpsc::channel();
+        let work = run(peer(3), move || ran.send(()));
+        assert!(timeout(Duration::from_millis(20), work).await.is_err());
+        assert_eq!(runs.try_recv(), Err(mpsc::TryRecvError::Disconnected));
+        drop(jam);
+        assert_eq!(timeout(LONG, run(peer(3), || 1)).await, Ok(1));
+    }
+
+    #[tokio::test]
+    async fn destroy_waits_for_nested_values() {
+        struct Report(mpsc::Sender<Option<String>>);
+        impl Drop for Report {
+            fn drop(&mut self) {
+                let _ = self.0.send(std::thread::current().name().map(String::from));
+            }
+        }
+        let (report, reports) = mpsc::channel();
+        let inner = Deferred::new(Report(report), Some(Lane::Memory));
+        Deferred::new(inner, Some(Lane::Destroy)).destroy().await;
+        assert_eq!(reports.try_recv(), Ok(Some("rdma-blocking".into())));
+    }
+}

@@ -1,0 +1,51 @@
+//! Which of this host's IP addresses RDMA can use.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ptr::null_mut;
+
+use super::Address;
+use super::id::Id;
+use crate::error::check;
+use crate::{Device, Error, Result};
+
+/// The IP addresses that a listener can bind to, each with its device.
+///
+/// Loopback and IPv6 link-local addresses are left out.
+pub fn local_addresses() -> Result<Vec<(IpAddr, Device)>> {
+    let mut usable = Vec::new();
+    for ip in interface_addresses()? {
+        // Binding is the one test that holds for RoCE, iWARP and IPoIB alike.
+        let mut id = match Id::new() {
+            Err(Error::NoDevice) => break,
+            id => id?,
+        };
+        if id.bind(SocketAddr::new(ip, 0).into()).is_ok() {
+            usable.extend(id.device()?.map(|device| (ip, device)));
+        }
+    }
+    Ok(usable)
+}
+
+fn interface_addresses() -> Result<Vec<IpAddr>> {
+    let mut list = null_mut();
+    // SAFETY: `list` is writable.
+    check("getifaddrs", unsafe { libc::getifaddrs(&mut list) })?;
+    let mut addresses = Vec::new();
+    // SAFETY: the list and its addresses are valid until it is freed, after the walk.
+    unsafe {
+        let mut next = list;
+        while let Some(entry) = next.as_ref() {
+            if !entry.ifa_addr.is_null()
+                && let Some(Address::Ip(address)) = Address::from_c(entry.ifa_addr)
+            {
+                addresses.push(address.ip());
+            }
+            next = entry.ifa_next;
+        }
+        libc::freeifaddrs(list);
+    }
+    addresses.retain(|ip| {
+        !ip.is_loopback() && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+    });
+    Ok(addresses)
+}

@@ -1,0 +1,195 @@
+//! The active side.
+
+use std::future::poll_fn;
+use std::time::Duration;
+
+use super::id::{Ends, Id, ends_accessors};
+use super::params::Message;
+use super::{AckTimeout, Address, ConnectParams, Connection, Failure, FailureEvent};
+use crate::blocking::{self, Lane};
+use crate::error::in_range;
+use crate::sys::{self, rdma_cm_event_type::*};
+use crate::{Error, Fabric, QueuePair, RecvBuffer, Result, SendBuffer, device};
+
+/// Settings for [`Route::resolve`].
+#[derive(Clone, Debug)]
+pub struct ResolveOptions {
+    timeout: Duration,
+    source: Option<Address>,
+    tos: Option<u8>,
+    ack_timeout: Option<AckTimeout>,
+}
+
+impl ResolveOptions {
+    /// A timeout of two seconds, and the system's defaults for the rest.
+    pub fn new() -> Self {
+        Self {
+            timeout: Duration::from_secs(2),
+            source: None,
+            tos: None,
+            ack_timeout: None,
+        }
+    }
+
+    /// How long each of the two steps, address and route, may take: at least a millisecond.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The local address to connect from, which chooses the device. Its port is usually 0.
+    #[must_use]
+    pub fn source(self, source: impl Into<Address>) -> Self {
+        Self {
+            source: Some(source.into()),
+            ..self
+        }
+    }
+
+    /// The type of service (traffic class).
+    #[must_use]
+    pub fn tos(self, tos: u8) -> Self {
+        Self {
+            tos: Some(tos),
+            ..self
+        }
+    }
+
+    /// The acknowledgement timeout. On RoCE it also reaches the peer; iWARP ignores it.
+    #[must_use]
+    pub fn ack_timeout(self, timeout: AckTimeout) -> Self {
+        Self {
+            ack_timeout: Some(timeout),
+            ..self
+        }
+    }
+}
+
+impl Default for ResolveOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// A resolved path to a listener, good for one attempt to connect.
+///
+/// ```compile_fail,E0382
+/// # use rdma_core_rs::{Chunk, ConnectParams, QueuePair, Route};
+/// async fn retry(route: Route, first: QueuePair<Chunk, Chunk>, second: QueuePair<Chunk, Chunk>) {
+///     if route.connect(first, &ConnectParams::new(), b"").await.is_err() {
+///         route.connect(second, &ConnectParams::new(), b"").await;
+///     }
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Route {
+    id: Id,
+    ends: Ends,
+}
+
+impl Route {
+    /// Finds the device and the path that lead to `address`. Cancelling releases everything.
+    pub async fn resolve(address: impl Into<Address>, options: &ResolveOptions) -> Result<Self> {
+        let address = address.into();
+        let millis = usize::try_from(options.timeout.as_millis()).unwrap_or(usize::MAX);
+        in_range(
+            "the resolve timeout in milliseconds",
+            millis,
+            1..=i32::MAX as usize,
+        )?;
+        let mut id = Id::new()?;
+        address.check_fabric()?;
+        if let Some(tos) = options.tos {
+            id.set_option(sys::OPTION_TOS, tos)?;
+        }
+        if let Some(timeout) = options.ack_timeout {
+            id.set_option(sys::OPTION_ACK_TIMEOUT, timeout.exponent())?;
+        }
+        if let Some(source) = options.source {
+            if source.to_c().ss_family != address.to_c().ss_family {
+                return Err(Error::Invalid(
+                    "the source and the destination are of different address families",
+                ));
+            }
+            id.bind(source)?;
+            // Binding has opened the device, which must be watched even if resolving fails.
+            id.device()?;
+        }
+
+        let started = id.resolve_address(address, millis as i32);
+        finish(&mut id, started, FailureEvent::AddressError, None).await?;
+        let ends = id.ends()?;
+        let started = id.resolve_route(millis as i32);
+        finish(&mut id, started, FailureEvent::RouteError, Some(&ends)).await?;
+        Ok(Self { id, ends })
+    }
+
+    ends_accessors!();
+
+    /// Posts the receives pushed on `queue_pair` and sends the request. The connection's first
+    /// event is the answer, which can take minutes if the peer is silent: set a timeout.
+    ///
+    /// `private_data` may have 56 bytes, or 255 on iWARP. With an [`IbAddress`](crate::IbAddress)
+    /// it may have 92, of which the first two are zero.
+    ///
+    /// Cancelling abandons the attempt. On siw the kernel cannot be interrupted, so the queue pair
+    /// and its buffers are released when its TCP connect ends. Eight attempts on one address run at
+    /// a time, and never delay those on another.
+    pub async fn connect<S: SendBuffer, R: RecvBuffer>(
+        self,
+        queue_pair: QueuePair<S, R>,
+        params: &ConnectParams,
+        private_data: &[u8],
+    ) -> Result<Connection<S, R>> {
+        let (fabric, peer) = (self.ends.fabric, self.ends.peer);
+        let message = if peer.is_ib() {
+            Message::ConnectIb
+        } else {
+            Message::Connect
+        };
+        message.check(fabric, private_data)?;
+        let connection = Connection::new(self.id, self.ends, queue_pair, params)?;
+        match (fabric, peer) {
+            (Fabric::Iwarp, Address::Ip(peer)) => {
+                let (params, private_data) = (params.clone(), private_data.to_vec());
+                blocking::run(Lane::Connect(peer), move || {
+                    connection.connect(&params, &private_data)
+                })
+                .await
+            }
+            _ => connection.connect(params, private_data),
+        }
+    }
+}
+
+/// Waits for the end of one step of resolving.
+async fn finish(
+    id: &mut Id,
+    started: Result<()>,
+    step: FailureEvent,
+    ends: Option<&Ends>,
+) -> Result<()> {
+    let fabric = ends.map(|ends| ends.fabric);
+    let failure = match started {
+        Err(Error::Os { errno, .. }) => Failure::new(step, -errno, fabric, Vec::new()),
+        Err(error) => return Err(error),
+        Ok(()) => loop {
+            let event = poll_fn(|cx| id.poll_event(cx)).await?;
+            match event.kind {
+                RDMA_CM_EVENT_ADDR_RESOLVED | RDMA_CM_EVENT_ROUTE_RESOLVED => return Ok(()),
+                RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                    return Err(ends.map_or(Error::NoDevice, |ends| ends.device.removed()));
+                }
+                _ => {}
+            }
+            if let Some(failure) = event.into_failure(fabric) {
+                break failure;
+            }
+        },
+    };
+    Err(if device::none_present() {
+        Error::NoDevice
+    } else {
+        failure.into()
+    })
+}

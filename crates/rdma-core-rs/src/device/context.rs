@@ -1,0 +1,224 @@
+//! Our own verbs context on a device, and letting go of it when the device is removed.
+//!
+//! librdmacm's context is not used for resources, because librdmacm decides when that one closes.
+
+use std::ffi::CStr;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::broadcast;
+
+use super::{Device, DeviceEvent, Fabric, Limits, Port};
+use crate::Result;
+use crate::blocking::lock;
+use crate::error::{check, created};
+use crate::readable::set_nonblocking;
+use crate::sys::{self, Plain};
+
+const SIW_VENDOR: u32 = 0x62_6d74;
+
+/// siw's provider takes mmap offset 0x90000 for its invalid key, so creating a queue fails near
+/// the 29th connection. A completion queue this long covers that offset.
+const SIW_SPACER_ENTRIES: i32 = 32_768;
+
+struct Handle(*mut sys::ibv_context);
+
+// SAFETY: libibverbs contexts are thread-safe.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    fn port(&self, number: u8) -> Result<Port> {
+        let mut attr = sys::ibv_port_attr::zeroed();
+        // SAFETY: the context is open.
+        check("ibv_query_port", unsafe {
+            sys::query_port(self.0, number, &mut attr)
+        })?;
+        // SAFETY: an open context keeps its device alive.
+        let transport = unsafe { (*(*self.0).device).transport_type };
+        Ok(Port::new(
+            number,
+            &attr,
+            transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP,
+        ))
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // SAFETY: everything made on the context holds it alive, so nothing is left.
+        unsafe { sys::ibv_close_device(self.0) };
+    }
+}
+
+struct Spacer(*mut sys::ibv_cq);
+
+// SAFETY: a completion queue may be destroyed on any thread.
+unsafe impl Send for Spacer {}
+
+impl Drop for Spacer {
+    fn drop(&mut self) {
+        // SAFETY: the queue is ours, unused, and dropped before its context.
+        unsafe { sys::ibv_destroy_cq(self.0) };
+    }
+}
+
+struct Queues {
+    live: usize,
+    spacer: Option<Spacer>,
+}
+
+pub(super) struct Context {
+    pub(super) name: String,
+    pub(super) limits: Limits,
+    pub(super) fabrics: Vec<Fabric>,
+    pub(super) events: broadcast::Sender<DeviceEvent>,
+    removed: AtomicBool,
+    queues: Mutex<Queues>,
+    dead_end: Arc<DeadEnd>,
+    // Last, so that it outlives the spacer.
+    handle: Handle,
+}
+
+impl Context {
+    /// # Safety
+    ///
+    /// `device` is alive.
+    pub(super) unsafe fn open(
+        device: *mut sys::ibv_device,
+        dead_end: Arc<DeadEnd>,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let (name, raw) = unsafe { (device_name(device), sys::ibv_open_device(device)) };
+        let handle = Handle(created("ibv_open_device", raw)?);
+        let mut attr = sys::ibv_device_attr::zeroed();
+        // SAFETY: the context is open and `attr` is writable.
+        check("ibv_query_device", unsafe {
+            sys::ibv_query_device(raw, &mut attr)
+        })?;
+        let fabrics = (1..=attr.phys_port_cnt).map(|port| Ok(handle.port(port)?.fabric));
+        let fabrics = fabrics.collect::<Result<Vec<_>>>()?;
+        let mut spacer = None;
+        if attr.vendor_id == SIW_VENDOR && fabrics.contains(&Fabric::Iwarp) {
+            // SAFETY: the context is open, and a channel is optional.
+            let cq =
+                unsafe { sys::ibv_create_cq(raw, SIW_SPACER_ENTRIES, null_mut(), null_mut(), 0) };
+            spacer = Some(Spacer(created("ibv_create_cq", cq)?));
+        }
+        let context = Self {
+            name,
+            limits: Limits::new(&attr),
+            fabrics,
+            events: broadcast::Sender::new(64),
+            removed: AtomicBool::new(false),
+            queues: Mutex::new(Queues { live: 0, spacer }),
+            dead_end,
+            handle,
+        };
+        set_nonblocking(context.event_fd())?;
+        Ok(context)
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_context {
+        self.handle.0
+    }
+
+    /// libibverbs keeps one object for each device while it exists, so this identifies it.
+    pub(super) fn device(&self) -> *mut sys::ibv_device {
+        // SAFETY: the context is open and this field never changes.
+        unsafe { (*self.raw()).device }
+    }
+
+    pub(super) fn event_fd(&self) -> RawFd {
+        // SAFETY: the context is open and this field never changes.
+        unsafe { (*self.raw()).async_fd }
+    }
+
+    pub(super) fn port(&self, number: u8) -> Result<Port> {
+        self.handle.port(number)
+    }
+
+    pub(super) fn is_removed(&self) -> bool {
+        self.removed.load(Ordering::Acquire)
+    }
+
+    pub(super) fn mark_removed(&self) {
+        tracing::info!(device = self.name, "RDMA device removed");
+        let mut queues = lock(&self.queues);
+        self.removed.store(true, Ordering::Release);
+        self.let_go_if_unused(&mut queues);
+        let _ = self.events.send(DeviceEvent::Removed);
+    }
+
+    /// Queues are mapped into the process, and only destroying them properly unmaps them. All
+    /// else goes with the descriptors.
+    fn let_go_if_unused(&self, queues: &mut Queues) {
+        if self.is_removed() && queues.live == 0 {
+            queues.spacer = None;
+            // SAFETY: the context stays open for as long as `self` lives.
+            unsafe { self.dead_end.sever(self.raw()) };
+        }
+    }
+}
+
+/// # Safety
+///
+/// `device` is alive.
+pub(super) unsafe fn device_name(device: *mut sys::ibv_device) -> String {
+    // SAFETY: a live device has a terminated name.
+    unsafe { CStr::from_ptr((*device).name.as_ptr()) }
+        .to_string_lossy()
+        .into_owned()
+}
+
+/// A descriptor on which every verb fails.
+pub(super) struct DeadEnd(OwnedFd);
+
+impl DeadEnd {
+    pub(super) fn new() -> std::io::Result<Self> {
+        // Read-only, or verbs that fall back to `write` would seem to succeed.
+        Ok(Self(std::fs::File::open("/dev/null")?.into()))
+    }
+
+    /// Closes a context in the kernel but not in the library, so pointers into it stay valid.
+    ///
+    /// Removing rxe or siw waits until every context is closed, and ours may be held by memory
+    /// that a user keeps.
+    ///
+    /// # Safety
+    ///
+    /// `context` stays open during the call.
+    pub(super) unsafe fn sever(&self, context: *mut sys::ibv_context) {
+        // SAFETY: the open context owns both numbers, and still does afterwards.
+        unsafe {
+            for fd in [(*context).cmd_fd, (*context).async_fd] {
+                libc::dup3(self.0.as_raw_fd(), fd, libc::O_CLOEXEC);
+            }
+        }
+    }
+}
+
+/// Keeps a removed device usable for destroying one set of queues.
+#[derive(Debug)]
+pub(crate) struct QueuePermit(Device);
+
+impl QueuePermit {
+    pub(crate) fn new(device: &Device) -> Result<Self> {
+        let mut queues = lock(&device.0.queues);
+        device.present()?;
+        queues.live += 1;
+        Ok(Self(device.clone()))
+    }
+}
+
+impl Drop for QueuePermit {
+    fn drop(&mut self) {
+        let context = &self.0.0;
+        let mut queues = lock(&context.queues);
+        queues.live -= 1;
+        context.let_go_if_unused(&mut queues);
+    }
+}

@@ -1,0 +1,142 @@
+//! Devices, their ports and their limits.
+
+mod context;
+mod event;
+mod info;
+mod monitor;
+mod registry;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use context::Context;
+pub(crate) use context::QueuePermit;
+pub use event::{DeviceEvent, DeviceEvents};
+pub use info::{Fabric, Gid, Limits, Port, PortState};
+pub(crate) use registry::{for_cm_context, none_present, sweep};
+
+use crate::error::{check, in_range};
+use crate::sys::{self, Plain};
+use crate::{Error, Result};
+
+/// An open RDMA device. Clones are cheap, and equal if they are the same device.
+///
+/// A device is opened once per process. If it is removed, the process lets go of it as soon as its
+/// [`QueuePair`](crate::QueuePair)s are dropped: handles, protection domains and memory regions
+/// may live on, but are useless. A device that returns is a new, unequal `Device`.
+#[derive(Clone)]
+pub struct Device(Arc<Context>);
+
+impl Device {
+    /// Opens every device. The list is empty on a host without RDMA.
+    pub fn all() -> Result<Vec<Self>> {
+        registry::open(|_| true)
+    }
+
+    /// Opens the device with this name, such as `mlx5_0`.
+    pub fn open(name: &str) -> Result<Self> {
+        match registry::open(|found| found == name)?.pop() {
+            Some(device) => Ok(device),
+            None if none_present() => Err(Error::NoDevice),
+            None => Err(Error::UnknownDevice(name.into())),
+        }
+    }
+
+    /// The kernel's name for the device.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// What the device can do.
+    pub fn limits(&self) -> &Limits {
+        &self.0.limits
+    }
+
+    /// The current state of every port.
+    pub fn ports(&self) -> Result<Vec<Port>> {
+        self.present()?;
+        (1..=self.limits().ports)
+            .map(|number| self.0.port(number))
+            .collect()
+    }
+
+    /// An entry of a port's GID table, or `None` if it is unused.
+    pub fn gid(&self, port: u8, index: u16) -> Result<Option<Gid>> {
+        self.present()?;
+        in_range(
+            "the port number",
+            port.into(),
+            1..=self.limits().ports.into(),
+        )?;
+        let last = self.0.port(port)?.gid_table_len.saturating_sub(1);
+        in_range("the GID index", index.into(), 0..=last)?;
+        let mut gid = sys::ibv_gid::zeroed();
+        // SAFETY: the context is open and `gid` is writable.
+        check("ibv_query_gid", unsafe {
+            sys::ibv_query_gid(self.raw(), port, index.into(), &mut gid)
+        })?;
+        // SAFETY: every view of the union is plain bytes.
+        let bytes = unsafe { gid.raw };
+        Ok((bytes != [0; 16]).then(|| bytes.into()))
+    }
+
+    /// Subscribes to the device's asynchronous events, from now on.
+    pub fn events(&self) -> DeviceEvents {
+        DeviceEvents::new(self.clone())
+    }
+
+    /// Whether the device has been removed.
+    pub fn is_removed(&self) -> bool {
+        self.0.is_removed()
+    }
+
+    pub(crate) fn present(&self) -> Result<()> {
+        if self.is_removed() {
+            Err(self.removed())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(crate) fn removed(&self) -> Error {
+        Error::DeviceRemoved(self.name().into())
+    }
+
+    pub(crate) fn raw(&self) -> *mut sys::ibv_context {
+        self.0.raw()
+    }
+
+    /// The fabric behind a port, or behind the first one if the number is not known.
+    pub(crate) fn fabric(&self, port: u8) -> Fabric {
+        let fabrics = &self.0.fabrics;
+        let fabric = fabrics.get(usize::from(port).saturating_sub(1));
+        fabric.copied().unwrap_or(Fabric::Roce)
+    }
+
+    /// Spreads completion queues over the device's interrupts.
+    pub(crate) fn next_vector(&self) -> i32 {
+        static NEXT: AtomicU16 = AtomicU16::new(0);
+        // SAFETY: the context is open and this field never changes.
+        let vectors = unsafe { (*self.raw()).num_comp_vectors };
+        i32::from(NEXT.fetch_add(1, Ordering::Relaxed)) % vectors.max(1)
+    }
+
+    pub(crate) fn has_infiniband(&self) -> bool {
+        self.0.fabrics.contains(&Fabric::InfiniBand)
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,143 @@
+//! The thread that sleeps until a device has an event or is removed.
+//!
+//! Cards report their removal as a fatal event. rxe and siw report it only to CM ids, and an idle
+//! process has none, so the thread also listens to the kernel's hotplug messages.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Device, DeviceEvent, event, registry};
+use crate::error::check;
+use crate::sys::{self, Plain};
+use crate::{Error, Result};
+
+pub(super) struct Monitor {
+    wake: Arc<File>,
+}
+
+impl Monitor {
+    pub(super) fn start() -> Result<Self> {
+        // SAFETY: the call takes integers and returns a new descriptor.
+        let wake = Arc::new(unsafe {
+            own(
+                "eventfd",
+                libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK),
+            )
+        }?);
+        let hotplug = hotplug_socket()
+            .inspect_err(|error| tracing::debug!(%error, "no hotplug messages; only connections will notice a device's removal"))
+            .ok();
+        let woken = wake.clone();
+        std::thread::Builder::new()
+            .name("rdma-monitor".into())
+            .spawn(move || watch(&woken, hotplug.as_ref()))
+            .map_err(|error| Error::io("pthread_create", &error))?;
+        Ok(Self { wake })
+    }
+
+    /// Has the thread look at the set of open devices again.
+    pub(super) fn wake(&self) {
+        let _ = (&*self.wake).write(&1u64.to_ne_bytes());
+    }
+}
+
+/// # Safety
+///
+/// `fd` is negative, or a descriptor that nothing else owns.
+unsafe fn own(call: &'static str, fd: RawFd) -> Result<File> {
+    if fd < 0 {
+        return Err(Error::last(call));
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { File::from_raw_fd(fd) })
+}
+
+fn hotplug_socket() -> Result<File> {
+    let kind = libc::SOCK_DGRAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+    // SAFETY: the call takes integers and returns a new descriptor.
+    let socket = unsafe {
+        own(
+            "socket",
+            libc::socket(libc::AF_NETLINK, kind, libc::NETLINK_KOBJECT_UEVENT),
+        )
+    }?;
+    let mut address = libc::sockaddr_nl::zeroed();
+    address.nl_family = libc::AF_NETLINK as _;
+    address.nl_groups = 1;
+    let len = size_of_val(&address) as libc::socklen_t;
+    // SAFETY: `address` is `len` bytes long.
+    check("bind", unsafe {
+        libc::bind(socket.as_raw_fd(), (&raw const address).cast(), len)
+    })?;
+    Ok(socket)
+}
+
+fn watch(mut wake: &File, hotplug: Option<&File>) {
+    // Devices whose event descriptor has failed, and would be ready for ever.
+    let mut deaf: Vec<Device> = Vec::new();
+    loop {
+        deaf.retain(|device| !device.is_removed());
+        let mut devices = registry::opened();
+        devices.retain(|device| !deaf.contains(device));
+        let mut fds: Vec<_> = [wake.as_raw_fd(), hotplug.map_or(-1, File::as_raw_fd)]
+            .into_iter()
+            .chain(devices.iter().map(|device| device.0.event_fd()))
+            .map(|fd| libc::pollfd {
+                fd,
+                events: libc::POLLIN,
+                revents: 0,
+            })
+            .collect();
+        // SAFETY: the pointer and length describe `fds`.
+        if unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, -1) } < 0 {
+            if sys::errno() != libc::EINTR {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            continue;
+        }
+        let _ = wake.read(&mut [0; 8]);
+        let mut suspect = hotplug.is_some_and(saw_removal);
+        for (device, _) in devices
+            .iter()
+            .zip(&fds[2..])
+            .filter(|(_, fd)| fd.revents != 0)
+        {
+            match event::fetch(device) {
+                Ok(None) => {}
+                Ok(Some(event)) => {
+                    tracing::debug!(device = device.name(), ?event, "device event");
+                    suspect |= event == DeviceEvent::Fatal;
+                    let _ = device.0.events.send(event);
+                }
+                Err(_) => {
+                    suspect = true;
+                    deaf.push(device.clone());
+                }
+            }
+        }
+        if suspect {
+            registry::sweep();
+        }
+    }
+}
+
+/// Reads the waiting hotplug messages. They are only a reason to look, so need no trust.
+fn saw_removal(mut socket: &File) -> bool {
+    let mut message = [0; 1024];
+    let mut seen = false;
+    loop {
+        match socket.read(&mut message) {
+            Ok(len) => seen |= is_rdma_removal(&message[..len]),
+            // Any other error means that messages were lost.
+            Err(error) => return seen || error.kind() != ErrorKind::WouldBlock,
+        }
+    }
+}
+
+fn is_rdma_removal(message: &[u8]) -> bool {
+    const CLASS: &[u8] = b"/infiniband";
+    message.starts_with(b"remove@") && message.windows(CLASS.len()).any(|part| part == CLASS)
+}

@@ -1,0 +1,207 @@
+//! The devices that this process has open, in our contexts and in librdmacm's.
+
+use std::sync::{Arc, Mutex};
+
+use super::Device;
+use super::context::{Context, DeadEnd, device_name};
+use super::monitor::Monitor;
+use crate::blocking::lock;
+use crate::{Error, Result, sys};
+
+static REGISTRY: Mutex<Option<Registry>> = Mutex::new(None);
+
+struct Registry {
+    devices: Vec<Device>,
+    pinned: Option<CmContexts>,
+    dead_end: Arc<DeadEnd>,
+    monitor: Monitor,
+}
+
+/// Opens the devices whose names are `wanted`.
+pub(super) fn open(wanted: impl Fn(&str) -> bool) -> Result<Vec<Device>> {
+    let list = DeviceList::new()?;
+    let mut devices = Vec::new();
+    for &device in list.devices() {
+        // SAFETY: the list keeps its devices alive.
+        if wanted(&unsafe { device_name(device) }) {
+            // SAFETY: as above.
+            devices.push(with_registry(|registry| unsafe { registry.open(device) })?);
+        }
+    }
+    Ok(devices)
+}
+
+/// Our handle on the device behind one of librdmacm's contexts.
+///
+/// # Safety
+///
+/// `context` belongs to a CM id that lives through the call.
+pub(crate) unsafe fn for_cm_context(context: *mut sys::ibv_context) -> Result<Device> {
+    // SAFETY: the id keeps the context open.
+    let device = unsafe { (*context).device };
+    with_registry(|registry| {
+        if !registry.pins(context) {
+            let old = CmContexts::new().and_then(|new| registry.pinned.replace(new));
+            let list = DeviceList::new()?;
+            registry.sever_missing(old.as_ref(), &list);
+            if !list.devices().contains(&device) {
+                // SAFETY: the id keeps the context, and so its device, alive.
+                return Err(Error::DeviceRemoved(unsafe {
+                    registry.dead_end.sever(context);
+                    device_name(device)
+                }));
+            }
+        }
+        // SAFETY: the context keeps its device alive.
+        unsafe { registry.open(device) }
+    })
+}
+
+/// Lets go of every device that has been removed.
+pub(crate) fn sweep() {
+    let mut registry = lock(&REGISTRY);
+    let (Some(registry), Ok(list)) = (registry.as_mut(), DeviceList::new()) else {
+        return;
+    };
+    registry.sever_missing(registry.pinned.as_ref(), &list);
+    let missing = |device: &mut Device| !list.devices().contains(&device.0.device());
+    for device in registry.devices.extract_if(.., missing) {
+        device.0.mark_removed();
+        registry.monitor.wake();
+    }
+}
+
+pub(crate) fn none_present() -> bool {
+    DeviceList::new().is_ok_and(|list| list.devices().is_empty())
+}
+
+pub(super) fn opened() -> Vec<Device> {
+    lock(&REGISTRY)
+        .as_ref()
+        .map_or_else(Vec::new, |registry| registry.devices.clone())
+}
+
+fn with_registry<T>(action: impl FnOnce(&mut Registry) -> Result<T>) -> Result<T> {
+    match &mut *lock(&REGISTRY) {
+        Some(registry) => action(registry),
+        slot @ None => action(slot.insert(Registry {
+            devices: Vec::new(),
+            pinned: None,
+            dead_end: Arc::new(
+                DeadEnd::new().map_err(|error| Error::io("open(/dev/null)", &error))?,
+            ),
+            monitor: Monitor::start()?,
+        })),
+    }
+}
+
+impl Registry {
+    /// # Safety
+    ///
+    /// `device` is alive.
+    unsafe fn open(&mut self, device: *mut sys::ibv_device) -> Result<Device> {
+        if let Some(open) = self.devices.iter().find(|open| open.0.device() == device) {
+            return Ok(open.clone());
+        }
+        // SAFETY: the caller's promise.
+        let open = Device(Arc::new(unsafe {
+            Context::open(device, self.dead_end.clone())
+        }?));
+        self.devices.push(open.clone());
+        self.monitor.wake();
+        Ok(open)
+    }
+
+    fn pins(&self, context: *mut sys::ibv_context) -> bool {
+        self.pinned
+            .as_ref()
+            .is_some_and(|pinned| pinned.contexts().contains(&context))
+    }
+
+    /// librdmacm closes a removed device's context when it next lists devices, but not if the list
+    /// is then empty, which would make removing a host's only device wait for our exit.
+    fn sever_missing(&self, pinned: Option<&CmContexts>, list: &DeviceList) {
+        for &context in pinned.map_or(&[][..], CmContexts::contexts) {
+            // SAFETY: a pinned context stays open.
+            unsafe {
+                if !list.devices().contains(&(*context).device) {
+                    self.dead_end.sever(context);
+                }
+            }
+        }
+    }
+}
+
+/// The devices that exist now.
+struct DeviceList {
+    list: *mut *mut sys::ibv_device,
+    len: usize,
+}
+
+impl DeviceList {
+    fn new() -> Result<Self> {
+        let mut len = 0;
+        // SAFETY: `len` is writable.
+        let list = unsafe { sys::ibv_get_device_list(&mut len) };
+        match sys::errno() {
+            _ if !list.is_null() => Ok(Self {
+                list,
+                len: len.max(0) as usize,
+            }),
+            libc::EOPNOTSUPP if sys::LOADED_AT_RUN_TIME => Err(Error::LibraryMissing),
+            // A kernel without RDMA.
+            libc::ENOSYS | libc::ENOENT | libc::ENODEV => Ok(Self { list, len: 0 }),
+            errno => Err(Error::os("ibv_get_device_list", errno)),
+        }
+    }
+
+    fn devices(&self) -> &[*mut sys::ibv_device] {
+        if self.list.is_null() {
+            return &[];
+        }
+        // SAFETY: the library returned `len` entries.
+        unsafe { std::slice::from_raw_parts(self.list, self.len) }
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        if !self.list.is_null() {
+            // SAFETY: the list is ours, and open contexts hold their own references.
+            unsafe { sys::ibv_free_device_list(self.list) };
+        }
+    }
+}
+
+/// librdmacm's contexts, which it does not close while this list lives.
+struct CmContexts {
+    list: *mut *mut sys::ibv_context,
+    len: usize,
+}
+
+// SAFETY: librdmacm guards its device list with a lock.
+unsafe impl Send for CmContexts {}
+
+impl CmContexts {
+    fn new() -> Option<Self> {
+        let mut len = 0;
+        // SAFETY: `len` is writable.
+        let list = unsafe { sys::rdma_get_devices(&mut len) };
+        (!list.is_null()).then(|| Self {
+            list,
+            len: len.max(0) as usize,
+        })
+    }
+
+    fn contexts(&self) -> &[*mut sys::ibv_context] {
+        // SAFETY: the library returned `len` entries.
+        unsafe { std::slice::from_raw_parts(self.list, self.len) }
+    }
+}
+
+impl Drop for CmContexts {
+    fn drop(&mut self) {
+        // SAFETY: the list is ours.
+        unsafe { sys::rdma_free_devices(self.list) };
+    }
+}

@@ -1,0 +1,159 @@
+//! The crate's error type.
+
+use std::ffi::c_int;
+use std::io;
+use std::ops::RangeInclusive;
+
+use crate::{Address, Failure, sys};
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The `dlopen` build found no C libraries on this host.
+    #[error(
+        "libibverbs.so.1 or librdmacm.so.1 could not be loaded: install rdma-core \
+         (on Debian: libibverbs1, librdmacm1 and ibverbs-providers)"
+    )]
+    LibraryMissing,
+    /// This host has no RDMA device.
+    #[error(
+        "no RDMA device found: check `rdma link show`, that the card's provider is installed \
+         (ibverbs-providers) and that /dev/infiniband is visible to this process"
+    )]
+    NoDevice,
+    /// No device has this name.
+    #[error("no RDMA device is named {0:?}: `rdma link show` lists them")]
+    UnknownDevice(String),
+    /// The named device was removed. Open it again once it has returned.
+    #[error("RDMA device {0} was removed")]
+    DeviceRemoved(String),
+    /// An [`IbAddress`](crate::IbAddress) was used on a host without InfiniBand.
+    #[error(
+        "GID addresses (AF_IB) need a native InfiniBand port and this host has none: \
+         on RoCE and iWARP, use the interface's IP address"
+    )]
+    NoInfiniBand,
+    /// Something else is listening there.
+    #[error("{0} is already in use: `rdma resource show cm_id` shows RDMA listeners")]
+    AddressInUse(Address),
+    /// The local address belongs to no RDMA device.
+    #[error("{0} is not an address of an RDMA device on this host")]
+    AddressNotAvailable(Address),
+    /// Resolving or connecting failed, or the connection ended.
+    #[error(transparent)]
+    Connection(#[from] Failure),
+    /// A registration would pass the locked-memory limit.
+    #[error(
+        "cannot lock {wanted} more bytes of memory, with a limit of {limit} bytes: raise it with \
+         `ulimit -l` or systemd's LimitMEMLOCK, or grant CAP_IPC_LOCK"
+    )]
+    #[non_exhaustive]
+    LockedMemory {
+        /// The size of the registration.
+        wanted: usize,
+        /// The process's `RLIMIT_MEMLOCK`.
+        limit: u64,
+    },
+    /// A number is outside what the protocol or the device allows.
+    #[error("{name} is {value}, but must be from {min} to {max}")]
+    #[non_exhaustive]
+    OutOfRange {
+        /// What the number means.
+        name: &'static str,
+        /// The number given.
+        value: u64,
+        /// The least allowed.
+        min: u64,
+        /// The most allowed.
+        max: u64,
+    },
+    /// The arguments do not fit together.
+    #[error("{0}")]
+    Invalid(&'static str),
+    /// Every slot of the send or receive queue is taken.
+    #[error("the work queue is full: poll for completions first")]
+    QueueFull,
+    /// A send was pushed before [`Event::Established`](crate::Event::Established).
+    #[error("nothing can be sent before the connection is established")]
+    NotEstablished,
+    /// The connection has ended, or an earlier post failed.
+    #[error("the queue pair is closed: its connection has ended or a post has failed")]
+    Closed,
+    /// An event was awaited outside a tokio runtime, or its runtime has shut down.
+    #[error("waiting for RDMA events needs a running tokio runtime")]
+    NoRuntime,
+    /// A library or system call failed.
+    #[error("{call} failed: {}{}", io::Error::from_raw_os_error(*errno), hint(*errno))]
+    #[non_exhaustive]
+    Os {
+        /// The C function.
+        call: &'static str,
+        /// Its error number.
+        errno: i32,
+    },
+}
+
+impl Error {
+    pub(crate) fn os(call: &'static str, errno: c_int) -> Self {
+        Self::Os { call, errno }
+    }
+
+    /// The error of a call that has just set `errno`.
+    pub(crate) fn last(call: &'static str) -> Self {
+        Self::os(call, sys::errno())
+    }
+
+    pub(crate) fn io(call: &'static str, error: &io::Error) -> Self {
+        Self::os(call, error.raw_os_error().unwrap_or(libc::EIO))
+    }
+}
+
+fn hint(errno: c_int) -> &'static str {
+    match errno {
+        libc::EACCES | libc::EPERM => {
+            "; check the permissions of /dev/infiniband, and that a port below 1024 is not asked for"
+        }
+        libc::EMFILE => "; a connection takes two descriptors, so raise `ulimit -n`",
+        libc::ENOMEM => "; check the locked-memory limit (`ulimit -l`)",
+        _ => "",
+    }
+}
+
+/// Checks a call that returns 0 or an error number.
+pub(crate) fn check(call: &'static str, result: c_int) -> Result<()> {
+    match result {
+        0 => Ok(()),
+        _ => Err(Error::os(call, sys::verb_errno(result))),
+    }
+}
+
+/// Checks a constructor that returns null and sets `errno`.
+pub(crate) fn created<T>(call: &'static str, pointer: *mut T) -> Result<*mut T> {
+    if pointer.is_null() {
+        Err(Error::last(call))
+    } else {
+        Ok(pointer)
+    }
+}
+
+#[inline]
+pub(crate) fn in_range(
+    name: &'static str,
+    value: usize,
+    range: RangeInclusive<usize>,
+) -> Result<()> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    let (min, max) = (*range.start() as u64, *range.end() as u64);
+    Err(Error::OutOfRange {
+        name,
+        value: value as u64,
+        min,
+        max,
+    })
+}

@@ -1,0 +1,106 @@
+//! The sizes of a queue pair.
+
+use crate::error::in_range;
+use crate::{Limits, Result};
+
+/// No card takes more, and the bound keeps the staging area small.
+const MAX_INLINE: usize = 1024;
+
+/// The sizes of a [`QueuePair`](crate::QueuePair), checked against the device when it is made.
+#[derive(Clone, Debug)]
+pub struct QueueConfig {
+    pub(super) send_depth: usize,
+    pub(super) recv_depth: usize,
+    pub(super) send_segments: usize,
+    pub(super) recv_segments: usize,
+    pub(super) inline: usize,
+}
+
+impl QueueConfig {
+    /// 64 requests each way, of one buffer each, and 64 inline bytes.
+    pub fn new() -> Self {
+        Self {
+            send_depth: 64,
+            recv_depth: 64,
+            send_segments: 1,
+            recv_segments: 1,
+            inline: 64,
+        }
+    }
+
+    /// How many SENDs, WRITEs and READs may be outstanding.
+    #[must_use]
+    pub fn send_depth(self, send_depth: usize) -> Self {
+        Self { send_depth, ..self }
+    }
+
+    /// How many receives may be outstanding.
+    #[must_use]
+    pub fn recv_depth(self, recv_depth: usize) -> Self {
+        Self { recv_depth, ..self }
+    }
+
+    /// How many buffers one SEND, WRITE or READ may have.
+    #[must_use]
+    pub fn send_segments(self, send_segments: usize) -> Self {
+        Self {
+            send_segments,
+            ..self
+        }
+    }
+
+    /// How many buffers one receive may have.
+    #[must_use]
+    pub fn recv_segments(self, recv_segments: usize) -> Self {
+        Self {
+            recv_segments,
+            ..self
+        }
+    }
+
+    /// How long an inline SEND should be allowed to be, up to 1,024 bytes, at a cost of that much
+    /// memory for each send slot.
+    ///
+    /// Devices do not publish their limit, so this is a wish:
+    /// [`max_inline`](crate::QueuePair::max_inline) tells what was granted.
+    #[must_use]
+    pub fn inline(self, inline: usize) -> Self {
+        Self { inline, ..self }
+    }
+
+    pub(super) fn check(&self, limits: &Limits) -> Result<()> {
+        in_range(
+            "the send depth",
+            self.send_depth,
+            1..=limits.max_queue_depth,
+        )?;
+        in_range(
+            "the receive depth",
+            self.recv_depth,
+            1..=limits.max_queue_depth,
+        )?;
+        let both = self.send_depth + self.recv_depth;
+        in_range(
+            "the sum of the send and receive depths",
+            both,
+            2..=limits.max_completions,
+        )?;
+        in_range(
+            "the number of send segments",
+            self.send_segments,
+            1..=limits.max_segments,
+        )?;
+        in_range(
+            "the number of receive segments",
+            self.recv_segments,
+            1..=limits.max_segments,
+        )?;
+        in_range("the inline size", self.inline, 0..=MAX_INLINE)
+    }
+}
+
+impl Default for QueueConfig {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,160 @@
+//! Creating a queue pair, changing its state and destroying it.
+
+use super::QueueConfig;
+use super::cq::CompletionQueue;
+use super::ledger::{Held, Ledger};
+use super::staging::Staging;
+use crate::error::{check, created};
+use crate::sys::{self, Plain};
+use crate::{Error, ProtectionDomain, Result};
+
+/// ```text
+/// New -> Connecting -> Established -> Closed
+///             `---------------------->'
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    New,
+    Connecting,
+    Established,
+    Closed,
+}
+
+pub(crate) struct Queues<S, R> {
+    raw: *mut sys::ibv_qp,
+    pub(crate) state: State,
+    pub(crate) max_reads: u8,
+    pub(super) number: u32,
+    pub(super) config: QueueConfig,
+    pub(super) sends: Ledger,
+    pub(super) recvs: Ledger,
+    pub(super) staged_sends: Staging<sys::ibv_send_wr>,
+    pub(super) staged_recvs: Staging<sys::ibv_recv_wr>,
+    pub(super) cq: CompletionQueue,
+    pub(super) sources: Held<S>,
+    pub(super) read_targets: Held<R>,
+    pub(super) recv_targets: Held<R>,
+    pub(super) domain: ProtectionDomain,
+}
+
+// SAFETY: verbs objects may be used from any thread, and the other pointers lead into this value
+// or to the buffers that it owns.
+unsafe impl<S: Send, R: Send> Send for Queues<S, R> {}
+// SAFETY: shared references reach only plain numbers and the domain.
+unsafe impl<S: Send, R: Send> Sync for Queues<S, R> {}
+
+impl<S, R> Queues<S, R> {
+    pub(super) fn new(domain: &ProtectionDomain, config: &QueueConfig) -> Result<Self> {
+        config.check(domain.device().limits())?;
+        let mut config = config.clone();
+        // Room for every request, as a failure completes even the unsignalled ones.
+        let cq = CompletionQueue::new(domain.device(), config.send_depth + config.recv_depth)?;
+        let raw = loop {
+            match create(domain, &cq, &config) {
+                Err(Error::Os {
+                    errno: libc::EINVAL,
+                    ..
+                }) if config.inline > 0 => {
+                    config.inline = config.inline.next_power_of_two() / 2;
+                }
+                result => break result?,
+            }
+        };
+        let send_buffers = config.send_depth * config.send_segments;
+        Ok(Self {
+            raw,
+            state: State::New,
+            max_reads: 0,
+            // SAFETY: the queue pair has just been created.
+            number: unsafe { (*raw).qp_num },
+            sends: Ledger::new(config.send_depth),
+            recvs: Ledger::new(config.recv_depth),
+            staged_sends: Staging::new(config.send_depth, config.send_segments, config.inline),
+            staged_recvs: Staging::new(config.recv_depth, config.recv_segments, 0),
+            cq,
+            sources: Held::new(send_buffers),
+            read_targets: Held::new(send_buffers),
+            recv_targets: Held::new(config.recv_depth * config.recv_segments),
+            domain: domain.clone(),
+            config,
+        })
+    }
+
+    pub(crate) fn post(&mut self) -> Result<()> {
+        match self.state {
+            // The card takes no receives yet; connecting posts them.
+            State::New => return Ok(()),
+            State::Closed => return Err(Error::Closed),
+            State::Connecting | State::Established => {}
+        }
+        // SAFETY: the queue pair is live, and buffers leave their `Held` only on completion or
+        // after it is destroyed.
+        let result = unsafe {
+            self.staged_recvs
+                .post(self.raw)
+                .and_then(|()| self.staged_sends.post(self.raw))
+        };
+        if result.is_err() {
+            self.state = State::Closed;
+        }
+        result
+    }
+
+    pub(crate) fn modify(&mut self, attr: &mut sys::ibv_qp_attr, mask: i32) -> Result<()> {
+        // SAFETY: the queue pair is live, and `attr` holds no pointers.
+        check("ibv_modify_qp", unsafe {
+            sys::ibv_modify_qp(self.raw, attr, mask)
+        })
+    }
+
+    /// Stops the queue pair, so that its outstanding requests complete as flushed.
+    pub(crate) fn flush(&mut self) {
+        let mut attr = sys::ibv_qp_attr::zeroed();
+        attr.qp_state = sys::ibv_qp_state::IBV_QPS_ERR;
+        if let Err(error) = self.modify(&mut attr, sys::ibv_qp_attr_mask::IBV_QP_STATE.0 as i32) {
+            tracing::debug!(%error, "could not flush a queue pair");
+        }
+    }
+}
+
+fn create(
+    domain: &ProtectionDomain,
+    cq: &CompletionQueue,
+    config: &QueueConfig,
+) -> Result<*mut sys::ibv_qp> {
+    let mut attr = sys::ibv_qp_init_attr::zeroed();
+    attr.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
+    attr.send_cq = cq.raw();
+    attr.recv_cq = cq.raw();
+    attr.cap = sys::ibv_qp_cap {
+        max_send_wr: config.send_depth as u32,
+        max_recv_wr: config.recv_depth as u32,
+        max_send_sge: config.send_segments as u32,
+        max_recv_sge: config.recv_segments as u32,
+        max_inline_data: config.inline as u32,
+    };
+    // SAFETY: the domain and the completion queue are live, and outlive the queue pair.
+    created("ibv_create_qp", unsafe {
+        sys::ibv_create_qp(domain.raw(), &mut attr)
+    })
+}
+
+impl<S, R> Drop for Queues<S, R> {
+    fn drop(&mut self) {
+        // SAFETY: the queue pair is ours. Its buffers and completion queue are dropped after this.
+        match check("ibv_destroy_qp", unsafe { sys::ibv_destroy_qp(self.raw) }) {
+            // EIO: the kernel has destroyed it along with its device.
+            Ok(())
+            | Err(Error::Os {
+                errno: libc::EIO, ..
+            }) => {}
+            Err(error) => {
+                tracing::warn!(%error, "leaking buffers that the card may still use");
+                self.sources.leak();
+                self.read_targets.leak();
+                self.recv_targets.leak();
+                std::mem::forget(self.domain.clone());
+            }
+        }
+    }
+}

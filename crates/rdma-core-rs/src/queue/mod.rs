@@ -1,0 +1,385 @@
+//! Reliable-connected queue pairs.
+
+mod completion;
+mod config;
+mod cq;
+mod ledger;
+mod lifecycle;
+mod staging;
+
+use std::fmt;
+use std::future::poll_fn;
+use std::task::{Context, Poll, ready};
+
+pub use completion::{Completion, Done, WorkError};
+pub use config::QueueConfig;
+use ledger::{Entry, Kind};
+use lifecycle::Queues;
+pub(crate) use lifecycle::State;
+use staging::{Gathered, Rules};
+
+use crate::blocking::{Deferred, Lane};
+use crate::error::in_range;
+use crate::sys::{self, Plain};
+use crate::{Error, MemoryRegion, ProtectionDomain, RecvBuffer, RemoteAddress, Result, SendBuffer};
+
+/// The low bit of a `wr_id` tells the queues apart, as a failed completion has no opcode.
+const RECV_BIT: u64 = 1;
+
+/// Whether a SEND or WRITE asks the card for a completion of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    /// It does.
+    Yes,
+    /// It is reported, in order, along with the next one that does, and keeps its slot and buffers
+    /// until then. The request that takes the last slot is always signalled.
+    No,
+}
+
+/// A reliable-connected queue pair, with its own completion queue and completion channel.
+///
+/// It sends from buffers of type `S` and receives into buffers of type `R`, and owns each from the
+/// push until its [`Completion`]:
+///
+/// ```compile_fail,E0382
+/// # use rdma_core_rs::{Chunk, MemoryRegion, QueuePair};
+/// fn touch(queue: &mut QueuePair<Chunk, Chunk>, region: &MemoryRegion, mut chunk: Chunk) {
+///     queue.push_recv(0, [(chunk, region)]).unwrap();
+///     chunk[0] = 1;
+/// }
+/// ```
+///
+/// The `push` methods stage requests and [`post`](Self::post) hands them to the card together.
+/// A push that fails stages nothing and drops its buffers. Pushing, posting and polling neither
+/// allocate nor take a lock of this crate.
+///
+/// Dropping the queue pair destroys it on one of this crate's threads, and then drops the buffers
+/// that it still holds.
+pub struct QueuePair<S: SendBuffer, R: RecvBuffer>(Deferred<Queues<S, R>>);
+
+impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
+    /// Creates a queue pair, to be given to [`Route::connect`](crate::Route::connect) or
+    /// [`Request::accept`](crate::Request::accept).
+    pub fn new(domain: &ProtectionDomain, config: &QueueConfig) -> Result<Self> {
+        Ok(Self(Deferred::new(
+            Queues::new(domain, config)?,
+            Some(Lane::Destroy),
+        )))
+    }
+
+    /// The queue pair's number on its device.
+    pub fn number(&self) -> u32 {
+        self.0.number
+    }
+
+    /// The domain whose memory it may use.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.0.domain
+    }
+
+    /// The most bytes that [`push_inline`](Self::push_inline) takes.
+    pub fn max_inline(&self) -> usize {
+        self.0.config.inline
+    }
+
+    /// How many more SENDs, WRITEs and READs may be pushed.
+    pub fn send_space(&self) -> usize {
+        self.0.sends.space()
+    }
+
+    /// How many more receives may be pushed.
+    pub fn recv_space(&self) -> usize {
+        self.0.recvs.space()
+    }
+
+    /// Stages a receive that scatters one message over `buffers`, each given with its region.
+    ///
+    /// Push the first receives before connecting or accepting, which posts them: the peer may send
+    /// before this side hears that the connection is established.
+    pub fn push_recv<'a>(
+        &mut self,
+        id: u64,
+        buffers: impl IntoIterator<Item = (R, &'a MemoryRegion)>,
+    ) -> Result<()> {
+        let queues = &mut *self.0;
+        if queues.state == State::Closed {
+            return Err(Error::Closed);
+        }
+        if queues.recvs.space() == 0 {
+            return Err(Error::QueueFull);
+        }
+        let rules = Rules {
+            domain: &queues.domain,
+            max_buffers: queues.config.recv_segments,
+            write: true,
+        };
+        let gathered =
+            queues
+                .staged_recvs
+                .gather(&mut queues.recv_targets, rules, buffers, |buffer| {
+                    buffer.space()
+                })?;
+        let mut request = sys::ibv_recv_wr::zeroed();
+        request.wr_id = queues.recvs.push(entry(id, Kind::Recv, gathered, true)) << 1 | RECV_BIT;
+        queues.staged_recvs.push(request, gathered);
+        Ok(())
+    }
+
+    /// Stages a SEND of one message gathered from `buffers`, each given with its region.
+    pub fn push_send<'a>(
+        &mut self,
+        id: u64,
+        buffers: impl IntoIterator<Item = (S, &'a MemoryRegion)>,
+        signal: Signal,
+    ) -> Result<()> {
+        let gathered = self.gather_sources(buffers)?;
+        self.stage(id, Kind::Send, gathered, signal, sys::ibv_send_wr::zeroed());
+        Ok(())
+    }
+
+    /// Stages a SEND of a copy of `bytes`, which need no registration and travel with the request.
+    pub fn push_inline(&mut self, id: u64, bytes: &[u8], signal: Signal) -> Result<()> {
+        self.check_can_send()?;
+        in_range(
+            "the length of an inline send",
+            bytes.len(),
+            0..=self.max_inline(),
+        )?;
+        let gathered = self.0.staged_sends.copy(bytes);
+        let mut request = sys::ibv_send_wr::zeroed();
+        if !bytes.is_empty() {
+            request.send_flags = sys::ibv_send_flags::IBV_SEND_INLINE.0;
+        }
+        self.stage(id, Kind::Send, gathered, signal, request);
+        Ok(())
+    }
+
+    /// Stages a WRITE of `buffers` to the peer's memory.
+    pub fn push_write<'a>(
+        &mut self,
+        id: u64,
+        buffers: impl IntoIterator<Item = (S, &'a MemoryRegion)>,
+        to: RemoteAddress,
+        signal: Signal,
+    ) -> Result<()> {
+        let gathered = self.gather_sources(buffers)?;
+        self.stage(id, Kind::Write, gathered, signal, one_sided(to));
+        Ok(())
+    }
+
+    /// Stages a READ that fills `buffers` from the peer's memory. It is always signalled.
+    ///
+    /// iWARP cards other than siw fail it: they want the destination open to remote writes, which
+    /// a [`MemoryRegion`] never is.
+    pub fn push_read<'a>(
+        &mut self,
+        id: u64,
+        buffers: impl IntoIterator<Item = (R, &'a MemoryRegion)>,
+        from: RemoteAddress,
+    ) -> Result<()> {
+        self.check_can_send()?;
+        let queues = &mut *self.0;
+        if queues.max_reads == 0 {
+            return Err(Error::Invalid(
+                "this connection allows no READs: set max_reads on both sides",
+            ));
+        }
+        let max_buffers = queues
+            .domain
+            .device()
+            .limits()
+            .max_read_segments
+            .min(queues.config.send_segments);
+        let rules = Rules {
+            domain: &queues.domain,
+            max_buffers,
+            write: true,
+        };
+        let gathered =
+            queues
+                .staged_sends
+                .gather(&mut queues.read_targets, rules, buffers, |buffer| {
+                    buffer.space()
+                })?;
+        self.stage(id, Kind::Read, gathered, Signal::Yes, one_sided(from));
+        Ok(())
+    }
+
+    /// Posts the staged receives and then the staged sends, with one doorbell for each queue.
+    ///
+    /// After an error, any of the requests may have reached the card. Their buffers stay held, and
+    /// the queue pair takes no more.
+    pub fn post(&mut self) -> Result<()> {
+        self.0.post()
+    }
+
+    /// Takes the next finished request, without waiting. Each queue reports in the order pushed.
+    pub fn poll(&mut self) -> Result<Option<Completion<'_, S, R>>> {
+        Ok(if self.has_finished()? {
+            self.take_finished()
+        } else {
+            None
+        })
+    }
+
+    /// Asks for a notification of the next completion, and returns whether it had to ask.
+    ///
+    /// If it had to, [`poll`](Self::poll) once more before sleeping: a completion that came just
+    /// before is not notified.
+    pub fn arm(&mut self) -> Result<bool> {
+        self.0.cq.arm()
+    }
+
+    /// Ready once the notification asked for by [`arm`](Self::arm) has come, or if none is asked
+    /// for. The completion behind it may have been polled already.
+    pub fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.0.cq.poll_notified(cx)
+    }
+
+    /// Ready once [`poll`](Self::poll) has a completion to give. It arms and sleeps as needed.
+    pub fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        while !self.has_finished()? {
+            if !self.arm()? {
+                ready!(self.poll_notified(cx))?;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Waits for the next finished request. Cancelling loses nothing.
+    pub async fn completion(&mut self) -> Result<Completion<'_, S, R>> {
+        poll_fn(|cx| self.poll_ready(cx)).await?;
+        self.take_finished().ok_or(Error::Closed)
+    }
+
+    fn check_can_send(&self) -> Result<()> {
+        match self.0.state {
+            State::Established if self.send_space() > 0 => Ok(()),
+            State::Established => Err(Error::QueueFull),
+            State::New | State::Connecting => Err(Error::NotEstablished),
+            State::Closed => Err(Error::Closed),
+        }
+    }
+
+    fn gather_sources<'a>(
+        &mut self,
+        buffers: impl IntoIterator<Item = (S, &'a MemoryRegion)>,
+    ) -> Result<Gathered> {
+        self.check_can_send()?;
+        let queues = &mut *self.0;
+        let rules = Rules {
+            domain: &queues.domain,
+            max_buffers: queues.config.send_segments,
+            write: false,
+        };
+        queues
+            .staged_sends
+            .gather(&mut queues.sources, rules, buffers, |buffer| buffer.bytes())
+    }
+
+    fn stage(
+        &mut self,
+        id: u64,
+        kind: Kind,
+        gathered: Gathered,
+        signal: Signal,
+        mut request: sys::ibv_send_wr,
+    ) {
+        // A queue full of unsignalled requests would never drain.
+        let signalled = signal == Signal::Yes || self.send_space() == 1;
+        if signalled {
+            request.send_flags |= sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
+        }
+        request.opcode = match kind {
+            Kind::Write => sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+            Kind::Read => sys::ibv_wr_opcode::IBV_WR_RDMA_READ,
+            Kind::Send | Kind::Recv => sys::ibv_wr_opcode::IBV_WR_SEND,
+        };
+        request.wr_id = self.0.sends.push(entry(id, kind, gathered, signalled)) << 1;
+        self.0.staged_sends.push(request, gathered);
+    }
+
+    /// Reads completions one at a time, so that the cause of a failure is reported ahead of the
+    /// flushes on the other queue.
+    fn has_finished(&mut self) -> Result<bool> {
+        let queues = &mut *self.0;
+        while !queues.sends.has_finished() && !queues.recvs.has_finished() {
+            let Some(completion) = queues.cq.next()? else {
+                return Ok(false);
+            };
+            let result = match completion.status {
+                sys::ibv_wc_status::IBV_WC_SUCCESS => Ok(completion.byte_len),
+                status => Err(WorkError {
+                    status,
+                    vendor: completion.vendor_err,
+                }),
+            };
+            let ledger = if completion.wr_id & RECV_BIT == 0 {
+                &mut queues.sends
+            } else {
+                &mut queues.recvs
+            };
+            ledger.complete(completion.wr_id >> 1, result);
+        }
+        Ok(true)
+    }
+
+    fn take_finished(&mut self) -> Option<Completion<'_, S, R>> {
+        fn done<'a, B>(
+            entry: &Entry,
+            result: Result<u32, WorkError>,
+            held: &'a mut ledger::Held<B>,
+        ) -> Done<'a, B> {
+            held.release(entry.buffers);
+            Done {
+                id: entry.id,
+                result,
+                held,
+            }
+        }
+        let queues = &mut *self.0;
+        let (entry, result) = queues.sends.pop().or_else(|| queues.recvs.pop())?;
+        Some(match entry.kind {
+            Kind::Send => Completion::Sent(done(&entry, result, &mut queues.sources)),
+            Kind::Write => Completion::Written(done(&entry, result, &mut queues.sources)),
+            Kind::Read => Completion::Read(done(&entry, result, &mut queues.read_targets)),
+            Kind::Recv => Completion::Received(done(&entry, result, &mut queues.recv_targets)),
+        })
+    }
+
+    pub(crate) fn control(&mut self) -> &mut Queues<S, R> {
+        &mut self.0
+    }
+}
+
+#[inline]
+fn entry(id: u64, kind: Kind, gathered: Gathered, signalled: bool) -> Entry {
+    Entry {
+        id,
+        kind,
+        len: gathered.len,
+        buffers: gathered.buffers,
+        signalled,
+        outcome: None,
+    }
+}
+
+fn one_sided(remote: RemoteAddress) -> sys::ibv_send_wr {
+    let mut request = sys::ibv_send_wr::zeroed();
+    request.wr.rdma = sys::rdma_t {
+        remote_addr: remote.address,
+        rkey: remote.key,
+    };
+    request
+}
+
+impl<S: SendBuffer, R: RecvBuffer> fmt::Debug for QueuePair<S, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QueuePair")
+            .field("number", &self.number())
+            .field("state", &self.0.state)
+            .field("send_space", &self.send_space())
+            .field("recv_space", &self.recv_space())
+            .finish()
+    }
+}

@@ -1,0 +1,180 @@
+//! Work requests that wait for the next doorbell.
+
+use std::ptr::null_mut;
+
+use super::ledger::Held;
+use crate::error::{check, in_range};
+use crate::{MemoryRegion, ProtectionDomain, Result, sys};
+
+/// The longest message that any fabric carries.
+const MAX_MESSAGE: usize = 1 << 31;
+
+/// The buffers of one request.
+#[derive(Clone, Copy)]
+pub(super) struct Gathered {
+    pub(super) buffers: usize,
+    pub(super) len: u32,
+    first_segment: usize,
+    segments: usize,
+}
+
+/// What send and receive requests have in common.
+pub(super) trait WorkRequest: Sized {
+    const CALL: &str;
+
+    fn link(&mut self, segments: &mut [sys::ibv_sge], next: *mut Self);
+
+    /// # Safety
+    ///
+    /// As for [`Staging::post`].
+    unsafe fn post(qp: *mut sys::ibv_qp, first: *mut Self) -> i32;
+}
+
+macro_rules! work_request {
+    ($request:ty, $post:ident) => {
+        impl WorkRequest for $request {
+            const CALL: &str = stringify!($post);
+
+            #[inline]
+            fn link(&mut self, segments: &mut [sys::ibv_sge], next: *mut Self) {
+                self.num_sge = segments.len() as i32;
+                self.sg_list = segments.as_mut_ptr();
+                self.next = next;
+            }
+
+            #[inline]
+            unsafe fn post(qp: *mut sys::ibv_qp, first: *mut Self) -> i32 {
+                // SAFETY: the caller's promise.
+                unsafe { sys::$post(qp, first, &mut null_mut()) }
+            }
+        }
+    };
+}
+
+work_request!(sys::ibv_send_wr, ibv_post_send);
+work_request!(sys::ibv_recv_wr, ibv_post_recv);
+
+/// Everything is sized for a full queue, so nothing is allocated after `new`.
+pub(super) struct Staging<W> {
+    requests: Vec<(W, Gathered)>,
+    segments: Vec<sys::ibv_sge>,
+    inline: Box<[u8]>,
+    inline_used: usize,
+}
+
+impl<W: WorkRequest> Staging<W> {
+    pub(super) fn new(depth: usize, segments: usize, inline: usize) -> Self {
+        Self {
+            requests: Vec::with_capacity(depth),
+            segments: Vec::with_capacity(depth * segments),
+            inline: vec![0; depth * inline].into(),
+            inline_used: 0,
+        }
+    }
+
+    /// Checks a request's buffers and moves them to `held`. On an error they are dropped.
+    #[inline]
+    pub(super) fn gather<'a, B>(
+        &mut self,
+        held: &mut Held<B>,
+        rules: Rules<'_>,
+        buffers: impl IntoIterator<Item = (B, &'a MemoryRegion)>,
+        range: impl Fn(&mut B) -> *const [u8],
+    ) -> Result<Gathered> {
+        let first_segment = self.segments.len();
+        let (mut count, mut len) = (0, 0usize);
+        let checked = buffers.into_iter().try_for_each(|(mut buffer, region)| {
+            in_range(
+                "the number of buffers in a request",
+                count + 1,
+                0..=rules.max_buffers,
+            )?;
+            let range = range(&mut buffer);
+            // To some cards a length of zero means 2 GiB.
+            if !range.is_empty() {
+                self.segments
+                    .push(region.segment(rules.domain, range, rules.write)?);
+            }
+            held.push(buffer, region.clone());
+            count += 1;
+            len = len.saturating_add(range.len());
+            Ok(())
+        });
+        // siw refuses a receive or READ with nowhere to write.
+        let lengths = usize::from(rules.write)..=MAX_MESSAGE;
+        if let Err(error) = checked.and_then(|()| in_range("the length of a request", len, lengths))
+        {
+            self.segments.truncate(first_segment);
+            held.undo(count);
+            return Err(error);
+        }
+        let segments = self.segments.len() - first_segment;
+        Ok(Gathered {
+            buffers: count,
+            len: len as u32,
+            first_segment,
+            segments,
+        })
+    }
+
+    /// Keeps a copy of `bytes`, which are within the inline limit, until the next post.
+    #[inline]
+    pub(super) fn copy(&mut self, bytes: &[u8]) -> Gathered {
+        let (first_segment, len) = (self.segments.len(), bytes.len() as u32);
+        let copy = &mut self.inline[self.inline_used..][..bytes.len()];
+        copy.copy_from_slice(bytes);
+        self.inline_used += bytes.len();
+        if len > 0 {
+            self.segments.push(sys::ibv_sge {
+                addr: copy.as_ptr() as u64,
+                length: len,
+                lkey: 0,
+            });
+        }
+        Gathered {
+            buffers: 0,
+            len,
+            first_segment,
+            segments: usize::from(len > 0),
+        }
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, request: W, gathered: Gathered) {
+        self.requests.push((request, gathered));
+    }
+
+    /// Posts every staged request with one call.
+    ///
+    /// # Safety
+    ///
+    /// `qp` is live, and the gathered buffers stay held until they complete or `qp` is destroyed.
+    #[inline]
+    pub(super) unsafe fn post(&mut self, qp: *mut sys::ibv_qp) -> Result<()> {
+        if self.requests.is_empty() {
+            return Ok(());
+        }
+        let mut next = null_mut();
+        for (request, gathered) in self.requests.iter_mut().rev() {
+            request.link(
+                &mut self.segments[gathered.first_segment..][..gathered.segments],
+                next,
+            );
+            next = request;
+        }
+        // SAFETY: the caller's promise, and the list points only into `self`.
+        let result = check(W::CALL, unsafe { W::post(qp, next) });
+        self.requests.clear();
+        self.segments.clear();
+        self.inline_used = 0;
+        result
+    }
+}
+
+/// What a request's buffers must satisfy.
+#[derive(Clone, Copy)]
+pub(super) struct Rules<'a> {
+    pub(super) domain: &'a ProtectionDomain,
+    pub(super) max_buffers: usize,
+    pub(super) write: bool,
+}

@@ -1,0 +1,293 @@
+//! SEND, receive, READ and WRITE, and who owns the buffers meanwhile.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rdma_core_rs::*;
+
+use crate::support::*;
+
+async fn setup(config: &QueueConfig) -> (Link, Link, MemoryRegion, Vec<Chunk>) {
+    let domain = ProtectionDomain::new(&device()).unwrap();
+    let (client, server) = pair(&domain, config).await;
+    let (region, mut chunks) = domain.allocate(16, 4096).unwrap();
+    chunks
+        .iter_mut()
+        .zip(0..)
+        .for_each(|(chunk, mark)| chunk.fill(mark));
+    (client, server, region, chunks)
+}
+
+fn take<'a>(
+    chunks: &mut Vec<Chunk>,
+    count: usize,
+    region: &'a MemoryRegion,
+) -> Vec<(Chunk, &'a MemoryRegion)> {
+    chunks.drain(..count).map(|chunk| (chunk, region)).collect()
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn gather_scatter_and_inline_in_one_batch() {
+    run(async {
+        let config = QueueConfig::new()
+            .send_segments(3)
+            .recv_segments(2)
+            .inline(1024);
+        let (mut client, mut server, region, mut chunks) = setup(&config).await;
+        let sender = client.queue_pair();
+        assert!((64..=1024).contains(&sender.max_inline()));
+        let inline: Vec<u8> = (0..sender.max_inline()).map(|index| index as u8).collect();
+
+        chunks[1].set_len(0).unwrap();
+        chunks[2].set_len(5).unwrap();
+        sender
+            .push_send(0, take(&mut chunks, 3, &region), Signal::No)
+            .unwrap();
+        sender.push_inline(1, &inline, Signal::No).unwrap();
+        sender.push_inline(2, b"", Signal::Yes).unwrap();
+        for id in 0..3 {
+            server
+                .queue_pair()
+                .push_recv(id, take(&mut chunks, 2, &region))
+                .unwrap();
+        }
+        server.queue_pair().post().unwrap();
+        sender.post().unwrap();
+
+        assert_eq!(
+            receive(&mut server).await,
+            [vec![0; 4096], vec![2; 5]].concat()
+        );
+        assert_eq!(receive(&mut server).await, inline);
+        assert_eq!(receive(&mut server).await, []);
+        for expected in [(0, 4101, 3), (1, inline.len(), 0), (2, 0, 0)] {
+            let Completion::Sent(done) = sender.completion().await.unwrap() else {
+                panic!()
+            };
+            assert_eq!((done.id(), done.result().unwrap(), done.count()), expected);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn unsignalled_sends_return_in_order_once_the_queue_fills() {
+    run(async {
+        let (mut client, mut server, region, mut chunks) =
+            setup(&QueueConfig::new().send_depth(4)).await;
+        let sender = client.queue_pair();
+        for id in 0..4 {
+            assert!(sender.poll().unwrap().is_none());
+            server
+                .queue_pair()
+                .push_recv(0, [(chunks.pop().unwrap(), &region)])
+                .unwrap();
+            server.queue_pair().post().unwrap();
+            sender
+                .push_send(id, take(&mut chunks, 1, &region), Signal::No)
+                .unwrap();
+            sender.post().unwrap();
+            assert_eq!(receive(&mut server).await, [id as u8; 4096]);
+        }
+        assert!(matches!(
+            sender.push_inline(4, b"x", Signal::Yes),
+            Err(Error::QueueFull)
+        ));
+        for id in 0..4 {
+            let Completion::Sent(mut done) = sender.completion().await.unwrap() else {
+                panic!()
+            };
+            assert_eq!((done.id(), done.next().unwrap()[0]), (id, id as u8));
+        }
+        assert_eq!(sender.send_space(), 4);
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn write_then_read_back() {
+    run(async {
+        let (mut client, _server, region, mut chunks) =
+            setup(&QueueConfig::new().send_segments(2)).await;
+        let remote = region
+            .domain()
+            .allocate_remote(8192, RemoteAccess::ReadWrite)
+            .unwrap();
+        let second_half = RemoteAddress {
+            address: remote.address().address + 4096,
+            ..remote.address()
+        };
+        let queue = client.queue_pair();
+        queue
+            .push_write(
+                1,
+                take(&mut chunks, 2, &region),
+                remote.address(),
+                Signal::No,
+            )
+            .unwrap();
+        queue
+            .push_read(2, take(&mut chunks, 1, &region), second_half)
+            .unwrap();
+        queue.post().unwrap();
+
+        let Completion::Written(done) = queue.completion().await.unwrap() else {
+            panic!()
+        };
+        assert_eq!((done.result(), done.count()), (Ok(8192), 2));
+        let Completion::Read(mut done) = queue.completion().await.unwrap() else {
+            panic!()
+        };
+        assert_eq!(done.result(), Ok(4096));
+        assert_eq!(*done.next().unwrap(), [1; 4096]);
+        assert_eq!(
+            [4095, 4096].map(|index| remote.bytes()[index].load(Relaxed)),
+            [0, 1]
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn a_write_without_the_right_changes_nothing() {
+    run(async {
+        let (mut client, _server, region, mut chunks) = setup(&QueueConfig::new()).await;
+        let remote = region
+            .domain()
+            .allocate_remote(4096, RemoteAccess::Read)
+            .unwrap();
+        let queue = client.queue_pair();
+        queue
+            .push_write(
+                0,
+                [(chunks.pop().unwrap(), &region)],
+                remote.address(),
+                Signal::Yes,
+            )
+            .unwrap();
+        queue.post().unwrap();
+        if is_iwarp() {
+            // The WRITE completes once TCP has it, and the peer then ends the connection.
+            assert_eq!(client.event().await.unwrap(), Event::Disconnected);
+        } else {
+            let Completion::Written(done) = queue.completion().await.unwrap() else {
+                panic!()
+            };
+            assert!(
+                done.result()
+                    .unwrap_err()
+                    .to_string()
+                    .contains("peer refused access")
+            );
+        }
+        assert!(remote.bytes().iter().all(|byte| byte.load(Relaxed) == 0));
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn bad_requests_are_refused_and_leave_the_queue_usable() {
+    run(async {
+        let (mut client, mut server, region, mut chunks) = setup(&QueueConfig::new()).await;
+        let (sibling, _) = region.domain().allocate(1, 64).unwrap();
+        let (foreign, mut strangers) = ProtectionDomain::new(&device())
+            .unwrap()
+            .allocate(1, 64)
+            .unwrap();
+        let queue = client.queue_pair();
+        assert_error(
+            queue.push_recv(0, take(&mut chunks, 1, &sibling)),
+            "does not lie within",
+        );
+        assert_error(
+            queue.push_send(0, take(&mut strangers, 1, &foreign), Signal::Yes),
+            "another protection domain",
+        );
+        assert_error(
+            queue.push_send(0, take(&mut chunks, 2, &region), Signal::Yes),
+            "buffers in a request is 2",
+        );
+        assert_error(queue.push_recv(0, []), "length of a request is 0");
+        assert_error(
+            queue.push_inline(0, &[0; 65], Signal::Yes),
+            "is 65, but must be from 0 to 64",
+        );
+        assert_eq!((queue.send_space(), queue.recv_space()), (64, 64));
+        assert_error(
+            Queue::new(region.domain(), &QueueConfig::new().send_depth(usize::MAX)),
+            "the send depth",
+        );
+        assert_error(
+            region.domain().allocate(usize::MAX, 2),
+            "length of a memory region",
+        );
+        ping(&mut client, &mut server).await;
+    });
+}
+
+/// Memory from another crate's allocator, whose life can be watched.
+struct Owner(Vec<u8>);
+
+// SAFETY: the vector is never resized.
+unsafe impl StableMemory for Owner {
+    fn range(&self) -> *const [u8] {
+        self.0.as_slice()
+    }
+}
+
+struct Shared(Arc<Owner>);
+
+// SAFETY: nothing changes the shared vector.
+unsafe impl SendBuffer for Shared {
+    fn bytes(&self) -> &[u8] {
+        &self.0.0
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn a_posted_request_keeps_its_buffer_and_region_until_the_queue_pair_is_gone() {
+    run(async {
+        let domain = ProtectionDomain::new(&device()).unwrap();
+        let mut listener = listen();
+        let (params, config) = (ConnectParams::new(), QueueConfig::new());
+        let sender = QueuePair::<Shared, Chunk>::new(&domain, &config).unwrap();
+        let mut client = route(listener.local_address())
+            .await
+            .connect(sender, &params, b"")
+            .await
+            .unwrap();
+        let (region, mut chunks) = domain.allocate(1, 64).unwrap();
+        let mut receiver = Queue::new(&domain, &config).unwrap();
+        receiver
+            .push_recv(0, take(&mut chunks, 1, &region))
+            .unwrap();
+        drop(region);
+        let mut server = listener
+            .request()
+            .await
+            .unwrap()
+            .accept(receiver, &params, b"")
+            .unwrap();
+        client.established().await.unwrap();
+
+        let owner = Arc::new(Owner(b"kept".into()));
+        let region = domain
+            .register_async(owner.clone(), LocalAccess::Read)
+            .await
+            .unwrap();
+        client
+            .queue_pair()
+            .push_send(0, [(Shared(owner.clone()), &region)], Signal::No)
+            .unwrap();
+        drop(region);
+        client.queue_pair().post().unwrap();
+        assert_eq!(receive(&mut server).await, b"kept");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        assert_eq!(Arc::strong_count(&owner), 3);
+        client.close().await;
+        assert_eq!(Arc::strong_count(&owner), 1);
+    });
+}

@@ -1,0 +1,143 @@
+//! Devices, their events and their removal.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use rdma_core_rs::*;
+use tokio::time::{sleep, timeout};
+
+use crate::support::*;
+
+async fn remove() {
+    let removal = timeout(Duration::from_secs(20), command("rdma link del rdma0"));
+    removal.await.expect("this process held on to the device");
+}
+
+async fn restore(iwarp: bool) {
+    command(&format!(
+        "rdma link add rdma0 type {} netdev eth0",
+        if iwarp { "siw" } else { "rxe" }
+    ))
+    .await;
+}
+
+async fn connect_and_ping(listener: &mut Listener) {
+    let route = route(SocketAddr::new(host(), listener.local_address().port())).await;
+    let (client, server) = (queue(route.device()), queue(route.device()));
+    let (mut client, mut server) = join(listener, route, client, server).await;
+    ping(&mut client, &mut server).await;
+    client.close().await;
+    server.close().await;
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn a_device_describes_itself() {
+    let device = device();
+    assert_eq!(Device::open(device.name()).unwrap(), device);
+    assert!(Device::all().unwrap().contains(&device));
+    assert!(device.limits().max_queue_depth >= 64);
+    let port = &device.ports().unwrap()[0];
+    assert_eq!((port.number, port.state), (1, PortState::Active));
+    assert!((256..=4096).contains(&port.mtu));
+    assert!(device.gid(1, 0).unwrap().is_some());
+    assert_error(device.gid(0, 0), "the port number is 0");
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn port_changes_are_reported() {
+    run(async {
+        let mut events = device().events();
+        for (change, expected) in [
+            ("down", DeviceEvent::PortDown(1)),
+            ("up", DeviceEvent::PortActive(1)),
+        ] {
+            command(&format!("ip link set eth0 {change}")).await;
+            while events.next().await != expected {}
+        }
+        while local_addresses().unwrap().is_empty() {
+            sleep(Duration::from_millis(20)).await;
+        }
+        connect_and_ping(&mut listen()).await;
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn removal_goes_through_with_idle_memory_and_a_wildcard_listener() {
+    run(async {
+        let iwarp = is_iwarp();
+        let wildcard = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
+        let mut listener = Listener::bind(wildcard, &ListenOptions::new()).unwrap();
+        for _ in 0..2 {
+            connect_and_ping(&mut listener).await;
+            let old = device();
+            let domain = ProtectionDomain::new(&old).unwrap();
+            let (_region, mut chunks) = domain.allocate(1, 64).unwrap();
+            let mut events = old.events();
+
+            remove().await;
+            while events.next().await != DeviceEvent::Removed {}
+            chunks[0].fill(1);
+            assert_error(domain.allocate(1, 64), "rdma0 was removed");
+            assert_error(
+                Queue::new(&domain, &QueueConfig::new()),
+                "rdma0 was removed",
+            );
+            assert_error(
+                Route::resolve(SocketAddr::new(host(), 1), &ResolveOptions::new()).await,
+                "no RDMA device found",
+            );
+
+            restore(iwarp).await;
+            assert_ne!(device(), old);
+        }
+        connect_and_ping(&mut listener).await;
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn removal_reaches_connections_and_listeners() {
+    run(async {
+        let iwarp = is_iwarp();
+        let mut listener = listen();
+        let domain = ProtectionDomain::new(&device()).unwrap();
+        let (client, server) = pair(&domain, &QueueConfig::new()).await;
+        let until_removed =
+            async |mut link: Link| while link.event().await.unwrap() != Event::DeviceRemoved {};
+        let (request, ..) = tokio::join!(
+            listener.request(),
+            until_removed(client),
+            until_removed(server),
+            remove()
+        );
+        assert_error(request, "rdma0 was removed");
+        restore(iwarp).await;
+        connect_and_ping(&mut listen()).await;
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn the_monitor_sleeps_while_nothing_happens() {
+    let status = || {
+        let tasks = std::fs::read_dir("/proc/self/task").unwrap();
+        let mut all = tasks
+            .filter_map(|task| std::fs::read_to_string(task.unwrap().path().join("status")).ok());
+        let status = all.find(|status| status.contains("rdma-monitor")).unwrap();
+        status
+            .lines()
+            .filter(|line| line.contains("ctxt_switches") || line.starts_with("State"))
+            .collect::<String>()
+    };
+    let _domain = ProtectionDomain::new(&device()).unwrap();
+    // Events of earlier tests may still be on their way.
+    let quiet = (0..5).any(|_| {
+        let before = status();
+        std::thread::sleep(Duration::from_millis(1500));
+        before.contains("sleeping") && status() == before
+    });
+    assert!(quiet);
+}
