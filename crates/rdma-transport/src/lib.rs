@@ -1,1 +1,70 @@
-//! A framed queue.
+//! A framed, flow-controlled queue over an RDMA reliable connection.
+//!
+//! A [`Connector`] and a [`Listener`] give a [`Connection`]: a [`Sink`](futures::Sink) and a
+//! [`Stream`](futures::Stream) of frames, in order. The transport posts receives, counts credits
+//! so that receiver-not-ready never occurs, finds dead peers, and keeps registered memory within
+//! the locked-memory limit. It uses SEND and RECV only, so a peer never holds a key to our memory.
+//!
+//! The same code runs on every [`Address`]: `rdma://`, `ib://`, `tcp://` and `mem://`.
+//!
+//! ```
+//! use bytes::Bytes;
+//! use futures::{SinkExt, TryStreamExt};
+//! use rdma_transport::{Config, Connector, Error, Listener};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Error> {
+//! let mut listener = Listener::bind("mem://example", Config::new()).await?;
+//! let (mut client, mut server) = tokio::try_join!(
+//!     Connector::new(Config::new()).connect("mem://example"),
+//!     async { listener.accept().await.accept().await },
+//! )?;
+//! client.send(Bytes::from("hello")).await?;
+//! assert_eq!(server.try_next().await?.unwrap(), "hello");
+//! # Ok(()) }
+//! ```
+
+#![deny(unsafe_code)]
+
+mod address;
+mod config;
+mod connection;
+mod error;
+mod fabric;
+mod link;
+pub mod memory;
+mod setup;
+mod stats;
+mod sync;
+#[doc(hidden)]
+pub mod testing;
+mod wire;
+
+pub use address::{Address, Scheme, ToAddress};
+pub use config::{Config, Wait};
+pub use connection::Connection;
+pub use error::{Error, ErrorKind, RejectReason};
+pub use link::Peer;
+pub use setup::{Connecting, Connector, Incoming, Listener};
+pub use stats::Stats;
+
+/// What `rdma-rpc` builds on. Not a stable API: the two crates are released together.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{
+        config::check_range,
+        link::{LANE_DEPTH, Lane, LaneKey, LaneState, Link, MAX_PIECE, defer},
+        stats::Counters,
+        sync::lock,
+    };
+}
+
+/// Property tests draw from a fixed seed, so that a failure repeats.
+#[cfg(test)]
+fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(7471),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

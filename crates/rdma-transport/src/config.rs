@@ -1,0 +1,179 @@
+//! Settings of a connection.
+
+use std::{fmt::Debug, net::IpAddr, ops::RangeInclusive, time::Duration};
+
+use bytes::Bytes;
+
+use crate::{Error, ErrorKind};
+
+/// Fewer slots leave no credit beside the one that is kept for returning credits.
+pub(crate) const SLOTS: RangeInclusive<usize> = 3..=4096;
+pub(crate) const SLOT_SIZES: RangeInclusive<usize> = 512..=1 << 20;
+const MAX_GREETING: usize = 256;
+const TIMES: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(86_400);
+
+/// How a connection waits for the device.
+///
+/// Spinning yields to other tasks and threads between polls. `tcp://` and `mem://` always sleep.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Wait {
+    /// Sleep on the completion channel. Uses the least CPU.
+    Sleep,
+    /// Spin briefly after traffic, for as long as that keeps paying, and then sleep.
+    #[default]
+    SpinThenSleep,
+    /// Never sleep. Keeps a core busy even when the connection is idle.
+    Spin,
+}
+
+/// Settings for the connections of one connector or listener.
+///
+/// A value out of range is reported when connecting or binding.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub(crate) slots: usize,
+    pub(crate) slot_size: Option<usize>,
+    pub(crate) wait: Wait,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) handshake_timeout: Duration,
+    pub(crate) keepalive: Option<(Duration, Duration)>,
+    pub(crate) source: Option<IpAddr>,
+    pub(crate) traffic_class: Option<u8>,
+    pub(crate) greeting: Bytes,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            slots: 16,
+            slot_size: None,
+            wait: Wait::default(),
+            connect_timeout: Duration::from_secs(10),
+            handshake_timeout: Duration::from_secs(10),
+            keepalive: Some((Duration::from_secs(5), Duration::from_secs(10))),
+            source: None,
+            traffic_class: None,
+            greeting: Bytes::new(),
+        }
+    }
+}
+
+impl Config {
+    /// The default settings.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How many receives a connection keeps posted: 3 to 4096, default 16.
+    ///
+    /// A connection holds `slots + 3` slots of registered memory. A device with smaller
+    /// queues gets fewer.
+    #[must_use]
+    pub fn slots(mut self, slots: usize) -> Self {
+        self.slots = slots;
+        self
+    }
+
+    /// The size of a slot: 512 B to 1 MiB, default 8 KiB (64 KiB on `tcp://`).
+    ///
+    /// A frame must fit the smaller of the two sides' slots.
+    #[must_use]
+    pub fn slot_size(mut self, bytes: usize) -> Self {
+        self.slot_size = Some(bytes);
+        self
+    }
+
+    /// How to wait for the device.
+    #[must_use]
+    pub fn wait(mut self, wait: Wait) -> Self {
+        self.wait = wait;
+        self
+    }
+
+    /// The time allowed for the name look-up, and again for reaching the peer. Default 10 s.
+    #[must_use]
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.connect_timeout = timeout;
+        self
+    }
+
+    /// The time allowed for the exchange of greetings. Default 10 s.
+    #[must_use]
+    pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
+        self.handshake_timeout = timeout;
+        self
+    }
+
+    /// Pings after `interval` of silence, and gives the peer up after `timeout` more.
+    /// Defaults 5 s and 10 s.
+    #[must_use]
+    pub fn keepalive(mut self, interval: Duration, timeout: Duration) -> Self {
+        self.keepalive = Some((interval, timeout));
+        self
+    }
+
+    /// Sends no pings, so a peer that crashes while the connection is idle is never noticed.
+    /// The peer's pings are still answered.
+    #[must_use]
+    pub fn no_keepalive(mut self) -> Self {
+        self.keepalive = None;
+        self
+    }
+
+    /// The local address to connect from, which chooses the card. For `ib://`, a GID.
+    #[must_use]
+    pub fn source(mut self, address: IpAddr) -> Self {
+        self.source = Some(address);
+        self
+    }
+
+    /// The type-of-service byte (DSCP × 4), which chooses the priority on RoCE.
+    #[must_use]
+    pub fn traffic_class(mut self, class: u8) -> Self {
+        self.traffic_class = Some(class);
+        self
+    }
+
+    /// Up to 256 bytes for the peer to read as soon as the connection is made.
+    #[must_use]
+    pub fn greeting(mut self, greeting: Bytes) -> Self {
+        self.greeting = greeting;
+        self
+    }
+
+    /// The value of [`connect_timeout`](Self::connect_timeout).
+    pub fn get_connect_timeout(&self) -> Duration {
+        self.connect_timeout
+    }
+
+    /// Checks every setting against its range.
+    pub fn validate(&self) -> Result<(), Error> {
+        check_range("slots", self.slots, SLOTS)?;
+        if let Some(size) = self.slot_size {
+            check_range("slot_size", size, SLOT_SIZES)?;
+        }
+        check_range("the greeting's size", self.greeting.len(), 0..=MAX_GREETING)?;
+        check_range("connect_timeout", self.connect_timeout, TIMES)?;
+        check_range("handshake_timeout", self.handshake_timeout, TIMES)?;
+        if let Some((interval, timeout)) = self.keepalive {
+            check_range("the keepalive interval", interval, TIMES)?;
+            check_range("the keepalive timeout", timeout, TIMES)?;
+        }
+        Ok(())
+    }
+}
+
+/// Refuses a setting outside its range, naming both.
+pub fn check_range<T: PartialOrd + Debug>(
+    name: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<(), Error> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    let (low, high) = range.into_inner();
+    let text = format!("{name} is {value:?}, but must be from {low:?} to {high:?}");
+    Err(Error::new(ErrorKind::InvalidInput, text))
+}

@@ -1,0 +1,184 @@
+//! The one interface between connections and what carries them: verbs, TCP or the simulation.
+//!
+//! It has the shape of a reliable connection made through the CM. A fabric knows nothing of
+//! credits, frames or timeouts; the caller abandons a step by dropping it.
+
+pub(crate) mod sim;
+mod tcp;
+#[cfg(has_verbs)]
+mod verbs;
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+
+use crate::{
+    Address, Config, Error, ErrorKind, Scheme,
+    memory::{Device, Key, Slot},
+};
+
+/// A CM event or a device event, already acknowledged. Those that need no action, such as
+/// TIMEWAIT_EXIT and ADDR_CHANGE, are logged and not reported.
+#[derive(Debug)]
+pub(crate) enum Event {
+    /// The private data is the listener's, and may be padded. The passive side gets none.
+    Established {
+        private_data: Vec<u8>,
+    },
+    /// `error` decodes the status, for when the private data gives no reason of ours.
+    Rejected {
+        private_data: Vec<u8>,
+        error: Error,
+    },
+    Disconnected,
+    /// UNREACHABLE, CONNECT_ERROR, DEVICE_REMOVAL, a fatal device event, or a broken channel.
+    Failed(Error),
+}
+
+/// The most work requests that will ever be outstanding. The completion queue holds both.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Depths {
+    pub(crate) send: usize,
+    pub(crate) receive: usize,
+}
+
+/// The bytes of one SEND, owned by the queue pair until it completes.
+pub(crate) enum Payload {
+    /// The first `len` bytes of a slot.
+    Slot {
+        slot: Slot,
+        len: usize,
+    },
+    Shared {
+        bytes: Bytes,
+        key: Key,
+    },
+}
+
+impl Payload {
+    pub(crate) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Slot { slot, len } => &slot.buffer[..*len],
+            Self::Shared { bytes, .. } => bytes,
+        }
+    }
+}
+
+/// A work request that succeeded. Each queue reports in the order of posting.
+pub(crate) enum Completion {
+    Received {
+        slot: Slot,
+        len: usize,
+    },
+    /// One for every SEND: an unsignalled one is reported, at the latest, with the next
+    /// signalled one. An inline SEND has no payload to give back.
+    Sent(Option<Payload>),
+}
+
+/// One CM id, bound to a device, and its queue pair.
+///
+/// Dropping it never blocks. It disconnects, destroys everything in order, and releases the
+/// posted buffers only once the queue pair is gone.
+pub(crate) trait Endpoint: Send {
+    fn device(&self) -> &Arc<Device>;
+
+    fn peer_addr(&self) -> SocketAddr;
+
+    /// Returns how many bytes can be sent inline. An error names the step that failed.
+    fn create_queue_pair(&mut self, depths: Depths) -> Result<usize, Error>;
+
+    /// Sends the connection request, with receiver-not-ready configured as an error. The outcome
+    /// is an event, or an error here if the fabric knows it at once.
+    fn connect(
+        self: Box<Self>,
+        private_data: Vec<u8>,
+    ) -> BoxFuture<'static, Result<Box<dyn Endpoint>, Error>>;
+
+    fn accept(&mut self, private_data: &[u8]) -> Result<(), Error>;
+
+    fn reject(self: Box<Self>, private_data: &[u8]);
+
+    /// Tells the CM that data has arrived, in case its last handshake packet was lost.
+    fn notify_established(&mut self);
+
+    /// Has a waker of its own, apart from that of [`poll_notified`](Self::poll_notified).
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Event>;
+
+    /// Posts and removes all of `slots`.
+    fn post_receives(&mut self, slots: &mut Vec<Slot>) -> Result<(), Error>;
+
+    /// Posts and removes all of `payloads` with one doorbell. Only the last can be signalled.
+    /// After an error any of them may have been sent.
+    fn post_sends(&mut self, payloads: &mut Vec<Payload>, signal: bool) -> Result<(), Error>;
+
+    fn post_inline(&mut self, bytes: &[u8], signal: bool) -> Result<(), Error>;
+
+    /// Appends what has completed; if it appends nothing, the completion queue was empty.
+    ///
+    /// A failed completion is an error that keeps its status, returned after appending the
+    /// successes before it. A mere flush reads as [`ErrorKind::Disconnected`].
+    fn reap(&mut self, completions: &mut Vec<Completion>) -> Result<(), Error>;
+
+    /// Asks for one notification, of the next completion that is not already queued.
+    fn arm(&mut self) -> Result<(), Error>;
+
+    /// Consumes the notification. It may be spurious.
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>>;
+}
+
+/// A connection request, to be accepted or rejected.
+pub(crate) struct Request {
+    pub(crate) endpoint: Box<dyn Endpoint>,
+    pub(crate) private_data: Vec<u8>,
+}
+
+/// A listening CM id. Dropping it frees the address at once.
+pub(crate) trait Acceptor: Send {
+    fn local_addr(&self) -> SocketAddr;
+
+    /// An error is the end of this acceptor, as after device removal; the caller listens afresh.
+    /// A fault with one request is logged, and the request rejected.
+    fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>>;
+}
+
+/// Finds the device and the route to a numeric address.
+pub(crate) async fn resolve(peer: &Address, config: &Config) -> Result<Box<dyn Endpoint>, Error> {
+    match peer.scheme() {
+        Scheme::Mem => sim::resolve(peer.host(), config).await,
+        Scheme::Tcp => tcp::resolve(socket(peer)?, config).await,
+        #[cfg(has_verbs)]
+        scheme => verbs::resolve(scheme, socket(peer)?, config).await,
+        #[cfg(not(has_verbs))]
+        _ => Err(no_verbs()),
+    }
+}
+
+/// Listens on a numeric address.
+pub(crate) fn listen(local: &Address, config: &Config) -> Result<Box<dyn Acceptor>, Error> {
+    match local.scheme() {
+        Scheme::Mem => sim::listen(local.host()),
+        Scheme::Tcp => tcp::listen(socket(local)?, config),
+        #[cfg(has_verbs)]
+        scheme => verbs::listen(scheme, socket(local)?, config),
+        #[cfg(not(has_verbs))]
+        _ => Err(no_verbs()),
+    }
+}
+
+fn socket(address: &Address) -> Result<SocketAddr, Error> {
+    address
+        .socket()
+        .ok_or_else(|| Error::new(ErrorKind::InvalidAddress, "the host is not numeric"))
+}
+
+#[cfg(not(has_verbs))]
+fn no_verbs() -> Error {
+    let text = "this build has no RDMA, which needs Linux and the `verbs` or `dlopen` feature; \
+                tcp:// and mem:// work without";
+    Error::new(ErrorKind::NoDevice, text)
+}

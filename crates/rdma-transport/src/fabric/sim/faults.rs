@@ -1,0 +1,158 @@
+//! What a test can make go wrong.
+
+use crate::{Error, ErrorKind, link::lifecycle::Side};
+
+/// The faults in force on a simulated network. None by default.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Faults {
+    /// CM packets are lost, and SENDs wait until it is over.
+    pub partition: bool,
+    /// SENDs arrive, but their completions are held back.
+    pub hold_send_completions: bool,
+    /// SENDs from users' own buffers, on the second queue pair, do not arrive.
+    pub hold_pieces: bool,
+    /// SENDs towards this side do not arrive.
+    pub hold_towards: Option<Side>,
+    /// Ends `hold_towards` after that side has polled, armed or slept this many more times.
+    pub release_after: Option<usize>,
+    /// Who learns of a new connection first.
+    pub order: Order,
+    /// This step fails the next so many times.
+    pub fail: Option<(Step, usize)>,
+    /// Connection requests get no answer.
+    pub ignore_requests: bool,
+    /// The next so many connection requests are rejected with this status.
+    pub reject: Option<(i32, usize)>,
+    /// Each active queue pair fails at its SEND of this number, counting HELLO as 0.
+    pub fail_send: Option<usize>,
+    /// Private data arrives at its exact length, as on iWARP, and not padded.
+    pub exact_private_data: bool,
+    /// Draws the order of events, and the size of each batch of completions.
+    pub shuffle: Option<fastrand::Rng>,
+}
+
+/// The order of events on a new connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Order {
+    /// The connector sees ESTABLISHED first.
+    #[default]
+    ActiveFirst,
+    /// The listener does.
+    PassiveFirst,
+    /// The last handshake packet is lost: the listener sees data, and ESTABLISHED only if it
+    /// then notifies the CM.
+    DataFirst,
+}
+
+/// A call that can fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Step {
+    ResolveAddress,
+    ResolveRoute,
+    ProtectionDomain,
+    Register,
+    CompletionQueue,
+    QueuePair,
+    PostReceive,
+    Connect,
+    Accept,
+    /// Fails after queuing the request, which still arrives.
+    PostSend,
+}
+
+impl Step {
+    /// Every step of making a connection.
+    pub const SETUP: [Self; 9] = [
+        Self::ResolveAddress,
+        Self::ResolveRoute,
+        Self::ProtectionDomain,
+        Self::Register,
+        Self::CompletionQueue,
+        Self::QueuePair,
+        Self::PostReceive,
+        Self::Connect,
+        Self::Accept,
+    ];
+}
+
+/// Something that happens to a live connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Incident {
+    /// A completion with the status RETRY_EXC_ERR.
+    FailedCompletion,
+    /// DISCONNECTED.
+    Disconnected,
+    /// UNREACHABLE.
+    Unreachable,
+    /// REJECTED, with this status.
+    Rejected(i32),
+    /// The host stops dead: its side fails, and the other hears nothing.
+    Crash,
+}
+
+/// The limits of the simulated device.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Hardware {
+    /// Work requests in one queue.
+    pub max_queue_depth: usize,
+    /// Entries in one completion queue.
+    pub max_completions: usize,
+    /// Bytes that can be sent inline.
+    pub inline: usize,
+    /// Whether a connection can have a second queue pair.
+    pub lanes: bool,
+}
+
+impl Default for Hardware {
+    fn default() -> Self {
+        Self {
+            max_queue_depth: 1 << 14,
+            max_completions: 1 << 15,
+            inline: 256,
+            lanes: true,
+        }
+    }
+}
+
+impl Faults {
+    #[inline]
+    pub(super) fn pass(&mut self, step: Step) -> Result<(), Error> {
+        match &mut self.fail {
+            Some((failing, times)) if *failing == step && *times > 0 => {
+                *times -= 1;
+                let kind = match step {
+                    Step::ResolveAddress | Step::ResolveRoute => ErrorKind::Unreachable,
+                    Step::Register => ErrorKind::OutOfMemory,
+                    _ => ErrorKind::Io,
+                };
+                Err(Error::new(kind, format!("{step:?} failed (simulated)")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn draw_order(&mut self) -> Order {
+        let orders = [Order::ActiveFirst, Order::PassiveFirst, Order::DataFirst];
+        let drawn = self.shuffle.as_mut().and_then(|rng| rng.choice(orders));
+        drawn.unwrap_or(self.order)
+    }
+
+    #[inline]
+    pub(super) fn draw_batch(&mut self) -> usize {
+        const BATCH: usize = 16;
+        self.shuffle
+            .as_mut()
+            .map_or(BATCH, |rng| rng.usize(1..=BATCH))
+    }
+
+    pub(super) fn padded(&self, private_data: &[u8], len: usize) -> Vec<u8> {
+        let mut bytes = private_data.to_vec();
+        if !self.exact_private_data {
+            bytes.resize(len, 0);
+        }
+        bytes
+    }
+}

@@ -1,0 +1,200 @@
+//! The fabric of `mem://`: a strict simulation of reliable connections inside one process.
+//!
+//! Each name is a network of its own, with one device. Whatever a real card might punish is
+//! refused here and recorded: a send before ESTABLISHED, a passive side that sends first, a send
+//! with no receive posted or of zero length, a full queue, and memory that is not registered.
+
+mod endpoint;
+pub(crate) mod faults;
+pub(crate) mod state;
+
+use std::{
+    collections::BTreeMap,
+    net::{Ipv4Addr, SocketAddr},
+    ops::Range,
+    sync::{Arc, Mutex, Weak},
+    task::{Context, Poll},
+};
+
+use self::{
+    endpoint::SimEndpoint,
+    faults::Step,
+    state::{Listening, State},
+};
+use super::{Acceptor, Endpoint, Request};
+use crate::{
+    Config, Error, ErrorKind,
+    link::lifecycle::Side,
+    memory::{Budget, Device, Key, Limits, Pinned, Registrar},
+    sync::lock,
+};
+
+pub(crate) struct Network {
+    name: String,
+    pub(crate) budget: Arc<Budget>,
+    pub(crate) state: Mutex<State>,
+}
+
+static NETWORKS: Mutex<BTreeMap<String, Weak<Network>>> = Mutex::new(BTreeMap::new());
+
+impl Network {
+    /// The network of this name, which lasts while anything uses it.
+    pub(crate) fn named(name: &str) -> Arc<Self> {
+        let mut networks = lock(&NETWORKS);
+        if let Some(network) = networks.get(name).and_then(Weak::upgrade) {
+            return network;
+        }
+        let network = Arc::new(Self {
+            name: name.to_owned(),
+            budget: Arc::default(),
+            state: Mutex::default(),
+        });
+        networks.insert(name.to_owned(), Arc::downgrade(&network));
+        network
+    }
+
+    fn device(self: &Arc<Self>, state: &mut State) -> Result<Arc<Device>, Error> {
+        if state.unplugged {
+            return Err(Error::new(ErrorKind::NoDevice, "there is no RDMA device"));
+        }
+        state.faults.pass(Step::ProtectionDomain)?;
+        let limits = Limits {
+            max_queue_depth: state.hardware.max_queue_depth,
+            max_completions: state.hardware.max_completions,
+            default_slot_size: 8192,
+            spin: None,
+            lanes: state.hardware.lanes,
+        };
+        let device = state.device.get_or_insert_with(|| {
+            let registrar = Arc::new(SimRegistrar {
+                network: Arc::downgrade(self),
+                generation: state.generation,
+            });
+            Device::new("sim", limits, self.budget.clone(), registrar)
+        });
+        Ok(device.clone())
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        let mut networks = lock(&NETWORKS);
+        if networks
+            .get(&self.name)
+            .is_some_and(|weak| weak.strong_count() == 0)
+        {
+            networks.remove(&self.name);
+        }
+    }
+}
+
+struct SimRegistrar {
+    network: Weak<Network>,
+    generation: u64,
+}
+
+struct SimKey {
+    range: Range<usize>,
+    generation: u64,
+    _pinned: Pinned,
+}
+
+impl Registrar for SimRegistrar {
+    fn register(&self, pinned: Pinned) -> Result<Key, Error> {
+        if let Some(network) = self.network.upgrade() {
+            lock(&network.state).faults.pass(Step::Register)?;
+        }
+        let start = pinned.range().addr().get();
+        Ok(Arc::new(SimKey {
+            range: start..start + pinned.range().len(),
+            generation: self.generation,
+            _pinned: pinned,
+        }))
+    }
+
+    fn offload(&self, job: Box<dyn FnOnce() + Send>) {
+        job();
+    }
+}
+
+/// Whether `key` is of this generation of the device, and covers `bytes`.
+fn covers(key: &Key, generation: u64, bytes: &[u8]) -> bool {
+    let start = bytes.as_ptr().addr();
+    key.downcast_ref::<SimKey>().is_some_and(|key| {
+        key.generation == generation
+            && key.range.start <= start
+            && start + bytes.len() <= key.range.end
+    })
+}
+
+pub(super) async fn resolve(name: &str, config: &Config) -> Result<Box<dyn Endpoint>, Error> {
+    let network = Network::named(name);
+    // A real look-up takes a turn of the runtime, at which the caller can be dropped.
+    tokio::task::yield_now().await;
+    let state = &mut *lock(&network.state);
+    state.attempts += 1;
+    state.faults.pass(Step::ResolveAddress)?;
+    let device = network.device(state)?;
+    state.faults.pass(Step::ResolveRoute)?;
+    let host = config.source.unwrap_or(Ipv4Addr::LOCALHOST.into());
+    let id = state.add_end(Side::Active, host);
+    Ok(SimEndpoint::boxed(&network, id, device, LISTENER))
+}
+
+const LISTENER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
+
+pub(super) fn listen(name: &str) -> Result<Box<dyn Acceptor>, Error> {
+    let network = Network::named(name);
+    let mut state = lock(&network.state);
+    if state.unplugged {
+        return Err(Error::new(ErrorKind::NoDevice, "there is no RDMA device"));
+    }
+    if state.listener.is_some() {
+        let text = "another listener has the name";
+        return Err(Error::new(ErrorKind::AddressInUse, text));
+    }
+    state.listener = Some(Listening::default());
+    drop(state);
+    Ok(Box::new(SimAcceptor(network)))
+}
+
+struct SimAcceptor(Arc<Network>);
+
+impl Acceptor for SimAcceptor {
+    fn local_addr(&self) -> SocketAddr {
+        LISTENER
+    }
+
+    fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {
+        let state = &mut *lock(&self.0.state);
+        while let Some(listener) = &mut state.listener {
+            if let Some(error) = listener.failure.take() {
+                return Poll::Ready(Err(error));
+            }
+            let Some(request) = listener.requests.pop_front() else {
+                listener.waker = Some(cx.waker().clone());
+                break;
+            };
+            match self.0.device(state) {
+                Ok(device) => {
+                    let id = state.add_passive_end(request.from);
+                    return Poll::Ready(Ok(Request {
+                        endpoint: SimEndpoint::boxed(&self.0, id, device, request.socket),
+                        private_data: request.private_data,
+                    }));
+                }
+                Err(_) => state.reject(request.from, Vec::new(), 28),
+            }
+        }
+        Poll::Pending
+    }
+}
+
+impl Drop for SimAcceptor {
+    fn drop(&mut self) {
+        let state = &mut *lock(&self.0.state);
+        for request in state.listener.take().unwrap_or_default().requests {
+            state.reject(request.from, Vec::new(), 28);
+        }
+    }
+}

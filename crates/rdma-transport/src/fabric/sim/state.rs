@@ -1,0 +1,320 @@
+//! The ends of a simulated network, and how packets and events pass between them.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    sync::Arc,
+    task::Waker,
+};
+
+use super::faults::{Faults, Hardware, Incident, Order};
+use crate::{
+    Error, ErrorKind,
+    fabric::{Completion, Depths, Event, Payload},
+    link::lifecycle::Side,
+    memory::{Device, Slot},
+};
+
+pub(super) type Id = u64;
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) faults: Faults,
+    pub(crate) hardware: Hardware,
+    pub(crate) device: Option<Arc<Device>>,
+    pub(crate) unplugged: bool,
+    /// Counts the device's removals; a key is good for one generation.
+    pub(super) generation: u64,
+    pub(crate) listener: Option<Listening>,
+    pub(crate) ends: BTreeMap<Id, End>,
+    next_id: Id,
+    pub(crate) attempts: usize,
+    pub(crate) violations: Vec<String>,
+}
+
+#[derive(Default)]
+pub(crate) struct Listening {
+    pub(super) requests: VecDeque<PendingRequest>,
+    pub(super) waker: Option<Waker>,
+    pub(super) failure: Option<Error>,
+}
+
+pub(super) struct PendingRequest {
+    pub(super) from: Id,
+    pub(super) socket: SocketAddr,
+    pub(super) private_data: Vec<u8>,
+}
+
+/// A CM id and its queue pair.
+pub(crate) struct End {
+    pub(crate) side: Side,
+    pub(super) socket: SocketAddr,
+    pub(super) generation: u64,
+    pub(super) peer: Option<Id>,
+    pub(crate) depths: Option<Depths>,
+    pub(super) events: VecDeque<Event>,
+    pub(super) event_waker: Option<Waker>,
+    /// ESTABLISHED, until the order of events lets it through.
+    pub(super) withheld: Option<(Order, Event)>,
+    pub(super) accepted: bool,
+    pub(super) saw_established: bool,
+    pub(super) has_received: bool,
+    /// In the error state: nothing more is sent or received.
+    pub(super) broken: bool,
+    pub(super) receives: VecDeque<Slot>,
+    pub(super) receives_outstanding: usize,
+    pub(super) on_the_wire: VecDeque<Send>,
+    pub(super) delivered: VecDeque<Send>,
+    pub(super) sends_outstanding: usize,
+    pub(super) sends_posted: usize,
+    /// The bytes of the inline SENDs on the wire.
+    pub(super) inline: VecDeque<u8>,
+    pub(super) completions: VecDeque<Result<Completion, Error>>,
+    pub(super) armed: bool,
+    pub(super) notified: bool,
+    pub(super) completion_waker: Option<Waker>,
+}
+
+pub(super) struct Send {
+    pub(super) payload: Option<Payload>,
+    pub(super) len: usize,
+    pub(super) signal: bool,
+}
+
+impl End {
+    pub(super) fn push_event(&mut self, event: Event) {
+        self.events.push_back(event);
+        self.event_waker.take().into_iter().for_each(Waker::wake);
+    }
+
+    fn complete(&mut self, completion: Result<Completion, Error>) {
+        self.completions.push_back(completion);
+        if std::mem::take(&mut self.armed) {
+            self.notified = true;
+            self.completion_waker
+                .take()
+                .into_iter()
+                .for_each(Waker::wake);
+        }
+    }
+
+    pub(super) fn fail(&mut self, status: &str) {
+        if !std::mem::replace(&mut self.broken, true) {
+            let text = format!("a work request failed with {status}");
+            self.complete(Err(Error::new(ErrorKind::Disconnected, text)));
+        }
+    }
+
+    pub(super) fn release_established(&mut self, order: Order) {
+        if let Some((_, event)) = self.withheld.take_if(|(held, _)| *held == order) {
+            self.push_event(event);
+        }
+    }
+
+    /// Reports the delivered SENDs up to the last signalled one.
+    fn report_sends(&mut self) {
+        let reportable = self.delivered.iter().rposition(|send| send.signal);
+        for _ in 0..reportable.map_or(0, |last| last + 1) {
+            let payload = self.delivered.pop_front().and_then(|send| send.payload);
+            self.complete(Ok(Completion::Sent(payload)));
+        }
+    }
+}
+
+fn rejection(status: i32) -> Error {
+    let (kind, meaning) = match status {
+        8 => (ErrorKind::NotListening, "nothing is listening there"),
+        10 => (ErrorKind::Stale, "a stale connection"),
+        4 => (ErrorKind::Disconnected, "the peer abandoned the attempt"),
+        _ => (
+            ErrorKind::Rejected(crate::RejectReason::Unspecified),
+            "refused by the peer",
+        ),
+    };
+    Error::new(kind, format!("rejected with status {status}: {meaning}"))
+}
+
+impl State {
+    pub(super) fn add_end(&mut self, side: Side, host: IpAddr) -> Id {
+        self.next_id += 1;
+        let end = End {
+            side,
+            socket: SocketAddr::new(host, self.next_id as u16),
+            generation: self.generation,
+            peer: None,
+            depths: None,
+            events: VecDeque::new(),
+            event_waker: None,
+            withheld: None,
+            accepted: false,
+            saw_established: false,
+            has_received: false,
+            broken: false,
+            receives: VecDeque::new(),
+            receives_outstanding: 0,
+            on_the_wire: VecDeque::new(),
+            delivered: VecDeque::new(),
+            sends_outstanding: 0,
+            sends_posted: 0,
+            inline: VecDeque::new(),
+            completions: VecDeque::new(),
+            armed: false,
+            notified: false,
+            completion_waker: None,
+        };
+        self.ends.insert(self.next_id, end);
+        self.next_id
+    }
+
+    pub(super) fn add_passive_end(&mut self, active: Id) -> Id {
+        let id = self.add_end(Side::Passive, Ipv4Addr::LOCALHOST.into());
+        self.end(id).peer = Some(active);
+        if let Some(active) = self.ends.get_mut(&active) {
+            active.peer = Some(id);
+        }
+        id
+    }
+
+    #[inline]
+    pub(super) fn end(&mut self, id: Id) -> &mut End {
+        self.ends.get_mut(&id).expect("an endpoint keeps its end")
+    }
+
+    /// The end that a CM packet for `id` would reach now.
+    pub(super) fn reachable(&mut self, id: Option<Id>) -> Option<&mut End> {
+        self.ends.get_mut(&id?).filter(|_| !self.faults.partition)
+    }
+
+    pub(super) fn reject(&mut self, id: Id, private_data: Vec<u8>, status: i32) {
+        if let Some(end) = self.reachable(Some(id)) {
+            end.push_event(Event::Rejected {
+                private_data,
+                error: rejection(status),
+            });
+        }
+    }
+
+    pub(super) fn violation(&mut self, what: &str) -> Error {
+        self.violations.push(what.to_owned());
+        Error::new(ErrorKind::Io, format!("the simulation forbids {what}"))
+    }
+
+    /// Removes an end, and tells its peer. The caller drops it outside the lock.
+    pub(super) fn destroy(&mut self, id: Id) -> Option<End> {
+        let end = self.ends.remove(&id)?;
+        match (end.peer, end.side) {
+            (None, _) => {}
+            (Some(peer), Side::Passive) if !end.accepted => self.reject(peer, Vec::new(), 28),
+            (Some(peer), Side::Active) if !end.saw_established => self.reject(peer, Vec::new(), 4),
+            (peer, _) => {
+                if let Some(peer) = self.reachable(peer) {
+                    peer.push_event(Event::Disconnected);
+                }
+            }
+        }
+        Some(end)
+    }
+
+    /// Moves on whatever the faults no longer hold back.
+    pub(crate) fn deliver_all(&mut self) {
+        for id in self.ends.keys().copied().collect::<Vec<_>>() {
+            self.deliver(id);
+        }
+    }
+
+    pub(super) fn deliver(&mut self, id: Id) {
+        let Self {
+            ends,
+            faults,
+            violations,
+            ..
+        } = self;
+        let peer_id = ends.get(&id).and_then(|end| end.peer).unwrap_or(id);
+        let mut pair = ends.range_mut(id.min(peer_id)..=id.max(peer_id));
+        let (low, high) = (pair.next(), pair.next_back());
+        let (mut from, mut to) = (None, None);
+        for (&found, end) in low.into_iter().chain(high) {
+            match found {
+                _ if found == id => from = Some(end),
+                _ if found == peer_id => to = Some(end),
+                _ => {}
+            }
+        }
+        let Some(from) = from else { return };
+        let held = faults.partition || faults.hold_towards.is_some_and(|side| side != from.side);
+        let is_piece = |send: &Send| matches!(send.payload, Some(Payload::Shared { .. }));
+        while !held
+            && !from.broken
+            && let Some(send) = from
+                .on_the_wire
+                .pop_front_if(|send| !(faults.hold_pieces && is_piece(send)))
+        {
+            match to.as_deref_mut().filter(|to| !to.broken) {
+                Some(to) => land(from, to, &send, violations),
+                None => from.fail("RETRY_EXC_ERR"),
+            }
+            from.delivered.push_back(send);
+        }
+        if !faults.hold_send_completions && !from.broken {
+            from.report_sends();
+        }
+    }
+
+    pub(crate) fn inflict(&mut self, id: Id, incident: Incident) {
+        let Some(end) = self.ends.get_mut(&id) else {
+            return;
+        };
+        let failed = |kind, text: &str| Event::Failed(Error::new(kind, text));
+        match incident {
+            Incident::FailedCompletion => end.fail("RETRY_EXC_ERR"),
+            Incident::Disconnected => end.push_event(Event::Disconnected),
+            Incident::Unreachable => {
+                end.push_event(failed(ErrorKind::Unreachable, "the peer is UNREACHABLE"));
+            }
+            Incident::Rejected(status) => end.push_event(Event::Rejected {
+                private_data: Vec::new(),
+                error: rejection(status),
+            }),
+            Incident::Crash => {
+                (end.peer, end.broken) = (None, true);
+                end.push_event(failed(ErrorKind::Disconnected, "this host crashed"));
+            }
+        }
+    }
+
+    /// Removes the device. The caller retires it outside the lock.
+    pub(crate) fn unplug(&mut self) -> Option<Arc<Device>> {
+        let removed = || Error::new(ErrorKind::DeviceRemoved, "the device was removed");
+        self.unplugged = true;
+        self.generation += 1;
+        for end in self.ends.values_mut() {
+            end.broken = true;
+            end.push_event(Event::Failed(removed()));
+        }
+        if let Some(listener) = &mut self.listener {
+            listener.failure = Some(removed());
+            listener.waker.take().into_iter().for_each(Waker::wake);
+        }
+        self.device.take()
+    }
+}
+
+/// Puts one SEND into the first posted receive.
+fn land(from: &mut End, to: &mut End, send: &Send, violations: &mut Vec<String>) {
+    let len = send.len;
+    let Some(mut slot) = to.receives.pop_front_if(|slot| slot.buffer.len() >= len) else {
+        if to.receives.is_empty() {
+            violations.push("a send with no receive posted".to_owned());
+            return from.fail("RNR_RETRY_EXC_ERR");
+        }
+        to.fail("LOC_LEN_ERR");
+        return from.fail("REM_INV_REQ_ERR");
+    };
+    let target = &mut slot.buffer[..len];
+    match &send.payload {
+        Some(payload) => target.copy_from_slice(payload.bytes()),
+        None => std::io::Read::read_exact(&mut from.inline, target).expect("the bytes were kept"),
+    }
+    to.has_received = true;
+    to.complete(Ok(Completion::Received { slot, len }));
+}

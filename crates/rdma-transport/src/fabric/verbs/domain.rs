@@ -1,0 +1,126 @@
+//! One protection domain for each device, and our buffers as `rdma-core-rs` sees them.
+
+#![allow(unsafe_code)]
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use rdma_core_rs::{self as rdma, MemoryRegion, ProtectionDomain};
+
+use super::errors::convert;
+use crate::{
+    Error, ErrorKind,
+    fabric::Payload,
+    memory::{Budget, Device, Key, Limits, Pinned, Registrar, Slot},
+    sync::lock,
+};
+
+const SLOT_SIZE: usize = 8192;
+/// Several round trips on a card.
+const SPIN: Duration = Duration::from_micros(50);
+/// The same on rxe and siw.
+const SOFTWARE_SPIN: Duration = Duration::from_millis(1);
+
+/// Kept between connections, so that registrations stay warm.
+static DOMAINS: Mutex<Vec<Domain>> = Mutex::new(Vec::new());
+
+#[derive(Clone)]
+pub(super) struct Domain {
+    pub(super) protection: ProtectionDomain,
+    pub(super) device: Arc<Device>,
+}
+
+impl Domain {
+    pub(super) fn of(card: &rdma::Device) -> Result<Self, Error> {
+        retire_removed();
+        let mut domains = lock(&DOMAINS);
+        if let Some(known) = domains
+            .iter()
+            .find(|known| known.protection.device() == card)
+        {
+            return Ok(known.clone());
+        }
+        // `convert` may take the lock.
+        let protection = match ProtectionDomain::new(card) {
+            Ok(protection) => protection,
+            Err(error) => {
+                drop(domains);
+                return Err(convert(error));
+            }
+        };
+        let limits = Limits {
+            max_queue_depth: card.limits().max_queue_depth,
+            max_completions: card.limits().max_completions,
+            default_slot_size: SLOT_SIZE,
+            spin: Some(if card.is_software() {
+                SOFTWARE_SPIN
+            } else {
+                SPIN
+            }),
+            lanes: true,
+        };
+        let registrar = Arc::new(protection.clone());
+        let device = Device::new(card.name(), limits, Budget::process().clone(), registrar);
+        let domain = Self { protection, device };
+        domains.push(domain.clone());
+        Ok(domain)
+    }
+}
+
+/// Gives the registrations of removed devices back to the budget.
+///
+/// The removal itself does not wait for this, so it can be left until a device is next needed.
+pub(super) fn retire_removed() {
+    let removed = |domain: &mut Domain| domain.protection.device().is_removed();
+    let gone: Vec<_> = lock(&DOMAINS).extract_if(.., removed).collect();
+    for domain in gone {
+        domain.device.retire();
+    }
+}
+
+impl Registrar for ProtectionDomain {
+    fn register(&self, pinned: Pinned) -> Result<Key, Error> {
+        let region = ProtectionDomain::register(self, pinned, rdma::LocalAccess::ReadWrite);
+        Ok(Arc::new(region.map_err(convert)?))
+    }
+
+    fn offload(&self, job: Box<dyn FnOnce() + Send>) {
+        rdma::offload(job);
+    }
+}
+
+#[inline]
+pub(super) fn region(key: &Key) -> Result<MemoryRegion, Error> {
+    let foreign = || {
+        Error::new(
+            ErrorKind::InvalidInput,
+            "the buffer was registered with another fabric",
+        )
+    };
+    key.downcast_ref().cloned().ok_or_else(foreign)
+}
+
+// SAFETY: `Pinned` holds its memory allocated, at one address, for as long as it lives.
+unsafe impl rdma::StableMemory for Pinned {
+    fn range(&self) -> *const [u8] {
+        Pinned::range(self).as_ptr()
+    }
+}
+
+// SAFETY: a `Buffer` and a `Bytes` point to bytes outside themselves, which nothing else can change.
+unsafe impl rdma::SendBuffer for Payload {
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        Payload::bytes(self)
+    }
+}
+
+// SAFETY: a `Buffer` points to bytes outside itself, and is the only way to them.
+unsafe impl rdma::RecvBuffer for Slot {
+    #[inline]
+    fn space(&mut self) -> *mut [u8] {
+        self.buffer.as_raw().as_ptr()
+    }
+}

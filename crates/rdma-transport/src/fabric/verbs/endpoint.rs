@@ -1,0 +1,290 @@
+//! One CM id and its queue pair.
+
+use std::{
+    mem,
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Fuse},
+};
+use rdma_core_rs::{self as rdma, ConnectParams, DeviceEvent, FailureEvent, RetryCount, Signal};
+
+use super::{
+    domain::{Domain, region},
+    errors::{convert, failed_completion, failed_post},
+    to_socket,
+};
+use crate::{
+    Error, ErrorKind,
+    fabric::{Completion, Depths, Endpoint, Event, Payload},
+    memory::{Device, Slot},
+};
+
+/// Devices that allow less grant less.
+const WANTED_INLINE: usize = 256;
+
+type QueuePair = rdma::QueuePair<Payload, Slot>;
+
+enum Stage {
+    Resolved(rdma::Route),
+    Requested(rdma::Request),
+    Connected(Box<rdma::Connection<Payload, Slot>>),
+    /// Connecting or accepting has used the id up.
+    Spent,
+}
+
+pub(super) struct VerbsEndpoint {
+    stage: Stage,
+    /// The queue pair, until a connection takes it over.
+    unconnected: Option<QueuePair>,
+    domain: Domain,
+    peer: SocketAddr,
+    device_failure: Fuse<BoxFuture<'static, Error>>,
+}
+
+impl VerbsEndpoint {
+    pub(super) fn active(route: rdma::Route) -> Result<Self, Error> {
+        Ok(Self::new(
+            Domain::of(route.device())?,
+            route.peer_address(),
+            Stage::Resolved(route),
+        ))
+    }
+
+    pub(super) fn passive(request: rdma::Request) -> Result<Self, Error> {
+        Ok(Self::new(
+            Domain::of(request.device())?,
+            request.peer_address(),
+            Stage::Requested(request),
+        ))
+    }
+
+    fn new(domain: Domain, peer: rdma::Address, stage: Stage) -> Self {
+        Self {
+            stage,
+            unconnected: None,
+            peer: to_socket(peer),
+            device_failure: device_failure(domain.protection.device().clone())
+                .boxed()
+                .fuse(),
+            domain,
+        }
+    }
+
+    #[inline]
+    fn queue_pair(&mut self) -> Result<&mut QueuePair, Error> {
+        match &mut self.stage {
+            Stage::Connected(connection) => Ok(connection.queue_pair()),
+            _ => self.unconnected.as_mut().ok_or_else(out_of_order),
+        }
+    }
+
+    fn take_parts(&mut self) -> (Stage, Option<QueuePair>) {
+        (
+            mem::replace(&mut self.stage, Stage::Spent),
+            self.unconnected.take(),
+        )
+    }
+}
+
+/// Credits rule out receiver-not-ready, and no peer may READ.
+fn params() -> ConnectParams {
+    ConnectParams::new()
+        .rnr_retries(RetryCount::NONE)
+        .max_reads(0)
+}
+
+/// A failed card need not complete anything, nor does the CM report it.
+async fn device_failure(device: rdma::Device) -> Error {
+    let mut events = device.events();
+    loop {
+        match events.next().await {
+            DeviceEvent::Removed => {
+                return convert(rdma::Error::DeviceRemoved(device.name().into()));
+            }
+            DeviceEvent::Fatal => {
+                let text = format!(
+                    "RDMA device {} failed: check the kernel's log",
+                    device.name()
+                );
+                return Error::new(ErrorKind::DeviceRemoved, text);
+            }
+            _ => {}
+        }
+    }
+}
+
+#[cold]
+fn out_of_order() -> Error {
+    Error::new(ErrorKind::Io, "the endpoint is not ready for this step")
+}
+
+fn signal_if(wanted: bool) -> Signal {
+    if wanted { Signal::Yes } else { Signal::No }
+}
+
+impl Endpoint for VerbsEndpoint {
+    fn device(&self) -> &Arc<Device> {
+        &self.domain.device
+    }
+
+    fn peer_addr(&self) -> SocketAddr {
+        self.peer
+    }
+
+    fn create_queue_pair(&mut self, depths: Depths) -> Result<usize, Error> {
+        let config = rdma::QueueConfig::new()
+            .send_depth(depths.send)
+            .recv_depth(depths.receive)
+            .inline(WANTED_INLINE);
+        let queue_pair = QueuePair::new(&self.domain.protection, &config).map_err(convert)?;
+        Ok(self.unconnected.insert(queue_pair).max_inline())
+    }
+
+    fn connect(
+        mut self: Box<Self>,
+        private_data: Vec<u8>,
+    ) -> BoxFuture<'static, Result<Box<dyn Endpoint>, Error>> {
+        Box::pin(async move {
+            let (Stage::Resolved(route), Some(queue_pair)) = self.take_parts() else {
+                return Err(out_of_order());
+            };
+            let connection = route.connect(queue_pair, &params(), &private_data).await;
+            self.stage = Stage::Connected(Box::new(connection.map_err(convert)?));
+            Ok(self as Box<dyn Endpoint>)
+        })
+    }
+
+    fn accept(&mut self, private_data: &[u8]) -> Result<(), Error> {
+        let (Stage::Requested(request), Some(queue_pair)) = self.take_parts() else {
+            return Err(out_of_order());
+        };
+        let connection = request
+            .accept(queue_pair, &params(), private_data)
+            .map_err(|error| match error {
+                // The CM drops a request's events, so this is how a peer that gave up shows.
+                rdma::Error::Os {
+                    errno: libc::EINVAL | libc::ECONNRESET,
+                    ..
+                } => {
+                    let text = format!("the peer left before it was accepted: {error}");
+                    Error::new(ErrorKind::Disconnected, text)
+                }
+                error => convert(error),
+            })?;
+        self.stage = Stage::Connected(Box::new(connection));
+        Ok(())
+    }
+
+    fn reject(self: Box<Self>, private_data: &[u8]) {
+        if let Stage::Requested(request) = self.stage
+            && let Err(error) = request.reject(private_data)
+        {
+            tracing::debug!(%error, "the peer was not told why it was rejected");
+        }
+    }
+
+    fn notify_established(&mut self) {
+        if let Stage::Connected(connection) = &mut self.stage {
+            connection.notify_established();
+        }
+    }
+
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Event> {
+        let Stage::Connected(connection) = &mut self.stage else {
+            return Poll::Ready(Event::Failed(out_of_order()));
+        };
+        if let Poll::Ready(error) = self.device_failure.poll_unpin(cx) {
+            return Poll::Ready(Event::Failed(error));
+        }
+        // `rdma-core-rs` has logged each event.
+        loop {
+            return Poll::Ready(match ready!(connection.poll_event(cx)) {
+                Ok(rdma::Event::Established { private_data, .. }) => {
+                    Event::Established { private_data }
+                }
+                Ok(rdma::Event::Disconnected) => Event::Disconnected,
+                Ok(rdma::Event::Failed(failure)) if failure.event() == FailureEvent::Rejected => {
+                    Event::Rejected {
+                        private_data: failure.private_data().to_vec(),
+                        error: convert(failure.into()),
+                    }
+                }
+                Ok(rdma::Event::Failed(failure)) => Event::Failed(convert(failure.into())),
+                Ok(rdma::Event::DeviceRemoved) => {
+                    let name = connection.device().name().into();
+                    Event::Failed(convert(rdma::Error::DeviceRemoved(name)))
+                }
+                Ok(_) => continue,
+                Err(error) => Event::Failed(convert(error)),
+            });
+        }
+    }
+
+    fn post_receives(&mut self, slots: &mut Vec<Slot>) -> Result<(), Error> {
+        let slots = slots.drain(..);
+        let queue_pair = self.queue_pair()?;
+        for slot in slots {
+            let region = region(&slot.key)?;
+            queue_pair
+                .push_recv(0, [(slot, &region)])
+                .map_err(convert)?;
+        }
+        queue_pair.post().map_err(failed_post)
+    }
+
+    fn post_sends(&mut self, payloads: &mut Vec<Payload>, signal: bool) -> Result<(), Error> {
+        let mut payloads = payloads.drain(..);
+        let queue_pair = self.queue_pair()?;
+        while let Some(payload) = payloads.next() {
+            let region = region(match &payload {
+                Payload::Slot { slot, .. } => &slot.key,
+                Payload::Shared { key, .. } => key,
+            })?;
+            let signal = signal_if(signal && payloads.len() == 0);
+            queue_pair
+                .push_send(0, [(payload, &region)], signal)
+                .map_err(convert)?;
+        }
+        queue_pair.post().map_err(failed_post)
+    }
+
+    fn post_inline(&mut self, bytes: &[u8], signal: bool) -> Result<(), Error> {
+        let queue_pair = self.queue_pair()?;
+        queue_pair
+            .push_inline(0, bytes, signal_if(signal))
+            .map_err(convert)?;
+        queue_pair.post().map_err(failed_post)
+    }
+
+    fn reap(&mut self, completions: &mut Vec<Completion>) -> Result<(), Error> {
+        let queue_pair = self.queue_pair()?;
+        // This ends, as nothing is posted meanwhile.
+        while let Some(completion) = queue_pair.poll().map_err(convert)? {
+            match completion {
+                rdma::Completion::Sent(mut done) => {
+                    done.result().map_err(failed_completion)?;
+                    completions.push(Completion::Sent(done.next()));
+                }
+                rdma::Completion::Received(mut done) => {
+                    let len = done.result().map_err(failed_completion)?;
+                    completions.extend(done.next().map(|slot| Completion::Received { slot, len }));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn arm(&mut self) -> Result<(), Error> {
+        self.queue_pair()?.arm().map(drop).map_err(convert)
+    }
+
+    fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.queue_pair()?.poll_notified(cx).map_err(convert)
+    }
+}

@@ -1,0 +1,293 @@
+//! The part of a link that holds device resources, and is dropped as soon as the link fails.
+
+use std::{
+    mem,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use tokio::time::{Instant, Sleep, sleep};
+
+use super::{
+    Established,
+    alarm::Alarm,
+    inbox::Inbox,
+    keepalive::{Keepalive, Observed},
+    lane::Lane,
+    outbox::Outbox,
+    port::Port,
+    spin::{Spinner, defer},
+};
+use crate::{
+    Config, Error, ErrorKind,
+    fabric::Completion,
+    memory::Slot,
+    stats::Counters,
+    wire::packet::{self, Header, kind},
+};
+
+/// The shortest keepalive tick gives 400.
+const MAX_PINGS_PER_SECOND: u32 = 1000;
+
+pub(super) struct Live {
+    port: Port,
+    pub(super) outbox: Outbox,
+    pub(super) lane: Lane,
+    reposts: Vec<Slot>,
+    alarm: Alarm,
+    spinner: Spinner,
+    keepalive: Option<(Keepalive, Pin<Box<Sleep>>)>,
+    heard: bool,
+    pub(super) peer_always_reads: bool,
+    pings: (Instant, u32),
+    counters: Arc<Counters>,
+}
+
+impl Live {
+    pub(super) fn new(parts: Established, config: &Config, counters: Arc<Counters>) -> Self {
+        let device = parts.port.endpoint.device().clone();
+        let keepalive = config.keepalive.map(|(interval, timeout)| {
+            let keepalive = Keepalive::new(interval, timeout);
+            let timer = Box::pin(sleep(keepalive.tick));
+            (keepalive, timer)
+        });
+        Self {
+            port: parts.port,
+            spinner: Spinner::new(config.wait, device.limits.spin),
+            lane: Lane::new(device.clone(), counters.clone()),
+            outbox: Outbox::new(
+                parts.send_slots,
+                (parts.own_receives, parts.peer_receives),
+                parts.bounds,
+                device,
+                counters.clone(),
+            ),
+            reposts: Vec::new(),
+            alarm: Alarm::new(),
+            keepalive,
+            heard: false,
+            peer_always_reads: false,
+            pings: (Instant::now(), 0),
+            counters,
+        }
+    }
+
+    #[inline]
+    pub(super) fn receive(&mut self, cx: &Context<'_>, inbox: &mut Inbox) -> Result<(), Error> {
+        let Some(alarm) = self.alarm.take(cx) else {
+            return self.reap(inbox);
+        };
+        let cx = &mut Context::from_waker(&alarm);
+        if let Poll::Ready(error) = self.port.poll_ended(cx) {
+            return Err(error);
+        }
+        self.lane.poll_events(cx)?;
+        self.reap(inbox)?;
+        self.poll_keepalive(cx, inbox)
+    }
+
+    #[inline]
+    fn reap(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
+        let reaped = self.port.reap();
+        if !self.port.completions.is_empty() {
+            self.handle_completions(inbox)?;
+        }
+        reaped?;
+        if !self.reposts.is_empty() {
+            self.port.endpoint.post_receives(&mut self.reposts)?;
+        }
+        if !self.lane.is_idle() {
+            self.lane.reap()?;
+        }
+        Ok(())
+    }
+
+    /// Takes in what arrived before the end. It still counts, and may say why the end came.
+    pub(super) fn salvage(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
+        loop {
+            let reaped = self.port.reap();
+            let drained = reaped.is_err() || self.port.completions.is_empty();
+            self.handle_completions(inbox)?;
+            if drained {
+                return Ok(());
+            }
+        }
+    }
+
+    fn handle_completions(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
+        let mut completions = mem::take(&mut self.port.completions);
+        self.counters.completions.add(completions.len());
+        self.counters.wakeups.add(mem::take(&mut self.port.wakeups));
+        for completion in completions.drain(..) {
+            match completion {
+                Completion::Sent(payload) => self.outbox.on_sent(payload),
+                Completion::Received { slot, len } => {
+                    self.on_packet(&slot.buffer[..len], inbox)?;
+                    self.reposts.push(slot);
+                }
+            }
+        }
+        self.port.completions = completions;
+        Ok(())
+    }
+
+    #[inline]
+    fn on_packet(&mut self, packet: &[u8], inbox: &mut Inbox) -> Result<(), Error> {
+        let (header, frames) = Header::decode(packet)?;
+        self.outbox.credits.on_packet(header.credits)?;
+        self.heard = true;
+        if header.flags != 0 {
+            self.on_flags(header.flags, frames)?;
+        }
+        if frames.is_empty() {
+            self.outbox.credits.release();
+        } else {
+            self.counters.copied_bytes.add(frames.len());
+            inbox.push(frames);
+        }
+        if header.flags == 0 && (!frames.is_empty() || self.outbox.blocked) {
+            self.spinner.on_traffic();
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn on_flags(&mut self, flags: u16, content: &[u8]) -> Result<(), Error> {
+        if flags & packet::CLOSE != 0 {
+            let text = "the peer closed the connection";
+            let reason = String::from_utf8_lossy(&content[..content.len().min(512)]);
+            return Err(match reason.is_empty() {
+                true => Error::new(ErrorKind::Closed, text),
+                false => Error::new(
+                    ErrorKind::Disconnected,
+                    format!("{text}, saying {reason:?}"),
+                ),
+            });
+        }
+        if flags & packet::PING != 0 {
+            let (since, count) = &mut self.pings;
+            if since.elapsed() >= Duration::from_secs(1) {
+                (*since, *count) = (Instant::now(), 0);
+            }
+            *count += 1;
+            if *count > MAX_PINGS_PER_SECOND {
+                return Err(Error::protocol("a flood of pings"));
+            }
+            self.outbox.urgent.get_or_insert(0);
+        }
+        Ok(())
+    }
+
+    fn poll_keepalive(&mut self, cx: &mut Context<'_>, inbox: &Inbox) -> Result<(), Error> {
+        let Some((keepalive, timer)) = &mut self.keepalive else {
+            return Ok(());
+        };
+        while timer.as_mut().poll(cx).is_ready() {
+            timer.as_mut().reset(Instant::now() + keepalive.tick);
+            let moved = mem::take(&mut self.outbox.moved);
+            let observed = Observed {
+                heard: mem::take(&mut self.heard),
+                peer_is_starved: !inbox.packets.is_empty()
+                    && !self.peer_always_reads
+                    && self.outbox.credits.peer_is_starved(),
+                stalled: self.peer_always_reads && self.outbox.is_stuck() && !moved,
+            };
+            if keepalive.on_tick(observed)? {
+                self.outbox.urgent = Some(packet::PING);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn flush(&mut self) -> Result<(), Error> {
+        if self.lane.needs_attention || self.lane.failure_untold {
+            self.attend_to_lane();
+        }
+        let lane_is_busy = !self.lane.is_idle();
+        if lane_is_busy {
+            self.lane.post_receives()?;
+        }
+        let has_frames = self.outbox.has_frames();
+        self.outbox.seal_pending();
+        self.outbox.post(&mut *self.port.endpoint)?;
+        if has_frames {
+            self.spinner.on_traffic();
+        }
+        if lane_is_busy {
+            self.lane.post_sends()?;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn attend_to_lane(&mut self) {
+        if mem::take(&mut self.lane.needs_attention) {
+            self.alarm.ring();
+        }
+        if self.lane.failure_untold && self.outbox.room(0).is_some() {
+            self.outbox.commit(kind::NO_LANE, 0);
+            self.lane.failure_untold = false;
+        }
+    }
+
+    /// Ready when there are completions to handle.
+    #[inline]
+    pub(super) fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        if self.spinner.should_spin() {
+            // A software device does its work on the CPUs that we would be hogging.
+            std::thread::yield_now();
+            defer(cx);
+            return Poll::Pending;
+        }
+        self.outbox.return_loan();
+        if !self.lane.is_idle() && self.lane.poll_completions(cx)?.is_ready() {
+            return Poll::Ready(Ok(()));
+        }
+        self.port.poll_completions(cx)
+    }
+
+    /// Sends the last packet, and waits for the peer to hang up, which shows that it arrived.
+    pub(super) async fn say_goodbye(&mut self, reason: &str) -> Result<(), Error> {
+        self.keepalive = None;
+        let mut unread = Inbox::default();
+        let mut said = false;
+        let error = std::future::poll_fn(|cx| -> Poll<Result<(), Error>> {
+            loop {
+                // The goodbye goes first: a peer that broke the protocol may do so again.
+                if !said {
+                    self.outbox.seal_pending();
+                    said = self.outbox.seal_close(reason);
+                    self.outbox.post(&mut *self.port.endpoint)?;
+                }
+                if let Poll::Ready(error) = self.port.poll_ended(cx) {
+                    return Poll::Ready(Err(error));
+                }
+                std::task::ready!(self.port.poll_completions(cx))?;
+                if said {
+                    self.port.completions.retain(is_close);
+                }
+                self.handle_completions(&mut unread)?;
+                self.port.endpoint.post_receives(&mut self.reposts)?;
+                for _ in unread.packets.drain(..) {
+                    self.outbox.credits.release();
+                }
+            }
+        })
+        .await;
+        error.or_else(|error| match error.kind() {
+            ErrorKind::Closed => Ok(()),
+            ErrorKind::Disconnected if said => Ok(()),
+            _ => Err(error),
+        })
+    }
+}
+
+fn is_close(completion: &Completion) -> bool {
+    let Completion::Received { slot, len } = completion else {
+        return false;
+    };
+    Header::decode(&slot.buffer[..*len]).is_ok_and(|(header, _)| header.flags & packet::CLOSE != 0)
+}

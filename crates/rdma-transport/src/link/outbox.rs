@@ -1,0 +1,260 @@
+//! Packs frames into send slots, and posts them within the credits and the send queue.
+
+use std::sync::Arc;
+
+use super::credits::Credits;
+use crate::{
+    Error,
+    fabric::{Endpoint, Payload},
+    memory::{Device, Key, Purpose, Slot},
+    stats::Counters,
+    wire::packet::{self, FRAME_HEADER, HEADER, Header},
+};
+
+/// Send slots that a connection always has. Under load it borrows more.
+pub(crate) const OWN_SLOTS: usize = 3;
+/// Shortages to sit out after the pool has refused a loan.
+const LOAN_PAUSE: u16 = 1024;
+
+/// What the queue pair and the peer allow.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Bounds {
+    pub(crate) depth: usize,
+    pub(crate) inline: usize,
+    /// The smaller of our slots and the peer's.
+    pub(crate) packet: usize,
+}
+
+pub(super) struct Outbox {
+    pub(super) credits: Credits,
+    bounds: Bounds,
+    device: Arc<Device>,
+    own_key: Key,
+    slot_size: usize,
+    free: Vec<Slot>,
+    borrowed: usize,
+    loan_size: usize,
+    loan_pause: u16,
+    /// The packet being filled, and how far.
+    open: Option<Slot>,
+    filled: usize,
+    sealed: Vec<Payload>,
+    /// SENDs that are sealed, or posted and not completed.
+    outstanding: usize,
+    unsignalled: usize,
+    /// Set while frames wait for room.
+    pub(super) blocked: bool,
+    /// Set when a packet of frames is sealed, for the keepalive to clear.
+    pub(super) moved: bool,
+    /// Flags that must leave even if no frame does. `Some(0)` answers a ping.
+    pub(super) urgent: Option<u16>,
+    counters: Arc<Counters>,
+}
+
+impl Outbox {
+    pub(super) fn new(
+        slots: Vec<Slot>,
+        (own_receives, peer_receives): (usize, usize),
+        bounds: Bounds,
+        device: Arc<Device>,
+        counters: Arc<Counters>,
+    ) -> Self {
+        Self {
+            credits: Credits::new(own_receives, peer_receives),
+            bounds,
+            device,
+            own_key: slots[0].key.clone(),
+            slot_size: slots[0].buffer.len(),
+            free: slots,
+            borrowed: 0,
+            loan_size: peer_receives.min(own_receives).saturating_sub(OWN_SLOTS),
+            loan_pause: 0,
+            open: None,
+            filled: HEADER,
+            sealed: Vec::new(),
+            outstanding: 0,
+            unsignalled: 0,
+            blocked: false,
+            moved: false,
+            urgent: None,
+            counters,
+        }
+    }
+
+    /// Room for one frame's content, of at least `min` bytes.
+    #[inline]
+    pub(super) fn room(&mut self, min: usize) -> Option<&mut [u8]> {
+        if self.open.is_none() || self.filled + FRAME_HEADER + min > self.bounds.packet {
+            self.begin_packet();
+        }
+        let slot = self.open.as_mut()?;
+        Some(&mut slot.buffer[self.filled + FRAME_HEADER..self.bounds.packet])
+    }
+
+    /// Makes a frame of the first `len` bytes of the last [`room`](Self::room).
+    #[inline]
+    pub(super) fn commit(&mut self, kind: u8, len: usize) {
+        let slot = self.open.as_mut().expect("room was given");
+        slot.buffer[self.filled..][..FRAME_HEADER]
+            .copy_from_slice(&packet::frame_header(kind, len));
+        self.filled += FRAME_HEADER + len;
+    }
+
+    fn begin_packet(&mut self) {
+        self.seal_frames();
+        if self.credits.allows_data() {
+            self.open = self.take_slot();
+        } else if !self.blocked {
+            self.counters.credit_stalls.add(1);
+        }
+        self.blocked = self.open.is_none();
+    }
+
+    fn take_slot(&mut self) -> Option<Slot> {
+        if self.outstanding == self.bounds.depth {
+            return None;
+        }
+        if self.free.is_empty() && self.borrowed == 0 && self.loan_size > 0 {
+            self.borrow();
+        }
+        self.free.pop()
+    }
+
+    #[cold]
+    fn borrow(&mut self) {
+        if self.loan_pause > 0 {
+            self.loan_pause -= 1;
+            return;
+        }
+        match self
+            .device
+            .slots(self.loan_size, self.slot_size, Purpose::Optional)
+        {
+            Ok(slots) => {
+                self.borrowed = slots.len();
+                self.free = slots;
+            }
+            Err(error) => {
+                tracing::debug!(%error, "sending on with the connection's own slots");
+                self.loan_pause = LOAN_PAUSE;
+            }
+        }
+    }
+
+    /// Gives borrowed slots back to the pool, if none is in use.
+    #[inline]
+    pub(super) fn return_loan(&mut self) {
+        if self.borrowed == 0 {
+            return;
+        }
+        let own = |slot: &Slot| Arc::ptr_eq(&slot.key, &self.own_key);
+        if self.free.iter().filter(|slot| !own(slot)).count() == self.borrowed {
+            self.free.retain(own);
+            self.borrowed = 0;
+        }
+    }
+
+    fn seal_frames(&mut self) {
+        match self.open.take() {
+            Some(slot) if self.filled > HEADER => {
+                self.moved = true;
+                let len = std::mem::replace(&mut self.filled, HEADER);
+                self.seal(slot, len);
+            }
+            unused => self.free.extend(unused),
+        }
+    }
+
+    fn seal(&mut self, mut slot: Slot, len: usize) {
+        let header = Header {
+            credits: self.credits.spend(),
+            flags: self.urgent.take().unwrap_or(0),
+        };
+        slot.buffer[..HEADER].copy_from_slice(&header.encode());
+        self.counters.copied_bytes.add(len);
+        self.outstanding += 1;
+        self.sealed.push(Payload::Slot { slot, len });
+    }
+
+    /// Seals the last packet of the connection. Returns false if it has to wait for room.
+    pub(super) fn seal_close(&mut self, reason: &str) -> bool {
+        self.seal_frames();
+        let allowed = self.credits.allows_close();
+        let Some(mut slot) = allowed.then(|| self.take_slot()).flatten() else {
+            return false;
+        };
+        let reason = &reason[..reason.floor_char_boundary(self.bounds.packet - HEADER)];
+        slot.buffer[HEADER..][..reason.len()].copy_from_slice(reason.as_bytes());
+        self.urgent = Some(packet::CLOSE);
+        self.seal(slot, HEADER + reason.len());
+        true
+    }
+
+    /// Whether frames were turned away, and would be again.
+    pub(super) fn is_stuck(&self) -> bool {
+        self.blocked
+            && (!self.credits.allows_data()
+                || self.outstanding == self.bounds.depth
+                || self.free.is_empty())
+    }
+
+    #[inline]
+    pub(super) fn has_frames(&self) -> bool {
+        self.filled > HEADER || !self.sealed.is_empty()
+    }
+
+    /// Seals the open packet, or a bare header if credits or a ping must leave.
+    #[inline]
+    pub(super) fn seal_pending(&mut self) {
+        if self.open.is_some() {
+            self.seal_frames();
+        }
+        if (self.urgent.is_some() || self.credits.update_due())
+            && self.credits.allows_control()
+            && let Some(slot) = self.take_slot()
+        {
+            self.seal(slot, HEADER);
+        }
+    }
+
+    /// Posts the sealed packets with one doorbell.
+    #[inline]
+    pub(super) fn post(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Error> {
+        if self.sealed.is_empty() {
+            return Ok(());
+        }
+        self.counters.sends.add(self.sealed.len());
+        self.counters.doorbells.add(1);
+        self.unsignalled += self.sealed.len();
+        let inline = matches!(&self.sealed[..], [only] if only.bytes().len() <= self.bounds.inline);
+        // Whatever a sender might come to wait for must be sure to come back.
+        let signal = self.unsignalled * 2 >= self.bounds.depth
+            || self.outstanding == self.bounds.depth
+            || !inline && (self.borrowed > 0 || self.free.len() <= 1);
+        if signal {
+            self.unsignalled = 0;
+        }
+        if inline && let Some(only) = self.sealed.pop() {
+            endpoint.post_inline(only.bytes(), signal)?;
+            self.recycle(only);
+        } else {
+            endpoint.post_sends(&mut self.sealed, signal)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn on_sent(&mut self, payload: Option<Payload>) {
+        self.outstanding -= 1;
+        if let Some(payload) = payload {
+            self.recycle(payload);
+        }
+    }
+
+    #[inline]
+    fn recycle(&mut self, payload: Payload) {
+        if let Payload::Slot { slot, .. } = payload {
+            self.free.push(slot);
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! How much memory may be registered.
+
+use std::sync::{Arc, LazyLock, Mutex};
+
+use crate::{Error, ErrorKind, sync::lock};
+
+/// Optional registrations leave half the budget, up to this much, to new connections.
+const HEADROOM: usize = 256 << 20;
+
+/// What a registration is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// The slots that a connection cannot do without.
+    Connection,
+    /// Memory that only makes things faster.
+    Optional,
+}
+
+/// The registered memory of this process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Bytes registered with RDMA devices.
+    pub registered_bytes: usize,
+    /// The most that may be, if there is a limit.
+    pub limit: Option<usize>,
+}
+
+/// How much memory this process has registered with RDMA devices, and may.
+pub fn usage() -> Usage {
+    Budget::process().usage()
+}
+
+/// Sets how much memory this process may register. The default is its locked-memory limit.
+pub fn set_limit(bytes: usize) {
+    Budget::process().set_limit(bytes);
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Budget(Mutex<Books>);
+
+#[derive(Debug, Default)]
+struct Books {
+    usage: Usage,
+    optional: usize,
+}
+
+/// Bytes taken from a budget until this is dropped.
+#[derive(Debug)]
+pub(super) struct Charge {
+    budget: Arc<Budget>,
+    bytes: usize,
+    optional: usize,
+}
+
+impl Budget {
+    /// The budget that all RDMA devices share.
+    pub(crate) fn process() -> &'static Arc<Self> {
+        static PROCESS: LazyLock<Arc<Budget>> = LazyLock::new(|| {
+            let budget = Budget::default();
+            lock(&budget.0).usage.limit = locked_memory_limit();
+            Arc::new(budget)
+        });
+        &PROCESS
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        lock(&self.0).usage
+    }
+
+    pub(crate) fn set_limit(&self, bytes: usize) {
+        lock(&self.0).usage.limit = Some(bytes);
+    }
+
+    pub(super) fn charge(
+        self: &Arc<Self>,
+        bytes: usize,
+        purpose: Purpose,
+    ) -> Result<Charge, Error> {
+        let optional = match purpose {
+            Purpose::Connection => 0,
+            Purpose::Optional => bytes,
+        };
+        let mut books = lock(&self.0);
+        if let Some(limit) = books.usage.limit
+            && (books.usage.registered_bytes + bytes > limit
+                || optional > 0 && books.optional + optional > limit - HEADROOM.min(limit / 2))
+        {
+            return Err(exhausted(bytes, books.usage));
+        }
+        books.usage.registered_bytes += bytes;
+        books.optional += optional;
+        Ok(Charge {
+            budget: self.clone(),
+            bytes,
+            optional,
+        })
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        let mut books = lock(&self.budget.0);
+        books.usage.registered_bytes -= self.bytes;
+        books.optional -= self.optional;
+    }
+}
+
+fn exhausted(wanted: usize, usage: Usage) -> Error {
+    let text = format!(
+        "too little locked memory: wanted {wanted} B more with {} B registered, and the limit is \
+         {} B; raise it with `ulimit -l`, LimitMEMLOCK= in a systemd unit, or \
+         `--ulimit memlock=-1` for a container",
+        usage.registered_bytes,
+        usage.limit.unwrap_or(usize::MAX),
+    );
+    Error::new(ErrorKind::OutOfMemory, text)
+}
+
+/// The soft limit, unless there is none or `CAP_IPC_LOCK` lifts it.
+fn locked_memory_limit() -> Option<usize> {
+    const CAP_IPC_LOCK: u64 = 1 << 14;
+    let field = |file: &str, label: &str| {
+        let text = std::fs::read_to_string(file).ok()?;
+        let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
+        Some(rest.split_whitespace().next()?.to_owned())
+    };
+    let capabilities = u64::from_str_radix(&field("/proc/self/status", "CapEff:")?, 16).ok()?;
+    if capabilities & CAP_IPC_LOCK != 0 {
+        return None;
+    }
+    field("/proc/self/limits", "Max locked memory")?
+        .parse()
+        .ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn optional_memory_leaves_room_for_connections() {
+        let budget = Arc::new(Budget::default());
+        budget.set_limit(1000);
+        let half = budget.charge(500, Purpose::Optional).unwrap();
+        assert!(budget.charge(1, Purpose::Optional).is_err());
+        let rest = budget.charge(500, Purpose::Connection).unwrap();
+        let error = budget.charge(7, Purpose::Connection).unwrap_err();
+        for part in ["wanted 7 B", "limit is 1000 B", "ulimit -l"] {
+            assert!(error.to_string().contains(part), "{error}");
+        }
+        drop((half, rest));
+        assert_eq!(budget.usage().registered_bytes, 0);
+    }
+}

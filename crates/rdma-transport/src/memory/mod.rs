@@ -1,0 +1,20 @@
+//! Buffers that a card can use, and the budget of locked memory.
+//!
+//! Buffers belong to no device. The memory behind one is registered with a device when a
+//! connection on that device first needs it, and the device owns the registration. So a buffer
+//! outlives reconnects and device removal, and never carries a stale key.
+
+mod budget;
+mod buffer;
+mod device;
+mod pool;
+mod region;
+
+pub(crate) use budget::{Budget, Purpose};
+pub use budget::{Usage, set_limit, usage};
+pub use buffer::{Buffer, Returned};
+pub(crate) use device::{Device, Key, Limits, Pinned, Registrar, Slot};
+pub use pool::{BufferPool, PoolStats};
+
+/// The alignment of every buffer from a [`BufferPool`], which suits `O_DIRECT`.
+pub const ALIGNMENT: usize = 4096;

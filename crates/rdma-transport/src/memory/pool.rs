@@ -1,0 +1,187 @@
+//! Reuse of aligned buffers, which keeps their registrations warm.
+
+#![allow(unsafe_code)]
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{Arc, LazyLock, Mutex},
+};
+
+use super::{
+    ALIGNMENT, Buffer,
+    region::{Memory, Region},
+};
+use crate::{Error, sync::lock};
+
+/// A source of 4 KiB-aligned [`Buffer`]s that takes them back when they are dropped.
+///
+/// Registering memory is slow, and a reused buffer is still registered. Clones share the pool.
+#[derive(Clone)]
+pub struct BufferPool(Arc<Shelves>);
+
+/// How much memory a [`BufferPool`] has out and in store.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// Buffers that have not come back yet.
+    pub buffers_in_use: usize,
+    /// The bytes behind those buffers.
+    pub bytes_in_use: usize,
+    /// Bytes kept for reuse.
+    pub bytes_idle: usize,
+}
+
+pub(super) struct Shelves {
+    max_idle: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Regions that no buffer refers to, by size.
+    idle: BTreeMap<usize, Vec<Arc<Region>>>,
+    stats: PoolStats,
+}
+
+impl BufferPool {
+    /// A pool that keeps at most `max_idle_bytes` for reuse.
+    pub fn new(max_idle_bytes: usize) -> Self {
+        Self(Arc::new(Shelves {
+            max_idle: max_idle_bytes,
+            state: Mutex::default(),
+        }))
+    }
+
+    /// The pool of the whole process, which keeps up to 256 MiB for reuse.
+    pub fn global() -> &'static Self {
+        static GLOBAL: LazyLock<BufferPool> = LazyLock::new(|| BufferPool::new(256 << 20));
+        &GLOBAL
+    }
+
+    /// A buffer of exactly `len` bytes. It never waits.
+    ///
+    /// A reused buffer still holds its old bytes, so fill all that you send.
+    pub fn get(&self, len: usize) -> Result<Buffer, Error> {
+        let size = size_class(len);
+        let reused = lock(&self.0.state).take(size);
+        let region = match reused {
+            Some(region) => region,
+            None => Region::new(Memory::pages(size)?),
+        };
+        let stats = &mut lock(&self.0.state).stats;
+        stats.buffers_in_use += 1;
+        stats.bytes_in_use += size;
+        // SAFETY: the region is new, or was shelved when its last buffer was dropped.
+        let mut buffer = unsafe { Buffer::over(region, Arc::downgrade(&self.0)) };
+        buffer.truncate(len);
+        Ok(buffer)
+    }
+
+    /// What the pool has out and in store.
+    pub fn stats(&self) -> PoolStats {
+        lock(&self.0.state).stats
+    }
+}
+
+/// Whole pages up to 256 KiB, then eight sizes to each doubling.
+fn size_class(len: usize) -> usize {
+    let step = match len {
+        0..=0x40000 => ALIGNMENT,
+        _ => 1 << (len.ilog2() - 3),
+    };
+    len.max(1).checked_next_multiple_of(step).unwrap_or(len)
+}
+
+impl State {
+    fn take(&mut self, size: usize) -> Option<Arc<Region>> {
+        let shelf = self.idle.get_mut(&size)?;
+        let region = shelf.pop()?;
+        self.stats.bytes_idle -= size;
+        Some(region)
+    }
+
+    fn fullest_shelf(&self) -> Option<usize> {
+        let bytes = |(size, shelf): &(&usize, &Vec<_>)| *size * shelf.len();
+        self.idle.iter().max_by_key(bytes).map(|(size, _)| *size)
+    }
+}
+
+impl Shelves {
+    pub(super) fn put_back(&self, region: Arc<Region>) {
+        // Declared first so that it is dropped after the lock: freeing a region is slow.
+        let mut evicted = Vec::new();
+        let mut state = lock(&self.state);
+        let size = region.len();
+        state.stats.buffers_in_use -= 1;
+        state.stats.bytes_in_use -= size;
+        if size > self.max_idle {
+            return;
+        }
+        while state.stats.bytes_idle + size > self.max_idle
+            && let Some(fullest) = state.fullest_shelf()
+        {
+            evicted.push(state.take(fullest));
+        }
+        state.stats.bytes_idle += size;
+        state.idle.entry(size).or_default().push(region);
+    }
+}
+
+impl fmt::Debug for BufferPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("BufferPool").field(&self.stats()).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::ErrorKind;
+
+    #[test]
+    fn a_dropped_buffer_is_reused() {
+        let pool = BufferPool::new(1 << 20);
+        let address = pool.get(5000).unwrap().as_ptr();
+        assert_eq!(pool.get(8192).unwrap().as_ptr(), address);
+    }
+
+    #[test]
+    fn an_impossible_size_is_an_error() {
+        for len in [usize::MAX, 1 << 62] {
+            let error = BufferPool::new(0).get(len).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(64))]
+
+        #[test]
+        fn buffers_never_overlap_and_the_books_balance(
+            steps in prop::collection::vec((0..400_000usize, any::<bool>(), any::<usize>()), 1..60),
+        ) {
+            const MAX_IDLE: usize = 600_000;
+            let pool = BufferPool::new(MAX_IDLE);
+            let mut held: Vec<(Buffer, u8)> = Vec::new();
+            for (mark, (len, release, which)) in (0..).zip(steps) {
+                let mut buffer = pool.get(len).unwrap();
+                prop_assert_eq!((buffer.len(), buffer.as_ptr().addr() % ALIGNMENT), (len, 0));
+                buffer.fill(mark);
+                held.push((buffer.split_to(len / 3), mark));
+                held.push((buffer, mark));
+                if release {
+                    held.swap_remove(which % held.len());
+                    held.swap_remove(which % held.len());
+                }
+                prop_assert!(pool.stats().bytes_idle <= MAX_IDLE);
+            }
+            for (buffer, mark) in held {
+                prop_assert!(buffer.iter().all(|byte| *byte == mark));
+            }
+            prop_assert_eq!((pool.stats().buffers_in_use, pool.stats().bytes_in_use), (0, 0));
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The active side.
+
+use std::{sync::Arc, time::Duration};
+
+use tracing::Instrument;
+
+use super::{
+    Connecting,
+    handshake::{Prepared, established, greet},
+    lane, within,
+};
+use crate::{
+    Address, Config, Error, ErrorKind, Peer, ToAddress, fabric,
+    link::{Link, lifecycle::Side},
+    wire::{Token, greeting::Greeting, private_data::PrivateData},
+};
+
+/// The reject itself clears the stale connection, so one more try is normally enough.
+const STALE_RETRIES: usize = 3;
+/// However many addresses share the connect timeout, each gets this much of it.
+const MIN_SHARE: Duration = Duration::from_secs(2);
+
+/// Makes connections, each with a new CM id and queue pair.
+#[derive(Clone, Debug)]
+pub struct Connector {
+    config: Arc<Config>,
+}
+
+impl Connector {
+    /// A connector with these settings.
+    pub fn new(config: Config) -> Self {
+        let config = Arc::new(config);
+        Self { config }
+    }
+
+    /// Looks the name up afresh, and tries each of its addresses in turn.
+    pub fn connect(&self, address: impl ToAddress) -> Connecting {
+        let address = address.to_address();
+        self.connect_resolved(async move { address?.lookup().await })
+    }
+
+    /// Tries in turn each numeric address that `lookup` gives.
+    #[doc(hidden)]
+    pub fn connect_resolved(
+        &self,
+        lookup: impl Future<Output = Result<Vec<Address>, Error>> + Send + 'static,
+    ) -> Connecting {
+        let config = self.config.clone();
+        let link = async move {
+            config.validate()?;
+            let limit = config.connect_timeout;
+            let addresses = within(limit, "the name look-up gave no answer", lookup).await?;
+            let share = (limit / addresses.len().max(1) as u32).max(MIN_SHARE.min(limit));
+            let mut failure = None::<Error>;
+            for address in addresses {
+                let span = tracing::info_span!("connection", side = "client", peer = %address);
+                let attempt = connect_past_stale(&address, &config, share);
+                let error = match attempt.instrument(span).await {
+                    Ok(link) => return Ok(link),
+                    Err(error) => error.context(format_args!("cannot connect to {address}")),
+                };
+                failure = Some(match failure {
+                    Some(earlier) => Error::new(earlier.kind(), format!("{earlier}; {error}")),
+                    None => error,
+                });
+            }
+            let none = || Error::new(ErrorKind::Unreachable, "the name has no address");
+            Err(failure.unwrap_or_else(none))
+        };
+        Connecting {
+            link: Box::pin(link),
+            close_timeout: self.config.handshake_timeout,
+        }
+    }
+}
+
+async fn connect_past_stale(
+    address: &Address,
+    config: &Arc<Config>,
+    limit: Duration,
+) -> Result<Link, Error> {
+    let mut retries = STALE_RETRIES;
+    loop {
+        match connect(address, config, limit).await {
+            Err(error) if error.kind() == ErrorKind::Stale && retries > 0 => {
+                tracing::info!(%error, "trying again with a new id");
+                retries -= 1;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+async fn connect(address: &Address, config: &Arc<Config>, limit: Duration) -> Result<Link, Error> {
+    let reach = async {
+        let mut endpoint = fabric::resolve(address, config).await?;
+        let prepared = Prepared::new(&mut *endpoint, config)?;
+        let request = PrivateData::Queue(prepared.receives).encode();
+        let (port, answer) = established(endpoint.connect(request).await?, Side::Active).await?;
+        match PrivateData::decode(&answer)? {
+            PrivateData::Queue(receives) => Ok(prepared.establish(port, receives)),
+            _ => Err(Error::protocol(
+                "it accepted with the wrong kind of handshake",
+            )),
+        }
+    };
+    let complaint = "no answer; check that the host is up and that the fabric reaches it";
+    let parts = within(limit, complaint, reach).await?;
+    let device = parts.port.endpoint.device().clone();
+    let peer = Peer {
+        address: address.clone(),
+        socket: parts.port.endpoint.peer_addr(),
+        device: device.name.clone(),
+    };
+    let mut link = Link::new(parts, peer, config);
+    let own = Greeting {
+        lanes: device.limits.lanes,
+        token: Token::default(),
+        application: config.greeting.clone(),
+    };
+    let complaint = "the server accepted, but did not answer our greeting";
+    let greeting = greet(&mut link, Side::Active, &own);
+    let theirs = within(config.handshake_timeout, complaint, greeting).await?;
+    if own.lanes && theirs.lanes {
+        link.offer_lane(lane::connect(
+            address.clone(),
+            config.clone(),
+            device,
+            theirs.token,
+        ));
+    }
+    Ok(link)
+}

@@ -1,0 +1,190 @@
+//! Making the second queue pair, and tying it to its connection by a token that works once.
+
+use std::{
+    collections::HashMap,
+    future::poll_fn,
+    net::IpAddr,
+    sync::{Arc, Mutex, Weak},
+    task::Poll,
+};
+
+use tokio::sync::oneshot;
+
+use super::{handshake::established, within};
+use crate::{
+    Address, Config, Error, ErrorKind, RejectReason,
+    fabric::{self, Completion, Endpoint, Payload},
+    link::{
+        lane::{Origin, depths},
+        lifecycle::Side,
+        port::Port,
+    },
+    memory::{Device, Purpose, Slot},
+    sync::lock,
+    wire::{Token, private_data::PrivateData},
+};
+
+/// Each side's first SEND on a lane.
+const HELLO: &[u8] = b"RRPCLANE";
+const COMPLAINT: &str = "the second queue pair did not open";
+
+type Claims = Mutex<HashMap<Token, (IpAddr, oneshot::Sender<Box<dyn Endpoint>>)>>;
+
+/// The tokens that one listener has given out and that are still unused.
+#[derive(Default)]
+pub(super) struct Tokens(Arc<Claims>);
+
+/// A connection's way to get a token. It does not keep the listener's tokens alive.
+pub(super) struct Issuer(Weak<Claims>);
+
+struct Claim {
+    claims: Weak<Claims>,
+    token: Token,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some(claims) = self.claims.upgrade() {
+            lock(&claims).remove(&self.token);
+        }
+    }
+}
+
+impl Tokens {
+    pub(super) fn issuer(&self) -> Issuer {
+        Issuer(Arc::downgrade(&self.0))
+    }
+
+    /// Hands a request to the connection whose token it shows, if it comes from the same host.
+    pub(super) fn redeem(&self, token: Token, endpoint: Box<dyn Endpoint>) {
+        let mut claims = lock(&self.0);
+        let from = endpoint.peer_addr().ip();
+        let valid = claims.get(&token).is_some_and(|(host, _)| *host == from);
+        let claim = valid.then(|| claims.remove(&token)).flatten();
+        drop(claims);
+        let refused = match claim {
+            Some((_, connection)) => connection.send(endpoint).err(),
+            None => Some(endpoint),
+        };
+        if let Some(endpoint) = refused {
+            tracing::debug!(%from, "rejected a second queue pair with an unknown token");
+            endpoint.reject(&PrivateData::Reject(RejectReason::NotAllowed).encode());
+        }
+    }
+}
+
+impl Issuer {
+    /// A fresh token for `host`, and the lane that it will bring.
+    pub(super) fn issue(
+        self,
+        host: IpAddr,
+        device: Arc<Device>,
+        config: &Config,
+    ) -> Option<(Token, Origin)> {
+        let mut token = Token::default();
+        getrandom::fill(&mut token).ok()?;
+        let (sender, request) = oneshot::channel();
+        lock(&*self.0.upgrade()?).insert(token, (host, sender));
+        let claim = Claim {
+            claims: self.0,
+            token,
+        };
+        let limit = config.handshake_timeout;
+        let port = async move {
+            let closed = |_| Error::new(ErrorKind::NotListening, "the listener has closed");
+            let mut endpoint = request.await.map_err(closed)?;
+            drop(claim);
+            let hello = prepare(&mut *endpoint, &device)?;
+            endpoint.accept(&PrivateData::Lane(token).encode())?;
+            within(
+                limit,
+                COMPLAINT,
+                exchange_hellos(endpoint, Side::Passive, hello),
+            )
+            .await
+        };
+        Some((token, origin(Side::Passive, config, port)))
+    }
+}
+
+/// The lane of a connection to `address`. Nothing happens until it is needed.
+pub(super) fn connect(
+    address: Address,
+    config: Arc<Config>,
+    device: Arc<Device>,
+    token: Token,
+) -> Origin {
+    let settings = config.clone();
+    let port = async move {
+        let open = async {
+            let mut endpoint = fabric::resolve(&address, &config).await?;
+            let hello = prepare(&mut *endpoint, &device)?;
+            let endpoint = endpoint.connect(PrivateData::Lane(token).encode()).await?;
+            exchange_hellos(endpoint, Side::Active, hello).await
+        };
+        within(config.connect_timeout, COMPLAINT, open).await
+    };
+    origin(Side::Active, &settings, port)
+}
+
+fn origin(
+    side: Side,
+    config: &Config,
+    port: impl Future<Output = Result<Port, Error>> + Send + 'static,
+) -> Origin {
+    Origin {
+        side,
+        port: Box::pin(port),
+        patience: config.connect_timeout + config.handshake_timeout,
+    }
+}
+
+/// Posts the receive for the peer's HELLO, and returns ours.
+fn prepare(endpoint: &mut dyn Endpoint, device: &Arc<Device>) -> Result<Slot, Error> {
+    // Keys belong to one device, and the route may have changed since the first queue pair.
+    if !Arc::ptr_eq(endpoint.device(), device) {
+        let text = "the second queue pair would be on another device";
+        return Err(Error::new(ErrorKind::Unreachable, text));
+    }
+    let mut slots = device.slots(2, HELLO.len(), Purpose::Connection)?;
+    let mut hello = slots.swap_remove(0);
+    hello.buffer.copy_from_slice(HELLO);
+    endpoint.create_queue_pair(depths(&device.limits))?;
+    endpoint.post_receives(&mut slots)?;
+    Ok(hello)
+}
+
+async fn exchange_hellos(
+    endpoint: Box<dyn Endpoint>,
+    side: Side,
+    slot: Slot,
+) -> Result<Port, Error> {
+    let (mut port, _) = established(endpoint, side).await?;
+    if side == Side::Passive {
+        completions(&mut port, 1).await?;
+    }
+    let len = HELLO.len();
+    port.endpoint
+        .post_sends(&mut vec![Payload::Slot { slot, len }], true)?;
+    completions(&mut port, 2).await?;
+    let greeted = port.completions.drain(..).any(|done| match done {
+        Completion::Received { slot, len } => &slot.buffer[..len] == HELLO,
+        Completion::Sent(_) => false,
+    });
+    match greeted {
+        true => Ok(port),
+        false => Err(Error::protocol("a wrong HELLO on the second queue pair")),
+    }
+}
+
+async fn completions(port: &mut Port, count: usize) -> Result<(), Error> {
+    poll_fn(|cx| {
+        while port.completions.len() < count {
+            if port.poll_completions(cx)?.is_pending() {
+                return port.poll_ended(cx).map(Err);
+            }
+        }
+        Poll::Ready(Ok(()))
+    })
+    .await
+}

@@ -1,0 +1,210 @@
+//! The passive side.
+
+use std::{fmt, future::poll_fn, sync::Arc, time::Duration};
+
+use tracing::Instrument;
+
+use super::{
+    Connecting,
+    handshake::{Prepared, established, greet},
+    lane::{Issuer, Tokens},
+    within,
+};
+use crate::{
+    Address, Config, Error, ErrorKind, Peer, RejectReason, ToAddress,
+    fabric::{self, Acceptor, Endpoint, Request},
+    link::{Link, lifecycle::Side},
+    wire::{
+        greeting::Greeting,
+        private_data::{PrivateData, Receives},
+    },
+};
+
+const REBIND_PAUSE: Duration = Duration::from_millis(250);
+
+/// Listens on one address. Dropping it frees the address and leaves its connections open.
+pub struct Listener {
+    /// `None` while the device is away.
+    acceptor: Option<Box<dyn Acceptor>>,
+    address: Address,
+    config: Arc<Config>,
+    tokens: Tokens,
+}
+
+impl Listener {
+    /// Listens on `address`, or on the first address of a name that allows it. Port 0 picks a
+    /// free port.
+    pub async fn bind(address: impl ToAddress, config: Config) -> Result<Self, Error> {
+        config.validate()?;
+        let wanted = address.to_address()?;
+        let mut failure = None;
+        for address in wanted.lookup().await? {
+            match fabric::listen(&address, &config) {
+                Ok(acceptor) => {
+                    return Ok(Self {
+                        address: address.at(acceptor.local_addr()),
+                        acceptor: Some(acceptor),
+                        config: Arc::new(config),
+                        tokens: Tokens::default(),
+                    });
+                }
+                Err(error) => failure = failure.or(Some(error)),
+            }
+        }
+        let none = || Error::new(ErrorKind::InvalidAddress, "the name has no address");
+        let error = failure.unwrap_or_else(none);
+        Err(error.context(format_args!("cannot listen on {wanted}")))
+    }
+
+    /// The address listened on, with the port that was picked.
+    pub fn local_address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Waits for a peer that speaks this protocol; others are rejected with a reason.
+    ///
+    /// If the device is removed, this logs a warning and listens again when it returns.
+    /// Cancelling it loses no request.
+    pub async fn accept(&mut self) -> Incoming {
+        loop {
+            let Some(acceptor) = &mut self.acceptor else {
+                tokio::time::sleep(REBIND_PAUSE).await;
+                self.acceptor = fabric::listen(&self.address, &self.config).ok();
+                if self.acceptor.is_some() {
+                    tracing::info!(address = %self.address, "listening again");
+                }
+                continue;
+            };
+            match poll_fn(|cx| acceptor.poll_request(cx)).await {
+                Ok(request) => match self.examine(request) {
+                    Some(incoming) => return incoming,
+                    None => tokio::task::coop::consume_budget().await,
+                },
+                Err(error) => {
+                    tracing::warn!(address = %self.address, %error, "not listening for now");
+                    self.acceptor = None;
+                }
+            }
+        }
+    }
+
+    fn examine(&self, request: Request) -> Option<Incoming> {
+        let endpoint = request.endpoint;
+        let socket = endpoint.peer_addr();
+        let error = match PrivateData::decode(&request.private_data) {
+            Ok(PrivateData::Queue(receives)) => {
+                let peer = Peer {
+                    address: self.address.at(socket),
+                    socket,
+                    device: endpoint.device().name.clone(),
+                };
+                return Some(Incoming {
+                    endpoint,
+                    peer,
+                    receives,
+                    config: self.config.clone(),
+                    issuer: self.tokens.issuer(),
+                });
+            }
+            Ok(PrivateData::Lane(token)) => {
+                self.tokens.redeem(token, endpoint);
+                return None;
+            }
+            Ok(PrivateData::Reject(_)) => Error::protocol("it connected with a reject"),
+            Err(error) => error,
+        };
+        tracing::info!(peer = %socket, %error, "rejected a connection");
+        reject(endpoint, RejectReason::Version);
+        None
+    }
+}
+
+fn reject(endpoint: Box<dyn Endpoint>, reason: RejectReason) {
+    endpoint.reject(&PrivateData::Reject(reason).encode());
+}
+
+/// A peer that asks to connect. Dropping it rejects the peer with no reason.
+#[must_use = "the peer waits until this is accepted or rejected"]
+pub struct Incoming {
+    endpoint: Box<dyn Endpoint>,
+    peer: Peer,
+    receives: Receives,
+    config: Arc<Config>,
+    issuer: Issuer,
+}
+
+impl Incoming {
+    /// Who is asking.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    /// Refuses the peer, and tells it why.
+    pub fn reject(self, reason: RejectReason) {
+        tracing::debug!(peer = %self.peer.address, ?reason, "rejected a connection");
+        reject(self.endpoint, reason);
+    }
+
+    /// Accepts the peer, or rejects it as busy if its queues and slots cannot be had.
+    ///
+    /// Await the result in a task of its own, so that a slow peer holds up no other.
+    pub fn accept(self) -> Connecting {
+        let span = tracing::info_span!("connection", side = "server", peer = %self.peer.address);
+        let limit = self.config.handshake_timeout;
+        let link = within(
+            limit,
+            "the client did not finish the handshake",
+            self.establish(),
+        );
+        Connecting {
+            link: Box::pin(link.instrument(span)),
+            close_timeout: limit,
+        }
+    }
+
+    async fn establish(mut self) -> Result<Link, Error> {
+        let prepared = match Prepared::new(&mut *self.endpoint, &self.config) {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                reject(self.endpoint, RejectReason::Busy);
+                return Err(error);
+            }
+        };
+        let device = self.endpoint.device().clone();
+        let answer = PrivateData::Queue(prepared.receives).encode();
+        self.endpoint.accept(&answer)?;
+        let (port, _) = established(self.endpoint, Side::Passive).await?;
+        let host = self.peer.socket.ip();
+        let mut link = Link::new(
+            prepared.establish(port, self.receives),
+            self.peer,
+            &self.config,
+        );
+        let lanes = device.limits.lanes;
+        let issued = lanes.then(|| self.issuer.issue(host, device, &self.config));
+        let (token, lane) = issued.flatten().unzip();
+        let own = Greeting {
+            lanes: lane.is_some(),
+            token: token.unwrap_or_default(),
+            application: self.config.greeting.clone(),
+        };
+        if greet(&mut link, Side::Passive, &own).await?.lanes
+            && let Some(lane) = lane
+        {
+            link.offer_lane(lane);
+        }
+        Ok(link)
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.address).finish()
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Incoming").field(&self.peer).finish()
+    }
+}

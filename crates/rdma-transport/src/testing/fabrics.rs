@@ -1,0 +1,138 @@
+//! Running one test on every fabric.
+
+use std::{fs, time::Duration};
+
+use bytes::Bytes;
+
+use super::Sim;
+use crate::Address;
+
+/// Generous, because the lab emulates its CPUs. It only turns a hang into a failure.
+const TIME_LIMIT: Duration = Duration::from_secs(120);
+
+/// Where a test runs.
+#[derive(Clone, Debug)]
+pub enum Fabric {
+    /// `mem://`
+    Sim(Sim),
+    /// `tcp://` on loopback.
+    Tcp,
+    /// `rdma://` at the address in `RDMA_TEST_HOST`.
+    Device,
+}
+
+impl Fabric {
+    /// An address that is free to listen on.
+    pub fn address(&self) -> Address {
+        let text = match self {
+            Self::Sim(sim) => return sim.address(),
+            Self::Tcp => "tcp://127.0.0.1:0".to_owned(),
+            Self::Device => {
+                let host = std::env::var("RDMA_TEST_HOST");
+                let host = host.expect("RDMA_TEST_HOST must hold the IP address of an RDMA device");
+                format!("rdma://{host}:0")
+            }
+        };
+        text.parse().expect("the test address is valid")
+    }
+
+    /// Runs a test within a time limit, and checks that it broke no rule of the fabric.
+    pub async fn run(&self, test: impl Future<Output = ()>) {
+        let not_ready = self.receiver_not_ready();
+        let finished = tokio::time::timeout(TIME_LIMIT, test).await;
+        assert!(finished.is_ok(), "the test hung");
+        assert_eq!(
+            self.receiver_not_ready(),
+            not_ready,
+            "a receiver was not ready"
+        );
+        if let Self::Sim(sim) = self {
+            sim.assert_lawful();
+        }
+    }
+
+    /// The sum of rxe's RNR counters. siw has none: it ends the connection instead.
+    fn receiver_not_ready(&self) -> u64 {
+        if !matches!(self, Self::Device)
+            || std::env::var("RDMA_TEST_DRIVER").as_deref() != Ok("rxe")
+        {
+            return 0;
+        }
+        let read = |name| {
+            let path = format!("/sys/class/infiniband/rdma0/ports/1/hw_counters/{name}");
+            let text = fs::read_to_string(path).expect("rxe has counters");
+            text.trim().parse::<u64>().expect("a counter is a number")
+        };
+        ["rcvd_rnr_err", "send_rnr_err", "retry_rnr_exceeded_err"]
+            .into_iter()
+            .map(read)
+            .sum()
+    }
+
+    /// The counts of queue pairs and of CM ids, where the fabric keeps any.
+    pub fn connections(&self) -> (usize, usize) {
+        match self {
+            Self::Sim(sim) => (sim.resources().queue_pairs, sim.resources().ids),
+            Self::Tcp => (0, 0),
+            Self::Device => {
+                let count = |kind| {
+                    let mut rdma = std::process::Command::new("rdma");
+                    let listing = rdma.args(["resource", "show", kind]).output();
+                    let listing = listing.expect("the rdma command runs").stdout;
+                    let mine = format!(" pid {} ", std::process::id());
+                    String::from_utf8_lossy(&listing).matches(&mine).count()
+                };
+                (count("qp"), count("cm_id"))
+            }
+        }
+    }
+}
+
+/// Waits for something that happens in the background, and panics if it never does.
+pub async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    for _ in 0..3000 {
+        if holds() {
+            return;
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    panic!("it never came true that {what}");
+}
+
+/// Bytes that differ with `seed` and with their position, so that a mix-up shows.
+pub fn pattern(seed: u64, len: usize) -> Bytes {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes.into()
+}
+
+/// Makes the tests `NAME::sim`, `NAME::tcp` and `NAME::device` of each `async fn NAME(Fabric)`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! on_every_fabric {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            use $crate::testing::{Fabric, Sim};
+
+            async fn on(fabric: Fabric) {
+                fabric.run(super::$name(fabric.clone())).await;
+            }
+
+            #[tokio::test]
+            async fn sim() {
+                on(Fabric::Sim(Sim::new())).await;
+            }
+
+            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            async fn tcp() {
+                on(Fabric::Tcp).await;
+            }
+
+            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            #[ignore = "needs an RDMA device: run scripts/test"]
+            async fn device() {
+                on(Fabric::Device).await;
+            }
+        }
+    )*};
+}

@@ -1,0 +1,56 @@
+//! The content of HELLO and SETTINGS.
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::Token;
+use crate::Error;
+
+/// The sender can use a second queue pair. Unknown feature bits are ignored.
+const LANES: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Greeting {
+    pub(crate) lanes: bool,
+    /// Zero in HELLO.
+    pub(crate) token: Token,
+    pub(crate) application: Bytes,
+}
+
+impl Greeting {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        out.put_u32_le(if self.lanes { LANES } else { 0 });
+        out.put_slice(&self.token);
+        out.put_slice(&self.application);
+        out
+    }
+
+    pub(crate) fn decode(mut bytes: &[u8]) -> Result<Self, Error> {
+        let short = |_| Error::protocol("its greeting is cut short");
+        let features = bytes.try_get_u32_le().map_err(short)?;
+        let mut token = Token::default();
+        bytes.try_copy_to_slice(&mut token).map_err(short)?;
+        Ok(Self {
+            lanes: features & LANES != 0,
+            token,
+            application: Bytes::copy_from_slice(bytes),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn golden_bytes_and_unknown_features() {
+        let greeting = Greeting {
+            lanes: true,
+            token: *b"0123456789abcdef",
+            application: Bytes::from_static(b"hi"),
+        };
+        assert_eq!(greeting.encode(), b"\x01\0\0\x000123456789abcdefhi");
+        let later = Greeting::decode(b"\xff\xff\xff\xff0123456789abcdefhi");
+        assert_eq!(later.unwrap(), greeting);
+    }
+}

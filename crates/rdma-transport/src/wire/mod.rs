@@ -1,0 +1,8 @@
+//! The bytes that two transports exchange. `docs/wire.md` describes them.
+
+pub(crate) mod greeting;
+pub(crate) mod packet;
+pub(crate) mod private_data;
+
+/// A random value that ties a second queue pair to its connection.
+pub(crate) type Token = [u8; 16];

@@ -1,0 +1,112 @@
+//! One SEND: a header, then frames that each begin with their length and kind.
+
+use bytes::{Buf, Bytes};
+
+use crate::Error;
+
+pub(crate) const HEADER: usize = 4;
+pub(crate) const FRAME_HEADER: usize = 4;
+
+/// Asks for any packet in return.
+pub(crate) const PING: u16 = 1;
+/// The sender's last packet. It holds the reason, as text, in place of frames.
+pub(crate) const CLOSE: u16 = 2;
+
+/// The kinds of frame.
+pub(crate) mod kind {
+    pub(crate) const DATA: u8 = 0;
+    pub(crate) const HELLO: u8 = 1;
+    pub(crate) const SETTINGS: u8 = 2;
+    /// The connector could not open the second queue pair.
+    pub(crate) const NO_LANE: u8 = 3;
+    /// Unknown kinds from here up are skipped.
+    pub(crate) const FIRST_OPTIONAL: u8 = 0x80;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Header {
+    pub(crate) credits: u16,
+    /// Unknown flags are ignored.
+    pub(crate) flags: u16,
+}
+
+impl Header {
+    #[inline]
+    pub(crate) fn encode(self) -> [u8; HEADER] {
+        (u32::from(self.credits) | u32::from(self.flags) << 16).to_le_bytes()
+    }
+
+    /// Returns the header and what follows it.
+    #[inline]
+    pub(crate) fn decode(packet: &[u8]) -> Result<(Self, &[u8]), Error> {
+        let Some((&[a, b, c, d], rest)) = packet.split_first_chunk() else {
+            let len = packet.len();
+            return Err(Error::protocol(format_args!("a packet of only {len} B")));
+        };
+        let credits = u16::from_le_bytes([a, b]);
+        let flags = u16::from_le_bytes([c, d]);
+        Ok((Self { credits, flags }, rest))
+    }
+}
+
+#[inline]
+pub(crate) fn frame_header(kind: u8, len: usize) -> [u8; FRAME_HEADER] {
+    (len as u32 | u32::from(kind) << 24).to_le_bytes()
+}
+
+/// Takes the first frame off `frames`, and returns its kind and content.
+#[inline]
+pub(crate) fn split_frame(frames: &mut Bytes) -> Result<(u8, Bytes), Error> {
+    let Some(&[a, b, c, kind]) = frames.first_chunk() else {
+        return Err(Error::protocol("a packet ends inside a frame header"));
+    };
+    frames.advance(FRAME_HEADER);
+    let (len, left) = (u32::from_le_bytes([a, b, c, 0]) as usize, frames.len());
+    if len > left {
+        return Err(Error::protocol(format_args!(
+            "a frame of {len} B in the last {left} B of a packet"
+        )));
+    }
+    Ok((kind, frames.split_to(len)))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn golden_bytes() {
+        let header = |credits, flags| Header { credits, flags }.encode();
+        assert_eq!(header(0x0102, 0), [2, 1, 0, 0]);
+        assert_eq!(header(0, PING), [0, 0, 1, 0]);
+        assert_eq!(header(0, CLOSE), [0, 0, 2, 0]);
+        assert_eq!(frame_header(kind::DATA, 0x03_0201), [1, 2, 3, 0]);
+        assert_eq!(frame_header(kind::HELLO, 20), [20, 0, 0, 1]);
+        assert_eq!(frame_header(kind::SETTINGS, 20), [20, 0, 0, 2]);
+        assert_eq!(frame_header(kind::NO_LANE, 0), [0, 0, 0, 3]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(256))]
+
+        #[test]
+        fn frames_survive_packing_and_a_cut_is_noticed(
+            frames in prop::collection::vec((any::<u8>(), any::<Vec<u8>>()), 1..8),
+        ) {
+            let mut packed = Vec::new();
+            for (kind, content) in &frames {
+                packed.extend(frame_header(*kind, content.len()));
+                packed.extend(content);
+            }
+            let mut whole = Bytes::from(packed);
+            let mut cut = whole.slice(..whole.len() - 1);
+            for (index, (kind, content)) in frames.iter().enumerate() {
+                prop_assert_eq!(split_frame(&mut whole).unwrap(), (*kind, content.clone().into()));
+                prop_assert_eq!(split_frame(&mut cut).is_err(), index == frames.len() - 1);
+            }
+            prop_assert!(whole.is_empty());
+        }
+    }
+}

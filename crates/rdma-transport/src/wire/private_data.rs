@@ -1,0 +1,146 @@
+//! What rides on the CM's connect, accept and reject.
+
+use bytes::{Buf, BufMut};
+
+use super::Token;
+use crate::{
+    Error, ErrorKind, RejectReason,
+    config::{SLOT_SIZES, SLOTS},
+};
+
+/// AF_IB overwrites the first byte and reads the second, so both stay zero.
+const PREFIX: &[u8; 6] = b"\0\0RRPC";
+const VERSION: u8 = 1;
+const LEN: usize = 32;
+
+const QUEUE: u8 = 1;
+const LANE: u8 = 2;
+const REJECT: u8 = 3;
+
+const REASONS: [RejectReason; 5] = [
+    RejectReason::Unspecified,
+    RejectReason::Busy,
+    RejectReason::Draining,
+    RejectReason::Version,
+    RejectReason::NotAllowed,
+];
+
+/// The receives that one side has posted, which are the other's first credits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Receives {
+    pub(crate) slots: usize,
+    pub(crate) slot_size: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PrivateData {
+    Queue(Receives),
+    Lane(Token),
+    Reject(RejectReason),
+}
+
+impl PrivateData {
+    pub(crate) fn encode(self) -> Vec<u8> {
+        let mut out = PREFIX.to_vec();
+        out.put_slice(&[VERSION, VERSION]);
+        match self {
+            Self::Queue(receives) => {
+                out.put_slice(&[QUEUE, 0]);
+                out.put_u16_le(receives.slots as u16);
+                out.put_u32_le(receives.slot_size as u32);
+            }
+            Self::Lane(token) => {
+                out.put_u64_le(LANE.into());
+                out.put_slice(&token);
+            }
+            Self::Reject(reason) => {
+                let code = REASONS.iter().position(|known| *known == reason);
+                out.put_slice(&[REJECT, code.unwrap_or(0) as u8]);
+            }
+        }
+        out.resize(LEN, 0);
+        out
+    }
+
+    /// Ignores what follows the known fields: padding, or a later version's additions.
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        let Some(mut fields) = bytes.get(..LEN).and_then(|all| all.strip_prefix(PREFIX)) else {
+            let text = "the peer speaks another protocol: its handshake lacks our magic number";
+            return Err(Error::new(ErrorKind::Protocol, text));
+        };
+        let (oldest, newest) = (fields.get_u8(), fields.get_u8());
+        let (kind, reason) = (fields.get_u8(), fields.get_u8());
+        let receives = Receives {
+            slots: fields.get_u16_le().into(),
+            slot_size: fields.get_u32_le() as usize,
+        };
+        match kind {
+            // A reject has the same layout in every version.
+            REJECT => Ok(Self::Reject(
+                *REASONS.get(usize::from(reason)).unwrap_or(&REASONS[0]),
+            )),
+            _ if !(oldest..=newest).contains(&VERSION) => Err(Error::new(
+                ErrorKind::Rejected(RejectReason::Version),
+                format!("the peer speaks versions {oldest} to {newest}, and this side {VERSION}"),
+            )),
+            QUEUE
+                if SLOTS.contains(&receives.slots) && SLOT_SIZES.contains(&receives.slot_size) =>
+            {
+                Ok(Self::Queue(receives))
+            }
+            QUEUE => Err(Error::protocol(format_args!(
+                "it offers {} slots of {} B",
+                receives.slots, receives.slot_size
+            ))),
+            LANE => {
+                let mut token = Token::default();
+                fields.copy_to_slice(&mut token);
+                Ok(Self::Lane(token))
+            }
+            _ => Err(Error::protocol(format_args!("handshake kind {kind}"))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DEFAULTS: PrivateData = PrivateData::Queue(Receives {
+        slots: 16,
+        slot_size: 8192,
+    });
+
+    #[test]
+    fn golden_bytes() {
+        let golden: [(PrivateData, &[u8]); 7] = [
+            (DEFAULTS, b"\x01\0\x10\0\0\x20\0\0"),
+            (
+                PrivateData::Lane(*b"0123456789abcdef"),
+                b"\x02\0\0\0\0\0\0\x000123456789abcdef",
+            ),
+            (PrivateData::Reject(RejectReason::Unspecified), b"\x03\0"),
+            (PrivateData::Reject(RejectReason::Busy), b"\x03\x01"),
+            (PrivateData::Reject(RejectReason::Draining), b"\x03\x02"),
+            (PrivateData::Reject(RejectReason::Version), b"\x03\x03"),
+            (PrivateData::Reject(RejectReason::NotAllowed), b"\x03\x04"),
+        ];
+        for (data, tail) in golden {
+            let mut bytes = [b"\0\0RRPC\x01\x01", tail].concat();
+            bytes.resize(32, 0);
+            assert_eq!(data.encode(), bytes);
+            assert_eq!(PrivateData::decode(&bytes).unwrap(), data);
+        }
+    }
+
+    #[test]
+    fn a_later_peer_is_understood_while_it_still_offers_our_version() {
+        let mut bytes = DEFAULTS.encode();
+        bytes[7] = 9;
+        bytes.extend([0xAA; 24]);
+        assert_eq!(PrivateData::decode(&bytes).unwrap(), DEFAULTS);
+        bytes[6] = 2;
+        let error = PrivateData::decode(&bytes).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Rejected(RejectReason::Version));
+    }
+}

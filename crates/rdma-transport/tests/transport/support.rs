@@ -1,0 +1,52 @@
+//! Connected pairs, and traffic that checks itself.
+
+use futures::{SinkExt, StreamExt, TryStreamExt};
+use rdma_transport::{Address, Config, Connection, Connector, Error, Listener, testing::pattern};
+
+pub(crate) async fn listen(address: Address, config: Config) -> Listener {
+    Listener::bind(address, config).await.unwrap()
+}
+
+pub(crate) async fn try_connect(
+    listener: &mut Listener,
+    config: Config,
+) -> Result<(Connection, Connection), Error> {
+    let client = Connector::new(config).connect(listener.local_address());
+    tokio::try_join!(client, async { listener.accept().await.accept().await })
+}
+
+pub(crate) async fn connect(listener: &mut Listener, config: Config) -> (Connection, Connection) {
+    try_connect(listener, config).await.unwrap()
+}
+
+/// A client and a server with the same settings.
+pub(crate) async fn pair(address: Address, config: Config) -> (Connection, Connection) {
+    connect(&mut listen(address, config.clone()).await, config).await
+}
+
+/// Sends a frame of each size, while checking that the peer's are the same.
+pub(crate) async fn exchange(connection: &mut Connection, sizes: &[usize]) {
+    let frames = || (0..).zip(sizes).map(|(seed, len)| pattern(seed, *len));
+    let (mut sink, mut stream) = connection.split();
+    let send = async {
+        for frame in frames() {
+            sink.feed(frame).await.unwrap();
+        }
+        sink.flush().await.unwrap();
+    };
+    let check = async {
+        for frame in frames() {
+            assert!(stream.try_next().await.unwrap().unwrap() == frame);
+        }
+    };
+    tokio::join!(send, check);
+}
+
+pub(crate) async fn exchange_both_ways(ends: &mut (Connection, Connection), sizes: &[usize]) {
+    tokio::join!(exchange(&mut ends.0, sizes), exchange(&mut ends.1, sizes));
+}
+
+#[track_caller]
+pub(crate) fn assert_says(error: &Error, part: &str) {
+    assert!(error.to_string().contains(part), "{error:?} lacks {part:?}");
+}
