@@ -94,6 +94,14 @@ fn next_job(lane: Lane) -> Option<Job> {
     job
 }
 
+/// Runs `job`, which registers or releases much memory, on one of this crate's threads.
+///
+/// It is for callers that cannot await [`register_async`](crate::ProtectionDomain::register_async).
+/// The threads are few, so the job must not wait for anything else.
+pub fn offload(job: impl FnOnce() + Send + 'static) {
+    submit(Lane::Memory, job);
+}
+
 /// Withdraws a job that has not started.
 struct Withdraw(Lane, Job);
 

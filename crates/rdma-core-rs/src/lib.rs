@@ -61,6 +61,7 @@ mod queue;
 mod readable;
 mod sys;
 
+pub use blocking::offload;
 pub use cm::{
     AckTimeout, Address, Cause, ConnectParams, Connection, Event, Failure, FailureEvent, IbAddress,
     ListenOptions, Listener, Request, ResolveOptions, RetryCount, Route, local_addresses,

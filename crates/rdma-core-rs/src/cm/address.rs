@@ -66,6 +66,14 @@ impl Address {
         }
     }
 
+    pub(super) fn any_port(mut self) -> Self {
+        match &mut self {
+            Self::Ip(address) => address.set_port(0),
+            Self::Ib(address) => address.port = 0,
+        }
+        self
+    }
+
     pub(super) fn is_ib(&self) -> bool {
         matches!(self, Self::Ib(_))
     }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use super::id::{Ends, Id, RawEvent, ends_accessors};
@@ -10,7 +11,7 @@ use crate::blocking::{Deferred, Lane};
 use crate::error::{check, in_range};
 use crate::queue::State;
 use crate::sys::{self, ibv_qp_state::*, rdma_cm_event_type::*};
-use crate::{Error, Fabric, QueuePair, RecvBuffer, Result, SendBuffer};
+use crate::{DeviceEvent, Error, Fabric, QueuePair, RecvBuffer, Result, SendBuffer};
 
 /// What happened to a [`Connection`].
 ///
@@ -53,6 +54,9 @@ pub struct Connection<S: SendBuffer, R: RecvBuffer> {
     ends: Ends,
     active: bool,
     ended: bool,
+    /// Depending on the order in which its modules were loaded, the kernel sends DEVICE_REMOVAL
+    /// only after every queue pair is gone, so the device is watched too. `None` once reported.
+    removal: Option<Pin<Box<dyn Future<Output = ()> + Send + Sync>>>,
 }
 
 impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
@@ -77,7 +81,10 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
             0..=ends.device.limits().max_reads.into(),
         )?;
         let parts = Deferred::new(Parts { id, queue_pair }, Some(Lane::Destroy));
+        let mut events = ends.device.events();
+        let removal = async move { while events.next().await != DeviceEvent::Removed {} };
         let mut connection = Self {
+            removal: Some(Box::pin(removal)),
             parts,
             ends,
             active: false,
@@ -130,6 +137,13 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
 
     /// Polls for the next event.
     pub fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<Event>> {
+        if let Some(removal) = &mut self.removal
+            && removal.as_mut().poll(cx).is_ready()
+        {
+            self.removal = None;
+            self.disconnect();
+            return Poll::Ready(Ok(Event::DeviceRemoved));
+        }
         loop {
             let event = ready!(self.parts.id.poll_event(cx))?;
             if let Some(event) = self.handle(event) {
@@ -241,7 +255,7 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
                 private_data: Vec::new(),
             },
             RDMA_CM_EVENT_DISCONNECTED => Event::Disconnected,
-            RDMA_CM_EVENT_DEVICE_REMOVAL => Event::DeviceRemoved,
+            RDMA_CM_EVENT_DEVICE_REMOVAL => self.removal.take().map(|_| Event::DeviceRemoved)?,
             _ => Event::Failed(event.into_failure(fabric)?),
         };
         self.parts.lane = Some(Lane::Destroy);

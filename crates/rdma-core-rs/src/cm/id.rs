@@ -154,7 +154,9 @@ impl Id {
         let mut c = address.to_c();
         // SAFETY: the id is live and `c` is a whole address.
         let result = unsafe { sys::rdma_bind_addr(self.raw, (&raw mut c).cast()) };
-        check("rdma_bind_addr", result).map_err(|error| explain_bind(error, address))
+        check("rdma_bind_addr", result).map_err(|error| explain_bind(error, address))?;
+        // Binding may have opened a device in librdmacm, which must be watched from now on.
+        self.device().map(drop)
     }
 
     pub(super) fn listen(&mut self, address: Address, backlog: u16) -> Result<()> {
@@ -284,22 +286,22 @@ macro_rules! ends_accessors {
 pub(super) use ends_accessors;
 
 fn explain_bind(error: Error, address: Address) -> Error {
-    match error {
-        Error::Os {
-            errno: libc::EADDRINUSE,
-            ..
-        } => Error::AddressInUse(address),
-        Error::Os {
-            errno: libc::ENODEV | libc::EADDRNOTAVAIL,
-            ..
-        } => {
-            if device::none_present() {
-                Error::NoDevice
-            } else {
-                Error::AddressNotAvailable(address)
-            }
-        }
-        error => error,
+    // The kernel also says "not available" when the port is taken and either side is a wildcard.
+    let another_port_works = || {
+        address.port() != 0
+            && Id::new()
+                .and_then(|mut id| id.bind(address.any_port()))
+                .is_ok()
+    };
+    let Error::Os { errno, .. } = error else {
+        return error;
+    };
+    match errno {
+        libc::EADDRINUSE => Error::AddressInUse(address),
+        libc::EADDRNOTAVAIL if another_port_works() => Error::AddressInUse(address),
+        libc::ENODEV | libc::EADDRNOTAVAIL if device::none_present() => Error::NoDevice,
+        libc::ENODEV | libc::EADDRNOTAVAIL => Error::AddressNotAvailable(address),
+        _ => error,
     }
 }
 

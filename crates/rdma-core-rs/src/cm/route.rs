@@ -112,8 +112,6 @@ impl Route {
                 ));
             }
             id.bind(source)?;
-            // Binding has opened the device, which must be watched even if resolving fails.
-            id.device()?;
         }
 
         let started = id.resolve_address(address, millis as i32);

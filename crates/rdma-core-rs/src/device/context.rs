@@ -17,6 +17,7 @@ use crate::error::{check, created};
 use crate::readable::set_nonblocking;
 use crate::sys::{self, Plain};
 
+const RXE_VENDOR: u32 = 0xff_ffff;
 const SIW_VENDOR: u32 = 0x62_6d74;
 
 /// siw's provider takes mmap offset 0x90000 for its invalid key, so creating a queue fails near
@@ -74,6 +75,7 @@ struct Queues {
 pub(super) struct Context {
     pub(super) name: String,
     pub(super) limits: Limits,
+    pub(super) software: bool,
     pub(super) fabrics: Vec<Fabric>,
     pub(super) events: broadcast::Sender<DeviceEvent>,
     removed: AtomicBool,
@@ -111,6 +113,7 @@ impl Context {
         let context = Self {
             name,
             limits: Limits::new(&attr),
+            software: matches!(attr.vendor_id, RXE_VENDOR | SIW_VENDOR),
             fabrics,
             events: broadcast::Sender::new(64),
             removed: AtomicBool::new(false),

@@ -53,6 +53,11 @@ impl Device {
         &self.0.limits
     }
 
+    /// Whether this is rxe or siw, which do their work on the host's CPUs.
+    pub fn is_software(&self) -> bool {
+        self.0.software
+    }
+
     /// The current state of every port.
     pub fn ports(&self) -> Result<Vec<Port>> {
         self.present()?;

@@ -111,6 +111,13 @@ fn bad_addresses_and_parameters_are_explained() {
         let (listener, options) = (listen(), ListenOptions::new());
         let address = listener.local_address();
         assert_error(Listener::bind(address, &options), "already in use");
+        let wildcard = SocketAddr::from(([0; 4], address.port()));
+        for reuse in [false, true] {
+            assert_error(
+                Listener::bind(wildcard, &options.clone().reuse_address(reuse)),
+                "already in use",
+            );
+        }
         let foreign = SocketAddr::from(([198, 51, 100, 1], 7471));
         assert_error(
             Listener::bind(foreign, &options),
@@ -152,16 +159,10 @@ fn bad_addresses_and_parameters_are_explained() {
 fn ipv6_with_every_option() {
     run(async {
         let device = device();
-        command("ip addr replace 2001:db8::1/64 dev eth0 nodad").await;
-        let ip = "2001:db8::1".parse().unwrap();
-        // The GID table follows the interface after a moment.
-        while !local_addresses()
-            .unwrap()
-            .iter()
-            .any(|(found, _)| *found == ip)
-        {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
+        let ip = std::env::var("RDMA_TEST_HOST6")
+            .expect("set RDMA_TEST_HOST6 to an RDMA device's IPv6 address");
+        let ip = ip.parse().unwrap();
+        assert!(local_addresses().unwrap().contains(&(ip, device.clone())));
         let ack = AckTimeout::new(16).unwrap();
         let options = ListenOptions::new()
             .ipv6_only(true)
@@ -183,9 +184,6 @@ fn ipv6_with_every_option() {
             join(&mut listener, route, queue(&device), queue(&device)).await;
         assert_eq!(server.peer_address(), source.into());
         ping(&mut client, &mut server).await;
-        client.close().await;
-        server.close().await;
-        command("ip addr del 2001:db8::1/64 dev eth0").await;
     });
 }
 

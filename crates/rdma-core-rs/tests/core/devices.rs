@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use rdma_core_rs::*;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::support::*;
 
@@ -36,6 +36,10 @@ fn a_device_describes_itself() {
     let device = device();
     assert_eq!(Device::open(device.name()).unwrap(), device);
     assert!(Device::all().unwrap().contains(&device));
+    assert_eq!(
+        device.is_software(),
+        std::env::var_os("RDMA_TEST_DRIVER").is_some()
+    );
     assert!(device.limits().max_queue_depth >= 64);
     let port = &device.ports().unwrap()[0];
     assert_eq!((port.number, port.state), (1, PortState::Active));
@@ -46,19 +50,34 @@ fn a_device_describes_itself() {
 
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test"]
-fn port_changes_are_reported() {
+fn a_second_device_reports_its_port_and_leaves_without_harming_the_first() {
     run(async {
-        let mut events = device().events();
+        let domain = ProtectionDomain::new(&device()).unwrap();
+        let (mut client, mut server) = pair(&domain, &QueueConfig::new()).await;
+        // An interface of its own, as rxe connects no more once its interface has been down.
+        command("ip link add spare0 up type dummy").await;
+        let driver = if is_iwarp() { "siw" } else { "rxe" };
+        command(&format!("rdma link add rdma1 type {driver} netdev spare0")).await;
+
+        let spare = Device::open("rdma1").unwrap();
+        let mut events = spare.events();
         for (change, expected) in [
             ("down", DeviceEvent::PortDown(1)),
             ("up", DeviceEvent::PortActive(1)),
         ] {
-            command(&format!("ip link set eth0 {change}")).await;
+            command(&format!("ip link set spare0 {change}")).await;
             while events.next().await != expected {}
         }
-        while local_addresses().unwrap().is_empty() {
-            sleep(Duration::from_millis(20)).await;
-        }
+        let misplaced = route(server.local_address())
+            .await
+            .connect(queue(&spare), &ConnectParams::new(), b"")
+            .await;
+        assert_error(misplaced, "not on the connection's device");
+
+        command("rdma link del rdma1").await;
+        command("ip link del spare0").await;
+        assert!(spare.is_removed());
+        ping(&mut client, &mut server).await;
         connect_and_ping(&mut listen()).await;
     });
 }
