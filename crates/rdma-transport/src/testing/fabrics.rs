@@ -75,14 +75,14 @@ impl Fabric {
             Self::Sim(sim) => (sim.resources().queue_pairs, sim.resources().ids),
             Self::Tcp => (0, 0),
             Self::Device => {
-                let count = |kind| {
+                // For the whole host: the kernel names each one's thread, which may have ended.
+                let count = |kind, mark| {
                     let mut rdma = std::process::Command::new("rdma");
                     let listing = rdma.args(["resource", "show", kind]).output();
                     let listing = listing.expect("the rdma command runs").stdout;
-                    let mine = format!(" pid {} ", std::process::id());
-                    String::from_utf8_lossy(&listing).matches(&mine).count()
+                    String::from_utf8_lossy(&listing).matches(mark).count()
                 };
-                (count("qp"), count("cm_id"))
+                (count("qp", " type RC "), count("cm_id", " cm-idn "))
             }
         }
     }
