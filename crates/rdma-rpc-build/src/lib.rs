@@ -1,0 +1,220 @@
+//! Generates `rdma-rpc` clients and servers from `.proto` files. It needs no `protoc`.
+//!
+//! In `build.rs`:
+//!
+//! ```no_run
+//! fn main() -> Result<(), rdma_rpc_build::Error> {
+//!     rdma_rpc_build::compile_protos(&["proto/greeter.proto"], &["proto"])
+//! }
+//! ```
+//!
+//! Then `rdma_rpc::include_proto!("greeter.v1")` brings in the package's messages and, for a
+//! service `Greeter`, the modules `greeter_client` and `greeter_server`.
+//!
+//! - `bytes` fields are `Bytes`, which a received message shares without a copy.
+//! - A method whose `idempotency_level` is set is sent again after a lost connection.
+//! - A method that would be named like a client's constructor gets a trailing underscore.
+//! - The generated code needs no dependency but `rdma-rpc`.
+
+#![forbid(unsafe_code)]
+
+mod client;
+mod descriptors;
+mod names;
+mod server;
+
+use std::{
+    fmt, fs,
+    path::{Path, PathBuf},
+};
+
+use prost::Message;
+pub use prost_build;
+use prost_types::FileDescriptorSet;
+
+/// Compiles `protos` with default options. Their imports are looked up under `includes`.
+pub fn compile_protos(
+    protos: &[impl AsRef<Path>],
+    includes: &[impl AsRef<Path>],
+) -> Result<(), Error> {
+    configure().compile_protos(protos, includes)
+}
+
+/// Options for compiling.
+///
+/// ```no_run
+/// # fn main() -> Result<(), rdma_rpc_build::Error> {
+/// rdma_rpc_build::configure()
+///     .build_server(false)
+///     .extern_path(".common.v1", "::common_protos")
+///     .prost(|config| _ = config.btree_map(["."]))
+///     .compile_protos(&["proto/store.proto"], &["proto"])
+/// # }
+/// ```
+pub fn configure() -> Builder {
+    let mut config = prost_build::Config::new();
+    config
+        .bytes(["."])
+        .prost_path("::rdma_rpc::codegen::prost")
+        .prost_types_path("::rdma_rpc::codegen::prost_types");
+    Builder {
+        config,
+        client: true,
+        server: true,
+        out_dir: None,
+        descriptor_path: None,
+    }
+}
+
+/// Options for compiling, from [`configure`].
+#[derive(Debug)]
+#[must_use = "nothing is generated until `compile_protos`"]
+pub struct Builder {
+    config: prost_build::Config,
+    client: bool,
+    server: bool,
+    out_dir: Option<PathBuf>,
+    descriptor_path: Option<PathBuf>,
+}
+
+impl Builder {
+    /// Whether to generate clients. Default true.
+    pub fn build_client(mut self, enable: bool) -> Self {
+        self.client = enable;
+        self
+    }
+
+    /// Whether to generate servers. Default true.
+    pub fn build_server(mut self, enable: bool) -> Self {
+        self.server = enable;
+        self
+    }
+
+    /// Where to write the code, in place of `OUT_DIR`.
+    pub fn out_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.out_dir = Some(folder.into());
+        self
+    }
+
+    /// Uses types generated elsewhere for a package or a message. `rust_path` begins with `::`
+    /// or `crate::`.
+    pub fn extern_path(self, proto_path: impl Into<String>, rust_path: impl Into<String>) -> Self {
+        self.prost(|config| _ = config.extern_path(proto_path, rust_path))
+    }
+
+    /// Puts an attribute on the messages and enums under `path`.
+    pub fn type_attribute(self, path: impl AsRef<str>, attribute: impl AsRef<str>) -> Self {
+        self.prost(|config| _ = config.type_attribute(path, attribute))
+    }
+
+    /// Puts an attribute on the fields under `path`.
+    pub fn field_attribute(self, path: impl AsRef<str>, attribute: impl AsRef<str>) -> Self {
+        self.prost(|config| _ = config.field_attribute(path, attribute))
+    }
+
+    /// Also writes the encoded descriptors of all files to `path`.
+    pub fn file_descriptor_set_path(mut self, path: impl Into<PathBuf>) -> Self {
+        self.descriptor_path = Some(path.into());
+        self
+    }
+
+    /// Sets any other of prost's options.
+    pub fn prost(mut self, change: impl FnOnce(&mut prost_build::Config)) -> Self {
+        change(&mut self.config);
+        self
+    }
+
+    /// Compiles `protos`. Their imports are looked up under `includes`, and then among
+    /// protobuf's well-known types.
+    pub fn compile_protos(
+        mut self,
+        protos: &[impl AsRef<Path>],
+        includes: &[impl AsRef<Path>],
+    ) -> Result<(), Error> {
+        let mut compiler = protox::Compiler::new(includes)?;
+        compiler.include_imports(true).include_source_info(true);
+        for proto in protos {
+            if let Err(error) = compiler.open_file(proto) {
+                let proto = proto.as_ref();
+                let hint = match error.is_file_not_found() && !proto.exists() {
+                    true => "; paths are relative to the package's folder",
+                    false => "",
+                };
+                return Err(Error(format!(
+                    "cannot compile {}: {error:?}{hint}",
+                    proto.display()
+                )));
+            }
+        }
+        if std::env::var_os("OUT_DIR").is_some() {
+            for path in compiler.files().filter_map(|file| file.path()) {
+                println!("cargo::rerun-if-changed={}", path.display());
+            }
+        }
+        let files = compiler.file_descriptor_set();
+        let unwritable =
+            |path: &Path, error| Error(format!("cannot write {}: {error}", path.display()));
+        if let Some(folder) = &self.out_dir {
+            fs::create_dir_all(folder).map_err(|error| unwritable(folder, error))?;
+            self.config.out_dir(folder);
+        }
+        if let Some(path) = &self.descriptor_path {
+            fs::write(path, files.encode_to_vec()).map_err(|error| unwritable(path, error))?;
+        }
+        self.config.service_generator(Box::new(Generator {
+            client: self.client,
+            server: self.server,
+            files: files.clone(),
+        }));
+        let generated = self.config.compile_fds(files);
+        generated.map_err(|error| Error(format!("cannot write the generated code: {error}")))
+    }
+}
+
+struct Generator {
+    client: bool,
+    server: bool,
+    files: FileDescriptorSet,
+}
+
+impl prost_build::ServiceGenerator for Generator {
+    fn generate(&mut self, service: prost_build::Service, out: &mut String) {
+        if self.client {
+            out.push_str(&client::generate(&service));
+        }
+        if self.server {
+            let descriptors = descriptors::of_service(&self.files, &service);
+            out.push_str(&server::generate(&service, &descriptors));
+        }
+    }
+}
+
+/// Why the files could not be compiled, with the file and the line where there is one.
+pub struct Error(String);
+
+impl From<protox::Error> for Error {
+    fn from(error: protox::Error) -> Self {
+        Self(format!("{error:?}"))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// A build script's `main` prints its error with `Debug`.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
+    }
+}

@@ -1,0 +1,291 @@
+//! The messages of one direction of a call, as layers see them.
+
+use std::{
+    fmt, mem,
+    pin::Pin,
+    sync::{Arc, Mutex, PoisonError},
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
+
+use crate::{Attachment, Status, metadata::MetadataMap};
+
+/// One message or a stream of them, of any type, encoded or not yet.
+///
+/// As a [`Stream`] it yields [`Part`]s. It ends with an error if the call fails, and with `None`
+/// only if the sender finished cleanly.
+#[derive(Default)]
+pub struct Body(Kind);
+
+#[derive(Default)]
+enum Kind {
+    #[default]
+    Empty,
+    Single(Payload),
+    /// The mutex is never locked. It makes a body `Sync`, so that `&Request` can cross an await.
+    Stream(Mutex<BoxStream<'static, Result<Part, Status>>>),
+}
+
+/// An item of a [`Body`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Part {
+    /// A message, and its attachment if it has one.
+    Message(Payload, Option<Attachment>),
+    /// The trailers of a response that ends cleanly.
+    Trailers(MetadataMap),
+}
+
+/// One message: bytes, or a protobuf message that will be encoded straight into a send slot.
+/// Clones share it.
+#[derive(Clone)]
+pub struct Payload(Content);
+
+#[derive(Clone)]
+enum Content {
+    Bytes(Bytes),
+    Message(Arc<dyn Encode>, usize),
+}
+
+trait Encode: Send + Sync {
+    fn encode(&self, target: &mut [u8]);
+}
+
+impl<M: prost::Message> Encode for M {
+    fn encode(&self, mut target: &mut [u8]) {
+        self.encode_raw(&mut target);
+    }
+}
+
+impl Payload {
+    /// A protobuf message, not yet encoded.
+    #[inline]
+    pub fn from_message(message: impl prost::Message + 'static) -> Self {
+        let len = message.encoded_len();
+        Self(Content::Message(Arc::new(message), len))
+    }
+
+    /// The size when encoded.
+    #[inline]
+    pub fn len(&self) -> usize {
+        match &self.0 {
+            Content::Bytes(bytes) => bytes.len(),
+            Content::Message(_, len) => *len,
+        }
+    }
+
+    /// Whether it encodes to nothing.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The encoded message. For one that was received, this costs nothing.
+    #[inline]
+    pub fn into_bytes(self) -> Bytes {
+        match self.0 {
+            Content::Bytes(bytes) => bytes,
+            Content::Message(message, len) => {
+                let mut bytes = vec![0; len];
+                message.encode(&mut bytes);
+                bytes.into()
+            }
+        }
+    }
+
+    /// Fills `target`, which has the length of this payload.
+    #[inline]
+    pub(crate) fn write(&self, target: &mut [u8]) {
+        match &self.0 {
+            Content::Bytes(bytes) => target.copy_from_slice(bytes),
+            Content::Message(message, _) => message.encode(target),
+        }
+    }
+}
+
+impl Body {
+    /// No messages.
+    pub fn empty() -> Self {
+        Self::default()
+    }
+
+    /// One protobuf message.
+    #[inline]
+    pub fn from_message(message: impl prost::Message + 'static) -> Self {
+        Payload::from_message(message).into()
+    }
+
+    /// A stream. An error ends it, and fails the call with that status.
+    pub fn from_stream(parts: impl Stream<Item = Result<Part, Status>> + Send + 'static) -> Self {
+        Self(Kind::Stream(Mutex::new(parts.boxed())))
+    }
+
+    /// The message, if this is one message that is all here.
+    #[inline]
+    pub fn as_single(&self) -> Option<&Payload> {
+        match &self.0 {
+            Kind::Single(payload) => Some(payload),
+            _ => None,
+        }
+    }
+
+    /// A copy that shares the message. There is none of a stream.
+    pub fn try_clone(&self) -> Option<Self> {
+        match &self.0 {
+            Kind::Empty => Some(Self::empty()),
+            Kind::Single(payload) => Some(payload.clone().into()),
+            Kind::Stream(_) => None,
+        }
+    }
+
+    /// Calls `observe` once with how the body ends, which lets a layer see a stream's final
+    /// status. A stream that is dropped before its end reports `Cancelled`.
+    #[must_use]
+    pub fn on_end(self, observe: impl FnOnce(Result<(), &Status>) + Send + 'static) -> Self {
+        if !matches!(self.0, Kind::Stream(_)) {
+            observe(Ok(()));
+            return self;
+        }
+        Self::from_stream(Observed {
+            body: self,
+            observe: Some(Box::new(observe)),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn into_single(self) -> Result<Payload, Self> {
+        match self.0 {
+            Kind::Single(payload) => Ok(payload),
+            other => Err(Self(other)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take_single(&mut self) -> Option<Bytes> {
+        let single = mem::take(self).into_single();
+        single
+            .map(Payload::into_bytes)
+            .map_err(|other| *self = other)
+            .ok()
+    }
+
+    /// Moves an attachment that stands beside the body onto its first message.
+    pub(crate) fn with_attachment(self, mut attachment: Option<Attachment>) -> Self {
+        if attachment.is_none() {
+            return self;
+        }
+        Self::from_stream(self.map(move |part| match part? {
+            Part::Message(_, Some(_)) if attachment.is_some() => Err(Status::invalid_argument(
+                "the stream and its first message both have an attachment",
+            )),
+            Part::Message(payload, None) => Ok(Part::Message(payload, attachment.take())),
+            other => Ok(other),
+        }))
+    }
+
+    pub(crate) async fn read_single(
+        mut self,
+    ) -> Result<(Bytes, Option<Attachment>, MetadataMap), Status> {
+        let miscount = |count| Status::internal(format!("a unary call had {count} message"));
+        let mut found = None;
+        let mut trailers = MetadataMap::new();
+        while let Some(part) = self.try_next().await? {
+            match part {
+                Part::Message(..) if found.is_some() => return Err(miscount("more than one")),
+                Part::Message(payload, attachment) => found = Some((payload, attachment)),
+                Part::Trailers(more) => trailers.merge(more),
+            }
+        }
+        let (payload, attachment) = found.ok_or_else(|| miscount("no"))?;
+        Ok((payload.into_bytes(), attachment, trailers))
+    }
+}
+
+impl Stream for Body {
+    type Item = Result<Part, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Kind::Stream(stream) = &mut self.0 else {
+            let payload = mem::take(&mut *self).into_single().ok();
+            return Poll::Ready(payload.map(|payload| Ok(Part::Message(payload, None))));
+        };
+        let stream = stream.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let item = ready!(stream.poll_next_unpin(cx));
+        if !matches!(item, Some(Ok(_))) {
+            self.0 = Kind::Empty;
+        }
+        Poll::Ready(item)
+    }
+}
+
+type Observer = Box<dyn FnOnce(Result<(), &Status>) + Send>;
+
+struct Observed {
+    body: Body,
+    observe: Option<Observer>,
+}
+
+impl Stream for Observed {
+    type Item = Result<Part, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let item = ready!(self.body.poll_next_unpin(cx));
+        let outcome = match &item {
+            Some(Ok(_)) => return Poll::Ready(item),
+            Some(Err(status)) => Err(status),
+            None => Ok(()),
+        };
+        if let Some(observe) = self.observe.take() {
+            observe(outcome);
+        }
+        Poll::Ready(item)
+    }
+}
+
+impl Drop for Observed {
+    fn drop(&mut self) {
+        if let Some(observe) = self.observe.take() {
+            observe(Err(&Status::cancelled(
+                "the stream was dropped before its end",
+            )));
+        }
+    }
+}
+
+impl From<Bytes> for Payload {
+    #[inline]
+    fn from(bytes: Bytes) -> Self {
+        Self(Content::Bytes(bytes))
+    }
+}
+
+impl From<Payload> for Body {
+    #[inline]
+    fn from(payload: Payload) -> Self {
+        Self(Kind::Single(payload))
+    }
+}
+
+impl From<Bytes> for Body {
+    #[inline]
+    fn from(bytes: Bytes) -> Self {
+        Payload::from(bytes).into()
+    }
+}
+
+impl fmt::Debug for Payload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Payload({} B)", self.len())
+    }
+}
+
+impl fmt::Debug for Body {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Kind::Empty => f.write_str("Body(empty)"),
+            Kind::Single(payload) => write!(f, "Body({} B)", payload.len()),
+            Kind::Stream(_) => f.write_str("Body(stream)"),
+        }
+    }
+}

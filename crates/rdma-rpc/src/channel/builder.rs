@@ -1,0 +1,202 @@
+//! The settings of a channel.
+
+use std::{
+    fmt,
+    future::poll_fn,
+    net::IpAddr,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use rdma_transport::{Connector, internal::check_range};
+
+use super::{
+    Channel, ChannelState, Dns, Policy, Resolver, Shared, Task, backoff::Backoff, pool::Pool,
+    resolver::AnyResolver, supervisor::Plan,
+};
+use crate::{
+    Address, Error, ToAddress,
+    settings::{Settings, common_setters},
+};
+
+/// Settings for a [`Channel`], from [`Channel::builder`].
+#[derive(Clone)]
+#[must_use = "a builder does nothing until `connect` or `lazy`"]
+pub struct ChannelBuilder {
+    target: Result<Address, Error>,
+    fallback: Option<Result<Address, Error>>,
+    resolver: Arc<dyn AnyResolver>,
+    balance: bool,
+    refresh: Duration,
+    connections: usize,
+    backoff: Backoff,
+    settings: Settings,
+    policy: Policy,
+}
+
+impl ChannelBuilder {
+    pub(super) fn new(target: Result<Address, Error>) -> Self {
+        let settings = Settings::default();
+        Self {
+            target,
+            fallback: None,
+            resolver: Arc::new(Dns),
+            balance: false,
+            refresh: Duration::from_secs(30),
+            connections: 1,
+            backoff: Backoff::new(Duration::from_millis(20), Duration::from_secs(5)),
+            policy: Policy {
+                patience: settings.transport.get_connect_timeout(),
+                max_waiting: 16_384,
+                max_retries: 3,
+                fail_fast: false,
+                ready_when_connected: false,
+            },
+            settings,
+        }
+    }
+
+    common_setters!();
+
+    /// The time allowed for a name look-up, and for reaching a server. It is also how long a
+    /// call with no deadline waits for a connection. Default 10 s.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.transport = self.settings.transport.connect_timeout(timeout);
+        self.policy.patience = timeout;
+        self
+    }
+
+    /// The local address to connect from, which chooses the card. For `ib://`, a GID.
+    pub fn source(mut self, address: IpAddr) -> Self {
+        self.settings.transport = self.settings.transport.source(address);
+        self
+    }
+
+    /// The first and the longest wait between attempts. Defaults 20 ms and 5 s.
+    pub fn backoff(mut self, min: Duration, max: Duration) -> Self {
+        self.backoff = Backoff::new(min, max);
+        self
+    }
+
+    /// An address to use while the main one is unavailable, usually `tcp://`.
+    ///
+    /// The channel turns to it when the main address fails or takes over a second, keeps trying
+    /// the main one, and returns when it can. [`Channel::state`] shows which is in use.
+    pub fn fallback(mut self, address: impl ToAddress) -> Self {
+        self.fallback = Some(address.to_address());
+        self
+    }
+
+    /// Finds the servers some other way than through the DNS.
+    pub fn resolver(mut self, resolver: impl Resolver) -> Self {
+        self.resolver = Arc::new(resolver);
+        self
+    }
+
+    /// Connects to every server that the resolver gives, and not only to the first that works.
+    /// Each call goes to the less busy of two connections drawn from those that are up.
+    pub fn balance(mut self) -> Self {
+        self.balance = true;
+        self
+    }
+
+    /// How often a balancing channel asks its resolver while all is well. Default 30 s.
+    pub fn refresh_interval(mut self, interval: Duration) -> Self {
+        self.refresh = interval;
+        self
+    }
+
+    /// How many connections to keep to each server, default 1. Each has a task of its own.
+    pub fn connections(mut self, count: usize) -> Self {
+        self.connections = count;
+        self
+    }
+
+    /// Fails calls at once while the last attempt to connect has failed.
+    pub fn fail_fast(mut self) -> Self {
+        self.policy.fail_fast = true;
+        self
+    }
+
+    /// Makes `poll_ready` pending while there is no connection, as tower's `Balance` needs.
+    pub fn ready_when_connected(mut self) -> Self {
+        self.policy.ready_when_connected = true;
+        self
+    }
+
+    /// The most calls that wait for a connection, default 16,384. Further ones fail at once
+    /// with `ResourceExhausted`.
+    pub fn max_waiting_calls(mut self, calls: usize) -> Self {
+        self.policy.max_waiting = calls;
+        self
+    }
+
+    /// How often an idempotent call is sent again after its connection was lost. Default 3.
+    pub fn max_retries(mut self, retries: u32) -> Self {
+        self.policy.max_retries = retries;
+        self
+    }
+
+    /// Connects now, and fails if the first attempt on every address does.
+    pub async fn connect(self) -> Result<Channel, Error> {
+        let channel = self.lazy();
+        let pool = &channel.0.pool;
+        channel.0.wake_up();
+        loop {
+            let (version, state) = pool.versioned_state();
+            match (state, pool.failure()) {
+                (ChannelState::Ready(_), _) => return Ok(channel),
+                (_, Some(error)) => return Err(error),
+                _ => poll_fn(|cx| pool.poll_changed(cx, version)).await,
+            }
+        }
+    }
+
+    /// Returns at once, and connects at the first call.
+    ///
+    /// With a malformed address or setting, the channel is closed and each call says why.
+    pub fn lazy(self) -> Channel {
+        let pool = Arc::new(Pool::new(self.fallback.is_some()));
+        let policy = self.policy;
+        let task = match self.plan() {
+            Ok(plan) => Task::NotStarted(Box::new(plan)),
+            Err(error) => {
+                pool.close(error);
+                Task::Stopped
+            }
+        };
+        let task = Mutex::new(task);
+        Channel(Arc::new(Shared { pool, policy, task }))
+    }
+
+    fn plan(self) -> Result<Plan, Error> {
+        let (shortest, longest) = (Duration::from_millis(1), Duration::from_secs(86_400));
+        check_range("connections", self.connections, 1..=4096)?;
+        check_range("the longest backoff", self.backoff.max, shortest..=longest)?;
+        check_range(
+            "the first backoff",
+            self.backoff.min,
+            shortest..=self.backoff.max,
+        )?;
+        check_range("refresh_interval", self.refresh, shortest..=longest)?;
+        Ok(Plan {
+            connector: Connector::new(self.settings.transport_config()?),
+            limits: self.settings.limits,
+            target: self.target?,
+            fallback: self.fallback.transpose()?,
+            resolver: self.resolver,
+            resolve_timeout: self.policy.patience,
+            refresh: self.balance.then_some(self.refresh),
+            connections: self.connections,
+            backoff: self.backoff,
+        })
+    }
+}
+
+impl fmt::Debug for ChannelBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChannelBuilder")
+            .field("target", &self.target)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,271 @@
+//! One call through a channel: finding a connection, and finding another when that is safe.
+
+use std::{
+    fmt,
+    future::poll_fn,
+    pin::Pin,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+};
+
+use futures::future::BoxFuture;
+use rdma_transport::internal::lock;
+use tokio::time::{Instant, timeout_at};
+use tracing::{Instrument, Span};
+
+use super::Shared;
+use crate::{
+    Attachment, Body, Error, Request, Response, Status,
+    session::{Failure, Reader, Record, Retry},
+};
+
+/// The response to a call on a [`Channel`](super::Channel). Dropping it cancels the call.
+#[must_use = "dropping this cancels the call"]
+pub struct ResponseFuture {
+    stage: Stage,
+    span: Span,
+}
+
+#[expect(
+    clippy::large_enum_variant,
+    reason = "boxing the common case would cost an allocation"
+)]
+enum Stage {
+    /// It found a connection at once.
+    Sent(Outgoing, Reader),
+    Slow(BoxFuture<'static, Result<Response<Body>, Status>>),
+    Done,
+}
+
+/// A request, kept until its response begins so that it can be sent again.
+struct Outgoing {
+    channel: Arc<Shared>,
+    request: Request<Body>,
+    /// A request stream, until some connection begins to read it.
+    upload: Option<Arc<Mutex<Option<Body>>>>,
+}
+
+impl ResponseFuture {
+    #[inline]
+    pub(super) fn new(channel: Arc<Shared>, request: Request<Body>) -> Self {
+        let span = tracing::debug_span!("call", method = %request.method());
+        let mut outgoing = Outgoing {
+            channel,
+            request,
+            upload: None,
+        };
+        if outgoing.request.message.as_single().is_none() {
+            outgoing.set_stream_aside();
+        }
+        let sent = match Attachment::is_away(&outgoing.request.head.attachment) {
+            true => Ok(None),
+            false => outgoing.send(&span),
+        };
+        let stage = match sent {
+            Ok(Some(reader)) => Stage::Sent(outgoing, reader),
+            Ok(None) => Stage::Slow(Box::pin(outgoing.persist(None))),
+            Err(status) => Stage::Slow(Box::pin(std::future::ready(Err(status.ran(false))))),
+        };
+        Self { stage, span }
+    }
+}
+
+impl Future for ResponseFuture {
+    type Output = Result<Response<Body>, Status>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { stage, span } = self.get_mut();
+        let _entered = span.enter();
+        if let Stage::Sent(outgoing, reader) = stage {
+            let failure = match ready!(outgoing.poll_response(reader, cx)) {
+                Ok(response) => {
+                    *stage = Stage::Done;
+                    return Poll::Ready(Ok(response));
+                }
+                Err(failure) => failure,
+            };
+            if let Stage::Sent(outgoing, _) = std::mem::replace(stage, Stage::Done) {
+                *stage = Stage::Slow(Box::pin(outgoing.persist(Some(failure))));
+            }
+        }
+        let Stage::Slow(slow) = stage else {
+            return Poll::Ready(Err(Status::internal("the response was already taken")));
+        };
+        let outcome = ready!(slow.as_mut().poll(cx));
+        *stage = Stage::Done;
+        Poll::Ready(outcome.inspect_err(|status| tracing::debug!(%status, "the call failed")))
+    }
+}
+
+impl Outgoing {
+    fn set_stream_aside(&mut self) {
+        let attachment = self.request.take_attachment();
+        let body = std::mem::take(&mut self.request.message).with_attachment(attachment);
+        self.upload = Some(Arc::new(Mutex::new(Some(body))));
+    }
+
+    /// Queues the request on a connection, if there is one.
+    #[inline]
+    fn send(&self, span: &Span) -> Result<Option<Reader>, Status> {
+        let head = &self.request.head;
+        while let Some(session) = self.channel.pool.pick() {
+            let mut record = Record::default();
+            if let Some(payload) = self.request.message.as_single() {
+                record =
+                    Record::message(&session.terms, payload.clone(), head.attachment.as_ref())?;
+                record.set_end();
+            }
+            record.set_headers(&session.terms, &head.metadata)?;
+            match Reader::start(session, head.method.clone(), head.deadline, record) {
+                Ok(reader) => {
+                    if let Some(upload) = self.upload.clone() {
+                        let upload = reader.writer().upload(move || lock(&upload).take());
+                        tokio::spawn(upload.instrument(span.clone()));
+                    }
+                    return Ok(Some(reader));
+                }
+                Err(session) => self.channel.pool.discard(&session),
+            }
+        }
+        Ok(None)
+    }
+
+    #[inline]
+    fn poll_response(
+        &self,
+        reader: &mut Reader,
+        cx: &Context<'_>,
+    ) -> Poll<Result<Response<Body>, Failure>> {
+        reader.poll_response(cx, self.request.method().is_server_streaming())
+    }
+
+    /// Takes an unread stream back from the last attempt, whose task may yet come for it.
+    /// Returns false if it has been polled.
+    fn reclaim_stream(&mut self) -> bool {
+        let Some(upload) = &mut self.upload else {
+            return true;
+        };
+        let unread = lock(upload).take();
+        let reclaimed = unread.is_some();
+        *upload = Arc::new(Mutex::new(unread));
+        reclaimed
+    }
+
+    /// Sends the request as often as is safe, after the failure of an attempt if there was one.
+    async fn persist(mut self, mut failed: Option<Failure>) -> Result<Response<Body>, Status> {
+        let policy = self.channel.policy;
+        let mut retries = 0;
+        let mut connect_by = Instant::now() + policy.patience;
+        let brought = Attachment::bring_here(&mut self.request.head.attachment).await;
+        brought.map_err(|status| status.ran(false))?;
+        loop {
+            if let Some(Failure { status, retry }) = failed.take() {
+                let allowed = match retry {
+                    Retry::Never => false,
+                    // Only servers that keep refusing could make this go on for ever.
+                    Retry::Safe => {
+                        self.request.head.deadline.is_some() || Instant::now() < connect_by
+                    }
+                    Retry::IfIdempotent => {
+                        self.request.method().is_idempotent() && retries < policy.max_retries
+                    }
+                };
+                if !allowed || !self.reclaim_stream() {
+                    let ran = status.may_have_run() || retries > 0;
+                    return Err(status.ran(ran));
+                }
+                tracing::debug!(%status, "sending the call again");
+                if retry == Retry::IfIdempotent {
+                    retries += 1;
+                    connect_by = Instant::now() + policy.patience;
+                }
+            }
+            let sent = self.send_when_connected(connect_by).await;
+            let mut reader = sent.map_err(|status| status.ran(retries > 0))?;
+            let sent_at = Instant::now();
+            match poll_fn(|cx| self.poll_response(&mut reader, cx)).await {
+                Ok(response) => return Ok(response),
+                Err(failure) => failed = Some(failure),
+            }
+            // Time spent queued on a connection is not time spent without one.
+            connect_by += sent_at.elapsed();
+        }
+    }
+
+    async fn send_when_connected(&self, connect_by: Instant) -> Result<Reader, Status> {
+        let Shared { pool, policy, .. } = &*self.channel;
+        let deadline = self.request.head.deadline;
+        let mut place = None;
+        self.channel.wake_up();
+        loop {
+            let (version, _) = pool.versioned_state();
+            if let Some(reader) = self.send(&Span::current())? {
+                return Ok(reader);
+            }
+            let hopeless = match policy.fail_fast {
+                true => pool.failure(),
+                false => pool.lasting_failure(),
+            };
+            if let Some(error) = hopeless {
+                return Err(unavailable("not connected", Some(error)));
+            }
+            if place.is_none() {
+                place = Some(Place::take(&pool.waiting_calls, policy.max_waiting)?);
+            }
+            let changed = poll_fn(|cx| pool.poll_changed(cx, version));
+            if timeout_at(deadline.unwrap_or(connect_by), changed)
+                .await
+                .is_err()
+            {
+                let error = pool.last_error();
+                return Err(match deadline {
+                    None => unavailable(
+                        &format!("no connection within {:?}", policy.patience),
+                        error,
+                    ),
+                    Some(_) => {
+                        let status = unavailable("the deadline passed with no connection", error);
+                        status.with_code(crate::Code::DeadlineExceeded)
+                    }
+                });
+            }
+        }
+    }
+}
+
+fn unavailable(what: &str, cause: Option<Error>) -> Status {
+    match cause {
+        Some(error) => Status::unavailable(format!("{what}: {error}")).caused_by(error),
+        None => Status::unavailable(format!("{what}: the first attempt is still under way")),
+    }
+}
+
+/// A place among the calls that wait for a connection.
+struct Place<'a>(&'a AtomicUsize);
+
+impl<'a> Place<'a> {
+    fn take(waiting: &'a AtomicUsize, limit: usize) -> Result<Self, Status> {
+        let (ahead, place) = (waiting.fetch_add(1, Relaxed), Self(waiting));
+        (ahead < limit).then_some(place).ok_or_else(|| {
+            Status::resource_exhausted(format!(
+                "{ahead} calls already wait for a connection, and the max_waiting_calls limit is {limit}"
+            ))
+        })
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+impl fmt::Debug for ResponseFuture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}

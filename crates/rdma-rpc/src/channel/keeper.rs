@@ -1,0 +1,80 @@
+//! Keeping one connection up: connect, watch, back off, and again.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep};
+
+use super::{
+    pool::{Member, is_lasting},
+    resolver::{AnyResolver, resolve_fully},
+    supervisor::Plan,
+};
+use crate::{
+    Address, Error, ErrorKind,
+    session::{Driver, Session, Unusable},
+    telemetry,
+};
+
+/// A connection that saw no call through has proved healthy when it has lasted this long.
+const HEALTHY_AGE: Duration = Duration::from_secs(10);
+
+pub(super) async fn keep_connected(
+    plan: Arc<Plan>,
+    resolver: Arc<dyn AnyResolver>,
+    target: Address,
+    member: Member,
+) {
+    let mut backoff = plan.backoff;
+    let mut reported = false;
+    loop {
+        member.connecting();
+        let (cause, healthy) = match use_one_connection(&plan, &resolver, &target, &member).await {
+            Ok(ended) => {
+                reported = false;
+                ended
+            }
+            Err(error) => {
+                member
+                    .pool
+                    .ledger
+                    .note(|stats| stats.connections_failed += 1);
+                match std::mem::replace(&mut reported, true) {
+                    false => tracing::warn!(%target, %error, "cannot connect; trying on"),
+                    true => tracing::debug!(%target, %error, "still cannot connect"),
+                }
+                if is_lasting(&error) {
+                    backoff.slow_down();
+                }
+                (error, false)
+            }
+        };
+        telemetry::reconnect(&cause);
+        if healthy {
+            backoff.reset();
+        } else {
+            member.failed(cause);
+            sleep(backoff.next_delay()).await;
+        }
+    }
+}
+
+/// Connects, and returns when that connection takes no more calls: why, and whether it had
+/// proved healthy. Its driver may outlive this, to finish the calls that it has.
+async fn use_one_connection(
+    plan: &Plan,
+    resolver: &Arc<dyn AnyResolver>,
+    target: &Address,
+    member: &Member,
+) -> Result<(Error, bool), Error> {
+    let lookup = resolve_fully(resolver.clone(), target.clone());
+    let mut link = plan.connector.connect_resolved(lookup).link().await?;
+    let session = Session::open(&mut link, plan.limits, None).await?;
+    tracing::info!(parent: link.span(), device = link.peer().device(), "connected");
+    let (since, unusable) = (Instant::now(), session.unusable());
+    let entry = member.pool.ledger.enter(&session);
+    tokio::spawn(Driver::new(link, session.clone(), (), entry).run());
+    member.ready(session);
+    let stopped = |_| Error::new(ErrorKind::Closed, "the runtime is shutting down");
+    let Unusable { cause, answered } = unusable.await.map_err(stopped)?;
+    Ok((cause, answered || since.elapsed() >= HEALTHY_AGE))
+}

@@ -1,0 +1,56 @@
+//! What generated code calls. Not a stable API: `rdma-rpc-build` is released with this crate.
+
+pub use futures::future::BoxFuture;
+pub use prost;
+use prost::Message;
+pub use prost_types;
+pub use tower::Service;
+
+use crate::{Body, Request, Response, Status, Streaming, streaming::decode};
+
+/// What a generated server's `call` returns.
+pub type Reply = BoxFuture<'static, Result<Response<Body>, Status>>;
+
+/// The typed request of a method that takes one message.
+#[inline]
+pub async fn single_request<T: Message + Default>(
+    request: Request<Body>,
+) -> Result<Request<T>, Status> {
+    let Request { message, head } = request.into_unary().await?;
+    let message = decode(message)?;
+    Ok(Request { message, head })
+}
+
+/// The typed request of a method that takes a stream.
+pub fn stream_request<T: Message + Default>(mut request: Request<Body>) -> Request<Streaming<T>> {
+    let attachment = request.take_attachment();
+    request.map(|body| Streaming::new(body.with_attachment(attachment)))
+}
+
+/// The typed response of a method that returns one message.
+#[inline]
+pub async fn single_response<T: Message + Default>(
+    call: impl Future<Output = Result<Response<Body>, Status>>,
+) -> Result<Response<T>, Status> {
+    let Response { message, extras } = call.await?.into_unary().await?;
+    let message = decode(message)?;
+    Ok(Response { message, extras })
+}
+
+/// The typed response of a method that returns a stream.
+pub async fn stream_response<T: Message + Default>(
+    call: impl Future<Output = Result<Response<Body>, Status>>,
+) -> Result<Response<Streaming<T>>, Status> {
+    let mut response = call.await?;
+    let attachment = response.take_attachment();
+    let trailers = response.trailers().clone();
+    Ok(response
+        .map(|body| Streaming::new(body.with_attachment(attachment)).with_trailers(trailers)))
+}
+
+/// The answer to a method that a service does not have.
+pub fn unknown_method(request: &Request<Body>) -> Reply {
+    let (service, name) = (request.method().service(), request.method().name());
+    let status = Status::unimplemented(format!("the service {service} has no method {name:?}"));
+    Box::pin(std::future::ready(Err(status)))
+}

@@ -1,0 +1,104 @@
+//! gRPC's call model over RDMA: tower services and protobuf RPCs, on connections that heal
+//! themselves.
+//!
+//! `rdma-rpc-build` turns `.proto` files into typed clients and servers, which
+//! [`include_proto!`] brings in. A [`Server`] serves them, and a [`Channel`] reaches them and
+//! reconnects by itself. Both are tower services of [`Request<Body>`], so any layer fits.
+//!
+//! This example needs no `.proto` file and no card. With `rdma://node1:7471` for the address,
+//! it runs on a queue pair.
+//!
+//! ```
+//! use bytes::Bytes;
+//! use rdma_rpc::{Channel, Request, Response, Server, Status, raw};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let echo = tower::service_fn(async |request: Request<Bytes>| {
+//!     Ok::<_, Status>(Response::new(request.into_inner()))
+//! });
+//! let server = Server::builder()
+//!     .add_named_service("demo.Echo", raw::Unary::new(echo))
+//!     .bind("mem://demo")
+//!     .await?;
+//! tokio::spawn(server.serve());
+//!
+//! let client = raw::Client::new(Channel::connect("mem://demo").await?);
+//! let reply = client.unary("/demo.Echo/Say", Bytes::from("hello")).await?;
+//! assert_eq!(reply.into_inner(), "hello");
+//! # Ok(()) }
+//! ```
+//!
+//! A call runs at most once unless its method is idempotent, and [`Status::may_have_run`] tells
+//! whether a failed one may have. Dropping any future or stream cancels its call, and is safe.
+
+#![forbid(unsafe_code)]
+
+mod attachment;
+pub mod body;
+pub mod channel;
+#[doc(hidden)]
+pub mod codegen;
+pub mod interceptor;
+pub mod metadata;
+mod method;
+pub mod raw;
+mod request;
+mod response;
+pub mod server;
+mod session;
+mod settings;
+mod stats;
+mod status;
+mod streaming;
+mod telemetry;
+mod wire;
+
+pub use attachment::{Attached, Attachment};
+pub use body::Body;
+pub use channel::Channel;
+pub use http::Extensions;
+pub use method::Method;
+pub use rdma_transport::{
+    Address, Error, ErrorKind, Peer, RejectReason, Scheme, ToAddress, Wait, memory,
+};
+pub use request::{IntoRequest, Request};
+pub use response::Response;
+pub use server::Server;
+pub use stats::{ConnectionStats, Stats, TransportStats};
+pub use status::{Code, Status};
+pub use streaming::{IntoStreamingRequest, MessageStream, StreamItem, Streaming};
+#[doc(hidden)]
+pub use wire::parse_everything;
+
+/// A tower service that takes calls: a [`Channel`], a generated server, or layers around either.
+pub trait RpcService:
+    tower::Service<
+        Request<Body>,
+        Response = Response<Body>,
+        Error: Into<tower::BoxError>,
+        Future: Send,
+    > + Send
+    + 'static
+{
+}
+
+impl<S> RpcService for S where
+    S: tower::Service<
+            Request<Body>,
+            Response = Response<Body>,
+            Error: Into<tower::BoxError>,
+            Future: Send,
+        > + Send
+        + 'static
+{
+}
+
+/// Includes the code that `rdma-rpc-build` made for a protobuf package.
+///
+/// A file with no `package` line has the name `"_"`.
+#[macro_export]
+macro_rules! include_proto {
+    ($package:literal) => {
+        include!(concat!(env!("OUT_DIR"), "/", $package, ".rs"));
+    };
+}

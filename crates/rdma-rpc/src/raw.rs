@@ -1,0 +1,153 @@
+//! Calls of plain `Bytes`, with no protobuf and no generated code.
+//!
+//! The [crate's example](crate) shows both sides.
+
+use std::{
+    any::Any,
+    fmt,
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures::future::{BoxFuture, Either};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, timeout_at},
+};
+use tower::{BoxError, Service};
+
+use crate::{Body, Channel, IntoRequest, Method, Request, Response, RpcService, Status};
+
+/// Makes calls through a [`Channel`], or any tower stack around one.
+///
+/// Clones share the stack, and take turns at its `poll_ready`, so it need not be `Clone`.
+pub struct Client<T = Channel>(Route<T>);
+
+enum Route<T> {
+    /// A bare channel has no readiness to take turns at.
+    Direct(Channel),
+    Stack(Arc<Mutex<T>>),
+}
+
+impl<T: RpcService> Client<T> {
+    /// A client over `service`.
+    pub fn new(service: T) -> Self {
+        match (&service as &dyn Any).downcast_ref::<Channel>() {
+            Some(channel) => Self(Route::Direct(channel.clone())),
+            None => Self(Route::Stack(Arc::new(Mutex::new(service)))),
+        }
+    }
+
+    /// Sends one message and waits for one.
+    pub async fn unary(
+        &self,
+        method: impl Into<Method>,
+        request: impl IntoRequest<Bytes>,
+    ) -> Result<Response<Bytes>, Status> {
+        let request = request.into_request().map(Body::from).with_method(method);
+        self.call(request).await?.into_unary().await
+    }
+
+    /// Makes a call of any shape. The request's deadline covers waiting for the stack too.
+    #[inline]
+    pub fn call(
+        &self,
+        request: Request<Body>,
+    ) -> impl Future<Output = Result<Response<Body>, Status>> + Send + Unpin + use<T> {
+        match &self.0 {
+            Route::Direct(channel) => Either::Left(channel.start(request)),
+            Route::Stack(stack) => Either::Right(Box::pin(through(stack.clone(), request))),
+        }
+    }
+}
+
+async fn through<T: RpcService>(
+    stack: Arc<Mutex<T>>,
+    request: Request<Body>,
+) -> Result<Response<Body>, Status> {
+    let deadline = request.head.deadline;
+    let enter = async {
+        let mut service = stack.lock().await;
+        poll_fn(|cx| service.poll_ready(cx).map_err(Status::from_error)).await?;
+        Ok(service.call(request))
+    };
+    let response = until(deadline, enter)
+        .await
+        .map_err(|status| status.ran(false))?;
+    // The channel keeps the deadline too, and knows whether the call ran: let it speak first.
+    let backstop = deadline.map(|deadline| deadline + Duration::from_millis(2));
+    until(backstop, async {
+        response.await.map_err(Status::from_error)
+    })
+    .await
+}
+
+async fn until<T>(
+    deadline: Option<Instant>,
+    wait: impl Future<Output = Result<T, Status>>,
+) -> Result<T, Status> {
+    let expired = |_| {
+        Err(Status::deadline_exceeded(
+            "the deadline passed in the client's layers",
+        ))
+    };
+    match deadline {
+        Some(deadline) => timeout_at(deadline, wait).await.unwrap_or_else(expired),
+        None => wait.await,
+    }
+}
+
+impl<T> Clone for Client<T> {
+    fn clone(&self) -> Self {
+        Self(match &self.0 {
+            Route::Direct(channel) => Route::Direct(channel.clone()),
+            Route::Stack(stack) => Route::Stack(stack.clone()),
+        })
+    }
+}
+
+impl<T> fmt::Debug for Client<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}
+
+/// Serves unary calls with a tower service from `Request<Bytes>` to `Response<Bytes>`.
+#[derive(Clone, Debug)]
+pub struct Unary<S>(S);
+
+impl<S> Unary<S> {
+    /// Wraps `service`, for [`add_named_service`](crate::Server::add_named_service).
+    pub fn new(service: S) -> Self {
+        Self(service)
+    }
+}
+
+impl<S> Service<Request<Body>> for Unary<S>
+where
+    S: Service<Request<Bytes>, Response = Response<Bytes>, Error: Into<BoxError>, Future: Send>
+        + Clone
+        + Send
+        + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Status;
+    type Future = BoxFuture<'static, Result<Response<Body>, Status>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
+        self.0.poll_ready(cx).map_err(Status::from_error)
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        // The instance that was made ready is the one that must take the call.
+        let unready = self.0.clone();
+        let mut service = std::mem::replace(&mut self.0, unready);
+        Box::pin(async move {
+            let response = service.call(request.into_unary().await?).await;
+            Ok(response.map_err(Status::from_error)?.map(Body::from))
+        })
+    }
+}

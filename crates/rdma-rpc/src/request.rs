@@ -1,0 +1,215 @@
+//! A request, with all that travels beside its message.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use crate::{Attachment, Body, Extensions, Method, Peer, Status, metadata::MetadataMap};
+
+/// A message with its method, deadline, metadata, extensions and attachment.
+#[derive(Debug)]
+pub struct Request<T> {
+    pub(crate) message: T,
+    pub(crate) head: Head,
+}
+
+#[derive(Debug)]
+pub(crate) struct Head {
+    pub(crate) method: Method,
+    pub(crate) deadline: Option<Instant>,
+    pub(crate) metadata: MetadataMap,
+    pub(crate) extensions: Extensions,
+    pub(crate) peer: Option<Arc<Peer>>,
+    pub(crate) attachment: Option<Attachment>,
+}
+
+impl<T> Request<T> {
+    /// A request with nothing but its message. A client sets the method.
+    #[inline]
+    pub fn new(message: T) -> Self {
+        let head = Head {
+            method: Method::from_static(""),
+            deadline: None,
+            metadata: MetadataMap::new(),
+            extensions: Extensions::new(),
+            peer: None,
+            attachment: None,
+        };
+        Self { message, head }
+    }
+
+    /// The message.
+    pub fn get_ref(&self) -> &T {
+        &self.message
+    }
+
+    /// The message, to change.
+    pub fn get_mut(&mut self) -> &mut T {
+        &mut self.message
+    }
+
+    /// The message alone. An attachment that was not taken is refused.
+    pub fn into_inner(self) -> T {
+        self.message
+    }
+
+    /// The same request with another message.
+    #[inline]
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Request<U> {
+        Request {
+            message: change(self.message),
+            head: self.head,
+        }
+    }
+
+    /// The message, and the request without it.
+    pub fn split(self) -> (T, Request<()>) {
+        let (message, head) = (self.message, self.head);
+        (message, Request { message: (), head })
+    }
+
+    /// The method called.
+    #[inline]
+    pub fn method(&self) -> &Method {
+        &self.head.method
+    }
+
+    /// Sets the method, for calling a [`Channel`](crate::Channel) directly.
+    #[must_use]
+    #[inline]
+    pub fn with_method(mut self, method: impl Into<Method>) -> Self {
+        self.head.method = method.into();
+        self
+    }
+
+    /// The headers.
+    pub fn metadata(&self) -> &MetadataMap {
+        &self.head.metadata
+    }
+
+    /// The headers, to change.
+    pub fn metadata_mut(&mut self) -> &mut MetadataMap {
+        &mut self.head.metadata
+    }
+
+    /// Values that layers pass to each other and to the handler. They do not travel.
+    pub fn extensions(&self) -> &Extensions {
+        &self.head.extensions
+    }
+
+    /// The extensions, to change.
+    pub fn extensions_mut(&mut self) -> &mut Extensions {
+        &mut self.head.extensions
+    }
+
+    /// When the call is given up, on both sides.
+    pub fn deadline(&self) -> Option<std::time::Instant> {
+        self.head.deadline.map(Instant::into_std)
+    }
+
+    /// Sets the deadline, which covers every wait of the call, to the end of its streams.
+    pub fn set_deadline(&mut self, deadline: std::time::Instant) {
+        self.head.deadline = Some(deadline.into());
+    }
+
+    /// Sets the deadline to `timeout` from now.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.head.deadline = deadline_in(timeout);
+    }
+
+    /// [`set_timeout`](Self::set_timeout), by value.
+    #[must_use]
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.set_timeout(timeout);
+        self
+    }
+
+    /// On a server, the caller.
+    pub fn peer(&self) -> Option<&Peer> {
+        self.head.peer.as_deref()
+    }
+
+    /// On a server, the caller's IP address and port.
+    pub fn remote_addr(&self) -> Option<SocketAddr> {
+        self.peer().map(Peer::socket_addr)
+    }
+
+    /// The attachment of a single message. Those of a stream come with its items.
+    pub fn attachment(&self) -> Option<&Attachment> {
+        self.head.attachment.as_ref()
+    }
+
+    /// Takes the attachment out, to receive it.
+    pub fn take_attachment(&mut self) -> Option<Attachment> {
+        self.head.attachment.take()
+    }
+
+    /// Attaches bulk data to the message; in a stream, to the first.
+    #[must_use]
+    pub fn with_attachment(mut self, attachment: impl Into<Attachment>) -> Self {
+        self.head.attachment = Some(attachment.into());
+        self
+    }
+}
+
+/// A timeout of over thirty years is none, which keeps the arithmetic on deadlines safe.
+pub(crate) fn deadline_in(timeout: Duration) -> Option<Instant> {
+    (timeout.as_secs() < 1 << 30).then(|| Instant::now() + timeout)
+}
+
+impl Request<Body> {
+    /// A copy for another attempt, as tower's `Retry` needs. It shares the message.
+    ///
+    /// There is none of a stream, or of an attachment that is still with its sender.
+    pub fn try_clone(&self) -> Option<Self> {
+        let attachment = match &self.head.attachment {
+            Some(attachment) => Some(attachment.try_clone()?),
+            None => None,
+        };
+        let head = Head {
+            method: self.head.method.clone(),
+            deadline: self.head.deadline,
+            metadata: self.head.metadata.clone(),
+            extensions: self.head.extensions.clone(),
+            peer: self.head.peer.clone(),
+            attachment,
+        };
+        let message = self.message.try_clone()?;
+        Some(Self { message, head })
+    }
+
+    /// Waits for the one message of a unary call. None, or more than one, is an error.
+    pub async fn into_unary(mut self) -> Result<Request<Bytes>, Status> {
+        let message = match self.message.take_single() {
+            Some(message) => message,
+            None => {
+                let (message, attachment, _) = Box::pin(self.message.read_single()).await?;
+                self.head.attachment = attachment.or(self.head.attachment);
+                message
+            }
+        };
+        let head = self.head;
+        Ok(Request { message, head })
+    }
+}
+
+/// A message, or a [`Request`] of it.
+pub trait IntoRequest<T> {
+    /// Wraps a bare message.
+    fn into_request(self) -> Request<T>;
+}
+
+impl<T> IntoRequest<T> for T {
+    #[inline]
+    fn into_request(self) -> Request<T> {
+        Request::new(self)
+    }
+}
+
+impl<T> IntoRequest<T> for Request<T> {
+    #[inline]
+    fn into_request(self) -> Self {
+        self
+    }
+}

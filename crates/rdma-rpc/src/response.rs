@@ -1,0 +1,152 @@
+//! A response, with all that travels beside its message.
+
+use bytes::Bytes;
+
+use crate::{Attachment, Body, Extensions, Status, metadata::MetadataMap};
+
+/// A message with its headers, trailers, extensions and attachment.
+#[derive(Debug)]
+pub struct Response<T> {
+    pub(crate) message: T,
+    /// Most responses have none of it, and stay cheap to move.
+    pub(crate) extras: Option<Box<Extras>>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Extras {
+    pub(crate) metadata: MetadataMap,
+    pub(crate) trailers: MetadataMap,
+    pub(crate) extensions: Extensions,
+    pub(crate) attachment: Option<Attachment>,
+}
+
+impl<T> Response<T> {
+    /// A response with nothing but its message.
+    #[inline]
+    pub fn new(message: T) -> Self {
+        Self {
+            message,
+            extras: None,
+        }
+    }
+
+    /// The message.
+    pub fn get_ref(&self) -> &T {
+        &self.message
+    }
+
+    /// The message, to change.
+    pub fn get_mut(&mut self) -> &mut T {
+        &mut self.message
+    }
+
+    /// The message alone. An attachment that was not taken is refused.
+    #[inline]
+    pub fn into_inner(self) -> T {
+        self.message
+    }
+
+    /// The same response with another message.
+    #[inline]
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Response<U> {
+        Response {
+            message: change(self.message),
+            extras: self.extras,
+        }
+    }
+
+    /// The message, and the response without it.
+    #[inline]
+    pub fn split(self) -> (T, Response<()>) {
+        let (message, extras) = (self.message, self.extras);
+        (
+            message,
+            Response {
+                message: (),
+                extras,
+            },
+        )
+    }
+
+    /// The headers.
+    pub fn metadata(&self) -> &MetadataMap {
+        &self.extras().metadata
+    }
+
+    /// The headers, to change.
+    pub fn metadata_mut(&mut self) -> &mut MetadataMap {
+        &mut self.extras_mut().metadata
+    }
+
+    /// The trailers of a single message. A client reads those of a stream with
+    /// [`Streaming::trailers`](crate::Streaming::trailers).
+    pub fn trailers(&self) -> &MetadataMap {
+        &self.extras().trailers
+    }
+
+    /// The trailers, to change. A stream's are sent when it ends cleanly.
+    pub fn trailers_mut(&mut self) -> &mut MetadataMap {
+        &mut self.extras_mut().trailers
+    }
+
+    /// Values that the handler and layers pass to each other. They do not travel.
+    pub fn extensions(&self) -> &Extensions {
+        &self.extras().extensions
+    }
+
+    /// The extensions, to change.
+    pub fn extensions_mut(&mut self) -> &mut Extensions {
+        &mut self.extras_mut().extensions
+    }
+
+    /// The attachment of a single message. Those of a stream come with its items.
+    pub fn attachment(&self) -> Option<&Attachment> {
+        self.extras().attachment.as_ref()
+    }
+
+    /// Takes the attachment out, to receive it.
+    #[inline]
+    pub fn take_attachment(&mut self) -> Option<Attachment> {
+        self.extras.as_mut()?.attachment.take()
+    }
+
+    /// Attaches bulk data to the message; in a stream, to the first.
+    #[must_use]
+    pub fn with_attachment(mut self, attachment: impl Into<Attachment>) -> Self {
+        self.extras_mut().attachment = Some(attachment.into());
+        self
+    }
+
+    fn extras(&self) -> &Extras {
+        static NONE: std::sync::LazyLock<Extras> = std::sync::LazyLock::new(Extras::default);
+        self.extras.as_deref().unwrap_or_else(|| &NONE)
+    }
+
+    pub(crate) fn extras_mut(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
+    }
+}
+
+impl Response<Body> {
+    /// Waits for the one message of a unary call. None, or more than one, is an error.
+    pub async fn into_unary(mut self) -> Result<Response<Bytes>, Status> {
+        let message = match self.message.take_single() {
+            Some(message) => message,
+            None => {
+                let (message, attachment, trailers) = Box::pin(self.message.read_single()).await?;
+                let extras = self.extras.get_or_insert_default();
+                extras.attachment = attachment.or(extras.attachment.take());
+                extras.trailers.merge(trailers);
+                message
+            }
+        };
+        let extras = self.extras;
+        Ok(Response { message, extras })
+    }
+}
+
+impl<T> From<T> for Response<T> {
+    fn from(message: T) -> Self {
+        Self::new(message)
+    }
+}

@@ -1,0 +1,242 @@
+//! Accepting connections, and shutting down.
+
+use std::{fmt, future::pending, pin::pin, sync::Arc};
+
+use futures::{FutureExt, StreamExt, stream};
+use rdma_transport::{Incoming, Listener};
+use tokio::{sync::watch, task::JoinSet};
+
+use super::{Policy, budget::Budget, dispatch::Dispatcher};
+use crate::{
+    Address, Error, ErrorKind, RejectReason, RpcService, Stats,
+    session::{Driver, Session},
+    stats::Ledger,
+    wire::limits::Limits,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    Serving,
+    Draining,
+    OutOfTime,
+}
+
+/// A server that has its addresses, and is ready to [`serve`](Self::serve).
+#[must_use = "clients wait until this serves"]
+pub struct Listening<S> {
+    listeners: Vec<Listener>,
+    addresses: Vec<Address>,
+    service: S,
+    limits: Limits,
+    policy: Policy,
+    handle: ServerHandle,
+}
+
+/// Watches and stops a server from elsewhere.
+#[derive(Clone)]
+pub struct ServerHandle {
+    ledger: Arc<Ledger>,
+    phase: watch::Sender<Phase>,
+}
+
+impl ServerHandle {
+    /// What the server has done, and its open connections.
+    pub fn stats(&self) -> Stats {
+        self.ledger.snapshot()
+    }
+
+    /// Begins a graceful shutdown; see [`Listening::serve_with_shutdown`].
+    pub fn shutdown(&self) {
+        self.phase
+            .send_modify(|phase| *phase = Phase::Draining.max(*phase));
+    }
+
+    async fn reaches(&self, wanted: Phase) {
+        let _ = self
+            .phase
+            .subscribe()
+            .wait_for(|phase| *phase >= wanted)
+            .await;
+    }
+}
+
+impl<S: RpcService + Clone> Listening<S> {
+    pub(super) fn new(
+        listeners: Vec<Listener>,
+        service: S,
+        limits: Limits,
+        policy: Policy,
+    ) -> Self {
+        Self {
+            addresses: listeners
+                .iter()
+                .map(|listener| listener.local_address().clone())
+                .collect(),
+            listeners,
+            service,
+            limits,
+            policy,
+            handle: ServerHandle {
+                ledger: Arc::default(),
+                phase: watch::Sender::new(Phase::Serving),
+            },
+        }
+    }
+
+    /// The first address, with the port that was picked.
+    pub fn local_address(&self) -> &Address {
+        &self.addresses[0]
+    }
+
+    /// Every address, in the order given.
+    pub fn local_addresses(&self) -> &[Address] {
+        &self.addresses
+    }
+
+    /// A handle that outlives the call to `serve`.
+    pub fn handle(&self) -> ServerHandle {
+        self.handle.clone()
+    }
+
+    /// Serves until [`ServerHandle::shutdown`]. Dropping the future cuts every connection.
+    pub async fn serve(self) -> Result<(), Error> {
+        self.serve_with_shutdown(pending()).await
+    }
+
+    /// Serves until `signal`, and then shuts down gracefully.
+    ///
+    /// The addresses are freed at once, so that a new server can take them. Clients move the
+    /// calls that have not started to that server. Running calls have until the end of
+    /// [`shutdown_grace`](super::Server::shutdown_grace).
+    pub async fn serve_with_shutdown(self, signal: impl Future<Output = ()>) -> Result<(), Error> {
+        let Self {
+            listeners,
+            service,
+            limits,
+            policy,
+            handle,
+            addresses,
+        } = self;
+        tracing::info!(?addresses, "serving");
+        let budget = Budget::new(policy.max_total_calls, policy.memory_budget);
+        let mut requests = stream::select_all(listeners.into_iter().map(|listener| {
+            let next = async |mut listener: Listener| Some((listener.accept().await, listener));
+            stream::unfold(listener, next).boxed()
+        }));
+        let mut connections = JoinSet::new();
+        let (mut signal, mut draining) = (pin!(signal), pin!(handle.reaches(Phase::Draining)));
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut signal => break,
+                () = &mut draining => break,
+                Some(_) = connections.join_next() => {}
+                Some(incoming) = requests.next() => match policy.objection(&incoming, connections.len()) {
+                    Some(reason) => {
+                        handle.ledger.note(|stats| stats.connections_failed += 1);
+                        incoming.reject(reason);
+                    }
+                    None => {
+                        let (service, budget) = (service.clone(), budget.clone());
+                        connections.spawn(serve_connection(incoming, service, limits, budget, handle.clone()));
+                    }
+                },
+            }
+        }
+
+        tracing::info!(connections = connections.len(), "shutting down");
+        handle.shutdown();
+        while let Some(Some(incoming)) = requests.next().now_or_never() {
+            incoming.reject(RejectReason::Draining);
+        }
+        drop(requests);
+        let drained = async { while connections.join_next().await.is_some() {} };
+        if tokio::time::timeout(policy.shutdown_grace, drained)
+            .await
+            .is_err()
+        {
+            handle.phase.send_replace(Phase::OutOfTime);
+            while connections.join_next().await.is_some() {}
+        }
+        Ok(())
+    }
+}
+
+impl Policy {
+    fn objection(&self, incoming: &Incoming, connections: usize) -> Option<RejectReason> {
+        if self
+            .filter
+            .as_ref()
+            .is_some_and(|allow| !allow(incoming.peer()))
+        {
+            return Some(RejectReason::NotAllowed);
+        }
+        (connections >= self.max_connections).then_some(RejectReason::Busy)
+    }
+}
+
+async fn serve_connection(
+    incoming: Incoming,
+    service: impl RpcService + Clone,
+    limits: Limits,
+    budget: Arc<Budget>,
+    handle: ServerHandle,
+) {
+    let peer = incoming.peer().address().clone();
+    let open = async {
+        let mut link = incoming.accept().link().await?;
+        let session = Session::open(&mut link, limits, Some(budget.share())).await?;
+        Ok::<_, Error>((link, session))
+    };
+    let (link, session) = tokio::select! {
+        biased;
+        () = handle.reaches(Phase::OutOfTime) => return,
+        opened = open => match opened {
+            Ok(opened) => opened,
+            Err(error) => {
+                match error.kind() {
+                    ErrorKind::OutOfMemory | ErrorKind::Io => tracing::warn!(%peer, %error, "cannot accept"),
+                    _ => tracing::info!(%peer, %error, "a connection failed to open"),
+                }
+                return handle.ledger.note(|stats| stats.connections_failed += 1);
+            }
+        },
+    };
+    let dispatcher = Dispatcher::new(service, session.clone());
+    let driver = Driver::new(
+        link,
+        session.clone(),
+        dispatcher,
+        handle.ledger.enter(&session),
+    );
+    // The driver is a task of its own, so that its every wake-up does not poll the rest.
+    let mut running = JoinSet::new();
+    running.spawn(driver.run());
+    let shut_down = async {
+        handle.reaches(Phase::Draining).await;
+        session.drain();
+        handle.reaches(Phase::OutOfTime).await;
+        let text = "the server shut down, and its time of grace is over";
+        session.terminate(Error::new(ErrorKind::Disconnected, text));
+        pending().await
+    };
+    tokio::select! {
+        biased;
+        () = shut_down => {}
+        _ = running.join_next() => {}
+    }
+}
+
+impl<S> fmt::Debug for Listening<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listening").field(&self.addresses).finish()
+    }
+}
+
+impl fmt::Debug for ServerHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ServerHandle")
+            .field(&*self.phase.borrow())
+            .finish()
+    }
+}

@@ -1,0 +1,216 @@
+//! Serving calls.
+
+pub(crate) mod budget;
+mod dispatch;
+mod listening;
+mod routes;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+pub use listening::{Listening, ServerHandle};
+use rdma_transport::{Listener, internal::check_range};
+pub use routes::{NamedService, Routes};
+use tower::{
+    Layer,
+    layer::util::{Identity, Stack},
+};
+
+use crate::{
+    Error, ErrorKind, Peer, RpcService, ToAddress,
+    settings::{Settings, common_setters},
+};
+
+/// Builds a server: its settings, its layers and its services.
+///
+/// ```no_run
+/// # use {rdma_rpc::{Server, server::NamedService, RpcService}, std::time::Duration};
+/// # async fn run(greeter: impl RpcService + NamedService + Clone) -> Result<(), rdma_rpc::Error> {
+/// Server::builder()
+///     .layer(tower::timeout::TimeoutLayer::new(Duration::from_secs(1)))
+///     .add_service(greeter)
+///     .serve("rdma://0.0.0.0:7471")
+///     .await
+/// # }
+/// ```
+///
+/// Each call's handler is a task of its own, which is dropped when the call is cancelled, passes
+/// its deadline or loses its connection.
+#[derive(Debug)]
+#[must_use = "a server does nothing until it serves"]
+pub struct Server<L = Identity> {
+    layer: L,
+    routes: Routes,
+    settings: Settings,
+    policy: Policy,
+}
+
+type Filter = dyn Fn(&Peer) -> bool + Send + Sync;
+
+/// Who and how much a server admits.
+#[derive(Clone)]
+struct Policy {
+    max_connections: usize,
+    max_total_calls: usize,
+    memory_budget: usize,
+    shutdown_grace: Duration,
+    filter: Option<Arc<Filter>>,
+}
+
+impl Server {
+    /// A server with default settings, and no service yet.
+    pub fn builder() -> Self {
+        Self {
+            layer: Identity::new(),
+            routes: Routes::default(),
+            settings: Settings::default(),
+            policy: Policy {
+                max_connections: 4096,
+                max_total_calls: 16_384,
+                memory_budget: 2 << 30,
+                shutdown_grace: Duration::from_secs(30),
+                filter: None,
+            },
+        }
+    }
+}
+
+impl<L> Server<L> {
+    common_setters!();
+
+    /// Wraps all services in a tower layer. The layer added first sees a call first.
+    ///
+    /// Each connection gets a clone of the layered service, and while that is not ready its
+    /// calls wait. Put `Buffer` in front of a layer that is not `Clone`, such as `RateLimit`.
+    pub fn layer<N>(self, layer: N) -> Server<Stack<N, L>> {
+        Server {
+            layer: Stack::new(layer, self.layer),
+            routes: self.routes,
+            settings: self.settings,
+            policy: self.policy,
+        }
+    }
+
+    /// Adds a generated server.
+    pub fn add_service<S: RpcService + NamedService + Clone>(mut self, service: S) -> Self {
+        self.routes
+            .add(Some(S::NAME), S::FILE_DESCRIPTOR_SET, service);
+        self
+    }
+
+    /// Adds any tower service, for the calls to `/name/...`.
+    pub fn add_named_service(mut self, name: &str, service: impl RpcService + Clone) -> Self {
+        self.routes.add(Some(name), &[], service);
+        self
+    }
+
+    /// Adds a service for every call that no other service is named for.
+    pub fn fallback_service(mut self, service: impl RpcService + Clone) -> Self {
+        self.routes.add(None, &[], service);
+        self
+    }
+
+    /// The most calls on one connection, default 1,024. Further ones wait in the client.
+    pub fn max_calls(mut self, calls: usize) -> Self {
+        self.settings.limits.max_calls = calls;
+        self
+    }
+
+    /// The most calls on all connections together, default 16,384. Further ones are refused
+    /// with `ResourceExhausted`. One connection can have four fifths of what the others leave.
+    pub fn max_total_calls(mut self, calls: usize) -> Self {
+        self.policy.max_total_calls = calls;
+        self
+    }
+
+    /// The memory for all requests' large messages, and for attachments taken with `receive()`.
+    /// Default 2 GiB, of which one connection can have a quarter.
+    ///
+    /// Each counts until its call takes the next or ends. One that finds no room within 30 s
+    /// fails with `ResourceExhausted`.
+    pub fn memory_budget(mut self, bytes: usize) -> Self {
+        self.policy.memory_budget = bytes;
+        self
+    }
+
+    /// The most connections, default 4,096. Further ones are rejected as busy.
+    pub fn max_connections(mut self, connections: usize) -> Self {
+        self.policy.max_connections = connections;
+        self
+    }
+
+    /// Rejects as not allowed each peer for which `allow` returns false.
+    pub fn accept_filter(mut self, allow: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Self {
+        self.policy.filter = Some(Arc::new(allow));
+        self
+    }
+
+    /// How long running calls may go on after a shutdown begins. Default 30 s.
+    pub fn shutdown_grace(mut self, grace: Duration) -> Self {
+        self.policy.shutdown_grace = grace;
+        self
+    }
+}
+
+impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
+    /// Serves on `address` until the future is dropped. It fails only if it cannot listen.
+    pub async fn serve(self, address: impl ToAddress) -> Result<(), Error> {
+        self.bind(address).await?.serve().await
+    }
+
+    /// Serves on `address` until `signal`, and then shuts down gracefully.
+    pub async fn serve_with_shutdown(
+        self,
+        address: impl ToAddress,
+        signal: impl Future<Output = ()>,
+    ) -> Result<(), Error> {
+        self.bind(address).await?.serve_with_shutdown(signal).await
+    }
+
+    /// Listens without serving yet, to learn the port or to take a [`ServerHandle`].
+    pub async fn bind(self, address: impl ToAddress) -> Result<Listening<L::Service>, Error> {
+        self.bind_all([address]).await
+    }
+
+    /// Listens on several addresses, such as `rdma://` and `tcp://`. All must work.
+    pub async fn bind_all(
+        self,
+        addresses: impl IntoIterator<Item: ToAddress>,
+    ) -> Result<Listening<L::Service>, Error> {
+        let addresses: Vec<_> = addresses
+            .into_iter()
+            .map(|address| address.to_address())
+            .collect();
+        if addresses.is_empty() {
+            return Err(Error::new(
+                ErrorKind::InvalidAddress,
+                "a server needs an address",
+            ));
+        }
+        let config = self.settings.transport_config()?;
+        check_range(
+            "max_connections",
+            self.policy.max_connections,
+            1..=usize::MAX,
+        )?;
+        check_range("max_total_calls", self.policy.max_total_calls, 1..=1 << 28)?;
+        check_range("memory_budget", self.policy.memory_budget, 1..=usize::MAX)?;
+        self.routes.validate()?;
+        let mut listeners = Vec::new();
+        for address in addresses {
+            listeners.push(Listener::bind(address?, config.clone()).await?);
+        }
+        let service = self.layer.layer(self.routes);
+        Ok(Listening::new(
+            listeners,
+            service,
+            self.settings.limits,
+            self.policy,
+        ))
+    }
+}
+
+impl fmt::Debug for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Policy").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,179 @@
+//! Choosing a service by the name in a call's path.
+
+use std::{
+    any::Any,
+    fmt,
+    future::{poll_fn, ready},
+    sync::{Arc, Mutex},
+    task::{Context, Poll, Waker},
+};
+
+use rdma_transport::internal::lock;
+use tower::Service;
+
+use crate::{Body, Error, ErrorKind, Request, Response, RpcService, Status, codegen::Reply};
+
+/// A service that knows its own name, as every generated server does.
+pub trait NamedService {
+    /// `package.Service`
+    const NAME: &'static str;
+    /// The encoded descriptors of its file and that file's imports, for reflection.
+    const FILE_DESCRIPTOR_SET: &'static [u8] = &[];
+}
+
+/// The services of a [`Server`](super::Server), as the one service that its layers wrap.
+///
+/// It is always ready. A service that is not makes only its own calls wait.
+#[derive(Default)]
+pub struct Routes {
+    table: Arc<Vec<Route>>,
+    /// This clone's own copy of each service that it has called.
+    instances: Vec<Option<Mutex<Box<dyn Erased>>>>,
+}
+
+#[derive(Clone)]
+struct Route {
+    /// `None` takes every call that no other route does, and comes last.
+    name: Option<Arc<str>>,
+    descriptors: &'static [u8],
+    prototype: Arc<Mutex<Box<dyn Erased>>>,
+}
+
+trait Erased: Send {
+    fn duplicate(&self) -> Box<dyn Erased>;
+    fn serve(&mut self, request: Request<Body>) -> Reply;
+}
+
+impl<S: RpcService + Clone> Erased for S {
+    fn duplicate(&self) -> Box<dyn Erased> {
+        Box::new(self.clone())
+    }
+
+    fn serve(&mut self, request: Request<Body>) -> Reply {
+        let failure = match self.poll_ready(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(Ok(())) => return boxed(self.call(request)),
+            Poll::Ready(Err(error)) => Some(Status::from_error(error)),
+            Poll::Pending => None,
+        };
+        // The instance that has joined a queue goes with the call, and one that failed is done.
+        let fresh = self.clone();
+        let mut service = std::mem::replace(self, fresh);
+        Box::pin(async move {
+            failure.map_or(Ok(()), Err)?;
+            poll_fn(|cx| service.poll_ready(cx).map_err(Status::from_error)).await?;
+            service.call(request).await.map_err(Status::from_error)
+        })
+    }
+}
+
+/// Boxes a future, unless it is boxed already, as a generated server's is.
+#[inline]
+fn boxed<F, E>(future: F) -> Reply
+where
+    F: Future<Output = Result<Response<Body>, E>> + Send + 'static,
+    E: Into<tower::BoxError>,
+{
+    let mut future = Some(future);
+    match (&mut future as &mut dyn Any)
+        .downcast_mut::<Option<Reply>>()
+        .and_then(Option::take)
+    {
+        Some(reply) => reply,
+        None => {
+            let future = future.expect("it was not taken");
+            Box::pin(async { future.await.map_err(Status::from_error) })
+        }
+    }
+}
+
+impl Routes {
+    pub(super) fn add(
+        &mut self,
+        name: Option<&str>,
+        descriptors: &'static [u8],
+        service: impl RpcService + Clone,
+    ) {
+        let table = Arc::make_mut(&mut self.table);
+        table.push(Route {
+            name: name.map(Arc::from),
+            descriptors,
+            prototype: Arc::new(Mutex::new(Box::new(service))),
+        });
+        table.sort_by_key(|route| route.name.is_none());
+    }
+
+    /// The name and the descriptors of each service.
+    pub(crate) fn services(&self) -> impl Iterator<Item = (&str, &'static [u8])> {
+        self.table
+            .iter()
+            .filter_map(|route| Some((route.name.as_deref()?, route.descriptors)))
+    }
+
+    pub(super) fn validate(&self) -> Result<(), Error> {
+        for (index, route) in self.table.iter().enumerate() {
+            if self.table[..index]
+                .iter()
+                .any(|earlier| earlier.name == route.name)
+            {
+                let name = route.name.as_deref().unwrap_or("for unknown names");
+                return Err(Error::new(
+                    ErrorKind::InvalidInput,
+                    format!("the service {name} was added twice"),
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Service<Request<Body>> for Routes {
+    type Response = Response<Body>;
+    type Error = Status;
+    type Future = Reply;
+
+    #[inline]
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Status>> {
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline]
+    fn call(&mut self, request: Request<Body>) -> Reply {
+        let path = request.method().path().as_bytes();
+        let serves = |route: &Route| {
+            route.name.as_ref().is_none_or(|name| {
+                path.get(1 + name.len()) == Some(&b'/') && &path[1..=name.len()] == name.as_bytes()
+            })
+        };
+        let Some(index) = self.table.iter().position(serves) else {
+            let text = format!("the server has no service {:?}", request.method().service());
+            return Box::pin(ready(Err(Status::unimplemented(text))));
+        };
+        if self.instances.is_empty() {
+            self.instances.resize_with(self.table.len(), || None);
+        }
+        let instance = self.instances[index]
+            .get_or_insert_with(|| Mutex::new(lock(&self.table[index].prototype).duplicate()));
+        // The mutex only makes `Routes` `Sync`.
+        instance
+            .get_mut()
+            .unwrap_or_else(|poisoned| poisoned.into_inner())
+            .serve(request)
+    }
+}
+
+impl Clone for Routes {
+    fn clone(&self) -> Self {
+        Self {
+            table: self.table.clone(),
+            instances: Vec::new(),
+        }
+    }
+}
+
+impl fmt::Debug for Routes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list()
+            .entries(self.services().map(|(name, _)| name))
+            .finish()
+    }
+}

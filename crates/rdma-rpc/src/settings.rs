@@ -1,0 +1,72 @@
+//! The settings that channels and servers have in common.
+
+use rdma_transport::{Config, Error};
+
+use crate::wire::limits::Limits;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Settings {
+    pub(crate) transport: Config,
+    pub(crate) limits: Limits,
+}
+
+impl Settings {
+    /// Checks every setting, and returns the transport's, which announce our limits.
+    pub(crate) fn transport_config(&self) -> Result<Config, Error> {
+        self.limits.validate()?;
+        self.transport.validate()?;
+        Ok(self.transport.clone().greeting(self.limits.encode()))
+    }
+}
+
+/// The setters of a builder that has a `settings` field.
+macro_rules! common_setters {
+    () => {
+        $crate::settings::common_setters! { @limits
+            /// The largest message that this side accepts. Default 16 MiB.
+            max_message,
+            /// The largest headers, or status with trailers, that this side accepts: at least
+            /// 1 KiB, default 64 KiB. Each entry counts 32 B beside its key and value.
+            max_metadata,
+            /// The largest attachment that this side accepts. Default 1 GiB.
+            max_attachment,
+            /// How many bytes of a call's messages may wait unread on this side: at least 64 KiB,
+            /// default 128 KiB. A message over half of it is sent only when its reader asks.
+            window,
+        }
+        $crate::settings::common_setters! { @transport
+            /// How many receives a connection keeps posted: 3 to 4096, default 16. A connection
+            /// holds `slots + 3` slots of registered memory.
+            slots(slots: usize),
+            /// The size of a slot: 512 B to 1 MiB, default 8 KiB (64 KiB on `tcp://`).
+            slot_size(bytes: usize),
+            /// How to wait for the device. By default, spin briefly and then sleep.
+            wait(wait: $crate::Wait),
+            /// The time allowed for the exchange of greetings. Default 10 s.
+            handshake_timeout(timeout: ::std::time::Duration),
+            /// Pings after `interval` of silence, and gives the peer up after `timeout` more.
+            /// Defaults 5 s and 10 s.
+            keepalive(interval: ::std::time::Duration, timeout: ::std::time::Duration),
+            /// Sends no pings, so a peer that dies while no data moves is never noticed.
+            no_keepalive(),
+            /// The type-of-service byte (DSCP × 4), which chooses the priority on RoCE.
+            traffic_class(class: u8),
+        }
+    };
+    (@limits $($(#[$doc:meta])* $name:ident,)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, bytes: usize) -> Self {
+            self.settings.limits.$name = bytes;
+            self
+        }
+    )*};
+    (@transport $($(#[$doc:meta])* $name:ident($($argument:ident: $type:ty),*),)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $($argument: $type),*) -> Self {
+            self.settings.transport = self.settings.transport.$name($($argument),*);
+            self
+        }
+    )*};
+}
+
+pub(crate) use common_setters;

@@ -1,0 +1,107 @@
+//! Snapshots of what a channel or a server has done.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+pub use rdma_transport::Stats as TransportStats;
+use rdma_transport::internal::lock;
+
+use crate::{Peer, session::Session};
+
+/// What a channel or a server has done since it was made.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Connections made, those that have ended included.
+    pub connections_made: u64,
+    /// Connections that could not be made, or were refused.
+    pub connections_failed: u64,
+    /// Times that a channel has turned to its fallback.
+    pub fallbacks: u64,
+    /// Calls begun on any connection. A call that is sent again counts again.
+    pub calls: u64,
+    /// The counters of every connection, added up.
+    pub transport: TransportStats,
+    /// The connections that are open now.
+    pub connections: Vec<ConnectionStats>,
+}
+
+/// What one open connection has done and holds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ConnectionStats {
+    /// The other end.
+    pub peer: Peer,
+    /// Calls begun.
+    pub calls: u64,
+    /// Calls that it still keeps a record of.
+    pub active_calls: usize,
+    /// Attachments that are offered or on their way, in either direction.
+    pub active_attachments: usize,
+    /// Bytes of messages that have arrived and wait to be read.
+    pub unread_bytes: usize,
+    /// SENDs, doorbells, completions, wake-ups, credit stalls and copied bytes.
+    pub transport: TransportStats,
+}
+
+/// The open connections of one channel or server, and the totals of those that have ended.
+#[derive(Default)]
+pub(crate) struct Ledger(Mutex<Books>);
+
+#[derive(Default)]
+struct Books {
+    past: Stats,
+    open: BTreeMap<u64, Arc<Session>>,
+}
+
+/// Keeps a connection in its ledger until dropped.
+pub(crate) struct Entry {
+    ledger: Arc<Ledger>,
+    number: u64,
+}
+
+impl Ledger {
+    pub(crate) fn enter(self: &Arc<Self>, session: &Arc<Session>) -> Entry {
+        let mut books = lock(&self.0);
+        books.past.connections_made += 1;
+        let number = books.past.connections_made;
+        books.open.insert(number, session.clone());
+        Entry {
+            ledger: self.clone(),
+            number,
+        }
+    }
+
+    pub(crate) fn note(&self, change: impl FnOnce(&mut Stats)) {
+        change(&mut lock(&self.0).past);
+    }
+
+    pub(crate) fn snapshot(&self) -> Stats {
+        let books = lock(&self.0);
+        let mut stats = books.past.clone();
+        for session in books.open.values() {
+            let connection = session.stats();
+            stats.add(&connection);
+            stats.connections.push(connection);
+        }
+        stats
+    }
+}
+
+impl Stats {
+    fn add(&mut self, connection: &ConnectionStats) {
+        self.calls += connection.calls;
+        self.transport += connection.transport;
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let mut books = lock(&self.ledger.0);
+        if let Some(session) = books.open.remove(&self.number) {
+            books.past.add(&session.stats());
+        }
+    }
+}

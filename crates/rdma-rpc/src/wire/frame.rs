@@ -1,0 +1,403 @@
+//! The frames of calls and attachments.
+//!
+//! Each begins with a kind, flags, a method number and an id. A *record* is one step of a call:
+//! any of headers, a message, an attachment and the end. Its first frame gives the size of each
+//! section, and MORE frames carry what did not fit.
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::violation;
+use crate::{Code, Error, method::is_valid_path};
+
+pub(crate) const HEADER: usize = 8;
+/// The method number of a call whose name is not to be remembered.
+pub(crate) const UNNUMBERED: u16 = u16::MAX;
+/// Fits the smallest frame.
+const MAX_RESET_TEXT: usize = 480;
+
+pub(crate) mod kind {
+    pub(crate) const OPEN: u8 = 1;
+    pub(crate) const DATA: u8 = 2;
+    pub(crate) const MORE: u8 = 3;
+    pub(super) const WINDOW: u8 = 4;
+    pub(super) const GRANT: u8 = 5;
+    pub(super) const CANCEL: u8 = 6;
+    pub(super) const RESET: u8 = 7;
+    pub(super) const REFUSED: u8 = 8;
+    pub(super) const GOAWAY: u8 = 9;
+    pub(super) const READY: u8 = 10;
+    pub(super) const PULL: u8 = 11;
+    pub(super) const DECLINE: u8 = 12;
+    pub(super) const WITHDRAW: u8 = 13;
+    pub(crate) const CHUNK: u8 = 14;
+    /// Unknown kinds from here up are skipped.
+    pub(super) const FIRST_OPTIONAL: u8 = 0x80;
+}
+
+pub(crate) mod flag {
+    pub(crate) const MESSAGE: u8 = 1;
+    pub(crate) const END: u8 = 2;
+    pub(crate) const METADATA: u8 = 4;
+    pub(crate) const STATUS: u8 = 8;
+    pub(crate) const ATTACHMENT: u8 = 16;
+    /// The next record has a message of the given size, and waits for a GRANT.
+    pub(crate) const ANNOUNCE: u8 = 32;
+    pub(super) const TIMEOUT: u8 = 64;
+    pub(super) const NAME: u8 = 128;
+    /// On REFUSED: the call should go to another server.
+    pub(super) const DRAINING: u8 = 1;
+}
+
+/// What a record holds. A size is zero unless its flag is set.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Shape {
+    pub(crate) flags: u8,
+    pub(crate) metadata: u32,
+    pub(crate) message: u32,
+    pub(crate) attachment: u32,
+    /// The id under which the attachment is offered, or 0 if it is in the record.
+    pub(crate) offer: u32,
+    /// How many segment sizes an offer lists. With none, it can move only in chunks.
+    pub(crate) segments: u16,
+    pub(crate) status: u32,
+}
+
+/// What only the first record of a call has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Opening<Name> {
+    pub(crate) method: u16,
+    pub(crate) name: Option<Name>,
+    pub(crate) timeout_micros: Option<u64>,
+}
+
+/// The end of a call that did not come to its own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Reset {
+    pub(crate) verdict: Verdict,
+    pub(crate) code: Code,
+    pub(crate) text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    MayHaveRun,
+    Refused,
+    Draining,
+}
+
+/// A small frame that is not held back by windows or by other calls.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Signal {
+    Window { call: u32, bytes: u32 },
+    Grant { call: u32 },
+    Cancel { call: u32 },
+    Reset { call: u32, reset: Box<Reset> },
+    GoAway,
+    Ready { offer: u32, bytes: u32 },
+    Pull { offer: u32 },
+    Decline { offer: u32 },
+    Withdraw { offer: u32 },
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Frame {
+    Open {
+        call: u32,
+        opening: Opening<Box<str>>,
+        shape: Shape,
+        data: Bytes,
+    },
+    Data {
+        call: u32,
+        shape: Shape,
+        data: Bytes,
+    },
+    More {
+        call: u32,
+        data: Bytes,
+    },
+    Chunk {
+        offer: u32,
+        data: Bytes,
+    },
+    Signal(Signal),
+    Unknown,
+}
+
+#[inline]
+pub(crate) fn header(kind: u8, flags: u8, method: u16, id: u32) -> [u8; HEADER] {
+    let fields = u64::from(kind) | u64::from(flags) << 8 | u64::from(method) << 16;
+    (fields | u64::from(id) << 32).to_le_bytes()
+}
+
+/// Splits `len` bytes off the front of the space being written.
+#[inline]
+pub(crate) fn claim<'a>(space: &mut &'a mut [u8], len: usize) -> &'a mut [u8] {
+    let (front, back) = std::mem::take(space).split_at_mut(len);
+    *space = back;
+    front
+}
+
+#[inline]
+fn put<const N: usize>(space: &mut &mut [u8], bytes: [u8; N]) {
+    claim(space, N).copy_from_slice(&bytes);
+}
+
+#[inline]
+fn get<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+    let (front, back) = bytes.split_first_chunk()?;
+    *bytes = back;
+    Some(*front)
+}
+
+impl Shape {
+    #[inline]
+    pub(crate) fn has(&self, flags: u8) -> bool {
+        self.flags & flags != 0
+    }
+
+    /// The bytes of the attachment's section: its data, or the sizes of its segments.
+    #[inline]
+    pub(crate) fn attachment_section(&self) -> usize {
+        match self.offer {
+            0 => self.attachment as usize,
+            _ => 4 * usize::from(self.segments),
+        }
+    }
+
+    /// The bytes of all sections, which come in the order of the fields here.
+    #[inline]
+    pub(crate) fn body_len(&self) -> u64 {
+        let message = if self.has(flag::MESSAGE) {
+            self.message
+        } else {
+            0
+        };
+        u64::from(self.metadata)
+            + u64::from(message)
+            + self.attachment_section() as u64
+            + u64::from(self.status)
+    }
+
+    /// The bytes of a record's first frame before its sections.
+    #[inline]
+    pub(crate) fn prefix_len(&self, opening: Option<&Opening<&str>>) -> usize {
+        let sized = flag::MESSAGE | flag::ANNOUNCE | flag::METADATA | flag::STATUS;
+        let opening = opening.map_or(0, |opening| {
+            opening.timeout_micros.map_or(0, |_| 8) + opening.name.map_or(0, |name| 1 + name.len())
+        });
+        let attachment = if self.has(flag::ATTACHMENT) { 10 } else { 0 };
+        HEADER + opening + 4 * (self.flags & sized).count_ones() as usize + attachment
+    }
+
+    #[inline]
+    pub(crate) fn encode(&self, call: u32, opening: Option<&Opening<&str>>, space: &mut &mut [u8]) {
+        match opening {
+            None => put(space, header(kind::DATA, self.flags, 0, call)),
+            Some(opening) => {
+                let flags = self.flags
+                    | opening.timeout_micros.map_or(0, |_| flag::TIMEOUT)
+                    | opening.name.map_or(0, |_| flag::NAME);
+                put(space, header(kind::OPEN, flags, opening.method, call));
+                if let Some(micros) = opening.timeout_micros {
+                    put(space, micros.to_le_bytes());
+                }
+                if let Some(name) = opening.name {
+                    put(space, [name.len() as u8]);
+                    claim(space, name.len()).copy_from_slice(name.as_bytes());
+                }
+            }
+        }
+        if self.has(flag::METADATA) {
+            put(space, self.metadata.to_le_bytes());
+        }
+        if self.has(flag::MESSAGE | flag::ANNOUNCE) {
+            put(space, self.message.to_le_bytes());
+        }
+        if self.has(flag::ATTACHMENT) {
+            put(space, self.attachment.to_le_bytes());
+            put(space, self.offer.to_le_bytes());
+            put(space, self.segments.to_le_bytes());
+        }
+        if self.has(flag::STATUS) {
+            put(space, self.status.to_le_bytes());
+        }
+    }
+
+    #[inline]
+    fn decode(flags: u8, bytes: &mut &[u8]) -> Option<Self> {
+        let mut size = |wanted: u8| match flags & wanted {
+            0 => Some(0),
+            _ => get(bytes).map(u32::from_le_bytes),
+        };
+        let mut shape = Self {
+            flags: flags & !(flag::TIMEOUT | flag::NAME),
+            metadata: size(flag::METADATA)?,
+            message: size(flag::MESSAGE | flag::ANNOUNCE)?,
+            attachment: size(flag::ATTACHMENT)?,
+            offer: size(flag::ATTACHMENT)?,
+            ..Self::default()
+        };
+        if shape.has(flag::ATTACHMENT) {
+            shape.segments = u16::from_le_bytes(get(bytes)?);
+        }
+        if shape.has(flag::STATUS) {
+            shape.status = u32::from_le_bytes(get(bytes)?);
+        }
+        let senseless = shape.has(flag::ANNOUNCE) && shape.has(flag::MESSAGE | flag::END)
+            || shape.has(flag::ATTACHMENT) && !shape.has(flag::MESSAGE)
+            || shape.has(flag::STATUS) && !shape.has(flag::END)
+            || bytes.len() as u64 > shape.body_len();
+        (!senseless).then_some(shape)
+    }
+}
+
+impl Opening<Box<str>> {
+    #[inline]
+    fn decode(flags: u8, method: u16, bytes: &mut &[u8]) -> Option<Self> {
+        let mut opening = Self {
+            method,
+            name: None,
+            timeout_micros: None,
+        };
+        if flags & flag::TIMEOUT != 0 {
+            opening.timeout_micros = Some(u64::from_le_bytes(get(bytes)?));
+        }
+        if flags & flag::NAME != 0 {
+            let [len] = get(bytes)?;
+            let name = bytes
+                .split_off(..usize::from(len))
+                .filter(|name| is_valid_path(name))?;
+            opening.name = Some(str::from_utf8(name).ok()?.into());
+        }
+        Some(opening)
+    }
+}
+
+impl Reset {
+    pub(crate) fn new(verdict: Verdict, code: Code, text: &str) -> Box<Self> {
+        let text = text[..text.floor_char_boundary(MAX_RESET_TEXT)].to_owned();
+        Box::new(Self {
+            verdict,
+            code,
+            text,
+        })
+    }
+}
+
+impl Signal {
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Window { .. } | Self::Ready { .. } => HEADER + 4,
+            Self::Reset { reset, .. } => HEADER + 1 + reset.text.len(),
+            _ => HEADER,
+        }
+    }
+
+    pub(crate) fn encode(&self, mut space: &mut [u8]) {
+        let (kind, flags, id) = match *self {
+            Self::Window { call, .. } => (kind::WINDOW, 0, call),
+            Self::Grant { call } => (kind::GRANT, 0, call),
+            Self::Cancel { call } => (kind::CANCEL, 0, call),
+            Self::Reset { call, ref reset } => match reset.verdict {
+                Verdict::MayHaveRun => (kind::RESET, 0, call),
+                Verdict::Refused => (kind::REFUSED, 0, call),
+                Verdict::Draining => (kind::REFUSED, flag::DRAINING, call),
+            },
+            Self::GoAway => (kind::GOAWAY, 0, 0),
+            Self::Ready { offer, .. } => (kind::READY, 0, offer),
+            Self::Pull { offer } => (kind::PULL, 0, offer),
+            Self::Decline { offer } => (kind::DECLINE, 0, offer),
+            Self::Withdraw { offer } => (kind::WITHDRAW, 0, offer),
+        };
+        space.put_slice(&header(kind, flags, 0, id));
+        match self {
+            Self::Window { bytes, .. } | Self::Ready { bytes, .. } => space.put_u32_le(*bytes),
+            Self::Reset { reset, .. } => {
+                space.put_u8(reset.code as u8);
+                space.put_slice(reset.text.as_bytes());
+            }
+            _ => {}
+        }
+    }
+
+    /// Ignores what follows the known fields.
+    fn decode(kind: u8, flags: u8, id: u32, mut bytes: &[u8]) -> Option<Self> {
+        let mut count = || get(&mut bytes).map(u32::from_le_bytes);
+        Some(match kind {
+            kind::WINDOW => Self::Window {
+                call: id,
+                bytes: count()?,
+            },
+            kind::GRANT => Self::Grant { call: id },
+            kind::CANCEL => Self::Cancel { call: id },
+            kind::RESET | kind::REFUSED => {
+                let verdict = match (kind, flags & flag::DRAINING) {
+                    (kind::RESET, _) => Verdict::MayHaveRun,
+                    (_, 0) => Verdict::Refused,
+                    _ => Verdict::Draining,
+                };
+                let (code, text) = bytes.split_first().filter(|(code, _)| **code != 0)?;
+                let text = String::from_utf8_lossy(text);
+                let reset = Reset::new(verdict, Code::from_i32((*code).into()), &text);
+                Self::Reset { call: id, reset }
+            }
+            kind::GOAWAY => Self::GoAway,
+            kind::READY => Self::Ready {
+                offer: id,
+                bytes: count()?,
+            },
+            kind::PULL => Self::Pull { offer: id },
+            kind::DECLINE => Self::Decline { offer: id },
+            kind::WITHDRAW => Self::Withdraw { offer: id },
+            _ => return None,
+        })
+    }
+}
+
+impl Frame {
+    #[inline]
+    pub(crate) fn decode(mut data: Bytes) -> Result<Self, Error> {
+        let mut rest = &data[..];
+        let Some([kind, flags, m0, m1, id @ ..]) = get::<HEADER>(&mut rest) else {
+            return Err(violation(format_args!("a frame of only {} B", data.len())));
+        };
+        let id = u32::from_le_bytes(id);
+        let malformed = || violation(format_args!("a malformed or unknown frame of kind {kind}"));
+        match kind {
+            kind::OPEN => {
+                let method = u16::from_le_bytes([m0, m1]);
+                let opening = Opening::decode(flags, method, &mut rest).ok_or_else(malformed)?;
+                let shape = Shape::decode(flags, &mut rest).ok_or_else(malformed)?;
+                data.advance(data.len() - rest.len());
+                Ok(Self::Open {
+                    call: id,
+                    opening,
+                    shape,
+                    data,
+                })
+            }
+            kind::DATA => {
+                let shape = Shape::decode(flags, &mut rest).ok_or_else(malformed)?;
+                data.advance(data.len() - rest.len());
+                Ok(Self::Data {
+                    call: id,
+                    shape,
+                    data,
+                })
+            }
+            kind::MORE => Ok(Self::More {
+                call: id,
+                data: data.split_off(HEADER),
+            }),
+            kind::CHUNK => Ok(Self::Chunk {
+                offer: id,
+                data: data.split_off(HEADER),
+            }),
+            kind::FIRST_OPTIONAL.. => Ok(Self::Unknown),
+            _ => Signal::decode(kind, flags, id, rest)
+                .map(Self::Signal)
+                .ok_or_else(malformed),
+        }
+    }
+}

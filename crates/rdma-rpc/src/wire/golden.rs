@@ -1,0 +1,188 @@
+//! The bytes of every frame. A released peer depends on them, so they never change.
+
+use bytes::Bytes;
+
+use super::{frame::*, limits::Limits, sections::*};
+use crate::{Code, Status, metadata::MetadataMap};
+
+fn decode(bytes: &[u8]) -> Frame {
+    Frame::decode(Bytes::copy_from_slice(bytes)).unwrap()
+}
+
+fn prefix(shape: Shape, opening: Option<&Opening<&str>>) -> Vec<u8> {
+    let mut bytes = vec![0; shape.prefix_len(opening)];
+    let space = &mut &mut bytes[..];
+    shape.encode(7, opening, space);
+    assert!(space.is_empty());
+    bytes
+}
+
+#[test]
+fn greeting() {
+    let golden = b"CALL\0\0\0\0\0\x04\0\0\0\0\x02\0\0\0\0\x01\0\0\x01\0\0\0\0\x40";
+    assert_eq!(Limits::default().encode(), golden[..]);
+    let mut later = [golden, &b"more fields"[..]].concat();
+    later[4..8].fill(0xff);
+    assert_eq!(Limits::decode(&later).unwrap(), Limits::default());
+}
+
+#[test]
+fn open() {
+    let shape = Shape {
+        flags: flag::MESSAGE | flag::END,
+        message: 2,
+        ..Shape::default()
+    };
+    let cases: [(_, _, &[u8]); 2] = [
+        (None, None, b"\x01\x03\x05\0\x07\0\0\0\x02\0\0\0"),
+        (
+            Some("/a/B"),
+            Some(258),
+            b"\x01\xc3\x05\0\x07\0\0\0\x02\x01\0\0\0\0\0\0\x04/a/B\x02\0\0\0",
+        ),
+    ];
+    for (name, timeout_micros, golden) in cases {
+        let method = 5;
+        assert_eq!(
+            prefix(
+                shape,
+                Some(&Opening {
+                    method,
+                    name,
+                    timeout_micros
+                })
+            ),
+            golden
+        );
+        let opening = Opening {
+            method,
+            name: name.map(Box::from),
+            timeout_micros,
+        };
+        let data = Bytes::from("hi");
+        assert_eq!(
+            decode(&[golden, b"hi"].concat()),
+            Frame::Open {
+                call: 7,
+                opening,
+                shape,
+                data
+            }
+        );
+    }
+}
+
+#[test]
+fn data() {
+    let everything = Shape {
+        flags: flag::MESSAGE | flag::END | flag::METADATA | flag::STATUS | flag::ATTACHMENT,
+        metadata: 1,
+        message: 2,
+        attachment: 3,
+        offer: 4,
+        segments: 5,
+        status: 6,
+    };
+    let announcement = Shape {
+        flags: flag::ANNOUNCE,
+        message: 1 << 20,
+        ..Shape::default()
+    };
+    let cases: [(_, &[u8], _); 3] = [
+        (Shape::default(), b"\x02\0\0\0\x07\0\0\0", 0),
+        (announcement, b"\x02\x20\0\0\x07\0\0\0\0\0\x10\0", 0),
+        (
+            everything,
+            b"\x02\x1f\0\0\x07\0\0\0\x01\0\0\0\x02\0\0\0\x03\0\0\0\x04\0\0\0\x05\0\x06\0\0\0",
+            29,
+        ),
+    ];
+    for (shape, golden, body_len) in cases {
+        assert_eq!(
+            (prefix(shape, None), shape.body_len()),
+            (golden.to_vec(), body_len)
+        );
+        assert_eq!(
+            decode(golden),
+            Frame::Data {
+                call: 7,
+                shape,
+                data: Bytes::new()
+            }
+        );
+    }
+}
+
+#[test]
+fn continuations_and_optional_frames() {
+    let data = Bytes::from("xy");
+    assert_eq!(header(kind::MORE, 0, 0, 7), *b"\x03\0\0\0\x07\0\0\0");
+    assert_eq!(header(kind::CHUNK, 0, 0, 7), *b"\x0e\0\0\0\x07\0\0\0");
+    assert_eq!(
+        decode(b"\x03\0\0\0\x07\0\0\0xy"),
+        Frame::More {
+            call: 7,
+            data: data.clone()
+        }
+    );
+    assert_eq!(
+        decode(b"\x0e\0\0\0\x07\0\0\0xy"),
+        Frame::Chunk { offer: 7, data }
+    );
+    assert_eq!(decode(b"\x80\xff\xff\xff\x07\0\0\0xy"), Frame::Unknown);
+}
+
+#[test]
+fn signals() {
+    let (call, offer, bytes) = (7, 9, 258);
+    let reset = |verdict| Signal::Reset {
+        call,
+        reset: Reset::new(verdict, Code::Unavailable, "no"),
+    };
+    let cases: [(_, &[u8]); 11] = [
+        (
+            Signal::Window { call, bytes },
+            b"\x04\0\0\0\x07\0\0\0\x02\x01\0\0",
+        ),
+        (Signal::Grant { call }, b"\x05\0\0\0\x07\0\0\0"),
+        (Signal::Cancel { call }, b"\x06\0\0\0\x07\0\0\0"),
+        (reset(Verdict::MayHaveRun), b"\x07\0\0\0\x07\0\0\0\x0eno"),
+        (reset(Verdict::Refused), b"\x08\0\0\0\x07\0\0\0\x0eno"),
+        (reset(Verdict::Draining), b"\x08\x01\0\0\x07\0\0\0\x0eno"),
+        (Signal::GoAway, b"\x09\0\0\0\0\0\0\0"),
+        (
+            Signal::Ready { offer, bytes },
+            b"\x0a\0\0\0\x09\0\0\0\x02\x01\0\0",
+        ),
+        (Signal::Pull { offer }, b"\x0b\0\0\0\x09\0\0\0"),
+        (Signal::Decline { offer }, b"\x0c\0\0\0\x09\0\0\0"),
+        (Signal::Withdraw { offer }, b"\x0d\0\0\0\x09\0\0\0"),
+    ];
+    for (signal, golden) in cases {
+        let mut encoded = vec![0; signal.len()];
+        signal.encode(&mut encoded);
+        assert_eq!(encoded, golden);
+        assert_eq!(decode(golden), Frame::Signal(signal));
+    }
+}
+
+#[test]
+fn metadata_and_status() {
+    let mut metadata = MetadataMap::new();
+    metadata.append("k", "v".into());
+    metadata.append("k-bin", vec![0].into());
+    let golden = Bytes::from_static(b"\x01k\x01\0\0\0v\x05k-bin\x01\0\0\0\0");
+    assert_eq!(encode_metadata(&metadata, 1024).unwrap(), golden);
+    assert_eq!(decode_metadata(golden.clone(), 1024).unwrap(), metadata);
+
+    let mut status = Status::with_details(Code::NotFound, "no", Bytes::from("d"));
+    *status.metadata_mut() = metadata.clone();
+    let golden = Bytes::from([&b"\x05\x02\0\0\0no\x01\0\0\0d"[..], &golden].concat());
+    assert_eq!(encode_status(&status, 1024).unwrap(), golden);
+    let read = decode_status(golden, 1024).unwrap_err();
+    assert_eq!(
+        (read.code(), read.message(), read.details()),
+        (Code::NotFound, "no", &b"d"[..])
+    );
+    assert_eq!(read.metadata(), &metadata);
+}

@@ -1,0 +1,80 @@
+//! What each side will accept, announced in its greeting.
+
+use bytes::{Buf, BufMut, Bytes};
+use rdma_transport::internal::check_range;
+
+use super::violation;
+use crate::{Error, ErrorKind};
+
+const MAGIC: &[u8; 4] = b"CALL";
+/// None is defined, and unknown ones are ignored.
+const FEATURES: u32 = 0;
+const LARGEST: usize = (u32::MAX >> 1) as usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Limits {
+    /// A client's has no meaning.
+    pub(crate) max_calls: usize,
+    pub(crate) window: usize,
+    pub(crate) max_message: usize,
+    pub(crate) max_metadata: usize,
+    pub(crate) max_attachment: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_calls: 1024,
+            window: 128 << 10,
+            max_message: 16 << 20,
+            max_metadata: 64 << 10,
+            max_attachment: 1 << 30,
+        }
+    }
+}
+
+impl Limits {
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        check_range("max_calls", self.max_calls, 1..=1 << 20)?;
+        check_range("window", self.window, 64 << 10..=1 << 30)?;
+        check_range("max_message", self.max_message, 0..=LARGEST)?;
+        check_range("max_metadata", self.max_metadata, 1 << 10..=16 << 20)?;
+        check_range("max_attachment", self.max_attachment, 0..=u32::MAX as usize)
+    }
+
+    pub(crate) fn encode(&self) -> Bytes {
+        let mut out = MAGIC.to_vec();
+        out.put_u32_le(FEATURES);
+        for limit in [
+            self.max_calls,
+            self.window,
+            self.max_message,
+            self.max_metadata,
+            self.max_attachment,
+        ] {
+            out.put_u32_le(limit as u32);
+        }
+        out.into()
+    }
+
+    /// Ignores what follows the known fields.
+    pub(crate) fn decode(greeting: &[u8]) -> Result<Self, Error> {
+        let Some(mut fields) = greeting.strip_prefix(MAGIC).filter(|rest| rest.len() >= 24) else {
+            let text = "the peer speaks another protocol: it uses rdma-transport, but not rdma-rpc";
+            return Err(Error::new(ErrorKind::Protocol, text));
+        };
+        let mut next = || fields.get_u32_le() as usize;
+        let _features = next();
+        let limits = Self {
+            max_calls: next(),
+            window: next(),
+            max_message: next(),
+            max_metadata: next(),
+            max_attachment: next(),
+        };
+        limits
+            .validate()
+            .map_err(|error| violation(format_args!("its {error}")))?;
+        Ok(limits)
+    }
+}

@@ -1,0 +1,13 @@
+//! What the tests share: a service that does as each request says, and a way to run it.
+
+mod probe;
+mod rig;
+
+pub use probe::{Probe, Record};
+pub use rig::{Client, Rig, assert_fails, echoed, order, settle};
+
+/// The generated code of `probe.proto`.
+#[allow(missing_docs)]
+pub mod pb {
+    rdma_rpc::include_proto!("probe.v1");
+}

@@ -1,0 +1,4 @@
+//! Whole clients and servers, through generated code.
+
+mod conformance;
+mod generated;
