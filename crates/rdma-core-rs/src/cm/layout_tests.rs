@@ -134,9 +134,7 @@ fn addresses_survive_the_trip_through_c() {
     ] {
         let c = address.to_c();
         // SAFETY: the storage holds a whole address.
-        assert_eq!(
-            unsafe { Address::from_c((&raw const c).cast()) },
-            Some(address)
-        );
+        let back = unsafe { Address::from_c((&raw const c).cast()) };
+        assert_eq!(back, Some(address));
     }
 }

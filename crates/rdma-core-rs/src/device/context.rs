@@ -76,6 +76,7 @@ pub(super) struct Context {
     pub(super) name: String,
     pub(super) limits: Limits,
     pub(super) software: bool,
+    pub(super) siw: bool,
     pub(super) fabrics: Vec<Fabric>,
     pub(super) events: broadcast::Sender<DeviceEvent>,
     removed: AtomicBool,
@@ -104,7 +105,8 @@ impl Context {
         let fabrics = (1..=attr.phys_port_cnt).map(|port| Ok(handle.port(port)?.fabric));
         let fabrics = fabrics.collect::<Result<Vec<_>>>()?;
         let mut spacer = None;
-        if attr.vendor_id == SIW_VENDOR && fabrics.contains(&Fabric::Iwarp) {
+        let siw = attr.vendor_id == SIW_VENDOR && fabrics.contains(&Fabric::Iwarp);
+        if siw {
             // SAFETY: the context is open, and a channel is optional.
             let cq =
                 unsafe { sys::ibv_create_cq(raw, SIW_SPACER_ENTRIES, null_mut(), null_mut(), 0) };
@@ -113,7 +115,8 @@ impl Context {
         let context = Self {
             name,
             limits: Limits::new(&attr),
-            software: matches!(attr.vendor_id, RXE_VENDOR | SIW_VENDOR),
+            software: siw || attr.vendor_id == RXE_VENDOR,
+            siw,
             fabrics,
             events: broadcast::Sender::new(64),
             removed: AtomicBool::new(false),

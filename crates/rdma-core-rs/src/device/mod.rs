@@ -127,6 +127,14 @@ impl Device {
         i32::from(NEXT.fetch_add(1, Ordering::Relaxed)) % vectors.max(1)
     }
 
+    /// The length from which a send must be signalled.
+    ///
+    /// siw lends TCP the pages of an unsignalled send of a page or more, and TCP may still read
+    /// them after a later completion has given the buffer back. It copies a signalled one.
+    pub(crate) fn signal_threshold(&self) -> u32 {
+        if self.0.siw { 4096 } else { u32::MAX }
+    }
+
     pub(crate) fn has_infiniband(&self) -> bool {
         self.0.fabrics.contains(&Fabric::InfiniBand)
     }

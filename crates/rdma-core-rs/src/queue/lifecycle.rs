@@ -25,6 +25,7 @@ pub(crate) struct Queues<S, R> {
     pub(crate) state: State,
     pub(crate) max_reads: u8,
     pub(super) number: u32,
+    pub(super) signal_threshold: u32,
     pub(super) config: QueueConfig,
     pub(super) sends: Ledger,
     pub(super) recvs: Ledger,
@@ -67,6 +68,7 @@ impl<S, R> Queues<S, R> {
             max_reads: 0,
             // SAFETY: the queue pair has just been created.
             number: unsafe { (*raw).qp_num },
+            signal_threshold: domain.device().signal_threshold(),
             sends: Ledger::new(config.send_depth),
             recvs: Ledger::new(config.recv_depth),
             staged_sends: Staging::new(config.send_depth, config.send_segments, config.inline),

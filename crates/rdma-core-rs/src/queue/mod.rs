@@ -32,7 +32,8 @@ pub enum Signal {
     /// It does.
     Yes,
     /// It is reported, in order, along with the next one that does, and keeps its slot and buffers
-    /// until then. The request that takes the last slot is always signalled.
+    /// until then. The request that takes the last slot is always signalled, and on siw so is one
+    /// of 4 KiB or more.
     No,
 }
 
@@ -286,7 +287,9 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         mut request: sys::ibv_send_wr,
     ) {
         // A queue full of unsignalled requests would never drain.
-        let signalled = signal == Signal::Yes || self.send_space() == 1;
+        let signalled = signal == Signal::Yes
+            || self.send_space() == 1
+            || gathered.len >= self.0.signal_threshold;
         if signalled {
             request.send_flags |= sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
         }

@@ -85,11 +85,12 @@ fn unsignalled_sends_return_in_order_once_the_queue_fills() {
                 .push_recv(0, [(chunks.pop().unwrap(), &region)])
                 .unwrap();
             server.queue_pair().post().unwrap();
+            chunks[0].set_len(64).unwrap();
             sender
                 .push_send(id, take(&mut chunks, 1, &region), Signal::No)
                 .unwrap();
             sender.post().unwrap();
-            assert_eq!(receive(&mut server).await, [id as u8; 4096]);
+            assert_eq!(receive(&mut server).await, [id as u8; 64]);
         }
         assert!(matches!(
             sender.push_inline(4, b"x", Signal::Yes),
@@ -224,6 +225,40 @@ fn bad_requests_are_refused_and_leave_the_queue_usable() {
             "length of a memory region",
         );
         ping(&mut client, &mut server).await;
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn a_returned_buffer_may_be_overwritten_at_once() {
+    run(async {
+        let (mut client, mut server, region, mut chunks) = setup(&QueueConfig::new()).await;
+        for signal in [Signal::No, Signal::Yes] {
+            client
+                .queue_pair()
+                .push_send(0, take(&mut chunks, 1, &region), signal)
+                .unwrap();
+            server
+                .queue_pair()
+                .push_recv(0, [(chunks.pop().unwrap(), &region)])
+                .unwrap();
+        }
+        server.queue_pair().post().unwrap();
+        // siw completes a send once TCP has it, and this keeps it there for a while.
+        command("tc qdisc add dev lo root netem delay 100ms").await;
+        client.queue_pair().post().unwrap();
+        for _ in 0..2 {
+            let Completion::Sent(done) = client.queue_pair().completion().await.unwrap() else {
+                panic!()
+            };
+            done.for_each(|mut chunk| chunk.fill(0xff));
+        }
+        let received = [receive(&mut server).await, receive(&mut server).await];
+        command("tc qdisc del dev lo root").await;
+        assert!(
+            received == [[0; 4096], [1; 4096]],
+            "the peer saw a later write"
+        );
     });
 }
 
