@@ -1,0 +1,98 @@
+//! The options that every command takes, and how values are written.
+
+use std::{fmt::Display, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use rdma_rpc::{Address, Channel, Server, Wait, channel::ChannelBuilder};
+
+pub(crate) const COMMON: &str = "Common options";
+
+/// The largest payload of an echo message.
+pub(crate) const MAX_PAYLOAD: usize = 32 << 20;
+const MAX_MESSAGE: usize = MAX_PAYLOAD + 16;
+
+#[derive(Args)]
+#[command(next_help_heading = COMMON)]
+pub(crate) struct Link {
+    /// Ping a peer after INTERVAL of silence, and give it up after TIMEOUT more [default: 5s,10s]
+    #[arg(long, global = true, value_name = "INTERVAL,TIMEOUT", value_parser = keepalive)]
+    keepalive: Option<(Duration, Duration)>,
+    /// How to wait for the device; auto spins briefly and then sleeps
+    #[arg(long, global = true, value_name = "MODE", default_value = "auto")]
+    wait: Waiting,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Waiting {
+    Sleep,
+    Auto,
+    Spin,
+}
+
+impl Link {
+    pub(crate) fn channel(&self, address: &Address) -> ChannelBuilder {
+        let builder = Channel::builder(address)
+            .wait(self.wait())
+            .max_message(MAX_MESSAGE);
+        match self.keepalive {
+            Some((interval, timeout)) => builder.keepalive(interval, timeout),
+            None => builder,
+        }
+    }
+
+    pub(crate) async fn connect(&self, address: &Address) -> Result<Channel> {
+        let channel = self.channel(address).connect().await;
+        channel.with_context(|| format!("cannot reach {address}"))
+    }
+
+    pub(crate) fn server(&self) -> Server {
+        let builder = Server::builder().wait(self.wait()).max_message(MAX_MESSAGE);
+        match self.keepalive {
+            Some((interval, timeout)) => builder.keepalive(interval, timeout),
+            None => builder,
+        }
+    }
+
+    fn wait(&self) -> Wait {
+        match self.wait {
+            Waiting::Sleep => Wait::Sleep,
+            Waiting::Auto => Wait::SpinThenSleep,
+            Waiting::Spin => Wait::Spin,
+        }
+    }
+}
+
+/// A duration that may be zero.
+pub(crate) fn pause(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= Duration::from_secs(86_400) => Ok(duration),
+        Ok(_) => Err("the most is 24h".into()),
+        Err(error) => Err(like(error, "200ms or 5s")),
+    }
+}
+
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
+    match pause(text)? {
+        short if short < Duration::from_millis(1) => Err("the least is 1ms".into()),
+        duration => Ok(duration),
+    }
+}
+
+pub(crate) fn size(text: &str) -> Result<usize, String> {
+    match text.parse::<bytesize::ByteSize>() {
+        Ok(size) if size.0 <= 1 << 30 => Ok(size.0 as usize),
+        Ok(_) => Err("the most is 1GiB".into()),
+        Err(_) => Err(like("not a size", "64, 4KiB or 1MiB")),
+    }
+}
+
+fn keepalive(text: &str) -> Result<(Duration, Duration), String> {
+    let parts = text.split_once(',');
+    let (interval, timeout) = parts.ok_or_else(|| like("two durations are needed", "5s,10s"))?;
+    Ok((duration(interval.trim())?, duration(timeout.trim())?))
+}
+
+fn like(fault: impl Display, example: &str) -> String {
+    format!("{fault}; write it like {example}")
+}

@@ -1,0 +1,56 @@
+//! `rdma-rpc serve`
+
+use std::{num::NonZero, process::ExitCode, thread::available_parallelism};
+
+use anyhow::{Result, bail};
+use clap::{Args, value_parser};
+use rdma_rpc::Address;
+
+use crate::{
+    echo::{Echo, EchoServer},
+    options::Link,
+    output,
+    signals::Signals,
+};
+
+#[derive(Args)]
+pub(crate) struct Serve {
+    /// Where to listen, such as rdma://0.0.0.0:7471. Port 0 picks a free one
+    #[arg(value_name = "ADDR", required = true)]
+    addresses: Vec<Address>,
+    /// Runtime threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+}
+
+impl Serve {
+    pub(crate) fn threads(&self) -> usize {
+        let cores = || available_parallelism().map_or(1, NonZero::get);
+        self.threads.map_or_else(cores, usize::from)
+    }
+
+    pub(crate) async fn run(self, link: &Link) -> Result<ExitCode> {
+        let mut signals = Signals::catch()?;
+        let server = link.server().add_service(EchoServer::new(Echo));
+        let server = tokio::select! {
+            bound = server.bind_all(&self.addresses) => bound?,
+            () = signals.next() => bail!("stopped before listening"),
+        };
+        for address in server.local_addresses() {
+            // A server is of use even if nobody reads this.
+            let _ = output::line(format_args!("listening on {address}"));
+        }
+        let handle = server.handle();
+        let stop = async {
+            signals.next().await;
+            output::note("draining; a second signal stops at once");
+            handle.shutdown();
+            signals.next().await;
+        };
+        tokio::select! {
+            served = server.serve() => served?,
+            () = stop => bail!("stopped before the running calls had ended"),
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
