@@ -1,0 +1,56 @@
+//! Lines of `NAME=NUMBER` that say what a process has done and holds.
+
+use std::{fs, time::Duration};
+
+use rdma_rpc::{
+    Stats,
+    memory::{self, BufferPool},
+};
+use tokio::time::{Interval, MissedTickBehavior};
+
+/// Ticks whenever a report is due.
+pub(crate) fn schedule() -> Interval {
+    let mut ticks = tokio::time::interval(Duration::from_millis(200));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    ticks
+}
+
+/// Prints `figures`, and then the memory and descriptors of this process.
+pub(crate) fn print(figures: impl IntoIterator<Item = (&'static str, usize)>) {
+    let (pool, locked) = (BufferPool::global().stats(), memory::usage());
+    let descriptors = fs::read_dir("/proc/self/fd").expect("/proc is mounted");
+    let vitals = [
+        ("rss_kib", resident_kib().expect("the kernel gives VmRSS")),
+        ("descriptors", descriptors.count()),
+        ("buffers", pool.buffers_in_use),
+        ("pool_kib", (pool.bytes_idle + pool.bytes_in_use) >> 10),
+        ("locked_kib", locked.registered_bytes >> 10),
+        ("lock_limit_kib", locked.limit.unwrap_or(0) >> 10),
+    ];
+    let all = figures.into_iter().chain(vitals);
+    let words: Vec<_> = all.map(|(name, value)| format!("{name}={value}")).collect();
+    println!("{}", words.join(" "));
+}
+
+/// The figures of a channel or a server.
+pub(crate) fn of(stats: &Stats) -> [(&'static str, usize); 3] {
+    [
+        ("connections", stats.connections.len()),
+        ("connections_made", stats.connections_made as usize),
+        ("active", active(stats)),
+    ]
+}
+
+/// The calls and attachments that its connections keep a record of.
+pub(crate) fn active(stats: &Stats) -> usize {
+    let connections = stats.connections.iter();
+    connections
+        .map(|each| each.active_calls + each.active_attachments)
+        .sum()
+}
+
+fn resident_kib() -> Option<usize> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let rest = status.split_once("VmRSS:")?.1;
+    rest.split_whitespace().next()?.parse().ok()
+}
