@@ -1,0 +1,106 @@
+//! The client's side: tonic's HTTP requests become native calls.
+
+use std::{
+    fmt, mem,
+    task::{Context, Poll},
+};
+
+use futures::future::BoxFuture;
+use http::header::CONTENT_TYPE;
+use rdma_rpc::{Body, Error, Method, Request, Response, RpcService, Status, ToAddress, raw};
+use tonic::body::Body as HttpBody;
+
+use crate::{Direction, frames, headers, messages, status, timeout};
+
+/// What a generated tonic client takes in place of `tonic::transport::Channel`.
+///
+/// It reconnects by itself, and clones share its connections. It is always ready: a call does
+/// its own waiting, within its deadline, and reports its own failure.
+pub struct Channel<T = rdma_rpc::Channel>(raw::Client<T>);
+
+impl Channel {
+    /// Connects with default settings.
+    pub async fn connect(address: impl ToAddress) -> Result<Self, Error> {
+        rdma_rpc::Channel::connect(address).await.map(Self::new)
+    }
+}
+
+impl<T: RpcService> Channel<T> {
+    /// Calls through a native channel with any settings, or through native layers around one.
+    pub fn new(channel: T) -> Self {
+        Self(raw::Client::new(channel))
+    }
+}
+
+impl<T: RpcService> tower::Service<http::Request<HttpBody>> for Channel<T> {
+    type Response = http::Response<HttpBody>;
+    type Error = tonic::Status;
+    type Future = BoxFuture<'static, Result<Self::Response, tonic::Status>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), tonic::Status>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: http::Request<HttpBody>) -> Self::Future {
+        let call = native_request(request).map(|request| self.0.call(request));
+        Box::pin(async move {
+            match call.map_err(status::to_tonic)?.await {
+                Ok(response) => http_response(response).map_err(status::to_tonic),
+                // As over HTTP/2, layers see a server's status as a response, and a failure
+                // to reach it as an error.
+                Err(failure) if status::is_local(&failure) => Err(status::to_tonic(failure)),
+                Err(failure) => {
+                    let mut response = http::Response::default();
+                    *response.headers_mut() = status::to_headers(&failure);
+                    Ok(as_grpc(response))
+                }
+            }
+        })
+    }
+}
+
+fn native_request(request: http::Request<HttpBody>) -> Result<Request<Body>, Status> {
+    let (head, body) = request.into_parts();
+    let metadata = headers::to_metadata(&head.headers)?;
+    let timeout = timeout::read(&head.headers)?;
+    let (body, _) = messages::from_http(body, Direction::Request);
+    // The shape of the method is unknown here. A reply that comes whole is still taken whole.
+    let method = Method::new(head.uri.path()).server_streaming();
+    let mut request = Request::new(body).with_method(method);
+    *request.metadata_mut() = metadata;
+    *request.extensions_mut() = head.extensions;
+    if let Some(timeout) = timeout {
+        request.set_timeout(timeout);
+    }
+    Ok(request)
+}
+
+fn http_response(response: Response<Body>) -> Result<http::Response<HttpBody>, Status> {
+    let (body, mut head) = response.split();
+    frames::refuse_attachment(head.attachment())?;
+    let trailers = head.trailers().clone();
+    let mut response = http::Response::new(frames::to_http(body, Direction::Response, trailers));
+    *response.headers_mut() = headers::from_metadata(head.metadata())?;
+    if !head.extensions().is_empty() {
+        *response.extensions_mut() = mem::take(head.extensions_mut());
+    }
+    Ok(as_grpc(response))
+}
+
+fn as_grpc(mut response: http::Response<HttpBody>) -> http::Response<HttpBody> {
+    *response.version_mut() = http::Version::HTTP_2;
+    response.headers_mut().insert(CONTENT_TYPE, headers::GRPC);
+    response
+}
+
+impl<T> Clone for Channel<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> fmt::Debug for Channel<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Channel").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,99 @@
+//! HTTP headers, whose binary values are in base64, and native metadata, whose values are raw.
+
+use base64::{
+    Engine, alphabet,
+    engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
+};
+use http::{HeaderMap, HeaderName, HeaderValue};
+use rdma_rpc::{
+    Status,
+    metadata::{MetadataMap, MetadataValue},
+};
+
+#[expect(
+    clippy::declare_interior_mutable_const,
+    reason = "each use wants its own"
+)]
+pub(crate) const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
+
+/// gRPC writes no padding, and must accept it.
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &alphabet::STANDARD,
+    GeneralPurposeConfig::new()
+        .with_encode_padding(false)
+        .with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
+
+/// A `HeaderMap` panics when it outgrows 24,576 entries, and tonic joins headers with trailers.
+const MAX_ENTRIES: usize = 4096;
+
+/// Headers that describe the HTTP exchange. They never travel, and a peer cannot set them: it
+/// could otherwise forge a status, or turn on compression.
+fn is_reserved(name: &str) -> bool {
+    matches!(
+        name,
+        "content-length"
+            | "content-type"
+            | "grpc-accept-encoding"
+            | "grpc-encoding"
+            | "grpc-message"
+            | "grpc-status"
+            | "grpc-status-details-bin"
+            | "grpc-timeout"
+            | "te"
+    )
+}
+
+pub(crate) fn to_metadata(headers: &HeaderMap) -> Result<MetadataMap, Status> {
+    let mut metadata = MetadataMap::new();
+    for (name, value) in headers {
+        let (name, value) = (name.as_str(), value.as_bytes());
+        if name == "grpc-encoding" && value != b"identity" {
+            return Err(compressed());
+        } else if is_reserved(name) {
+            continue;
+        } else if name.ends_with("-bin") {
+            // HTTP may join the values of one name with commas.
+            for part in value.split(|byte| *byte == b',') {
+                metadata.append(name, decode(name, part.trim_ascii())?.into());
+            }
+        } else {
+            metadata.append(name, MetadataValue::from_bytes(value));
+        }
+    }
+    Ok(metadata)
+}
+
+pub(crate) fn from_metadata(metadata: &MetadataMap) -> Result<HeaderMap, Status> {
+    let too_many = || {
+        Status::resource_exhausted(format!(
+            "metadata of {} entries is over the limit of {MAX_ENTRIES} for tonic",
+            metadata.len()
+        ))
+    };
+    if metadata.len() > MAX_ENTRIES {
+        return Err(too_many());
+    }
+    let mut headers = HeaderMap::new();
+    for (key, value) in metadata.iter().filter(|(key, _)| !is_reserved(key)) {
+        let value = match key.ends_with("-bin") {
+            true => HeaderValue::try_from(BASE64.encode(value.as_bytes())),
+            false => HeaderValue::from_bytes(value.as_bytes()),
+        };
+        let (Ok(name), Ok(value)) = (HeaderName::try_from(key), value) else {
+            let text = format!("the metadata entry {key:?} is not a valid HTTP header");
+            return Err(Status::internal(text));
+        };
+        headers.try_append(name, value).map_err(|_| too_many())?;
+    }
+    Ok(headers)
+}
+
+pub(crate) fn decode(name: &str, value: &[u8]) -> Result<Vec<u8>, Status> {
+    let invalid = |error| Status::internal(format!("the header {name:?} is not base64: {error}"));
+    BASE64.decode(value).map_err(invalid)
+}
+
+pub(crate) fn compressed() -> Status {
+    Status::unimplemented("rdma-rpc carries no compressed messages: remove `send_compressed`")
+}
