@@ -22,6 +22,7 @@ mod client;
 mod descriptors;
 mod names;
 mod server;
+mod sources;
 
 use std::{
     fmt, fs,
@@ -131,24 +132,20 @@ impl Builder {
         protos: &[impl AsRef<Path>],
         includes: &[impl AsRef<Path>],
     ) -> Result<(), Error> {
-        let mut compiler = protox::Compiler::new(includes)?;
+        let mut compiler = sources::compiler(includes);
         compiler.include_imports(true).include_source_info(true);
         for proto in protos {
             if let Err(error) = compiler.open_file(proto) {
                 let proto = proto.as_ref();
-                let hint = match error.is_file_not_found() && !proto.exists() {
-                    true => "; paths are relative to the package's folder",
-                    false => "",
-                };
+                let cause =
+                    match error.is_file_not_found() && !proto.exists() && error.file().is_none() {
+                        true => "no such file; paths are relative to the package's folder".into(),
+                        false => format!("{error:?}"),
+                    };
                 return Err(Error(format!(
-                    "cannot compile {}: {error:?}{hint}",
+                    "cannot compile {}: {cause}",
                     proto.display()
                 )));
-            }
-        }
-        if std::env::var_os("OUT_DIR").is_some() {
-            for path in compiler.files().filter_map(|file| file.path()) {
-                println!("cargo::rerun-if-changed={}", path.display());
             }
         }
         let files = compiler.file_descriptor_set();
