@@ -33,15 +33,20 @@
 
 #![forbid(unsafe_code)]
 
+// The generated code of the standard services names this crate as any other would.
+extern crate self as rdma_rpc;
+
 mod attachment;
 pub mod body;
 pub mod channel;
 #[doc(hidden)]
 pub mod codegen;
+pub mod health;
 pub mod interceptor;
 pub mod metadata;
 mod method;
 pub mod raw;
+pub mod reflection;
 mod request;
 mod response;
 pub mod server;

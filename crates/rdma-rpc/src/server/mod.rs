@@ -40,6 +40,7 @@ use crate::{
 pub struct Server<L = Identity> {
     layer: L,
     routes: Routes,
+    reflection: bool,
     settings: Settings,
     policy: Policy,
 }
@@ -62,6 +63,7 @@ impl Server {
         Self {
             layer: Identity::new(),
             routes: Routes::default(),
+            reflection: false,
             settings: Settings::default(),
             policy: Policy {
                 max_connections: 4096,
@@ -85,6 +87,7 @@ impl<L> Server<L> {
         Server {
             layer: Stack::new(layer, self.layer),
             routes: self.routes,
+            reflection: self.reflection,
             settings: self.settings,
             policy: self.policy,
         }
@@ -100,6 +103,13 @@ impl<L> Server<L> {
     /// Adds any tower service, for the calls to `/name/...`.
     pub fn add_named_service(mut self, name: &str, service: impl RpcService + Clone) -> Self {
         self.routes.add(Some(name), &[], service);
+        self
+    }
+
+    /// Adds gRPC's [reflection](crate::reflection) service, which describes every service of
+    /// this server, whether added before or after. Its calls pass the layers like any others.
+    pub fn add_reflection(mut self) -> Self {
+        self.reflection = true;
         self
     }
 
@@ -173,7 +183,7 @@ impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
 
     /// Listens on several addresses, such as `rdma://` and `tcp://`. All must work.
     pub async fn bind_all(
-        self,
+        mut self,
         addresses: impl IntoIterator<Item: ToAddress>,
     ) -> Result<Listening<L::Service>, Error> {
         let addresses: Vec<_> = addresses
@@ -194,6 +204,9 @@ impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
         )?;
         check_range("max_total_calls", self.policy.max_total_calls, 1..=1 << 28)?;
         check_range("memory_budget", self.policy.memory_budget, 1..=usize::MAX)?;
+        if self.reflection {
+            crate::reflection::add_to(&mut self.routes)?;
+        }
         self.routes.validate()?;
         let mut listeners = Vec::new();
         for address in addresses {

@@ -87,7 +87,7 @@ where
 }
 
 impl Routes {
-    pub(super) fn add(
+    pub(crate) fn add(
         &mut self,
         name: Option<&str>,
         descriptors: &'static [u8],

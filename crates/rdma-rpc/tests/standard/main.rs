@@ -1,0 +1,5 @@
+//! gRPC's standard services.
+
+mod generated;
+mod health;
+mod reflection;
