@@ -8,5 +8,6 @@ fn main() -> Result<(), rdma_rpc_build::Error> {
     if wanted && var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
         println!("cargo::rustc-cfg=has_verbs");
     }
-    rdma_rpc_build::compile_protos(&["proto/echo.proto"], &["proto"])
+    // Only the tests use notes.proto.
+    rdma_rpc_build::compile_protos(&["proto/echo.proto", "proto/notes.proto"], &["proto"])
 }

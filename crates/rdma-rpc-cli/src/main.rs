@@ -2,14 +2,19 @@
 
 #![forbid(unsafe_code)]
 
+mod call;
+mod doctor;
 mod echo;
+mod list;
 mod logging;
 mod options;
 mod output;
 mod perf;
 mod ping;
+mod reflection;
 mod serve;
 mod signals;
+mod target;
 
 use std::process::ExitCode;
 
@@ -41,6 +46,12 @@ enum Command {
     Ping(ping::Ping),
     /// Measure the rate and latency of echo calls, checking the replies
     Perf(perf::Perf),
+    /// List a server's methods, through reflection
+    List(list::List),
+    /// Call any method with JSON, through reflection, and print each reply as a line of JSON
+    Call(call::Call),
+    /// Check whether rdma:// can work on this host, with a remedy for each fault
+    Doctor,
 }
 
 fn main() -> ExitCode {
@@ -81,6 +92,9 @@ fn run(Arguments { command, link, .. }: Arguments) -> Result<ExitCode> {
             Command::Serve(serve) => serve.run(&link).await,
             Command::Ping(ping) => ping.run(&link).await,
             Command::Perf(perf) => perf.run(&link).await,
+            Command::List(list) => list.run(&link).await,
+            Command::Call(call) => call.run(&link).await,
+            Command::Doctor => doctor::run(&link).await,
         }
     });
     // A name look-up that was given up on must not hold up the exit.

@@ -21,6 +21,19 @@ pub(crate) fn note(text: impl Display) {
 pub(crate) fn failure(error: &Error) {
     let kind = error.downcast_ref().map(io::Error::kind);
     if kind != Some(io::ErrorKind::BrokenPipe) {
-        note(format_args!("{error:#}"));
+        note(escaped(&format!("{error:#}")));
     }
+}
+
+/// Makes a peer's text safe for a terminal. The escapes are JSON's, so compact JSON stays valid.
+pub(crate) fn escaped(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        let reorders = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        match c.is_control() || reorders {
+            true => shown += &format!("\\u{:04x}", u32::from(c)),
+            false => shown.push(c),
+        }
+    }
+    shown
 }

@@ -4,7 +4,7 @@ use std::{num::NonZero, process::ExitCode, thread::available_parallelism};
 
 use anyhow::{Result, bail};
 use clap::{Args, value_parser};
-use rdma_rpc::Address;
+use rdma_rpc::{Address, health::health_reporter};
 
 use crate::{
     echo::{Echo, EchoServer},
@@ -31,7 +31,13 @@ impl Serve {
 
     pub(crate) async fn run(self, link: &Link) -> Result<ExitCode> {
         let mut signals = Signals::catch()?;
-        let server = link.server().add_service(EchoServer::new(Echo));
+        let (health, health_service) = health_reporter();
+        health.set_serving::<EchoServer<Echo>>();
+        let server = link
+            .server()
+            .add_service(EchoServer::new(Echo))
+            .add_service(health_service)
+            .add_reflection();
         let server = tokio::select! {
             bound = server.bind_all(&self.addresses) => bound?,
             () = signals.next() => bail!("stopped before listening"),
@@ -44,6 +50,7 @@ impl Serve {
         let stop = async {
             signals.next().await;
             output::note("draining; a second signal stops at once");
+            health.shutdown();
             handle.shutdown();
             signals.next().await;
         };

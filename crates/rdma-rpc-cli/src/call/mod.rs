@@ -1,0 +1,146 @@
+//! `rdma-rpc call`
+
+mod input;
+
+use std::{
+    io::{self, IsTerminal},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use futures::{StreamExt, TryStreamExt, stream};
+use prost_reflect::{DynamicMessage, MessageDescriptor, MethodDescriptor};
+use rdma_rpc::{
+    Attachment, Body, Method, Request, Response, Status,
+    body::{Part, Payload},
+};
+
+use self::input::Messages;
+use crate::{
+    options::Link,
+    output,
+    reflection::Reflection,
+    target::{DEFAULT_TIMEOUT, Target},
+};
+
+#[derive(Args)]
+pub(crate) struct Call {
+    #[command(flatten)]
+    target: Target,
+    /// The method, as `rdma-rpc list` shows it
+    #[arg(value_name = "pkg.Service/Method")]
+    method: String,
+    /// The request, or a sequence of them for a client stream; - reads standard input
+    ///
+    /// If left out, standard input is read unless it is a terminal. No value at all is an empty
+    /// request, or an empty stream.
+    #[arg(value_name = "JSON")]
+    json: Option<String>,
+}
+
+impl Call {
+    pub(crate) async fn run(self, link: &Link) -> Result<ExitCode> {
+        let server = self.target.open(link).await?;
+        let method = find(&server, &self.method).await?;
+        let service = method.parent_service();
+        let mut path = Method::new(format!("/{}/{}", service.full_name(), method.name()));
+        if method.is_server_streaming() {
+            path = path.server_streaming();
+        }
+        let mut request = Request::new(self.body(&method).await?).with_method(path);
+        *request.metadata_mut() = server.metadata;
+        let streams = method.is_client_streaming() || method.is_server_streaming();
+        let default = (!streams).then_some(DEFAULT_TIMEOUT);
+        if let Some(timeout) = self.target.timeout.or(default) {
+            request.set_timeout(timeout);
+        }
+        show(server.client.call(request).await?, &method.output()).await?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    async fn body(&self, method: &MethodDescriptor) -> Result<Body> {
+        let kind = method.input();
+        let (messages, patience): (Messages, _) = match self.json.as_deref() {
+            Some("-") => (input::from_stdin(kind.clone())?, Duration::MAX),
+            Some(text) => (input::from_text(text, &kind)?, Duration::MAX),
+            None if io::stdin().is_terminal() => (stream::empty().boxed(), Duration::MAX),
+            // Nobody asked for this read, and the pipe may be one that never closes.
+            None => {
+                let patience = self.target.timeout.unwrap_or(DEFAULT_TIMEOUT);
+                (input::from_stdin(kind.clone())?, patience)
+            }
+        };
+        if method.is_client_streaming() {
+            let parts = messages
+                .map_ok(|message| Part::Message(Payload::from_message(message), None))
+                .map_err(|error| Status::invalid_argument(format!("{error:#}")));
+            return Ok(Body::from_stream(parts));
+        }
+        let read = tokio::time::timeout(patience, messages.take(2).try_collect::<Vec<_>>());
+        let Ok(messages) = read.await else {
+            bail!("standard input did not end within {patience:?}; for an empty request, pass {{}}")
+        };
+        let (mut messages, name) = (messages?, method.name());
+        ensure!(
+            messages.len() < 2,
+            "{name} takes one request, but there are several JSON values"
+        );
+        let message = messages.pop().unwrap_or_else(|| DynamicMessage::new(kind));
+        Ok(Body::from_message(message))
+    }
+}
+
+/// Takes `pkg.Service/Method`, also with a leading slash or with a dot for the slash.
+async fn find(server: &Reflection, path: &str) -> Result<MethodDescriptor> {
+    let path = path.trim_start_matches('/');
+    let known = server.services().await?;
+    let (name, method) = match known.iter().any(|name| name == path) {
+        true => (path, ""),
+        false => (path.split_once('/').or(path.rsplit_once('.'))).unwrap_or((path, "")),
+    };
+    let Some(service) = server.service(name).await? else {
+        ensure!(
+            !known.iter().any(|known| known == name),
+            "the server has no descriptors for {name}, so it cannot be called with JSON"
+        );
+        let known = known.join(", ");
+        bail!("the server has no service {name:?}; it has {known}");
+    };
+    let found = service.methods().find(|known| known.name() == method);
+    found.with_context(|| {
+        let known = Vec::from_iter(service.methods().map(|it| format!("{name}/{}", it.name())));
+        let known = known.join(", ");
+        format!("{name} has no method {method:?}; it has {known}")
+    })
+}
+
+/// Prints each reply as a line of JSON.
+async fn show(mut response: Response<Body>, kind: &MessageDescriptor) -> Result<()> {
+    tracing::info!(headers = ?response.metadata(), "response");
+    refuse(response.take_attachment());
+    let mut trailers = response.trailers().clone();
+    let mut body = response.into_inner();
+    while let Some(part) = body.try_next().await? {
+        match part {
+            Part::Message(payload, attachment) => {
+                refuse(attachment);
+                let reply = DynamicMessage::decode(kind.clone(), payload.into_bytes())
+                    .with_context(|| format!("a reply is not a valid {}", kind.full_name()))?;
+                let json = serde_json::to_string(&reply).context("a reply has no JSON form")?;
+                output::line(output::escaped(&json))?;
+            }
+            Part::Trailers(more) => trailers.merge(more),
+            _ => {}
+        }
+    }
+    tracing::info!(?trailers, "end of the response");
+    Ok(())
+}
+
+fn refuse(attachment: Option<Attachment>) {
+    if let Some(len) = attachment.map(|attachment| attachment.len()) {
+        output::note(format_args!("left out a reply's attachment of {len} B"));
+    }
+}

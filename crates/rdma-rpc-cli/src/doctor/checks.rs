@@ -1,0 +1,128 @@
+//! Devices, ports and addresses, and a call through each address to prove it.
+
+use std::{net::SocketAddr, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use rdma_core_rs::{Device, Error, PortState, local_addresses};
+
+use super::{fault, fine, system};
+use crate::{
+    echo::{Echo, EchoClient, EchoMessage, EchoServer},
+    options::Link,
+};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Prints every finding, and returns whether a call got through on some address.
+pub(super) async fn examine(link: &Link) -> Result<bool> {
+    system::check_locked_memory()?;
+    let in_kernel = system::kernel_devices();
+    if in_kernel.is_empty() {
+        fault(
+            "the kernel has no RDMA device",
+            "load the card's driver, such as `modprobe mlx5_ib`; \
+             with no card, `rdma link add rxe0 type rxe netdev eth0` makes a software one",
+        )?;
+        return Ok(false);
+    }
+    let permitted = system::check_permissions()?;
+    let opened = Device::all().and_then(|devices| Ok((devices, local_addresses()?)));
+    let (devices, addresses) = match opened {
+        Ok(opened) => opened,
+        Err(error) => {
+            let remedy = match error {
+                Error::LibraryMissing => "install those libraries",
+                _ if !permitted => "mend the device files first",
+                _ => "see what `ibv_devinfo` and `dmesg` say",
+            };
+            fault(format_args!("cannot open the devices: {error}"), remedy)?;
+            return Ok(false);
+        }
+    };
+
+    let mut works = false;
+    for name in &in_kernel {
+        let Some(device) = devices.iter().find(|device| device.name() == name) else {
+            let remedy = match permitted {
+                true => "install its provider (on Debian: ibverbs-providers)",
+                false => "mend the device files first",
+            };
+            fault(format_args!("libibverbs cannot open {name}"), remedy)?;
+            continue;
+        };
+        if !check_ports(device)? {
+            continue;
+        }
+        let own = Vec::from_iter(addresses.iter().filter(|(_, owner)| owner == device));
+        if own.is_empty() && permitted {
+            fault(
+                format_args!("{name} has no IP address that can be used"),
+                "give one to the interface that `rdma link show` names, with `ip address add`; \
+                 on InfiniBand, `modprobe ib_ipoib` makes that interface",
+            )?;
+        }
+        for (ip, _) in own {
+            let call = tokio::time::timeout(PATIENCE, call_self(link, SocketAddr::new(*ip, 0)));
+            match call.await.context("no answer").flatten() {
+                Ok(()) => {
+                    fine(format_args!("{name} address {ip}: a call to itself works"))?;
+                    works = true;
+                }
+                Err(error) => fault(
+                    format_args!("{name} address {ip}: a call to itself failed: {error:#}"),
+                    "mend any fault above; then try `rping` on that address, and see `dmesg`",
+                )?,
+            }
+        }
+    }
+    Ok(works)
+}
+
+/// Returns whether any port is active.
+fn check_ports(device: &Device) -> Result<bool> {
+    let name = device.name();
+    let ports = match device.ports() {
+        Ok(ports) => ports,
+        Err(error) => {
+            let finding = format!("cannot query the ports of {name}: {error}");
+            fault(finding, "see what `dmesg` says about its driver")?;
+            return Ok(false);
+        }
+    };
+    let kind = match device.is_software() {
+        true => "software ",
+        false => "",
+    };
+    for port in &ports {
+        let title = format!("{name} port {} ({kind}{})", port.number, port.fabric);
+        match port.state {
+            PortState::Active => fine(format_args!("{title} is active, MTU {}", port.mtu))?,
+            PortState::Initializing => fault(
+                format_args!("{title} has a link, but is not active"),
+                "start a subnet manager, such as opensm",
+            )?,
+            _ => fault(
+                format_args!("{title} is down"),
+                "check the cable, and run `ip link set INTERFACE up`",
+            )?,
+        }
+    }
+    Ok(ports.iter().any(|port| port.state == PortState::Active))
+}
+
+async fn call_self(link: &Link, address: SocketAddr) -> Result<()> {
+    let server = link.server().add_service(EchoServer::new(Echo));
+    let server = server.bind(format!("rdma://{address}")).await?;
+    let address = server.local_address().clone();
+    let call = async {
+        let client = EchoClient::new(link.connect(&address).await?);
+        let payload = "doctor".into();
+        let reply = client.echo(EchoMessage { payload }).await?.into_inner();
+        ensure!(reply.payload == "doctor", "the reply differs");
+        Ok(())
+    };
+    tokio::select! {
+        called = call => called,
+        Err(error) = server.serve() => Err(error.into()),
+    }
+}

@@ -1,0 +1,55 @@
+//! The server that `list` and `call` talk to, and what their requests carry.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use rdma_rpc::{Address, metadata::MetadataMap, raw};
+
+use crate::{
+    options::{self, Link},
+    reflection::Reflection,
+};
+
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Args)]
+pub(crate) struct Target {
+    /// The server, such as rdma://node1:7471
+    #[arg(value_name = "ADDR")]
+    address: Address,
+    /// A header for every request, those to reflection included. Repeatable
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = header)]
+    metadata: Vec<(String, String)>,
+    /// The limit for connecting and for each call [default: 30s; none for a method that streams]
+    #[arg(long, value_name = "D", value_parser = options::duration)]
+    pub(crate) timeout: Option<Duration>,
+}
+
+impl Target {
+    pub(crate) async fn open(&self, link: &Link) -> Result<Reflection> {
+        let (address, timeout) = (&self.address, self.timeout.unwrap_or(DEFAULT_TIMEOUT));
+        let channel = tokio::time::timeout(timeout, link.connect(address)).await;
+        let late = || format!("cannot reach {address} within {timeout:?}");
+        let channel = channel.ok().with_context(late)??;
+        let mut metadata = MetadataMap::new();
+        for (key, value) in &self.metadata {
+            metadata.append(key, value.as_str().into());
+        }
+        Ok(Reflection {
+            client: raw::Client::new(channel),
+            metadata,
+            timeout,
+        })
+    }
+}
+
+/// `key=value`, or `key: value` as curl has it.
+fn header(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once(['=', ':']) {
+        Some((key, value)) if !key.trim().is_empty() => {
+            Ok((key.trim().into(), value.trim_start().into()))
+        }
+        _ => Err("write it like authorization=t0ken"),
+    }
+}

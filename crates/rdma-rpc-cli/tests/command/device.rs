@@ -1,0 +1,65 @@
+//! The commands on an RDMA device.
+
+use std::{
+    os::unix::process::CommandExt,
+    process::{Command, Stdio},
+};
+
+use crate::{
+    serve::ping_across_a_restart,
+    support::{BINARY, Process, run, serve},
+};
+
+fn host() -> String {
+    std::env::var("RDMA_TEST_HOST").expect("RDMA_TEST_HOST is not set")
+}
+
+fn any_port() -> String {
+    format!("rdma://{}:0", host())
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn ping_shows_a_reconnect() {
+    ping_across_a_restart(&any_port());
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn call_works_and_the_server_drains() {
+    let (server, address) = serve(&any_port());
+    let reply = run(&format!("call {address} grpc.health.v1.Health/Check")).json();
+    assert_eq!(reply["status"], "SERVING");
+    server.signal("TERM");
+    server.end().success();
+    run(&format!("list {address}")).fails(1, "nothing is listening");
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn perf_names_the_device_and_moves_attachments_uncopied() {
+    let perf = format!("perf {} --serve --json", any_port());
+    let json = run(&format!("{perf} --calls 200 --in-flight 8 --connections 2")).json();
+    assert_eq!(json["calls"], 200);
+    assert_eq!(json["device"], "rdma0");
+    assert!(json["registered_bytes"].as_u64().unwrap() > 0, "{json}");
+    let json = run(&format!("{perf} --calls 4 --size 1MiB --attachment")).json();
+    assert_eq!(json["client"]["direct_bytes"], 8 << 20, "{json}");
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn doctor_passes_a_working_host() {
+    let said = run("doctor").success();
+    let proof = format!("rdma0 address {}: a call to itself works", host());
+    assert!(said.contains(&proof) && !said.contains("FAULT"), "{said}");
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn doctor_fails_a_user_who_can_lock_no_memory() {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", r#"ulimit -l 16; exec "$0" doctor"#, BINARY]);
+    let ended = Process::spawn(shell.uid(65_534).stdout(Stdio::piped())).end();
+    ended.fails(1, "FAULT  locked memory is limited to 16.0 KiB");
+}

@@ -1,0 +1,76 @@
+//! `serve` and `ping`.
+
+use crate::{
+    mock,
+    support::{LOOPBACK, Process, run, serve, start},
+};
+
+#[test]
+fn every_address_is_printed_and_answers() {
+    let server = start(&format!("serve {LOOPBACK} {LOOPBACK}"));
+    for _ in 0..2 {
+        let address = server.until("listening").replace("listening on ", "");
+        let options = "--count 3 --interval 1ms --wait sleep --keepalive 1s,9s";
+        let said = run(&format!("ping {address} {options}")).success();
+        assert_eq!(said.matches("reply in").count(), 3, "{said}");
+        assert!(said.ends_with("3 ok, 0 failed"), "{said}");
+        run(&format!("serve {address}")).fails(1, "in use");
+    }
+    server.signal("TERM");
+    server.end().success();
+}
+
+#[test]
+fn ping_shows_a_reconnect() {
+    ping_across_a_restart(LOOPBACK);
+}
+
+pub(crate) fn ping_across_a_restart(address: &str) {
+    let (server, address) = serve(address);
+    let ping = start(&format!("ping {address} -c 0 -i 20ms --timeout 200ms"));
+    ping.until("reply in");
+    drop(server);
+    ping.until("no connection");
+    ping.until("(not run)");
+    let _server = serve(&address);
+    ping.until("reconnected to");
+    ping.until("reply in");
+    ping.signal("INT");
+    ping.end().fails(1, " failed");
+}
+
+#[test]
+fn ping_notices_a_wrong_reply() {
+    let address = mock::start(mock::false_echo());
+    run(&format!("ping {address} --count 1")).fails(1, "the reply differs");
+}
+
+/// A server that has been told to stop, and a stream that keeps it from doing so.
+fn draining() -> (Process, Process) {
+    let (server, address) = serve(LOOPBACK);
+    let watch = start(&format!("call {address} grpc.health.v1.Health/Watch {{}}"));
+    watch.until("SERVING");
+    let mut stream = start(&format!("call {address} rdma_rpc.echo.v1.Echo/EchoStream"));
+    stream.send(r#"{"payload":"AQ=="}"#);
+    stream.until("AQ==");
+    server.signal("INT");
+    assert!(server.next_note().contains("draining"));
+    assert_eq!(watch.end().success(), r#"{"status":"NOT_SERVING"}"#);
+    (server, stream)
+}
+
+#[test]
+fn a_signal_lets_running_calls_finish() {
+    let (server, mut stream) = draining();
+    stream.send(r#"{"payload":"Ag=="}"#);
+    assert_eq!(stream.end().success(), r#"{"payload":"Ag=="}"#);
+    server.end().success();
+}
+
+#[test]
+fn a_second_signal_stops_at_once() {
+    let (server, stream) = draining();
+    server.signal("TERM");
+    server.end().fails(1, "before the running calls had ended");
+    stream.end().fails(1, "Unavailable");
+}
