@@ -1,0 +1,170 @@
+//! Runs each example, and checks what it prints.
+
+use std::{
+    env,
+    ffi::OsStr,
+    fs,
+    io::{BufRead, BufReader, Read},
+    path::Path,
+    process::{self, Child, ChildStdout, Command, Stdio},
+    thread::sleep,
+    time::Duration,
+};
+
+macro_rules! start {
+    ($name:literal $(, $argument:expr)*) => {
+        Running::start(env!(concat!("CARGO_BIN_EXE_", $name)), &[$($argument.as_ref()),*])
+    };
+}
+
+/// An example, which is killed when this is dropped.
+struct Running(Child, BufReader<ChildStdout>);
+
+impl Running {
+    fn start(program: &str, arguments: &[&OsStr]) -> Self {
+        let mut command = Command::new(program);
+        command.args(arguments);
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let output = BufReader::new(child.stdout.take().unwrap());
+        Self(child, output)
+    }
+
+    fn line(&mut self) -> String {
+        let mut line = String::new();
+        self.1.read_line(&mut line).unwrap();
+        line.trim_end().to_owned()
+    }
+
+    /// Waits for it to end with `code`, and returns the rest of its output.
+    fn ends_with(mut self, code: i32) -> String {
+        for _ in 0..6000 {
+            if let Some(status) = self.0.try_wait().unwrap() {
+                let mut output = String::new();
+                self.1.read_to_string(&mut output).unwrap();
+                assert_eq!(status.code(), Some(code), "{output}");
+                return output;
+            }
+            sleep(Duration::from_millis(10));
+        }
+        panic!("the example hung");
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+fn the_greeter_client_outlives_its_server() {
+    let mut server = start!("greeter-server", "tcp://127.0.0.1:0");
+    let address = server.line().replace("listening on ", "");
+    let mut client = start!("greeter-client", &address, "10");
+    assert_eq!(client.line(), format!("connected to {address} through tcp"));
+    assert!(client.line().starts_with("Hello, caller 1! in "));
+    drop(server);
+    let _server = start!("greeter-server", &address);
+    let output = client.ends_with(0);
+    assert_eq!(output.lines().count(), 9, "{output}");
+    assert!(output.ends_with("on connection 2\n"), "{output}");
+}
+
+#[test]
+fn the_greeter_restarts_in_one_process() {
+    let output = start!("greeter-restart", "mem://demo").ends_with(0);
+    assert_eq!(output.matches("on connection 1").count(), 3, "{output}");
+    assert_eq!(output.matches("on connection 2").count(), 3, "{output}");
+}
+
+#[test]
+fn a_missing_or_malformed_address_fails() {
+    assert_eq!(start!("greeter-server").ends_with(2), "");
+    assert_eq!(start!("greeter-client", "nonsense").ends_with(1), "");
+}
+
+#[test]
+fn each_call_shape_gives_its_result() {
+    assert_eq!(
+        start!("call-shapes", "mem://demo").ends_with(0),
+        "unary: 12 squared is 144\n\
+         client streaming: 1 to 100 add up to 5050\n\
+         server streaming: [1, 2, 3, 4, 5]\n\
+         bidirectional: 2\nbidirectional: 4\nbidirectional: 8\n"
+    );
+}
+
+#[test]
+fn only_the_right_token_is_let_in() {
+    assert_eq!(
+        start!("token-auth", "mem://demo").ends_with(0),
+        "Unauthenticated: a token is needed\nUnauthenticated: the token is wrong\nHello, friend!\n"
+    );
+}
+
+#[test]
+fn one_tonic_service_answers_both_ways() {
+    assert_eq!(
+        start!("tonic-both", "mem://demo").ends_with(0),
+        "Hello, rack, through sim!\nHello, world, through HTTP/2!\n"
+    );
+}
+
+/// Checks the file that the block store leaves, and returns its output.
+fn store_blocks(address: &str, folder: &Path) -> String {
+    let path = folder.join(format!("blocks-{}", process::id()));
+    let output = start!("block-store", address, &path).ends_with(0);
+    // A file that exists is never written over.
+    start!("block-store", address, &path).ends_with(1);
+    let stored = fs::read(&path).unwrap();
+    fs::remove_file(path).unwrap();
+    assert!(stored == [1, 2, 3, 4].map(|fill| vec![fill; 1 << 20]).concat());
+    assert!(
+        output.starts_with("wrote 4194304 B and read them back"),
+        "{output}"
+    );
+    assert!(output.contains("InvalidArgument: 4096 B at 1 "), "{output}");
+    output
+}
+
+#[test]
+fn the_block_store_keeps_its_blocks() {
+    // The usual temporary folder may be a tmpfs, which has no O_DIRECT.
+    store_blocks("tcp://127.0.0.1:0", env!("CARGO_TARGET_TMPDIR").as_ref());
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn the_block_store_copies_nothing_on_a_device() {
+    let address = format!("rdma://{}:0", env::var("RDMA_TEST_HOST").unwrap());
+    let output = store_blocks(&address, &env::temp_dir());
+    assert!(
+        output.contains("; 8388608 B moved with no copy"),
+        "{output}"
+    );
+}
+
+#[cfg(feature = "metrics")]
+#[test]
+fn prometheus_gets_every_kind_of_metric() {
+    let output = start!("prometheus", "mem://demo").ends_with(0);
+    let value = |series: &str| -> f64 {
+        let line = output.lines().find(|line| line.starts_with(series));
+        let line = line.unwrap_or_else(|| panic!("no {series} in:\n{output}"));
+        line.rsplit(' ').next().unwrap().parse().unwrap()
+    };
+    let labels = r#"{side="client",method="/greeter.v1.Greeter/SayHello""#;
+    assert_eq!(
+        value(&format!(r#"rdma_rpc_calls_total{labels},code="Ok"}}"#)),
+        65.0
+    );
+    assert!(value(r#"rdma_rpc_calls_total{side="server""#) >= 64.0);
+    assert!(value(&format!("rdma_rpc_call_seconds_sum{labels}")) > 0.0);
+    assert!(value("rdma_rpc_reconnects_total{cause=") >= 1.0);
+    assert!(value("rdma_rpc_credit_stalls_total") >= 1.0);
+    assert_eq!(value(r#"rdma_rpc_fallbacks_total{kind="address"}"#), 1.0);
+    // No attachment was sent, so the pool is reported as unused.
+    assert_eq!(value("rdma_rpc_pool_in_use_bytes"), 0.0);
+    value("rdma_rpc_registered_bytes");
+}
