@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 use clap::{ArgAction, value_parser};
+use tonic::body::Body;
+use tonic::client::GrpcService;
 use tonic::transport::server::{Router, TcpIncoming};
 use tonic::transport::{Channel, Endpoint, Server};
 use tonic::{Request, Response, Status};
@@ -21,7 +23,7 @@ pub struct Payload {
     data: Bytes,
 }
 
-struct Mirror;
+pub struct Mirror;
 
 #[tonic::async_trait]
 impl echo_server::Echo for Mirror {
@@ -33,14 +35,27 @@ impl echo_server::Echo for Mirror {
     }
 }
 
-impl Client for EchoClient<Channel> {
+/// What the generated client calls through: tonic's channel, or the bridge's.
+pub trait Transport:
+    GrpcService<Body, ResponseBody = Body, Future: Send, Error: Send> + Clone + Send + 'static
+{
+}
+
+impl Transport for Channel {}
+impl Transport for rdma_rpc_tonic::Channel {}
+
+impl<T: Transport> Client for EchoClient<T> {
     async fn echo(&mut self, data: Bytes) -> Result<Bytes> {
         let reply = EchoClient::echo(self, Payload { data }).await?;
         Ok(reply.into_inner().data)
     }
 }
 
-pub fn client(channel: Channel) -> impl Client {
+pub fn service() -> EchoServer<Mirror> {
+    EchoServer::new(Mirror).max_decoding_message_size(usize::MAX)
+}
+
+pub fn client(channel: impl Transport) -> impl Client {
     EchoClient::new(channel).max_decoding_message_size(usize::MAX)
 }
 
@@ -68,7 +83,7 @@ impl Http2Settings {
             .http2_adaptive_window(Some(self.adaptive_window))
             .max_frame_size(self.max_frame)
             .max_concurrent_streams(u32::from(u16::MAX))
-            .add_service(EchoServer::new(Mirror).max_decoding_message_size(usize::MAX))
+            .add_service(service())
     }
 
     pub fn endpoint(&self, server: SocketAddr) -> Result<Endpoint> {

@@ -1,5 +1,6 @@
 //! Echo benchmarks of other RPC frameworks, with client and server in one process.
 
+mod bridge;
 mod grpc;
 mod load;
 mod rdma_io_peer;
@@ -28,6 +29,8 @@ enum Peer {
     Tonic(grpc::TcpSettings),
     /// tonic on RDMA, through rdma-io-tonic
     RdmaIoTonic(rdma_io_peer::Settings),
+    /// tonic on RDMA, through rdma-rpc-tonic
+    Bridge,
     /// ruapc on TCP
     RuapcTcp,
     /// ruapc on RDMA
@@ -40,6 +43,7 @@ fn measure(Arguments { load, peer }: Arguments) -> Result<Report> {
         match peer {
             Peer::Tonic(settings) => grpc::run_tcp(&load, settings).await,
             Peer::RdmaIoTonic(settings) => rdma_io_peer::run(&load, settings).await,
+            Peer::Bridge => bridge::run(&load).await,
             Peer::RuapcTcp => ruapc_peer::run(&load, None).await,
             Peer::RuapcRdma(settings) => ruapc_peer::run(&load, Some(settings)).await,
         }
