@@ -1,0 +1,96 @@
+//! What the benchmarks measure: a unary echo, and the same round trip on bare verbs.
+
+#[cfg(all(target_os = "linux", any(feature = "verbs", feature = "dlopen")))]
+pub mod raw_verbs;
+
+use bytes::Bytes;
+use rdma_rpc::{Address, Channel, Request, Response, Server, Status, server::ServerHandle};
+use tokio::{
+    runtime::{Builder, Runtime},
+    task::JoinHandle,
+};
+
+use self::pb::{Payload, echo_client::EchoClient, echo_server::EchoServer};
+
+mod pb {
+    rdma_rpc::include_proto!("echo.v1");
+}
+
+/// Any error; a benchmark only prints it.
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
+
+/// With one thread, the current-thread runtime.
+pub fn runtime(threads: usize) -> std::io::Result<Runtime> {
+    match threads {
+        0 | 1 => Builder::new_current_thread().enable_all().build(),
+        _ => Builder::new_multi_thread()
+            .worker_threads(threads)
+            .enable_all()
+            .build(),
+    }
+}
+
+struct Echo;
+
+impl pb::echo_server::Echo for Echo {
+    async fn echo(&self, request: Request<Payload>) -> Result<Response<Payload>, Status> {
+        Ok(Response::new(request.into_inner()))
+    }
+}
+
+/// An echo server in a task of this process.
+#[derive(Debug)]
+pub struct EchoService {
+    /// Where it listens.
+    pub address: Address,
+    /// Its statistics.
+    pub handle: ServerHandle,
+    task: JoinHandle<Result<(), rdma_rpc::Error>>,
+}
+
+impl EchoService {
+    /// Starts one with default settings.
+    pub async fn start(address: &Address) -> Result<Self, Error> {
+        let server = Server::builder()
+            .add_service(EchoServer::new(Echo))
+            .bind(address)
+            .await?;
+        Ok(Self {
+            address: server.local_address().clone(),
+            handle: server.handle(),
+            task: tokio::spawn(server.serve()),
+        })
+    }
+
+    /// Cuts its connections, as the death of its process would.
+    pub async fn kill(self) {
+        self.task.abort();
+        let _ = self.task.await;
+    }
+}
+
+/// Makes `each` calls from each of `in_flight` tasks, and checks every reply.
+pub async fn echo(
+    channel: &Channel,
+    size: usize,
+    in_flight: usize,
+    each: u64,
+) -> Result<(), Error> {
+    let caller = |number: usize| {
+        let client = EchoClient::new(channel.clone());
+        let data = Bytes::from(vec![number as u8; size]);
+        tokio::spawn(async move {
+            for _ in 0..each {
+                let reply = client.echo(Payload { data: data.clone() }).await?;
+                if reply.get_ref().data != data {
+                    return Err(Status::data_loss("the reply differs from the request"));
+                }
+            }
+            Ok(())
+        })
+    };
+    for caller in Vec::from_iter((0..in_flight).map(caller)) {
+        caller.await??;
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! Guards on the costs that do not depend on timing. One test, since the allocator is shared.
+
+use std::alloc::System;
+
+use rdma_rpc::Channel;
+use rdma_rpc_benches::{EchoService, echo, runtime};
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+/// For each call, both ends together.
+#[derive(Debug)]
+struct Cost {
+    allocations: f64,
+    sends: f64,
+    copied_bytes: f64,
+}
+
+async fn cost(size: usize, in_flight: usize) -> Cost {
+    const EACH: u64 = 500;
+    let server = EchoService::start(&"mem://counts".parse().unwrap())
+        .await
+        .unwrap();
+    let channel = Channel::builder(&server.address).connect().await.unwrap();
+    echo(&channel, size, in_flight, 10).await.unwrap();
+    let counters = || {
+        let mut both = channel.stats().transport;
+        both += server.handle.stats().transport;
+        both
+    };
+    let (before, heap) = (counters(), Region::new(ALLOCATOR));
+    echo(&channel, size, in_flight, EACH).await.unwrap();
+    let (heap, after) = (heap.change(), counters());
+    server.kill().await;
+    let each = |total: u64| total as f64 / (in_flight as u64 * EACH) as f64;
+    Cost {
+        allocations: each((heap.allocations + heap.reallocations) as u64),
+        sends: each(after.sends - before.sends),
+        copied_bytes: each(after.copied_bytes - before.copied_bytes),
+    }
+}
+
+#[test]
+fn a_call_stays_within_its_allocations_sends_and_copies() {
+    runtime(1).unwrap().block_on(async {
+        let serial = cost(64, 1).await;
+        assert!(
+            serial.allocations <= 6.0 && serial.sends == 2.0,
+            "{serial:?}"
+        );
+        let busy = cost(64, 64).await;
+        assert!(busy.allocations <= 6.0 && busy.sends <= 0.25, "{busy:?}");
+        // Into a slot and out of one, each way, with 22 B of headers.
+        let larger = cost(4000, 1).await;
+        assert!(
+            larger.copied_bytes <= 4.0 * 4023.0 && larger.sends == 2.0,
+            "{larger:?}"
+        );
+    });
+}
