@@ -5,12 +5,12 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    pool::{Member, is_lasting},
+    pool::Member,
     resolver::{AnyResolver, resolve_fully},
     supervisor::Plan,
 };
 use crate::{
-    Address, Error, ErrorKind,
+    Address, Error, ErrorKind, RejectReason,
     session::{Driver, Session, Unusable},
     telemetry,
 };
@@ -28,6 +28,7 @@ pub(super) async fn keep_connected(
     let mut reported = false;
     loop {
         member.connecting();
+        let mut lasting = false;
         let (cause, healthy) = match use_one_connection(&plan, &resolver, &target, &member).await {
             Ok(ended) => {
                 reported = false;
@@ -42,7 +43,8 @@ pub(super) async fn keep_connected(
                     false => tracing::warn!(%target, %error, "cannot connect; trying on"),
                     true => tracing::debug!(%target, %error, "still cannot connect"),
                 }
-                if is_lasting(&error) {
+                lasting = is_lasting(&error);
+                if lasting {
                     backoff.slow_down();
                 }
                 (error, false)
@@ -52,10 +54,19 @@ pub(super) async fn keep_connected(
         if healthy {
             backoff.reset();
         } else {
-            member.failed(cause);
+            member.failed(cause, lasting);
             sleep(backoff.next_delay()).await;
         }
     }
+}
+
+/// Whether the next attempt will most likely fail in the same way.
+fn is_lasting(error: &Error) -> bool {
+    use RejectReason::{NotAllowed, Version};
+    matches!(
+        error.kind(),
+        ErrorKind::Rejected(NotAllowed | Version) | ErrorKind::Protocol | ErrorKind::InvalidAddress
+    )
 }
 
 /// Connects, and returns when that connection takes no more calls: why, and whether it had

@@ -9,7 +9,7 @@ use std::{
 use rdma_transport::internal::lock;
 
 use super::ChannelState;
-use crate::{Error, ErrorKind, Peer, RejectReason, session::Session, stats::Ledger};
+use crate::{Error, Peer, session::Session, stats::Ledger};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tier {
@@ -42,6 +42,8 @@ struct Standing {
     session: Option<Arc<Session>>,
     /// Why the last attempt failed, until one succeeds.
     error: Option<Error>,
+    /// Whether the next attempt will most likely fail in the same way.
+    lasting: bool,
     backing_off: bool,
 }
 
@@ -49,15 +51,6 @@ struct Standing {
 pub(super) struct Member {
     pub(super) pool: Arc<Pool>,
     number: u64,
-}
-
-/// Whether the next attempt will most likely fail in the same way.
-pub(super) fn is_lasting(error: &Error) -> bool {
-    use RejectReason::{NotAllowed, Version};
-    matches!(
-        error.kind(),
-        ErrorKind::Rejected(NotAllowed | Version) | ErrorKind::Protocol | ErrorKind::InvalidAddress
-    )
 }
 
 impl Pool {
@@ -113,6 +106,7 @@ impl Pool {
                 tier,
                 session: None,
                 error: None,
+                lasting: false,
                 backing_off: false,
             };
             inner.members.insert(number, standing);
@@ -178,13 +172,13 @@ impl Pool {
 
     /// The same, if waiting is unlikely to help.
     pub(super) fn lasting_failure(&self) -> Option<Error> {
-        self.failure_where(is_lasting)
+        self.failure_where(|member| member.lasting)
     }
 
-    fn failure_where(&self, counts: fn(&Error) -> bool) -> Option<Error> {
+    fn failure_where(&self, counts: fn(&Standing) -> bool) -> Option<Error> {
         let inner = lock(&self.inner);
         let untried_fallback = self.has_fallback && inner.of(Tier::Fallback).next().is_none();
-        let failed = |member: &Standing| member.error.as_ref().is_some_and(counts);
+        let failed = |member: &Standing| member.error.is_some() && counts(member);
         let all_failed = !untried_fallback && inner.members.values().all(failed);
         inner
             .closed
@@ -244,11 +238,12 @@ impl Member {
         self.set(|standing| (standing.session, standing.error) = (Some(session), None));
     }
 
-    pub(super) fn failed(&self, error: Error) {
+    pub(super) fn failed(&self, error: Error, lasting: bool) {
         self.pool.update(|inner| {
             if let Some(standing) = inner.members.get_mut(&self.number) {
                 (standing.session, standing.error, standing.backing_off) =
                     (None, Some(error), true);
+                standing.lasting = lasting;
                 inner.failures += u64::from(standing.tier == Tier::Main);
             }
         });

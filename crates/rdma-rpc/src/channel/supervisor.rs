@@ -121,7 +121,7 @@ async fn follow_resolver(plan: &Arc<Plan>, pool: &Arc<Pool>, refresh: Duration) 
         if failure.is_some() || servers.is_empty() {
             if servers.is_empty() {
                 let member = excuse.get_or_insert_with(|| pool.join(Tier::Main));
-                member.failed(failure.clone().unwrap_or_else(no_endpoints));
+                member.failed(failure.clone().unwrap_or_else(no_endpoints), false);
             }
             let delay = backoff.next_delay();
             match failure {

@@ -4,7 +4,7 @@ use std::{fmt, future::pending, pin::pin, sync::Arc};
 
 use futures::{FutureExt, StreamExt, stream};
 use rdma_transport::{Incoming, Listener};
-use tokio::{sync::watch, task::JoinSet};
+use tokio::{sync::Semaphore, task::JoinSet};
 
 use super::{Policy, budget::Budget, dispatch::Dispatcher};
 use crate::{
@@ -14,11 +14,22 @@ use crate::{
     wire::limits::Limits,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Phase {
-    Serving,
-    Draining,
-    OutOfTime,
+/// Something that happens once. Those who wait for it are woken in order, unlike with `watch`,
+/// so a simulation replays.
+struct Latch(Semaphore);
+
+impl Latch {
+    fn new() -> Arc<Self> {
+        Arc::new(Self(Semaphore::new(0)))
+    }
+
+    fn open(&self) {
+        self.0.close();
+    }
+
+    async fn opened(&self) {
+        let _ = self.0.acquire().await;
+    }
 }
 
 /// A server that has its addresses, and is ready to [`serve`](Self::serve).
@@ -36,7 +47,8 @@ pub struct Listening<S> {
 #[derive(Clone)]
 pub struct ServerHandle {
     ledger: Arc<Ledger>,
-    phase: watch::Sender<Phase>,
+    draining: Arc<Latch>,
+    out_of_time: Arc<Latch>,
 }
 
 impl ServerHandle {
@@ -47,16 +59,7 @@ impl ServerHandle {
 
     /// Begins a graceful shutdown; see [`Listening::serve_with_shutdown`].
     pub fn shutdown(&self) {
-        self.phase
-            .send_modify(|phase| *phase = Phase::Draining.max(*phase));
-    }
-
-    async fn reaches(&self, wanted: Phase) {
-        let _ = self
-            .phase
-            .subscribe()
-            .wait_for(|phase| *phase >= wanted)
-            .await;
+        self.draining.open();
     }
 }
 
@@ -78,7 +81,8 @@ impl<S: RpcService + Clone> Listening<S> {
             policy,
             handle: ServerHandle {
                 ledger: Arc::default(),
-                phase: watch::Sender::new(Phase::Serving),
+                draining: Latch::new(),
+                out_of_time: Latch::new(),
             },
         }
     }
@@ -124,7 +128,7 @@ impl<S: RpcService + Clone> Listening<S> {
             stream::unfold(listener, next).boxed()
         }));
         let mut connections = JoinSet::new();
-        let (mut signal, mut draining) = (pin!(signal), pin!(handle.reaches(Phase::Draining)));
+        let (mut signal, mut draining) = (pin!(signal), pin!(handle.draining.opened()));
         loop {
             tokio::select! {
                 biased;
@@ -155,7 +159,7 @@ impl<S: RpcService + Clone> Listening<S> {
             .await
             .is_err()
         {
-            handle.phase.send_replace(Phase::OutOfTime);
+            handle.out_of_time.open();
             while connections.join_next().await.is_some() {}
         }
         Ok(())
@@ -190,7 +194,7 @@ async fn serve_connection(
     };
     let (link, session) = tokio::select! {
         biased;
-        () = handle.reaches(Phase::OutOfTime) => return,
+        () = handle.out_of_time.opened() => return,
         opened = open => match opened {
             Ok(opened) => opened,
             Err(error) => {
@@ -213,9 +217,9 @@ async fn serve_connection(
     let mut running = JoinSet::new();
     running.spawn(driver.run());
     let shut_down = async {
-        handle.reaches(Phase::Draining).await;
+        handle.draining.opened().await;
         session.drain();
-        handle.reaches(Phase::OutOfTime).await;
+        handle.out_of_time.opened().await;
         let text = "the server shut down, and its time of grace is over";
         session.terminate(Error::new(ErrorKind::Disconnected, text));
         pending().await
@@ -235,8 +239,6 @@ impl<S> fmt::Debug for Listening<S> {
 
 impl fmt::Debug for ServerHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ServerHandle")
-            .field(&*self.phase.borrow())
-            .finish()
+        f.debug_struct("ServerHandle").finish_non_exhaustive()
     }
 }

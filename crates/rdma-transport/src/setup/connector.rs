@@ -7,10 +7,10 @@ use tracing::Instrument;
 use super::{
     Connecting,
     handshake::{Prepared, established, greet},
-    lane, within,
+    lane, turns, within,
 };
 use crate::{
-    Address, Config, Error, ErrorKind, Peer, ToAddress, fabric,
+    Address, Config, Error, ErrorKind, Peer, Scheme, ToAddress, fabric,
     link::{Link, lifecycle::Side},
     wire::{Token, greeting::Greeting, private_data::PrivateData},
 };
@@ -34,6 +34,9 @@ impl Connector {
     }
 
     /// Looks the name up afresh, and tries each of its addresses in turn.
+    ///
+    /// A process makes at most 16 RDMA attempts on one peer at once. A further one first waits
+    /// for its turn, for up to another connect timeout.
     pub fn connect(&self, address: impl ToAddress) -> Connecting {
         let address = address.to_address();
         self.connect_resolved(async move { address?.lookup().await })
@@ -79,6 +82,15 @@ async fn connect_past_stale(
     config: &Arc<Config>,
     limit: Duration,
 ) -> Result<Link, Error> {
+    // The attempt has its whole time after this wait, or the last in line would be wasted.
+    let _turn = match address.scheme() {
+        Scheme::Rdma | Scheme::Ib => {
+            let complaint = "this process's other attempts on it are still under way";
+            let turn = async { Ok(turns::take(address).await) };
+            Some(within(limit, complaint, turn).await?)
+        }
+        Scheme::Tcp | Scheme::Mem => None,
+    };
     let mut retries = STALE_RETRIES;
     loop {
         match connect(address, config, limit).await {

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     future::poll_fn,
-    net::IpAddr,
+    net::SocketAddr,
     sync::{Arc, Mutex, Weak},
     task::Poll,
 };
@@ -28,7 +28,7 @@ use crate::{
 const HELLO: &[u8] = b"RRPCLANE";
 const COMPLAINT: &str = "the second queue pair did not open";
 
-type Claims = Mutex<HashMap<Token, (IpAddr, oneshot::Sender<Box<dyn Endpoint>>)>>;
+type Claims = Mutex<HashMap<Token, (SocketAddr, oneshot::Sender<Box<dyn Endpoint>>)>>;
 
 /// The tokens that one listener has given out and that are still unused.
 #[derive(Default)]
@@ -50,6 +50,14 @@ impl Drop for Claim {
     }
 }
 
+impl Drop for Tokens {
+    /// Wakes the connections in an order that owes nothing to chance, so a simulation replays.
+    fn drop(&mut self) {
+        let mut unused: Vec<_> = lock(&self.0).drain().map(|(_, claim)| claim).collect();
+        unused.sort_by_key(|(peer, _)| *peer);
+    }
+}
+
 impl Tokens {
     pub(super) fn issuer(&self) -> Issuer {
         Issuer(Arc::downgrade(&self.0))
@@ -59,7 +67,7 @@ impl Tokens {
     pub(super) fn redeem(&self, token: Token, endpoint: Box<dyn Endpoint>) {
         let mut claims = lock(&self.0);
         let from = endpoint.peer_addr().ip();
-        let valid = claims.get(&token).is_some_and(|(host, _)| *host == from);
+        let valid = claims.get(&token).is_some_and(|(peer, _)| peer.ip() == from);
         let claim = valid.then(|| claims.remove(&token)).flatten();
         drop(claims);
         let refused = match claim {
@@ -74,17 +82,17 @@ impl Tokens {
 }
 
 impl Issuer {
-    /// A fresh token for `host`, and the lane that it will bring.
+    /// A fresh token for `peer`, and the lane that it will bring.
     pub(super) fn issue(
         self,
-        host: IpAddr,
+        peer: SocketAddr,
         device: Arc<Device>,
         config: &Config,
     ) -> Option<(Token, Origin)> {
         let mut token = Token::default();
         getrandom::fill(&mut token).ok()?;
         let (sender, request) = oneshot::channel();
-        lock(&*self.0.upgrade()?).insert(token, (host, sender));
+        lock(&*self.0.upgrade()?).insert(token, (peer, sender));
         let claim = Claim {
             claims: self.0,
             token,

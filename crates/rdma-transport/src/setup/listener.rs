@@ -174,14 +174,14 @@ impl Incoming {
         let answer = PrivateData::Queue(prepared.receives).encode();
         self.endpoint.accept(&answer)?;
         let (port, _) = established(self.endpoint, Side::Passive).await?;
-        let host = self.peer.socket.ip();
+        let socket = self.peer.socket;
         let mut link = Link::new(
             prepared.establish(port, self.receives),
             self.peer,
             &self.config,
         );
         let lanes = device.limits.lanes;
-        let issued = lanes.then(|| self.issuer.issue(host, device, &self.config));
+        let issued = lanes.then(|| self.issuer.issue(socket, device, &self.config));
         let (token, lane) = issued.flatten().unzip();
         let own = Greeting {
             lanes: lane.is_some(),

@@ -4,6 +4,7 @@ mod connector;
 mod handshake;
 mod lane;
 mod listener;
+mod turns;
 
 use std::{
     fmt,

@@ -1,0 +1,231 @@
+//! The calls of one seed, and what may become of each.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures::stream;
+use rdma_rpc::{Attached, Attachment, Code, Request, Status, Streaming, memory::BufferPool};
+use rdma_rpc_tests::{
+    Client, Record, order,
+    pb::{Fate, Order},
+};
+use rdma_transport::testing::pattern;
+
+use crate::{chaos::pause, world::pick};
+
+pub(crate) const LARGEST: usize = 70_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Shape {
+    Unary,
+    Idempotent,
+    Upload,
+    Download,
+    Chat,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Plan {
+    /// Its messages have the ids from here up.
+    id: u64,
+    shape: Shape,
+    count: u64,
+    len: usize,
+    attachment: usize,
+    delay_ms: u32,
+    fate: Fate,
+    timeout: Option<Duration>,
+    gives_up: bool,
+    rng: Rng,
+}
+
+/// `Ok(false)` means that the caller gave up.
+pub(crate) type Outcome = Result<bool, Status>;
+
+impl Plan {
+    pub(crate) fn draw(rng: &mut Rng, id: u64) -> Self {
+        use Shape::*;
+        let shape = pick(rng, [Unary, Unary, Idempotent, Upload, Download, Chat]);
+        // An upload's orders run in a task that outlives the call, where one would hang for ever.
+        let hang = if shape == Upload { 0 } else { 3 };
+        let fate = pick(rng, [0, 0, 0, 0, 0, 0, 1, 2, hang])
+            .try_into()
+            .unwrap();
+        let timeout =
+            (fate == Fate::Hang || rng.u8(..4) == 0).then(|| Duration::from_millis(rng.u64(..60)));
+        let size = |rng: &mut Rng, ceilings| {
+            let ceiling: usize = pick(rng, ceilings);
+            rng.usize(ceiling / 2..=ceiling)
+        };
+        Self {
+            id,
+            shape,
+            count: if let Unary | Idempotent = shape {
+                1
+            } else {
+                rng.u64(1..=5)
+            },
+            len: size(rng, [0, 100, 100, 600, 9000, LARGEST]),
+            attachment: size(rng, [0, 0, 0, 0, 2000, 40_000]),
+            delay_ms: pick(rng, [0, 0, 1, 20]),
+            fate,
+            timeout,
+            gives_up: rng.u8(..5) == 0,
+            rng: rng.fork(),
+        }
+    }
+
+    fn ids(&self) -> std::ops::Range<u64> {
+        self.id..self.id + self.count
+    }
+
+    /// The last message meets the fate.
+    fn item(&self, id: u64, pool: &BufferPool) -> Attached<Order> {
+        let fate = if id + 1 == self.ids().end {
+            self.fate
+        } else {
+            Fate::Succeed
+        };
+        let mut item = Attached::from(Order {
+            fate: fate.into(),
+            delay_ms: self.delay_ms,
+            ..order(id, self.len)
+        });
+        if self.attachment > 0 {
+            let mut buffer = pool.get(self.attachment).unwrap();
+            buffer.copy_from_slice(&pattern(id, self.attachment));
+            let front = buffer.split_to(self.attachment / (1 + id as usize % 3));
+            item.attachment = Some(vec![front, buffer].into());
+        }
+        item
+    }
+
+    fn request<T>(&self, message: T) -> Request<T> {
+        Request::new(message).with_timeout(self.timeout.unwrap_or(Duration::MAX))
+    }
+
+    async fn check(
+        &self,
+        id: u64,
+        reply: Order,
+        attachment: Option<Attachment>,
+    ) -> Result<(), Status> {
+        assert!(
+            reply.id == id && reply.data == pattern(id, self.len),
+            "a wrong reply to {self:?}"
+        );
+        assert_eq!(
+            attachment.as_ref().map_or(0, Attachment::len),
+            self.attachment
+        );
+        if let Some(attachment) = attachment {
+            assert!(
+                attachment.receive().await?[..] == pattern(id, self.attachment),
+                "wrong bytes in {self:?}"
+            );
+        }
+        Ok(())
+    }
+
+    async fn check_stream(&self, mut replies: Streaming<Order>) -> Result<(), Status> {
+        let mut ids = self.ids();
+        while let Some(item) = replies.message_with_attachment().await? {
+            self.check(
+                ids.next().expect("a reply too many"),
+                item.message,
+                item.attachment,
+            )
+            .await?;
+        }
+        assert!(ids.is_empty(), "{self:?} ended cleanly before its end");
+        Ok(())
+    }
+
+    async fn call(&self, client: Client, pool: BufferPool) -> Result<(), Status> {
+        let mut items: Vec<_> = self.ids().map(|id| self.item(id, &pool)).collect();
+        match self.shape {
+            Shape::Unary | Shape::Idempotent => {
+                let item = items.remove(0);
+                let request = item
+                    .attachment
+                    .into_iter()
+                    .fold(self.request(item.message), Request::with_attachment);
+                let mut response = match self.shape {
+                    Shape::Unary => client.run(request).await?,
+                    _ => client.run_again(request).await?,
+                };
+                let attachment = response.take_attachment();
+                self.check(self.id, response.into_inner(), attachment).await
+            }
+            Shape::Upload => {
+                let last = client
+                    .upload(self.request(stream::iter(items)))
+                    .await?
+                    .into_inner();
+                assert!(
+                    u64::from(last.count) == self.count && last.data == pattern(last.id, self.len)
+                );
+                Ok(())
+            }
+            Shape::Download => {
+                let order = Order {
+                    count: self.count as u32,
+                    reply_size: self.len as u32,
+                    attachment_size: self.attachment as u32,
+                    fate: self.fate.into(),
+                    ..order(self.id, 0)
+                };
+                self.check_stream(client.download(self.request(order)).await?.into_inner())
+                    .await
+            }
+            Shape::Chat => {
+                let replies = client.chat(self.request(stream::iter(items))).await?;
+                self.check_stream(replies.into_inner()).await
+            }
+        }
+    }
+
+    pub(crate) async fn carry_out(&self, client: Client, pool: BufferPool) -> Outcome {
+        let rng = &mut self.rng.clone();
+        pause(rng, 60).await;
+        tokio::select! {
+            biased;
+            outcome = self.call(client, pool) => outcome.map(|()| true),
+            () = pause(rng, 10), if self.gives_up => Ok(false),
+        }
+    }
+
+    pub(crate) fn judge(&self, outcome: &Outcome, record: &Record, calm: bool) {
+        let completed = matches!(outcome, Ok(true));
+        let may_have_run = outcome.as_ref().err().is_none_or(Status::may_have_run);
+        let most = match self.shape {
+            _ if !may_have_run => 0,
+            Shape::Download => 0,
+            Shape::Idempotent => 4,
+            _ => 1,
+        };
+        let least = usize::from(completed).min(most);
+        for id in self.ids() {
+            let runs = record.runs(id);
+            assert!(
+                (least..=most).contains(&runs),
+                "{runs} runs of {self:?}, ending in {outcome:?}"
+            );
+        }
+        assert!(
+            !completed || self.fate == Fate::Succeed,
+            "{self:?} should have failed"
+        );
+        let Err(status) = outcome else { return };
+        let explained = match status.code() {
+            Code::Aborted => self.fate == Fate::Fail,
+            Code::Internal | Code::Unknown if self.fate == Fate::Panic => true,
+            Code::DeadlineExceeded => self.timeout.is_some(),
+            Code::Unavailable => !calm,
+            // A stalled transfer can hold a small budget for longer than others wait.
+            Code::ResourceExhausted => !calm,
+            _ => false,
+        };
+        assert!(explained, "{self:?} ended in {status:?}");
+    }
+}

@@ -1,0 +1,100 @@
+//! The faults of one seed.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use rdma_rpc_tests::Rig;
+use rdma_transport::testing::{Faults, Incident, Side, Step};
+use tokio::{task::yield_now, time::sleep};
+
+use crate::world::{World, pick};
+
+/// Lets time pass: a few turns of the runtime, so as to strike inside a call, or some milliseconds.
+pub(crate) async fn pause(rng: &mut Rng, most_millis: u64) {
+    if rng.bool() {
+        sleep(Duration::from_millis(rng.u64(..=most_millis))).await;
+    }
+    for _ in 0..rng.u8(..8) {
+        yield_now().await;
+    }
+}
+
+fn heal(faults: &mut Faults) {
+    let (shuffle, exact) = (faults.shuffle.take(), faults.exact_private_data);
+    *faults = Faults::default();
+    (faults.shuffle, faults.exact_private_data) = (shuffle, exact);
+}
+
+/// Does harm for a while, calling `watch` after each step. Returns the server of a healed world.
+pub(crate) async fn reign(
+    world: &World,
+    mut server: Rig,
+    mut rng: Rng,
+    calm: bool,
+    watch: impl Fn(),
+) -> Rig {
+    let (sim, rng) = (&world.sim, &mut rng);
+    for _ in 0..rng.u8(..20) {
+        pause(rng, 8).await;
+        let side = pick(rng, [Side::Active, Side::Passive]);
+        match rng.u8(..if calm { 5 } else { 15 }) {
+            0 => sim.faults(|faults| faults.hold_towards = Some(side)),
+            1 => sim.faults(|faults| faults.hold_send_completions = true),
+            2 => sim.faults(|faults| faults.hold_pieces = true),
+            3 | 4 => sim.faults(heal),
+            5..=7 => {
+                use Incident::*;
+                let incident = pick(
+                    rng,
+                    [
+                        FailedCompletion,
+                        Disconnected,
+                        Unreachable,
+                        Rejected(28),
+                        Crash,
+                    ],
+                );
+                rng.choice(sim.ids(side))
+                    .into_iter()
+                    .for_each(|id| sim.inflict_on(id, incident));
+            }
+            8 => {
+                let step = pick(
+                    rng,
+                    [
+                        pick(&mut rng.clone(), Step::SETUP),
+                        Step::Register,
+                        Step::PostSend,
+                    ],
+                );
+                sim.faults(|faults| faults.fail = Some((step, rng.usize(1..4))));
+            }
+            9 => {
+                sim.faults(|faults| faults.reject = Some((pick(rng, [8, 10, 28]), rng.usize(1..6))))
+            }
+            10 => {
+                sim.faults(|faults| faults.partition = true);
+                sleep(Duration::from_millis(pick(rng, [5, 3000, 20_000]))).await;
+                sim.faults(|faults| faults.partition = false);
+            }
+            11 => {
+                server.kill().await;
+                pause(rng, 100).await;
+                server = world.server().await;
+            }
+            12 | 13 => {
+                server.shut_down().await;
+                server = world.server().await;
+            }
+            _ => {
+                sim.unplug();
+                pause(rng, 100).await;
+                sim.plug_in();
+            }
+        }
+        watch();
+    }
+    pause(rng, 100).await;
+    sim.faults(heal);
+    server
+}

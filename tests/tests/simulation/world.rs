@@ -1,0 +1,163 @@
+//! One seed's network, server and clients, and the checks on them.
+
+use std::{cell::Cell, time::Duration};
+
+use fastrand::Rng;
+use futures::future::join_all;
+use rdma_rpc::{Channel, Request, Server, Stats, memory::BufferPool};
+use rdma_rpc_tests::{Client, Probe, Rig, order};
+use rdma_transport::testing::{Resources, Sim};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{calls::Plan, chaos};
+
+thread_local! {
+    pub(crate) static PANICKED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Longer than every timeout and backoff together.
+const HUNG: Duration = Duration::from_secs(3600);
+const WINDOW: usize = 64 << 10;
+const LOCKED_MEMORY: usize = 2 << 20;
+
+pub(crate) struct World {
+    pub(crate) sim: Sim,
+    pub(crate) probe: Probe,
+    settings: u64,
+}
+
+impl World {
+    /// A server with this world's settings.
+    pub(crate) async fn server(&self) -> Rig {
+        let rng = &mut Rng::with_seed(self.settings);
+        let server = Server::builder()
+            .slots(pick(rng, [3, 4, 16]))
+            .slot_size(pick(rng, [512, 2048, 8192]))
+            .window(WINDOW)
+            .max_calls(pick(rng, [1, 4, 1024]))
+            .memory_budget(pick(rng, [100_000, 1 << 30]))
+            .shutdown_grace(Duration::from_millis(pick(rng, [0, 20, 5000])));
+        Rig::start_probe(&self.sim.address(), server, self.probe.clone()).await
+    }
+}
+
+pub(crate) fn pick<T, const N: usize>(rng: &mut Rng, options: [T; N]) -> T {
+    rng.choice(options).expect("there are options")
+}
+
+fn assert_within_windows(stats: &Stats) {
+    for connection in &stats.connections {
+        // Beside its window, a call may hold the one large message that its reader asked for.
+        let bound = connection.active_calls * (WINDOW + crate::calls::LARGEST);
+        assert!(connection.unread_bytes <= bound, "{connection:?}");
+    }
+}
+
+pub(crate) async fn live(seed: u64) -> Vec<String> {
+    let rng = &mut Rng::with_seed(seed);
+    let world = World {
+        sim: Sim::new(),
+        probe: Probe::default(),
+        settings: rng.u64(..),
+    };
+    let sim = &world.sim;
+    sim.hardware(|hardware| {
+        hardware.max_queue_depth = pick(rng, [3, 8, 1024]);
+        hardware.max_completions = pick(rng, [8, 64, 4096]);
+        hardware.inline = pick(rng, [0, 80, 256]);
+        hardware.lanes = rng.u8(..5) > 0;
+    });
+    sim.limit_locked_memory(LOCKED_MEMORY);
+    sim.faults(|faults| {
+        (faults.shuffle, faults.exact_private_data) = (Some(rng.fork()), rng.bool())
+    });
+    // In a calm world packets are only delayed, so no connection may break.
+    let calm = rng.u8(..4) == 0;
+    let first_server = world.server().await;
+    let first_handle = first_server.handle.clone();
+    let channels: Vec<_> = (0..rng.usize(1..=3))
+        .map(|_| {
+            let builder = Channel::builder(sim.address()).window(WINDOW);
+            builder
+                .slots(pick(rng, [3, 5, 16]))
+                .slot_size(pick(rng, [512, 8192]))
+                .lazy()
+        })
+        .collect();
+
+    let started = Instant::now();
+    let pool = BufferPool::new(pick(rng, [0, 1 << 20]));
+    let plans: Vec<_> = (1..=rng.u64(1..=24))
+        .map(|number| Plan::draw(rng, number * 100))
+        .collect();
+    let calls = join_all(plans.iter().map(|plan| {
+        let client = Client::new(channels[rng.usize(..channels.len())].clone());
+        let (plan, pool) = (plan.clone(), pool.clone());
+        tokio::spawn(async move {
+            let outcome = timeout(HUNG, plan.carry_out(client, pool)).await;
+            (
+                outcome.unwrap_or_else(|_| panic!("{plan:?} hung")),
+                started.elapsed(),
+            )
+        })
+    }));
+    let watch = || {
+        channels
+            .iter()
+            .for_each(|channel| assert_within_windows(&channel.stats()));
+        assert_within_windows(&first_handle.stats());
+        assert!(sim.registered_bytes() <= LOCKED_MEMORY);
+    };
+    let (outcomes, server) =
+        tokio::join!(biased; calls, chaos::reign(&world, first_server, rng.fork(), calm, watch));
+
+    sleep(Duration::from_secs(30)).await;
+    let mut trace = Vec::new();
+    for (plan, outcome) in plans.iter().zip(outcomes) {
+        let (outcome, at) = outcome.unwrap();
+        plan.judge(&outcome, &world.probe.0, calm);
+        trace.push(format!(
+            "{at:?} {:?}",
+            outcome.map_err(|status| status.code())
+        ));
+    }
+    for channel in &channels {
+        let request = Request::new(order(1, 50_000)).with_timeout(Duration::from_secs(60));
+        Client::new(channel.clone())
+            .run(request)
+            .await
+            .expect("a healed channel works");
+        server.assert_idle(channel).await;
+        assert!(
+            !calm || channel.stats().connections_made == 1,
+            "a connection broke in calm weather"
+        );
+    }
+    assert_eq!(server.handle.stats().connections.len(), channels.len());
+    drop(channels);
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(
+        sim.resources(),
+        Resources {
+            ids: 1,
+            ..Resources::default()
+        }
+    );
+    assert_eq!(
+        (
+            pool.stats().buffers_in_use,
+            BufferPool::global().stats().buffers_in_use
+        ),
+        (0, 0)
+    );
+    server.shut_down().await;
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(
+        tokio::runtime::Handle::current()
+            .metrics()
+            .num_alive_tasks(),
+        0
+    );
+    sim.assert_lawful();
+    trace
+}
