@@ -10,7 +10,7 @@ use std::{
 use rdma_transport::testing::Fabric;
 
 use crate::{
-    process::Process,
+    process::{Process, Report},
     site::{PROBE, Site},
 };
 
@@ -61,8 +61,8 @@ fn a_thousand_connections_carry_calls_and_all_return_after_a_restart(site: &Site
     let crowd = site.start(roomy(), "crowd", "--channels 1000");
     let start = Instant::now();
     crowd.tell("call");
+    let full = fill(&server);
     crowd.until("each channel has made a call", |now| now["ok"] == 1000);
-    let full = server.until("all are connected", |now| now["connections"] == 1000);
     println!(
         "connected after {:?}; the server: {full:?}",
         start.elapsed()
@@ -73,8 +73,8 @@ fn a_thousand_connections_carry_calls_and_all_return_after_a_restart(site: &Site
     let start = Instant::now();
     let server = site.start(roomy(), "serve", "");
     // No call prompts them.
+    fill(&server);
     crowd.until("all have reconnected", |now| now["ready"] == 1000);
-    server.until("all are connected", |now| now["connections"] == 1000);
     println!("reconnected after {:?}", start.elapsed());
     crowd.tell("call");
     crowd.until("each has made another call", |now| now["ok"] == 2000);
@@ -84,4 +84,17 @@ fn a_thousand_connections_carry_calls_and_all_return_after_a_restart(site: &Site
         now["connections"] == 0 && now["descriptors"] < 50
     });
     site.until_only_the_listener_is_left();
+}
+
+/// Waits for a thousand connections, in steps so that a slow machine has time for them.
+fn fill(server: &Process) -> Report {
+    for goal in (100..=1000).step_by(100) {
+        server.until("more are connected", |now| now["connections"] >= goal);
+    }
+    let full = server.report();
+    assert_eq!(full["connections"], 1000);
+    // Attempts that all start at once run out of time together, over and over.
+    let wasted = full["connections_made"] - 1000 + full["connections_failed"];
+    assert!(wasted < 100, "{wasted} attempts were wasted");
+    full
 }

@@ -1,5 +1,7 @@
 //! `probe crowd`: many channels, each with a connection of its own.
 
+use std::time::Duration;
+
 use futures::future::try_join_all;
 use rdma_rpc::{Channel, channel::ChannelState};
 use rdma_rpc_tests::Client;
@@ -34,7 +36,11 @@ pub(crate) async fn run(mut options: Options) -> Outcome {
 
 async fn call_on_each(channels: &[Channel], last_id: usize) -> Outcome<usize> {
     let calls = channels.iter().zip(last_id + 1..).map(async |(each, id)| {
-        let call = Call::patient(Shape::Unary, id as u64, id % 1000);
+        let call = Call {
+            // The last channel waits for all the others to connect.
+            timeout: Duration::from_secs(900),
+            ..Call::patient(Shape::Unary, id as u64, id % 1000)
+        };
         call.make(&Client::new(each.clone())).await
     });
     Ok(try_join_all(calls).await?.len())

@@ -18,10 +18,9 @@ pub(crate) fn schedule() -> Interval {
 /// Prints `figures`, and then the memory and descriptors of this process.
 pub(crate) fn print(figures: impl IntoIterator<Item = (&'static str, usize)>) {
     let (pool, locked) = (BufferPool::global().stats(), memory::usage());
-    let descriptors = fs::read_dir("/proc/self/fd").expect("/proc is mounted");
     let vitals = [
         ("rss_kib", resident_kib().expect("the kernel gives VmRSS")),
-        ("descriptors", descriptors.count()),
+        ("descriptors", descriptors().expect("/proc is mounted")),
         ("buffers", pool.buffers_in_use),
         ("pool_kib", (pool.bytes_idle + pool.bytes_in_use) >> 10),
         ("locked_kib", locked.registered_bytes >> 10),
@@ -33,10 +32,11 @@ pub(crate) fn print(figures: impl IntoIterator<Item = (&'static str, usize)>) {
 }
 
 /// The figures of a channel or a server.
-pub(crate) fn of(stats: &Stats) -> [(&'static str, usize); 3] {
+pub(crate) fn of(stats: &Stats) -> [(&'static str, usize); 4] {
     [
         ("connections", stats.connections.len()),
         ("connections_made", stats.connections_made as usize),
+        ("connections_failed", stats.connections_failed as usize),
         ("active", active(stats)),
     ]
 }
@@ -47,6 +47,14 @@ pub(crate) fn active(stats: &Stats) -> usize {
     connections
         .map(|each| each.active_calls + each.active_attachments)
         .sum()
+}
+
+/// Listing thousands is slow enough to disturb a test, and Linux 6.2 gives the count as a size.
+fn descriptors() -> Option<usize> {
+    match fs::metadata("/proc/self/fd").ok()?.len() {
+        0 => Some(fs::read_dir("/proc/self/fd").ok()?.count()),
+        count => Some(count as usize),
+    }
 }
 
 fn resident_kib() -> Option<usize> {
