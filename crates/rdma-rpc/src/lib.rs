@@ -73,7 +73,7 @@ pub use stats::{ConnectionStats, Stats, TransportStats};
 pub use status::{Code, Status};
 pub use streaming::{IntoStreamingRequest, MessageStream, StreamItem, Streaming};
 #[doc(hidden)]
-pub use wire::parse_everything;
+pub use wire::fuzzing;
 
 /// A tower service that takes calls: a [`Channel`], a generated server, or layers around either.
 pub trait RpcService:

@@ -1,0 +1,29 @@
+//! The parsers of a peer's bytes, for fuzzing. What they accept must survive being encoded again.
+
+use bytes::Bytes;
+
+use crate::wire::{greeting::Greeting, packet, private_data::PrivateData};
+
+/// Reads `input` as CM private data, and as a greeting.
+pub fn parse_handshake(input: &[u8]) {
+    if let Ok(data) = PrivateData::decode(input) {
+        assert_eq!(PrivateData::decode(&data.encode()).ok(), Some(data));
+    }
+    if let Ok(greeting) = Greeting::decode(input) {
+        assert_eq!(Greeting::decode(&greeting.encode()).ok(), Some(greeting));
+    }
+}
+
+/// Reads `input` as a packet, and passes on the content of each frame.
+pub fn parse_packet(input: &[u8], mut each_frame: impl FnMut(&[u8])) {
+    let Ok((header, frames)) = packet::Header::decode(input) else {
+        return;
+    };
+    let (mut frames, mut again) = (Bytes::copy_from_slice(frames), header.encode().to_vec());
+    while let Ok((kind, content)) = packet::split_frame(&mut frames) {
+        each_frame(&content);
+        again.extend(packet::frame_header(kind, content.len()));
+        again.extend(content);
+    }
+    assert!(input.starts_with(&again));
+}
