@@ -69,3 +69,10 @@ unpack_libclang_19() {
   cp --dereference tree/usr/lib/*/libLLVM.so.19.1 out/lib/
   cp --recursive --dereference tree/usr/lib/llvm-19/lib/clang/19/include out/resources/
 }
+
+# build_binary PACKAGE NAME: builds it, and prints its path.
+build_binary() {
+  need_packages jq
+  cargo build --manifest-path "${root:?}/Cargo.toml" --package "$1" --bin "$2" \
+    --message-format json-render-diagnostics | jq --raw-output '.executable // empty'
+}
