@@ -12,6 +12,7 @@ use tokio::{
 
 use self::pb::{Payload, echo_client::EchoClient, echo_server::EchoServer};
 
+#[allow(unreachable_pub)]
 mod pb {
     rdma_rpc::include_proto!("echo.v1");
 }

@@ -5,17 +5,18 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
 };
 
 use futures::future::BoxFuture;
 use pin_project_lite::pin_project;
 use tower::BoxError;
-use tracing::Span;
+use tracing::{Instrument, Span};
 
+use super::routes::boxed;
 use crate::{
     Body, Response, RpcService, Status,
-    session::{Arrival, Dispatch, Session, Writer},
+    session::{Arrival, Dispatch, Session, Writer, is_single_threaded},
     wire::frame::Verdict,
 };
 
@@ -25,6 +26,7 @@ pub(super) struct Dispatcher<S> {
     /// The service has been asked for readiness, and not called since.
     waiting: bool,
     aborts_seen: u64,
+    single_threaded: bool,
 }
 
 impl<S: RpcService + Clone> Dispatcher<S> {
@@ -34,6 +36,7 @@ impl<S: RpcService + Clone> Dispatcher<S> {
             session,
             waiting: false,
             aborts_seen: 0,
+            single_threaded: is_single_threaded(),
         }
     }
 
@@ -43,28 +46,44 @@ impl<S: RpcService + Clone> Dispatcher<S> {
         self.waiting = false;
     }
 
-    /// Starts the first call, if the service is ready for it.
+    /// Starts the first call, if the service is ready for it. Returns how many tasks that took.
     #[inline]
     fn poll_start(
         &mut self,
         cx: &mut Context<'_>,
         arrivals: &mut VecDeque<Arrival>,
-    ) -> Poll<Result<(), Status>> {
+    ) -> Poll<Result<usize, Status>> {
         self.waiting = true;
         std::task::ready!(self.service.poll_ready(cx)).map_err(Status::from_error)?;
         self.waiting = false;
-        if let Some(arrival) = arrivals.pop_front() {
-            let (request, writer) = arrival.open(&self.session);
-            let span = tracing::debug_span!("call", method = %request.method());
-            let future = span.in_scope(|| self.service.call(request));
-            tokio::spawn(Handler {
-                future: Some(future),
-                stream: None,
-                writer: Some(writer),
-                span,
-            });
+        let Some(arrival) = arrivals.pop_front() else {
+            return Poll::Ready(Ok(0));
+        };
+        let (request, mut writer) = arrival.open(&self.session);
+        let span = tracing::debug_span!("call", method = %request.method());
+        let entered = span.enter();
+        let future = self.service.call(request);
+        if !self.single_threaded {
+            drop(entered);
+            tokio::spawn(Handler::new(future, writer, span));
+            return Poll::Ready(Ok(1));
         }
-        Poll::Ready(Ok(()))
+        // With one thread a task gains nothing for a handler that never waits. One that does is
+        // polled again by its task, with a real waker.
+        let mut future = boxed(future);
+        match future
+            .as_mut()
+            .poll(&mut Context::from_waker(Waker::noop()))
+        {
+            Poll::Ready(outcome) => match writer.respond(outcome) {
+                Some(response) => drop(tokio::spawn(
+                    writer.stream(response).instrument(span.clone()),
+                )),
+                None => return Poll::Ready(Ok(0)),
+            },
+            Poll::Pending => drop(tokio::spawn(Handler::new(future, writer, span.clone()))),
+        }
+        Poll::Ready(Ok(1))
     }
 }
 
@@ -93,12 +112,12 @@ impl<S: RpcService + Clone> Dispatch for Dispatcher<S> {
         }
         let mut started = 0;
         while !arrivals.is_empty() {
-            // A layer's panic fails one call, whose writer is dropped, and not the connection.
+            // A panic fails one call, whose writer is dropped, and not the connection.
             let outcome = catch_unwind(AssertUnwindSafe(|| self.poll_start(cx, arrivals)));
             let failure = match outcome {
                 Ok(Poll::Pending) => return started,
-                Ok(Poll::Ready(Ok(()))) => {
-                    started += 1;
+                Ok(Poll::Ready(Ok(tasks))) => {
+                    started += tasks;
                     continue;
                 }
                 Ok(Poll::Ready(Err(status))) => status,
@@ -126,6 +145,17 @@ pin_project! {
         stream: Option<BoxFuture<'static, ()>>,
         writer: Option<Writer>,
         span: Span,
+    }
+}
+
+impl<F> Handler<F> {
+    fn new(future: F, writer: Writer, span: Span) -> Self {
+        Self {
+            future: Some(future),
+            stream: None,
+            writer: Some(writer),
+            span,
+        }
     }
 }
 

@@ -34,7 +34,8 @@ use crate::{
 /// ```
 ///
 /// Each call's handler is a task of its own, which is dropped when the call is cancelled, passes
-/// its deadline or loses its connection.
+/// its deadline or loses its connection. On a current-thread runtime it becomes one only when it
+/// first has to wait.
 #[derive(Debug)]
 #[must_use = "a server does nothing until it serves"]
 pub struct Server<L = Identity> {

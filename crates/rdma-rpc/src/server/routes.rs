@@ -68,7 +68,7 @@ impl<S: RpcService + Clone> Erased for S {
 
 /// Boxes a future, unless it is boxed already, as a generated server's is.
 #[inline]
-fn boxed<F, E>(future: F) -> Reply
+pub(super) fn boxed<F, E>(future: F) -> Reply
 where
     F: Future<Output = Result<Response<Body>, E>> + Send + 'static,
     E: Into<tower::BoxError>,

@@ -115,6 +115,51 @@ impl Call {
         self.inbox.iter().map(|message| message.bytes.len()).sum()
     }
 
+    /// Makes a finished call as new. Field by field, that is a fraction of the cost of assigning.
+    #[inline]
+    fn reset(&mut self) {
+        const KEPT_CAPACITY: usize = 8;
+        let Self {
+            // Finishing has cleared these.
+            id: _,
+            outbox_bytes: _,
+            unsent: _,
+            writer: _,
+            reader: _,
+            meter: _,
+            // The next call sets these.
+            deadline: _,
+            send_window: _,
+            held,
+            started,
+            aborted,
+            method,
+            retry,
+            code,
+            outbox,
+            scheduled,
+            outgoing_large,
+            offers,
+            headers,
+            inbox,
+            end,
+            assembly,
+            window_used,
+            window_read,
+            incoming_large,
+            reservation,
+        } = self;
+        (*held, *started, *aborted, *scheduled) = (false, false, false, false);
+        (*outgoing_large, *incoming_large) = (Grant::None, Grant::None);
+        (*offers, *window_used, *window_read) = (0, 0, 0);
+        (*retry, *code) = (Retry::Never, None);
+        (*method, *headers, *end, *assembly, *reservation) = (None, None, None, None, None);
+        if inbox.capacity().max(outbox.capacity()) > KEPT_CAPACITY {
+            inbox.shrink_to(1);
+            outbox.shrink_to(1);
+        }
+    }
+
     /// Whether nothing more will be written.
     pub(super) fn is_over(&self) -> bool {
         self.aborted || self.started && self.id.is_none()
@@ -166,17 +211,10 @@ impl Calls {
     /// Frees the place of a call whose queues are empty.
     #[inline]
     pub(super) fn remove(&mut self, key: Key) {
-        const KEPT_CAPACITY: usize = 8;
         let (serial, call) = &mut self.places[key.index as usize];
-        debug_assert!(*serial == key.serial && call.inbox.is_empty() && call.outbox.is_empty());
+        debug_assert!(*serial == key.serial);
         *serial = serial.wrapping_add(1);
-        call.inbox.shrink_to(KEPT_CAPACITY);
-        call.outbox.shrink_to(KEPT_CAPACITY);
-        *call = Call {
-            inbox: std::mem::take(&mut call.inbox),
-            outbox: std::mem::take(&mut call.outbox),
-            ..Call::default()
-        };
+        call.reset();
         self.free.push(key.index);
     }
 

@@ -51,6 +51,10 @@ impl Dispatch for () {
     }
 }
 
+pub(crate) fn is_single_threaded() -> bool {
+    Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread
+}
+
 pub(crate) struct Driver<D> {
     link: Link,
     session: Arc<Session>,
@@ -70,6 +74,9 @@ struct Report {
     next_deadline: Option<Instant>,
     draining: bool,
     aborts: u64,
+    /// Calls came whose handlers run on this thread. The driver will look for their replies
+    /// without being woken.
+    comes_back: bool,
 }
 
 impl<D: Dispatch> Driver<D> {
@@ -82,7 +89,7 @@ impl<D: Dispatch> Driver<D> {
             wakers: Vec::new(),
             timer: None,
             timer_is_set: false,
-            single_threaded: Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread,
+            single_threaded: is_single_threaded(),
             meter: ConnectionMeter::default(),
             _entry: entry,
         }
@@ -129,6 +136,7 @@ impl<D: Dispatch> Driver<D> {
             // The tasks just woken will soon have frames to send. Coming back after them lets
             // those share a SEND, and keeps the cost of going to sleep off their path.
             match woken {
+                0 if report.comes_back => {}
                 0 => ready!(self.link.poll_wait(cx)),
                 1 if !self.single_threaded => {
                     defer(cx);
@@ -150,6 +158,7 @@ impl<D: Dispatch> Driver<D> {
                 .as_mut()
                 .is_some_and(|timer| timer.as_mut().poll(cx).is_ready());
         let state = &mut *lock(&self.session.state);
+        let waiting = self.arrivals.len();
         state.read(&mut self.link, &mut self.arrivals)?;
         if expired {
             self.timer_is_set = false;
@@ -170,11 +179,16 @@ impl<D: Dispatch> Driver<D> {
         }
         mem::swap(&mut self.wakers, &mut state.wakers);
         state.needs_driver = false;
-        state.driver.get_or_insert_with(|| cx.waker().clone());
+        let comes_back = self.single_threaded && self.arrivals.len() > waiting;
+        match comes_back {
+            true => state.driver = None,
+            false => _ = state.driver.get_or_insert_with(|| cx.waker().clone()),
+        }
         Ok(Report {
             next_deadline: state.timers.first().map(|(at, _)| *at),
             draining: state.draining,
             aborts: state.aborts,
+            comes_back,
         })
     }
 

@@ -22,7 +22,7 @@ use std::sync::{
 };
 
 pub(crate) use attachments::{Offered, scatter};
-pub(crate) use driver::{Dispatch, Driver};
+pub(crate) use driver::{Dispatch, Driver, is_single_threaded};
 use rdma_transport::internal::{Counters, Link, lock};
 pub(crate) use reader::{Failure, Reader, Retry};
 pub(crate) use receive::Arrival;
