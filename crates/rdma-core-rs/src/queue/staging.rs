@@ -82,32 +82,38 @@ impl<W: WorkRequest> Staging<W> {
         range: impl Fn(&mut B) -> *const [u8],
     ) -> Result<Gathered> {
         let first_segment = self.segments.len();
-        let (mut count, mut len) = (0, 0usize);
-        let checked = buffers.into_iter().try_for_each(|(mut buffer, region)| {
+        let mut taken = Taken {
+            segments: &mut self.segments,
+            first_segment,
+            held,
+            count: 0,
+        };
+        let mut len = 0usize;
+        for (mut buffer, region) in buffers {
             in_range(
                 "the number of buffers in a request",
-                count + 1,
+                taken.count + 1,
                 0..=rules.max_buffers,
             )?;
             let range = range(&mut buffer);
             // To some cards a length of zero means 2 GiB.
             if !range.is_empty() {
-                self.segments
+                taken
+                    .segments
                     .push(region.segment(rules.domain, range, rules.write)?);
             }
-            held.push(buffer, region.clone());
-            count += 1;
+            taken.held.push(buffer, region.clone());
+            taken.count += 1;
             len = len.saturating_add(range.len());
-            Ok(())
-        });
-        // siw refuses a receive or READ with nowhere to write.
-        let lengths = usize::from(rules.write)..=MAX_MESSAGE;
-        if let Err(error) = checked.and_then(|()| in_range("the length of a request", len, lengths))
-        {
-            self.segments.truncate(first_segment);
-            held.undo(count);
-            return Err(error);
         }
+        // siw refuses a receive or READ with nowhere to write.
+        in_range(
+            "the length of a request",
+            len,
+            usize::from(rules.write)..=MAX_MESSAGE,
+        )?;
+        let count = taken.count;
+        std::mem::forget(taken);
         let segments = self.segments.len() - first_segment;
         Ok(Gathered {
             buffers: count,
@@ -177,4 +183,20 @@ pub(super) struct Rules<'a> {
     pub(super) domain: &'a ProtectionDomain,
     pub(super) max_buffers: usize,
     pub(super) write: bool,
+}
+
+/// The buffers of a request that is not yet accepted. An error, or a panic in the caller's
+/// iterator, takes them back out; otherwise later completions would return the wrong ones.
+struct Taken<'a, Segment, B> {
+    segments: &'a mut Vec<Segment>,
+    first_segment: usize,
+    held: &'a mut Held<B>,
+    count: usize,
+}
+
+impl<Segment, B> Drop for Taken<'_, Segment, B> {
+    fn drop(&mut self) {
+        self.segments.truncate(self.first_segment);
+        self.held.undo(self.count);
+    }
 }
