@@ -13,13 +13,12 @@ use std::{
 
 use bytes::Bytes;
 use futures::future::{BoxFuture, Either};
-use tokio::{
-    sync::Mutex,
-    time::{Instant, timeout_at},
-};
+use tokio::sync::Mutex;
 use tower::{BoxError, Service};
 
-use crate::{Body, Channel, IntoRequest, Method, Request, Response, RpcService, Status};
+use crate::{
+    Body, Channel, IntoRequest, Method, Request, Response, RpcService, Status, request::until,
+};
 
 /// Makes calls through a [`Channel`], or any tower stack around one.
 ///
@@ -68,36 +67,22 @@ async fn through<T: RpcService>(
     stack: Arc<Mutex<T>>,
     request: Request<Body>,
 ) -> Result<Response<Body>, Status> {
+    const IN_LAYERS: &str = "in the client's layers";
     let deadline = request.head.deadline;
     let enter = async {
         let mut service = stack.lock().await;
         poll_fn(|cx| service.poll_ready(cx).map_err(Status::from_error)).await?;
         Ok(service.call(request))
     };
-    let response = until(deadline, enter)
+    let response = until(deadline, IN_LAYERS, enter)
         .await
         .map_err(|status| status.ran(false))?;
     // The channel keeps the deadline too, and knows whether the call ran: let it speak first.
     let backstop = deadline.map(|deadline| deadline + Duration::from_millis(2));
-    until(backstop, async {
+    until(backstop, IN_LAYERS, async {
         response.await.map_err(Status::from_error)
     })
     .await
-}
-
-async fn until<T>(
-    deadline: Option<Instant>,
-    wait: impl Future<Output = Result<T, Status>>,
-) -> Result<T, Status> {
-    let expired = |_| {
-        Err(Status::deadline_exceeded(
-            "the deadline passed in the client's layers",
-        ))
-    };
-    match deadline {
-        Some(deadline) => timeout_at(deadline, wait).await.unwrap_or_else(expired),
-        None => wait.await,
-    }
 }
 
 impl<T> Clone for Client<T> {

@@ -158,6 +158,25 @@ pub(crate) fn deadline_in(timeout: Duration) -> Option<Instant> {
     (timeout.as_secs() < 1 << 30).then(|| Instant::now() + timeout)
 }
 
+/// Ends `wait` at the deadline, saying `when` that was.
+pub(crate) async fn until<T>(
+    deadline: Option<Instant>,
+    when: &str,
+    wait: impl Future<Output = Result<T, Status>>,
+) -> Result<T, Status> {
+    let expired = |_| {
+        Err(Status::deadline_exceeded(format!(
+            "the deadline passed {when}"
+        )))
+    };
+    match deadline {
+        Some(deadline) => tokio::time::timeout_at(deadline, wait)
+            .await
+            .unwrap_or_else(expired),
+        None => wait.await,
+    }
+}
+
 impl Request<Body> {
     /// A copy for another attempt, as tower's `Retry` needs. It shares the message.
     ///

@@ -47,7 +47,8 @@ macro_rules! common_setters {
             /// Pings after `interval` of silence, and gives the peer up after `timeout` more.
             /// Defaults 5 s and 10 s.
             keepalive(interval: ::std::time::Duration, timeout: ::std::time::Duration),
-            /// Sends no pings, so a peer that dies while no data moves is never noticed.
+            /// Sends no pings, so a peer that dies while no data moves, or that stops reading, is
+            /// never noticed.
             no_keepalive(),
             /// The type-of-service byte (DSCP × 4), which chooses the priority on RoCE.
             traffic_class(class: u8),

@@ -40,6 +40,14 @@ impl CallMeter {
     }
 }
 
+/// A call has failed without ever having a place on a connection.
+#[cold]
+pub(crate) fn call_turned_away(role: Role, method: &Method, code: Code) {
+    let mut meter = CallMeter::default();
+    meter.start(method);
+    meter.finish(role, code);
+}
+
 /// A client chooses the names that a server sees, so a server labels only methods that have
 /// succeeded, and only so many.
 #[cfg(feature = "metrics")]

@@ -580,3 +580,64 @@ async fn a_proxy_can_pass_one_on_without_receiving_it_first() {
     }
     echoed(&client, 1, 1 << 20).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_that_is_declined_or_taken_late_spoils_nothing_for_the_next() {
+    let rig = Rig::start(&Sim::new().address()).await;
+    let (client, channel) = rig.connect().await;
+    let download = async || {
+        let reply = client
+            .run(Order {
+                attachment_size: 100_000,
+                ..order(1, 0)
+            })
+            .await;
+        reply.unwrap().take_attachment().unwrap()
+    };
+    drop(download().await);
+    let held = download().await;
+    tokio::time::sleep(Duration::from_secs(600)).await;
+    for attachment in [download().await, held] {
+        assert!(attachment.receive().await.unwrap()[..] == pattern(1, 100_000));
+    }
+    assert_eq!(
+        (
+            channel.stats().transport.direct_bytes,
+            channel.stats().connections_made
+        ),
+        (200_000, 1)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_that_has_landed_survives_the_close_that_follows() {
+    let sim = Sim::new();
+    let (_rig, mut collected) = collector(&Fabric::Sim(sim.clone())).await;
+    let client = Client::connect(sim.address()).await.unwrap();
+    client
+        .run(carrying(1, filled(BufferPool::global(), 1, 100_000)))
+        .await
+        .unwrap();
+    drop(client);
+    assert!(collected.try_recv().unwrap().receive().await.unwrap()[..] == pattern(1, 100_000));
+}
+
+#[tokio::test(start_paused = true)]
+async fn passing_one_on_keeps_the_new_calls_deadline() {
+    let sim = Sim::new();
+    let (rig, mut collected) = collector(&Fabric::Sim(sim.clone())).await;
+    let (client, _) = rig.connect().await;
+    client
+        .run(carrying(1, filled(BufferPool::global(), 1, 100_000)))
+        .await
+        .unwrap();
+    sim.faults(|faults| faults.hold_pieces = true);
+    let onward =
+        carrying(2, collected.try_recv().unwrap()).with_timeout(Duration::from_millis(100));
+    let status = assert_fails(
+        client.run(onward).await,
+        Code::DeadlineExceeded,
+        "attachment",
+    );
+    assert!(!status.may_have_run());
+}

@@ -225,6 +225,11 @@ async fn the_dns_the_source_address_and_the_traffic_class_are_used() {
     let builder =
         Channel::builder(format!("tcp://localhost:{}", rig.address.port())).traffic_class(0x60);
     assert!(builder.clone().connect().await.is_err());
+    let unbound = Channel::builder(Sim::new().address()).source([127, 0, 0, 9].into());
+    assert!(
+        unbound.fallback(&rig.address).connect().await.is_err(),
+        "a fallback has no source"
+    );
     for builder in [builder.clone(), builder.balance()] {
         echoed(
             &Client::new(

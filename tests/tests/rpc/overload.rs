@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
-use futures::future::join_all;
-use rdma_rpc::{Code, Request, Server};
+use futures::{
+    TryStreamExt,
+    future::{join_all, try_join_all},
+    stream,
+};
+use rdma_rpc::{Attached, Attachment, Body, Code, Request, Response, Server, Status, body::Part};
 use rdma_rpc_tests::{
-    Client, Rig, assert_fails, echoed, order,
+    Client, Probe, Rig, assert_fails, echoed, order,
     pb::{Fate, Order},
     settle,
 };
@@ -142,4 +146,32 @@ async fn a_wait_for_memory_that_never_comes_free_ends_with_an_error() {
     tokio::select! { _ = holder => unreachable!(), () = others => {} }
     echoed(&client, 4, 2 * MIB).await;
     rig.assert_idle(&channel).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_never_waits_for_memory_that_it_holds_itself() {
+    let receive_together = tower::service_fn(async |request: Request<Body>| {
+        let parts: Vec<_> = request.into_inner().try_collect().await?;
+        let attachments = parts.into_iter().filter_map(|part| match part {
+            Part::Message(_, attachment) => attachment,
+            _ => None,
+        });
+        let count = try_join_all(attachments.map(Attachment::receive))
+            .await?
+            .len() as u32;
+        Ok::<_, Status>(Response::new(Body::from_message(Order {
+            count,
+            ..order(0, 0)
+        })))
+    });
+    let server = Server::builder()
+        .memory_budget(MIB)
+        .fallback_service(receive_together);
+    let rig = Rig::serve(
+        server.bind(Sim::new().address()).await.unwrap(),
+        &Probe::default(),
+    );
+    let items = (1..=3).map(|id| Attached::new(order(id, 1), pattern(id, MIB)));
+    let reply = rig.connect().await.0.upload(stream::iter(items)).await;
+    assert_eq!(reply.unwrap().into_inner().count, 3);
 }

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use rdma_transport::{Connector, internal::check_range};
+use rdma_transport::{Config, Connector, internal::check_range};
 
 use super::{
     Channel, ChannelState, Dns, Policy, Resolver, Shared, Task, backoff::Backoff, pool::Pool,
@@ -26,6 +26,7 @@ pub struct ChannelBuilder {
     target: Result<Address, Error>,
     fallback: Option<Result<Address, Error>>,
     resolver: Arc<dyn AnyResolver>,
+    source: Option<IpAddr>,
     balance: bool,
     refresh: Duration,
     connections: usize,
@@ -41,6 +42,7 @@ impl ChannelBuilder {
             target,
             fallback: None,
             resolver: Arc::new(Dns),
+            source: None,
             balance: false,
             refresh: Duration::from_secs(30),
             connections: 1,
@@ -58,8 +60,9 @@ impl ChannelBuilder {
 
     common_setters!();
 
-    /// The time allowed for a name look-up, and for reaching a server. It is also how long a
-    /// call with no deadline waits for a connection. Default 10 s.
+    /// The time allowed for a name look-up, and again for reaching a server, which a name's
+    /// addresses share, with at least 2 s each. It is also how long a call with no deadline waits
+    /// for a connection. Default 10 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.settings.transport = self.settings.transport.connect_timeout(timeout);
         self.policy.patience = timeout;
@@ -67,8 +70,9 @@ impl ChannelBuilder {
     }
 
     /// The local address to connect from, which chooses the card. For `ib://`, a GID.
+    /// It does not bind the fallback, which is for when that card is out of service.
     pub fn source(mut self, address: IpAddr) -> Self {
-        self.settings.transport = self.settings.transport.source(address);
+        self.source = Some(address);
         self
     }
 
@@ -179,8 +183,10 @@ impl ChannelBuilder {
             shortest..=self.backoff.max,
         )?;
         check_range("refresh_interval", self.refresh, shortest..=longest)?;
+        let config = self.settings.transport_config()?;
         Ok(Plan {
-            connector: Connector::new(self.settings.transport_config()?),
+            connector: Connector::new(self.source.into_iter().fold(config.clone(), Config::source)),
+            fallback_connector: Connector::new(config),
             limits: self.settings.limits,
             target: self.target?,
             fallback: self.fallback.transpose()?,

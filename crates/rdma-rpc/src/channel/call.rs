@@ -19,7 +19,9 @@ use tracing::{Instrument, Span};
 use super::Shared;
 use crate::{
     Attachment, Body, Error, Request, Response, Status,
-    session::{Failure, Reader, Record, Retry},
+    request::until,
+    session::{Failure, Reader, Record, Retry, Role},
+    telemetry,
 };
 
 /// The response to a call on a [`Channel`](super::Channel). Dropping it cancels the call.
@@ -67,7 +69,9 @@ impl ResponseFuture {
         let stage = match sent {
             Ok(Some(reader)) => Stage::Sent(outgoing, reader),
             Ok(None) => Stage::Slow(Box::pin(outgoing.persist(None))),
-            Err(status) => Stage::Slow(Box::pin(std::future::ready(Err(status.ran(false))))),
+            Err(status) => Stage::Slow(Box::pin(std::future::ready(Err(outgoing
+                .turned_away(status)
+                .ran(false))))),
         };
         Self { stage, span }
     }
@@ -143,6 +147,11 @@ impl Outgoing {
         reader.poll_response(cx, self.request.method().is_server_streaming())
     }
 
+    fn turned_away(&self, status: Status) -> Status {
+        telemetry::call_turned_away(Role::Client, self.request.method(), status.code());
+        status
+    }
+
     /// Takes an unread stream back from the last attempt, whose task may yet come for it.
     /// Returns false if it has been polled.
     fn reclaim_stream(&mut self) -> bool {
@@ -160,7 +169,13 @@ impl Outgoing {
         let policy = self.channel.policy;
         let mut retries = 0;
         let mut connect_by = Instant::now() + policy.patience;
-        let brought = Attachment::bring_here(&mut self.request.head.attachment).await;
+        let bring = Attachment::bring_here(&mut self.request.head.attachment);
+        let brought = until(
+            self.request.head.deadline,
+            "while its attachment arrived",
+            bring,
+        )
+        .await;
         brought.map_err(|status| status.ran(false))?;
         loop {
             if let Some(Failure { status, retry }) = failed.take() {
@@ -185,7 +200,7 @@ impl Outgoing {
                 }
             }
             let sent = self.send_when_connected(connect_by).await;
-            let mut reader = sent.map_err(|status| status.ran(retries > 0))?;
+            let mut reader = sent.map_err(|status| self.turned_away(status).ran(retries > 0))?;
             let sent_at = Instant::now();
             match poll_fn(|cx| self.poll_response(&mut reader, cx)).await {
                 Ok(response) => return Ok(response),

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    pool::Member,
+    pool::{Member, Tier},
     resolver::{AnyResolver, resolve_fully},
     supervisor::Plan,
 };
@@ -78,7 +78,11 @@ async fn use_one_connection(
     member: &Member,
 ) -> Result<(Error, bool), Error> {
     let lookup = resolve_fully(resolver.clone(), target.clone());
-    let mut link = plan.connector.connect_resolved(lookup).link().await?;
+    let connector = match member.tier {
+        Tier::Main => &plan.connector,
+        Tier::Fallback => &plan.fallback_connector,
+    };
+    let mut link = connector.connect_resolved(lookup).link().await?;
     let session = Session::open(&mut link, plan.limits, None).await?;
     tracing::info!(parent: link.span(), device = link.peer().device(), "connected");
     let (since, unusable) = (Instant::now(), session.unusable());

@@ -50,6 +50,7 @@ struct Standing {
 /// A place in the pool for one connection after another. Dropping it drains the last.
 pub(super) struct Member {
     pub(super) pool: Arc<Pool>,
+    pub(super) tier: Tier,
     number: u64,
 }
 
@@ -112,7 +113,7 @@ impl Pool {
             inner.members.insert(number, standing);
         });
         let pool = self.clone();
-        Member { pool, number }
+        Member { pool, tier, number }
     }
 
     /// Takes out a session that has turned a call away, ahead of its keeper.

@@ -30,6 +30,7 @@ const MIN_REFRESH: Duration = Duration::from_secs(1);
 
 pub(super) struct Plan {
     pub(super) connector: Connector,
+    pub(super) fallback_connector: Connector,
     pub(super) limits: Limits,
     pub(super) target: Address,
     pub(super) fallback: Option<Address>,

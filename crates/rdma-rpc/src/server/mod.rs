@@ -163,7 +163,8 @@ impl<L> Server<L> {
 }
 
 impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
-    /// Serves on `address` until the future is dropped. It fails only if it cannot listen.
+    /// Serves on `address` until the future is dropped. It fails only at the start: on a bad
+    /// setting, or if it cannot listen.
     pub async fn serve(self, address: impl ToAddress) -> Result<(), Error> {
         self.bind(address).await?.serve().await
     }

@@ -7,9 +7,10 @@ use tokio::time::Instant;
 use super::{
     Session,
     call::{Key, Message, Received},
+    room::Room,
     state::deadline_passed,
 };
-use crate::{Attachment, Status, body::Payload, memory::Buffer, server::budget::Reservation};
+use crate::{Attachment, Status, body::Payload, memory::Buffer};
 
 /// Dropping it refuses whatever has not arrived.
 pub(crate) struct Offered {
@@ -20,24 +21,6 @@ pub(crate) struct Offered {
     deadline: Option<Instant>,
 }
 
-/// Room in the server's budget for an attachment that is being received.
-pub(crate) struct Room {
-    session: Arc<Session>,
-    call: Key,
-    reservation: Reservation,
-}
-
-impl Room {
-    /// Keeps the room until the call takes its next large thing, or ends.
-    pub(crate) fn keep(self) {
-        self.session.with(|state| {
-            if let Some(call) = state.calls.get(self.call) {
-                call.reservation = Some(Box::new(self.reservation));
-            }
-        });
-    }
-}
-
 impl Offered {
     pub(crate) fn len(&self) -> usize {
         self.len
@@ -45,19 +28,9 @@ impl Offered {
 
     /// On a server, waits for room in the memory budget.
     pub(crate) async fn reserve(&self) -> Result<Option<Room>, Status> {
-        let Some(share) = &self.session.share else {
-            return Ok(None);
-        };
-        // A call that kept its old room while waiting for more could wait on itself.
-        self.session
-            .with(|state| state.calls.get(self.call)?.reservation.take());
         tokio::select! {
             biased;
-            reservation = share.clone().reserve(self.len) => Ok(Some(Room {
-                session: self.session.clone(),
-                call: self.call,
-                reservation: reservation?,
-            })),
+            room = Room::reserve(self.session.clone(), self.call, self.len) => room,
             Err(lapsed) = self.outcome() => Err(lapsed),
         }
     }

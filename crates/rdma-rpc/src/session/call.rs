@@ -66,6 +66,7 @@ pub(super) struct Call {
     pub(super) incoming_large: Grant,
     /// Room in the server's budget for the last large thing that the handler took.
     pub(super) reservation: Option<Box<Reservation>>,
+    pub(super) waits_for_room: u32,
     pub(super) reader: Option<Waker>,
 }
 
@@ -148,10 +149,11 @@ impl Call {
             window_read,
             incoming_large,
             reservation,
+            waits_for_room,
         } = self;
         (*held, *started, *aborted, *scheduled) = (false, false, false, false);
         (*outgoing_large, *incoming_large) = (Grant::None, Grant::None);
-        (*offers, *window_used, *window_read) = (0, 0, 0);
+        (*offers, *window_used, *window_read, *waits_for_room) = (0, 0, 0, 0);
         (*retry, *code) = (Retry::Never, None);
         (*method, *headers, *end, *assembly, *reservation) = (None, None, None, None, None);
         if inbox.capacity().max(outbox.capacity()) > KEPT_CAPACITY {

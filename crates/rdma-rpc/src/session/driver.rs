@@ -158,6 +158,9 @@ impl<D: Dispatch> Driver<D> {
                 .as_mut()
                 .is_some_and(|timer| timer.as_mut().poll(cx).is_ready());
         let state = &mut *lock(&self.session.state);
+        while let Some(intake) = self.link.next_landed() {
+            state.on_landed(intake);
+        }
         let waiting = self.arrivals.len();
         state.read(&mut self.link, &mut self.arrivals)?;
         if expired {

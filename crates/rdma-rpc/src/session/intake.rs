@@ -158,12 +158,9 @@ impl State {
         self.needs_driver = true;
     }
 
-    /// Notes the pieces that have landed, and asks for more, a piece from each intake in turn.
+    /// Asks for more, a piece from each intake in turn.
     #[inline]
     pub(super) fn advance_intakes(&mut self, lane: &mut Lane, cx: &Context<'_>) {
-        while let Some(id) = lane.next_landed() {
-            self.on_landed(id);
-        }
         let mut stuck = 0;
         while stuck < self.fetching.len()
             && let Some(id) = self.fetching.pop_front()
@@ -210,7 +207,7 @@ impl State {
         Poll::Ready(more)
     }
 
-    fn on_landed(&mut self, id: u32) {
+    pub(super) fn on_landed(&mut self, id: u32) {
         self.posted_pieces.pop_front();
         if let Some(intake) = self.intakes.get_mut(&id)
             && let Phase::Direct {

@@ -2,7 +2,8 @@
 //!
 //! [`State`] is a state machine behind one mutex. The connection's [`Driver`] feeds it frames and
 //! the time, and has it write into send slots; callers, handlers and streams reach it through the
-//! handles. System calls, wake-ups and users' code all happen outside the lock.
+//! handles. Posting, wake-ups, handlers and streams all run outside the lock; messages are encoded
+//! and dropped inside it, and so are attachments' buffers.
 
 mod attachments;
 mod call;
@@ -12,6 +13,7 @@ mod offer;
 mod reader;
 mod receive;
 mod record;
+mod room;
 mod send;
 mod state;
 mod writer;

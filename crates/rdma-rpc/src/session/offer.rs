@@ -82,7 +82,7 @@ impl Plan {
                 let Poll::Ready(keys) = all_keys(keys) else {
                     return None;
                 };
-                keys.inspect(|_| lane.open())
+                keys.inspect(|_| lane.anticipate())
             }
             _ => None,
         };

@@ -14,6 +14,7 @@ use super::{
     Session,
     call::{Grant, Key, Message},
     record::Record,
+    room::Room,
     state::State,
 };
 use crate::{
@@ -41,7 +42,7 @@ pub(crate) struct Reader {
     key: Key,
     /// Whether dropping it has to let go of the call.
     holds_call: bool,
-    reserving: Option<BoxFuture<'static, Result<Reservation, Status>>>,
+    reserving: Option<BoxFuture<'static, Result<Option<Room>, Status>>>,
 }
 
 enum Next {
@@ -144,12 +145,15 @@ impl Stream for Reader {
                 Next::End(Ok(trailers)) if trailers.is_empty() => break None,
                 Next::End(end) => break Some(end.map(Part::Trailers)),
                 Next::Reserve(len) => {
-                    let share = session.share.clone().expect("only a server reserves");
-                    let reserve = reserving.get_or_insert_with(|| Box::pin(share.reserve(len)));
+                    let reserve = reserving
+                        .get_or_insert_with(|| Box::pin(Room::reserve(session.clone(), *key, len)));
                     let reserved = ready!(reserve.as_mut().poll(cx));
                     *reserving = None;
                     match reserved {
-                        Ok(room) => session.with(|state| state.grant(*key, Some(Box::new(room)))),
+                        Ok(room) => {
+                            let reservation = room.map(|room| room.reservation);
+                            session.with(|state| state.grant(*key, reservation));
+                        }
                         Err(status) => break Some(Err(status)),
                     }
                 }
@@ -238,7 +242,6 @@ impl State {
         }
         match call.incoming_large {
             Grant::Announced(len) if self.share.is_some() => {
-                call.reservation = None;
                 return Poll::Ready(Next::Reserve(len as usize));
             }
             Grant::Announced(_) => self.grant(key, None),

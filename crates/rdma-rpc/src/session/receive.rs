@@ -20,6 +20,7 @@ use crate::{
     Error, Method, Status,
     metadata::MetadataMap,
     request::deadline_in,
+    telemetry,
     wire::{
         frame::{Frame, Opening, Reset, Shape, Signal, UNNUMBERED, Verdict, flag},
         sections::{decode_metadata, decode_status},
@@ -119,6 +120,7 @@ impl State {
                 .map_or(Ok(()), |share| share.begin_call())
         });
         if let Err(status) = admitted {
+            telemetry::call_turned_away(Role::Server, &method, status.code());
             let reset = Reset::new(Verdict::Refused, status.code(), status.message());
             self.signal(Signal::Reset { call: id, reset });
             return Ok(None);

@@ -82,7 +82,7 @@ pub struct Lane {
     staged: Vec<Slot>,
     /// The tag of each staged or posted receive.
     expected: VecDeque<u32>,
-    landed: VecDeque<u32>,
+    pub(super) landed: VecDeque<u32>,
     device: Arc<Device>,
     counters: Arc<Counters>,
 }
@@ -127,6 +127,18 @@ impl Lane {
         self.wanted = true;
     }
 
+    /// An offer has been made, which the peer may never take. A connector opens the lane now, for
+    /// the listener that may come to wait for it; a listener has nothing to wait for yet.
+    pub fn anticipate(&mut self) {
+        if self
+            .origin
+            .as_ref()
+            .is_some_and(|origin| origin.side == Side::Active)
+        {
+            self.open();
+        }
+    }
+
     /// The key for `bytes`, or `None` if they cannot be registered and so must be copied.
     pub fn poll_key(&self, cx: &Context<'_>, bytes: &[u8]) -> Poll<Option<LaneKey>> {
         self.device.poll_key(cx, bytes).map(|key| key.map(LaneKey))
@@ -149,18 +161,16 @@ impl Lane {
         self.staged.push(Slot { buffer, key });
     }
 
-    /// The tag of the next receive that has been filled.
-    #[inline]
-    pub fn next_landed(&mut self) -> Option<u32> {
-        self.landed.pop_front()
-    }
-
     /// Queues a piece that the peer has posted a receive for.
     pub fn send(&mut self, bytes: Bytes, key: &LaneKey) -> Result<(), Error> {
         if self.queued.len() >= LANE_DEPTH {
             return Err(Error::protocol(
                 "it asked for more pieces than it can have receives for",
             ));
+        }
+        if self.state == LaneState::Unavailable && self.origin.is_some() {
+            // We had given up, but the peer has the lane, so our side of it is about to open.
+            (self.state, self.give_up, self.wanted) = (LaneState::Pending, None, false);
         }
         self.open();
         let key = key.0.clone();
@@ -230,7 +240,7 @@ impl Lane {
         let Some(port) = &mut self.port else {
             return Ok(());
         };
-        port.reap().map_err(on_lane)?;
+        let reaped = port.reap().map_err(on_lane);
         self.counters.completions.add(port.completions.len());
         self.counters.wakeups.add(std::mem::take(&mut port.wakeups));
         for completion in port.completions.drain(..) {
@@ -253,7 +263,7 @@ impl Lane {
                 }
             }
         }
-        Ok(())
+        reaped
     }
 
     pub(super) fn post_receives(&mut self) -> Result<(), Error> {

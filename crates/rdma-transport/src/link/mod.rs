@@ -12,6 +12,7 @@ pub(crate) mod port;
 mod spin;
 
 use std::{
+    collections::VecDeque,
     fmt,
     net::SocketAddr,
     sync::Arc,
@@ -79,6 +80,8 @@ pub struct Link {
     live: Option<Box<Live>>,
     failure: Option<Error>,
     inbox: Inbox,
+    /// What had landed on the lane when the link failed.
+    landed: VecDeque<u32>,
     max_frame: usize,
     peer: Peer,
     pub(crate) greeting: Bytes,
@@ -94,6 +97,7 @@ impl Link {
             live: Some(Box::new(Live::new(parts, config, counters.clone()))),
             failure: None,
             inbox: Inbox::default(),
+            landed: VecDeque::new(),
             peer,
             greeting: Bytes::new(),
             counters,
@@ -138,6 +142,13 @@ impl Link {
     #[inline]
     pub fn lane(&mut self) -> Option<&mut Lane> {
         self.working().map(|live| &mut live.lane)
+    }
+
+    /// The tag of the next receive on the lane that has been filled, even if the link then failed.
+    #[inline]
+    pub fn next_landed(&mut self) -> Option<u32> {
+        let live = self.live.as_mut().map(|live| &mut live.lane.landed);
+        self.landed.pop_front().or_else(|| live?.pop_front())
     }
 
     pub(crate) fn offer_lane(&mut self, origin: lane::Origin) {
@@ -262,6 +273,8 @@ impl Link {
             if !matches!(error.kind(), ErrorKind::Protocol | ErrorKind::Closed) {
                 error = live.salvage(&mut self.inbox).err().unwrap_or(error);
             }
+            let _ = live.lane.reap();
+            self.landed = std::mem::take(&mut live.lane.landed);
             // A peer at fault is still there, and can be told why.
             self.live = (error.kind() == ErrorKind::Protocol).then_some(live);
         }
