@@ -4,7 +4,9 @@
 pub mod raw_verbs;
 
 use bytes::Bytes;
-use rdma_rpc::{Address, Channel, Request, Response, Server, Status, server::ServerHandle};
+use rdma_rpc::{
+    Address, Channel, Request, Response, Server, Status, Streaming, server::ServerHandle,
+};
 use tokio::{
     runtime::{Builder, Runtime},
     task::JoinHandle,
@@ -35,6 +37,15 @@ struct Echo;
 
 impl pb::echo_server::Echo for Echo {
     async fn echo(&self, request: Request<Payload>) -> Result<Response<Payload>, Status> {
+        Ok(Response::new(request.into_inner()))
+    }
+
+    type EchoEachStream = Streaming<Payload>;
+
+    async fn echo_each(
+        &self,
+        request: Request<Streaming<Payload>>,
+    ) -> Result<Response<Streaming<Payload>>, Status> {
         Ok(Response::new(request.into_inner()))
     }
 }
@@ -92,6 +103,24 @@ pub async fn echo(
     };
     for caller in Vec::from_iter((0..in_flight).map(caller)) {
         caller.await??;
+    }
+    Ok(())
+}
+
+/// Sends `count` messages of 1 KiB on one stream, and checks every reply.
+pub async fn echo_stream(channel: Channel, count: usize) -> Result<(), Error> {
+    let payload = Payload {
+        data: vec![7; 1024].into(),
+    };
+    let payloads = futures::stream::iter(std::iter::repeat_n(payload.clone(), count));
+    let mut replies = EchoClient::new(channel)
+        .echo_each(payloads)
+        .await?
+        .into_inner();
+    for expected in std::iter::repeat_n(Some(&payload), count).chain([None]) {
+        if replies.message().await?.as_ref() != expected {
+            return Err("the reply differs from the request".into());
+        }
     }
     Ok(())
 }

@@ -1,17 +1,55 @@
-//! Makes an exact number of 64 B calls on `mem://` and one thread, for valgrind to count their
-//! instructions or allocations: `fixed-load IN_FLIGHT CALLS_EACH`.
+//! An exact amount of work on `mem://` and one thread, for valgrind to count or to see how costs
+//! grow. Prints its time and the growth of its peak memory, as JSON.
 
+use std::time::Instant;
+
+use futures::future::try_join_all;
 use rdma_rpc::Channel;
-use rdma_rpc_benches::{EchoService, Error, echo, runtime};
+use rdma_rpc_benches::{EchoService, Error, echo, echo_stream, runtime};
+
+const USAGE: &str = "usage: fixed-load calls|size|streams|connections AMOUNT REPEATS";
+
+async fn work(kind: &str, amount: usize, repeats: u64) -> Result<(), Error> {
+    let server = EchoService::start(&"mem://fixed-load".parse()?).await?;
+    let channel = Channel::connect(&server.address).await?;
+    match kind {
+        "calls" => echo(&channel, 64, amount, repeats).await,
+        "size" => echo(&channel, amount, 1, repeats).await,
+        "streams" => {
+            let stream = |_| tokio::spawn(echo_stream(channel.clone(), repeats as usize));
+            try_join_all((0..amount).map(stream))
+                .await?
+                .into_iter()
+                .collect()
+        }
+        "connections" => {
+            let channels =
+                try_join_all((0..amount).map(|_| Channel::connect(&server.address))).await?;
+            let loads = channels.iter().map(|channel| echo(channel, 64, 1, repeats));
+            try_join_all(loads).await.map(drop)
+        }
+        _ => Err(USAGE.into()),
+    }
+}
+
+fn peak_kib() -> Result<u64, Error> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+    Ok(line
+        .ok_or("no VmHWM")?
+        .trim_end_matches("kB")
+        .trim()
+        .parse()?)
+}
 
 fn main() -> Result<(), Error> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let [in_flight, each] = &arguments[..] else {
-        return Err("usage: fixed-load IN_FLIGHT CALLS_EACH".into());
+    let [kind, amount, repeats] = &arguments[..] else {
+        return Err(USAGE.into());
     };
-    runtime(1)?.block_on(async {
-        let server = EchoService::start(&"mem://fixed-load".parse()?).await?;
-        let channel = Channel::connect(&server.address).await?;
-        echo(&channel, 64, in_flight.parse()?, each.parse()?).await
-    })
+    let (started, before) = (Instant::now(), peak_kib()?);
+    runtime(1)?.block_on(work(kind, amount.parse()?, repeats.parse()?))?;
+    let (seconds, grown) = (started.elapsed().as_secs_f64(), peak_kib()? - before);
+    println!(r#"{{"seconds":{seconds},"grown_kib":{grown}}}"#);
+    Ok(())
 }
