@@ -10,10 +10,6 @@ use rdma_rpc::{
     metadata::{MetadataMap, MetadataValue},
 };
 
-#[expect(
-    clippy::declare_interior_mutable_const,
-    reason = "each use wants its own"
-)]
 pub(crate) const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
 
 /// gRPC writes no padding, and must accept it.

@@ -31,10 +31,6 @@ pub struct ResponseFuture {
     span: Span,
 }
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "boxing the common case would cost an allocation"
-)]
 enum Stage {
     /// It found a connection at once.
     Sent(Outgoing, Reader),

@@ -169,15 +169,17 @@ impl tower::Service<Request<Body>> for Channel {
     /// See [`ChannelBuilder::ready_when_connected`].
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
-        while self.0.policy.ready_when_connected {
+        if !self.0.policy.ready_when_connected {
+            return Poll::Ready(Ok(()));
+        }
+        loop {
             let (version, state) = self.0.pool.versioned_state();
             if let ChannelState::Ready(_) | ChannelState::Closed(_) = state {
-                break;
+                return Poll::Ready(Ok(()));
             }
             self.0.wake_up();
             std::task::ready!(self.0.pool.poll_changed(cx, version));
         }
-        Poll::Ready(Ok(()))
     }
 
     #[inline]

@@ -115,8 +115,11 @@ impl<D: Dispatch> Driver<D> {
 
     /// Ready with the cause when the connection has to end.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        let mut has_replies = false;
         for _ in 0..TURNS {
-            self.link.receive(cx);
+            if !mem::take(&mut has_replies) {
+                self.link.receive(cx);
+            }
             let report = match self.exchange(cx) {
                 Ok(report) => report,
                 Err(cause) => return Poll::Ready(cause),
@@ -136,7 +139,7 @@ impl<D: Dispatch> Driver<D> {
             // The tasks just woken will soon have frames to send. Coming back after them lets
             // those share a SEND, and keeps the cost of going to sleep off their path.
             match woken {
-                0 if report.comes_back => {}
+                0 if report.comes_back => has_replies = true,
                 0 => ready!(self.link.poll_wait(cx)),
                 1 if !self.single_threaded => {
                     defer(cx);

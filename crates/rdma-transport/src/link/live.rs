@@ -239,6 +239,10 @@ impl Live {
         if self.spinner.should_spin() {
             // A software device does its work on the CPUs that we would be hogging.
             std::thread::yield_now();
+            self.port.reap()?;
+            if !self.port.completions.is_empty() {
+                return Poll::Ready(Ok(()));
+            }
             defer(cx);
             return Poll::Pending;
         }

@@ -67,7 +67,9 @@ impl Tokens {
     pub(super) fn redeem(&self, token: Token, endpoint: Box<dyn Endpoint>) {
         let mut claims = lock(&self.0);
         let from = endpoint.peer_addr().ip();
-        let valid = claims.get(&token).is_some_and(|(peer, _)| peer.ip() == from);
+        let valid = claims
+            .get(&token)
+            .is_some_and(|(peer, _)| peer.ip() == from);
         let claim = valid.then(|| claims.remove(&token)).flatten();
         drop(claims);
         let refused = match claim {

@@ -88,7 +88,8 @@ async fn a_broken_http_response_fails_with_its_cause() {
     let bad_details: Headers = &[("grpc-status", "5"), ("grpc-status-details-bin", "!!")];
     let none: Headers = &[];
     let one: &[u8] = b"\0\0\0\0\x01a";
-    let cases: [(u16, Headers, &[u8], Headers, Code, &str); 9] = [
+    type Case<'a> = (u16, Headers, &'a [u8], Headers, Code, &'a str);
+    let cases: [Case<'_>; 9] = [
         (200, bad_details, b"", none, Code::Internal, "details-bin"),
         (200, none, one, bad_details, Code::Internal, "details-bin"),
         (200, &[("x-bin", "!")], one, OK, Code::Internal, "x-bin"),
