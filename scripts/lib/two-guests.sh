@@ -23,7 +23,7 @@ close_lab() {
     return
   fi
   for log in "$lab"/*.log; do
-    [[ ! -s $log ]] || { echo "--- ${log##*/}" && tail -n 12 "$log"; } >&2
+    [[ ! -s $log ]] || { echo "--- ${log##*/}" && tail -n 6 "$log"; } >&2
   done
   say "failed; the logs are in $lab"
 }
@@ -84,7 +84,7 @@ crash() {
 # lose PERCENT: of the packets in each direction.
 lose() { on 1 lose "$1" && on 2 lose "$1"; }
 
-heal() { on 1 heal && on 2 heal; }
+heal() { lose 0; }
 
 lost() { echo $(($(on 1 lost) + $(on 2 lost))); }
 
