@@ -143,6 +143,7 @@ impl Config {
     }
 
     /// The value of [`connect_timeout`](Self::connect_timeout).
+    #[doc(hidden)]
     pub fn get_connect_timeout(&self) -> Duration {
         self.connect_timeout
     }

@@ -10,14 +10,14 @@ use futures::{
     stream,
 };
 use rdma_rpc::{
-    Attached, Attachment, Channel, Code, Request, Response, Server, Status,
+    Attached, Attachment, Code, Request, Response, Server, Status,
     memory::{Buffer, BufferPool},
     raw,
 };
-use rdma_rpc_tests::{Client, Probe, Rig, assert_fails, echoed, order, pb::Order, settle};
+use rdma_rpc_tests::{Client, Probe, Rig, assert_fails, echoed, order, pb::Order};
 use rdma_transport::{
     on_every_fabric,
-    testing::{Fabric, Incident, Side, Sim, Step, eventually, pattern},
+    testing::{Fabric, eventually, pattern},
 };
 
 on_every_fabric!(
@@ -30,17 +30,20 @@ on_every_fabric!(
     buffers_outlive_a_reconnect_and_the_client,
 );
 
-fn filled(pool: &BufferPool, seed: u64, len: usize) -> Buffer {
+pub(crate) fn filled(pool: &BufferPool, seed: u64, len: usize) -> Buffer {
     let mut buffer = pool.get(len).unwrap();
     buffer.copy_from_slice(&pattern(seed, len));
     buffer
 }
 
-fn carrying(id: u64, attachment: impl Into<Attachment>) -> Request<Order> {
+pub(crate) fn carrying(id: u64, attachment: impl Into<Attachment>) -> Request<Order> {
     Request::new(order(id, 10)).with_attachment(attachment)
 }
 
-async fn echo_attachment(client: &Client, attachment: impl Into<Attachment>) -> Attachment {
+pub(crate) async fn echo_attachment(
+    client: &Client,
+    attachment: impl Into<Attachment>,
+) -> Attachment {
     client
         .run(carrying(1, attachment))
         .await
@@ -50,7 +53,7 @@ async fn echo_attachment(client: &Client, attachment: impl Into<Attachment>) -> 
 }
 
 /// A server that hands each request's attachment to the test, and replies at once.
-async fn collector(fabric: &Fabric) -> (Rig, mpsc::UnboundedReceiver<Attachment>) {
+pub(crate) async fn collector(fabric: &Fabric) -> (Rig, mpsc::UnboundedReceiver<Attachment>) {
     let (sender, collected) = mpsc::unbounded();
     let collect = tower::service_fn(move |mut request: Request<Bytes>| {
         request
@@ -288,11 +291,7 @@ async fn a_cancel_at_any_step_never_mixes_two_calls_bytes(fabric: Fabric) {
     const LEN: usize = 1_100_000;
     let (rig, collected) = collector(&fabric).await;
     let (client, channel) = rig.connect().await;
-    let probe = Rig::start(&match fabric {
-        Fabric::Sim(_) => Sim::new().address(),
-        _ => fabric.address(),
-    })
-    .await;
+    let probe = Rig::start(&crate::another_address(&fabric)).await;
     let (echo, echo_channel) = probe.connect().await;
     // Each side has one buffer, which every call uses again as soon as it is free.
     let pool = BufferPool::new(2 * LEN + (256 << 10));
@@ -396,248 +395,4 @@ async fn buffers_outlive_a_reconnect_and_the_client(fabric: Fabric) {
             .unwrap()[..]
             == unsent
     );
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_posted_receive_keeps_its_buffer_until_it_lands_or_is_flushed() {
-    const LEN: usize = 100_000;
-    for lands in [true, false] {
-        let sim = Sim::new();
-        let rig = Rig::start(&sim.address()).await;
-        let (client, _) = rig.connect().await;
-        let request = Request::new(Order {
-            attachment_size: LEN as u32,
-            ..order(1, 0)
-        });
-        let mut response = client
-            .run(request.with_timeout(Duration::from_millis(100)))
-            .await
-            .unwrap();
-        sim.faults(|faults| faults.hold_pieces = true);
-        let pool = BufferPool::new(10 * LEN);
-        let outcome = response
-            .take_attachment()
-            .unwrap()
-            .receive_into([pool.get(LEN).unwrap()])
-            .await;
-        assert_fails(outcome, Code::DeadlineExceeded, "");
-        assert_eq!(pool.stats().buffers_in_use, 1);
-
-        let others: Vec<_> = (0..4).map(|seed| filled(&pool, seed, LEN)).collect();
-        match lands {
-            true => sim.faults(|faults| faults.hold_pieces = false),
-            false => sim.inflict(Side::Active, Incident::FailedCompletion),
-        }
-        settle().await;
-        assert!(
-            (0..)
-                .zip(&others)
-                .all(|(seed, buffer)| buffer[..] == pattern(seed, LEN))
-        );
-        assert_eq!(pool.stats().buffers_in_use, 4);
-        sim.assert_lawful();
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_call_that_times_out_in_mid_transfer_never_shows_the_next_calls_bytes() {
-    let sim = Sim::new();
-    let rig = Rig::start(&sim.address()).await;
-    let (client, channel) = rig.connect().await;
-    let pool = BufferPool::new(1 << 20);
-    let mut only = filled(&pool, 1, 1 << 20);
-    let mut back = only.on_return();
-    sim.faults(|faults| faults.hold_pieces = true);
-    let outcome = client
-        .run(carrying(1, only).with_timeout(Duration::from_millis(100)))
-        .await;
-    assert_fails(outcome, Code::DeadlineExceeded, "");
-    settle().await;
-    assert!(
-        poll_immediate(&mut back).await.is_none(),
-        "the card still has it"
-    );
-    sim.faults(|faults| faults.hold_pieces = false);
-    let mut only = back.await;
-    only.copy_from_slice(&pattern(2, 1 << 20));
-    let mut response = client.run(carrying(2, only)).await.unwrap();
-    assert!(
-        response.take_attachment().unwrap().receive().await.unwrap()[..] == pattern(2, 1 << 20)
-    );
-    assert_eq!(
-        (rig.record.runs(2), channel.stats().connections_made),
-        (1, 1)
-    );
-}
-
-#[tokio::test(start_paused = true)]
-async fn chunks_stand_in_when_there_is_no_second_queue_pair_or_no_locked_memory() {
-    let hindrances: [fn(&Sim); 4] = [
-        |sim| sim.faults(|faults| faults.fail = Some((Step::QueuePair, 1))),
-        |sim| sim.faults(|faults| faults.fail = Some((Step::Accept, 1))),
-        |sim| sim.faults(|faults| faults.ignore_requests = true),
-        |sim| sim.limit_locked_memory(1 << 20),
-    ];
-    for hinder in hindrances {
-        let sim = Sim::new();
-        let rig = Rig::start(&sim.address()).await;
-        let (client, channel) = rig.connect().await;
-        hinder(&sim);
-        let calls = (0..4).map(async |seed| {
-            let attachment =
-                echo_attachment(&client, filled(BufferPool::global(), seed, 3 << 20)).await;
-            assert!(attachment.receive().await.unwrap()[..] == pattern(seed, 3 << 20));
-        });
-        join_all(calls).await;
-        assert_eq!(
-            (
-                channel.stats().transport.direct_bytes,
-                channel.stats().connections_made
-            ),
-            (0, 1)
-        );
-        sim.assert_lawful();
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_tiny_device_moves_more_pieces_than_any_queue_holds() {
-    let sim = Sim::new();
-    sim.hardware(|hardware| {
-        (
-            hardware.max_queue_depth,
-            hardware.max_completions,
-            hardware.inline,
-        ) = (4, 64, 0)
-    });
-    let rig = Rig::start(&sim.address()).await;
-    let (client, channel) = rig.connect().await;
-    let data = filled(BufferPool::global(), 1, 1_000_000).freeze();
-    let segments: Vec<_> = (0..1000)
-        .map(|index| data.slice(index * 1000..(index + 1) * 1000))
-        .collect();
-    assert!(
-        echo_attachment(&client, segments)
-            .await
-            .receive()
-            .await
-            .unwrap()[..]
-            == data
-    );
-    assert_eq!(channel.stats().transport.direct_bytes, 2_000_000);
-    echoed(&client, 1, 4 << 20).await;
-    sim.assert_lawful();
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_fault_on_the_second_queue_pair_ends_the_connection() {
-    let sim = Sim::new();
-    let rig = Rig::start(&sim.address()).await;
-    let (client, channel) = rig.connect().await;
-    let data = filled(BufferPool::global(), 1, 100_000).freeze();
-    echo_attachment(&client, data.clone())
-        .await
-        .receive()
-        .await
-        .unwrap();
-    sim.inflict_on(sim.ids(Side::Active)[1], Incident::Disconnected);
-    settle().await;
-    assert!(
-        echo_attachment(&client, data.clone())
-            .await
-            .receive()
-            .await
-            .unwrap()[..]
-            == data
-    );
-    assert_eq!(
-        (
-            channel.stats().connections_made,
-            sim.resources().queue_pairs
-        ),
-        (2, 4)
-    );
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_proxy_can_pass_one_on_without_receiving_it_first() {
-    let backend = Rig::start(&Sim::new().address()).await;
-    let proxy = Server::builder().fallback_service(Channel::builder(&backend.address).lazy());
-    let proxy = Rig::serve(
-        proxy.bind(Sim::new().address()).await.unwrap(),
-        &Probe::default(),
-    );
-    let (client, _) = proxy.connect().await;
-    for len in [100, 100_000] {
-        assert!(
-            echo_attachment(&client, pattern(1, len))
-                .await
-                .receive()
-                .await
-                .unwrap()[..]
-                == pattern(1, len)
-        );
-    }
-    echoed(&client, 1, 1 << 20).await;
-}
-
-#[tokio::test(start_paused = true)]
-async fn one_that_is_declined_or_taken_late_spoils_nothing_for_the_next() {
-    let rig = Rig::start(&Sim::new().address()).await;
-    let (client, channel) = rig.connect().await;
-    let download = async || {
-        let reply = client
-            .run(Order {
-                attachment_size: 100_000,
-                ..order(1, 0)
-            })
-            .await;
-        reply.unwrap().take_attachment().unwrap()
-    };
-    drop(download().await);
-    let held = download().await;
-    tokio::time::sleep(Duration::from_secs(600)).await;
-    for attachment in [download().await, held] {
-        assert!(attachment.receive().await.unwrap()[..] == pattern(1, 100_000));
-    }
-    assert_eq!(
-        (
-            channel.stats().transport.direct_bytes,
-            channel.stats().connections_made
-        ),
-        (200_000, 1)
-    );
-}
-
-#[tokio::test(start_paused = true)]
-async fn one_that_has_landed_survives_the_close_that_follows() {
-    let sim = Sim::new();
-    let (_rig, mut collected) = collector(&Fabric::Sim(sim.clone())).await;
-    let client = Client::connect(sim.address()).await.unwrap();
-    client
-        .run(carrying(1, filled(BufferPool::global(), 1, 100_000)))
-        .await
-        .unwrap();
-    drop(client);
-    assert!(collected.try_recv().unwrap().receive().await.unwrap()[..] == pattern(1, 100_000));
-}
-
-#[tokio::test(start_paused = true)]
-async fn passing_one_on_keeps_the_new_calls_deadline() {
-    let sim = Sim::new();
-    let (rig, mut collected) = collector(&Fabric::Sim(sim.clone())).await;
-    let (client, _) = rig.connect().await;
-    client
-        .run(carrying(1, filled(BufferPool::global(), 1, 100_000)))
-        .await
-        .unwrap();
-    sim.faults(|faults| faults.hold_pieces = true);
-    let onward =
-        carrying(2, collected.try_recv().unwrap()).with_timeout(Duration::from_millis(100));
-    let status = assert_fails(
-        client.run(onward).await,
-        Code::DeadlineExceeded,
-        "attachment",
-    );
-    assert!(!status.may_have_run());
 }

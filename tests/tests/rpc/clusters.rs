@@ -23,17 +23,12 @@ use rdma_transport::{
     testing::{Fabric, Sim, eventually},
 };
 
+use crate::another_address;
+
 on_every_fabric!(
     stopping_one_of_three_servers_and_adding_another_fails_no_call,
     a_channel_uses_its_fallback_only_while_it_must,
 );
-
-fn another_address(fabric: &Fabric) -> Address {
-    match fabric {
-        Fabric::Sim(_) => Sim::new().address(),
-        _ => fabric.address(),
-    }
-}
 
 async fn stopping_one_of_three_servers_and_adding_another_fails_no_call(fabric: Fabric) {
     let probe = Probe::default();

@@ -1,5 +1,6 @@
 //! Whole clients and servers, through generated code.
 
+mod attachment_faults;
 mod attachments;
 mod broken_peers;
 mod clusters;
@@ -11,3 +12,13 @@ mod overload;
 mod reconnect;
 mod shutdown;
 mod streams;
+
+use rdma_transport::testing::{Fabric, Sim};
+
+/// An address for one more server, since a simulated network has room for only one.
+fn another_address(fabric: &Fabric) -> rdma_rpc::Address {
+    match fabric {
+        Fabric::Sim(_) => Sim::new().address(),
+        _ => fabric.address(),
+    }
+}

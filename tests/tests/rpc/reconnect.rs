@@ -447,11 +447,7 @@ async fn a_device_that_is_removed_under_load_is_used_again_when_it_returns() {
 async fn close_five_hundred(fabric: &Fabric) -> Duration {
     let rigs = [
         Rig::start(&fabric.address()).await,
-        Rig::start(&match fabric {
-            Fabric::Sim(_) => Sim::new().address(),
-            _ => fabric.address(),
-        })
-        .await,
+        Rig::start(&crate::another_address(fabric)).await,
     ];
     let mut channels = Vec::new();
     for rig in rigs.iter().cycle().take(500) {

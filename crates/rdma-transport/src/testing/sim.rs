@@ -12,8 +12,6 @@ use super::{Faults, Hardware, Incident, Side};
 use crate::{Address, fabric::sim::Network, sync::lock};
 
 /// A `mem://` network under a test's control.
-///
-/// Dropping the last clone does not check anything; call [`assert_lawful`](Self::assert_lawful).
 #[derive(Clone)]
 pub struct Sim {
     network: Arc<Network>,
@@ -118,15 +116,10 @@ impl Sim {
         }
     }
 
-    /// Takes the record of the rules that were broken.
-    pub fn take_violations(&self) -> Vec<String> {
-        std::mem::take(&mut lock(&self.network.state).violations)
-    }
-
     /// Panics if any rule of the fabric was broken.
     #[track_caller]
     pub fn assert_lawful(&self) {
-        let violations = self.take_violations();
+        let violations = lock(&self.network.state).violations.clone();
         assert!(violations.is_empty(), "the fabric saw {violations:?}");
     }
 }
