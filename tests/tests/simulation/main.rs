@@ -8,6 +8,9 @@ mod world;
 
 use std::{ops::Range, panic::catch_unwind};
 
+/// A closing connection asked for a piece before posting its receive.
+const ONCE_FAILED: [u64; 2] = [19_297, 55_043];
+
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("SEEDS") else {
         return 0..500;
@@ -37,7 +40,7 @@ fn every_promise_holds_for_every_seed() {
         report(panic);
     }));
     let (mut calls, mut failed) = (0, 0);
-    for seed in seeds() {
+    for seed in seeds().chain(ONCE_FAILED) {
         let outcome = catch_unwind(|| run(seed))
             .ok()
             .filter(|_| !world::PANICKED.get());

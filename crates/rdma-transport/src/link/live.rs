@@ -256,6 +256,8 @@ impl Live {
     /// Sends the last packet, and waits for the peer to hang up, which shows that it arrived.
     pub(super) async fn say_goodbye(&mut self, reason: &str) -> Result<(), Error> {
         self.keepalive = None;
+        // The last frames may ask for pieces whose receives no flush has posted.
+        self.lane.post_receives()?;
         let mut unread = Inbox::default();
         let mut said = false;
         let error = std::future::poll_fn(|cx| -> Poll<Result<(), Error>> {
