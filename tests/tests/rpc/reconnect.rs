@@ -5,10 +5,14 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
+    task::Context,
     time::Duration,
 };
 
-use futures::future::join_all;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, join_all},
+};
 use rdma_rpc::{
     Address, Channel, Code, Error, ErrorKind, RejectReason, Request, Server,
     channel::{ChannelState, Resolver},
@@ -501,4 +505,34 @@ async fn five_hundred_closes_on_one_thread_all_end_on_a_device() {
     Fabric::Device
         .run(async { assert!(close_five_hundred(&Fabric::Device).await.as_secs() < 5) })
         .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_is_given_up_leaves_nothing_in_the_channel() {
+    struct Task;
+    impl std::task::Wake for Task {
+        fn wake(self: Arc<Self>) {}
+    }
+
+    let sim = Sim::new();
+    sim.faults(|faults| faults.ignore_requests = true);
+    let channel = Channel::builder(sim.address())
+        .ready_when_connected()
+        .lazy();
+    let client = Client::new(channel.clone());
+    let task = Arc::new(Task);
+    let waits: [BoxFuture<'_, ()>; 3] = [
+        Box::pin(channel.wait_for(|_| false).map(drop)),
+        Box::pin(client.run(order(1, 1)).map(drop)),
+        Box::pin(tower::ServiceExt::ready_oneshot(channel.clone()).map(drop)),
+    ];
+    for mut wait in waits {
+        let waker = task.clone().into();
+        assert!(
+            wait.poll_unpin(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
+        drop((wait, waker));
+        assert_eq!(Arc::strong_count(&task), 1);
+    }
 }

@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    future::poll_fn,
     net::IpAddr,
     sync::{Arc, Mutex},
     time::Duration,
@@ -144,16 +143,14 @@ impl ChannelBuilder {
     /// Connects now, and fails if the first attempt on every address does.
     pub async fn connect(self) -> Result<Channel, Error> {
         let channel = self.lazy();
-        let pool = &channel.0.pool;
-        channel.0.wake_up();
-        loop {
-            let (version, state) = pool.versioned_state();
-            match (state, pool.failure()) {
-                (ChannelState::Ready(_), _) => return Ok(channel),
-                (_, Some(error)) => return Err(error),
-                _ => poll_fn(|cx| pool.poll_changed(cx, version)).await,
-            }
-        }
+        let pool = &channel.shared.pool;
+        channel.shared.wake_up();
+        let outcome = || match pool.state() {
+            ChannelState::Ready(_) => Some(Ok(())),
+            _ => pool.failure().map(Err),
+        };
+        pool.until(outcome).await?;
+        Ok(channel)
     }
 
     /// Returns at once, and connects at the first call.
@@ -170,7 +167,7 @@ impl ChannelBuilder {
             }
         };
         let task = Mutex::new(task);
-        Channel(Arc::new(Shared { pool, policy, task }))
+        Channel::new(Arc::new(Shared { pool, policy, task }))
     }
 
     fn plan(self) -> Result<Plan, Error> {

@@ -213,7 +213,7 @@ impl Outgoing {
         let mut place = None;
         self.channel.wake_up();
         loop {
-            let (version, _) = pool.versioned_state();
+            let change = pool.next_change();
             if let Some(reader) = self.send(&Span::current())? {
                 return Ok(reader);
             }
@@ -227,8 +227,7 @@ impl Outgoing {
             if place.is_none() {
                 place = Some(Place::take(&pool.waiting_calls, policy.max_waiting)?);
             }
-            let changed = poll_fn(|cx| pool.poll_changed(cx, version));
-            if timeout_at(deadline.unwrap_or(connect_by), changed)
+            if timeout_at(deadline.unwrap_or(connect_by), change)
                 .await
                 .is_err()
             {

@@ -10,7 +10,7 @@ mod supervisor;
 
 use std::{
     fmt,
-    future::poll_fn,
+    pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll},
     time::Duration,
@@ -20,7 +20,7 @@ pub use builder::ChannelBuilder;
 pub use call::ResponseFuture;
 use rdma_transport::internal::lock;
 pub use resolver::{Dns, Endpoints, Resolver};
-use tokio::task::AbortHandle;
+use tokio::{sync::futures::OwnedNotified, task::AbortHandle};
 
 use self::{pool::Pool, supervisor::Plan};
 use crate::{Body, Error, Peer, Request, Response, Stats, Status, ToAddress};
@@ -45,8 +45,11 @@ use crate::{Body, Error, Peer, Request, Response, Stats, Status, ToAddress};
 /// let patient = Channel::builder("rdma://node1:7471").fallback("tcp://node1:7472").lazy();
 /// # Ok(()) }
 /// ```
-#[derive(Clone)]
-pub struct Channel(Arc<Shared>);
+pub struct Channel {
+    shared: Arc<Shared>,
+    /// What this clone's `poll_ready` waits for.
+    change: Option<Pin<Box<OwnedNotified>>>,
+}
 
 struct Shared {
     pool: Arc<Pool>,
@@ -86,6 +89,11 @@ pub enum ChannelState {
 }
 
 impl Channel {
+    fn new(shared: Arc<Shared>) -> Self {
+        let change = None;
+        Self { shared, change }
+    }
+
     /// Connects with default settings; see [`ChannelBuilder::connect`].
     pub async fn connect(address: impl ToAddress) -> Result<Self, Error> {
         Self::builder(address).connect().await
@@ -98,35 +106,31 @@ impl Channel {
 
     /// What the channel is doing now.
     pub fn state(&self) -> ChannelState {
-        self.0.pool.state()
+        self.shared.pool.state()
     }
 
     /// Waits for a state that `wanted` accepts, or for `Closed`. A lazy channel starts connecting.
     pub async fn wait_for(&self, mut wanted: impl FnMut(&ChannelState) -> bool) -> ChannelState {
-        self.0.wake_up();
-        loop {
-            let (version, state) = self.0.pool.versioned_state();
-            if wanted(&state) || matches!(state, ChannelState::Closed(_)) {
-                return state;
-            }
-            poll_fn(|cx| self.0.pool.poll_changed(cx, version)).await;
-        }
+        self.shared.wake_up();
+        let is_final = |state: &ChannelState| matches!(state, ChannelState::Closed(_));
+        let look = || Some(self.state()).filter(|state| wanted(state) || is_final(state));
+        self.shared.pool.until(look).await
     }
 
     /// What the channel has done, and its open connections.
     pub fn stats(&self) -> Stats {
-        self.0.pool.ledger.snapshot()
+        self.shared.pool.ledger.snapshot()
     }
 
     /// Closes the channel for every clone. Calls on a connection go on to their end; those that
     /// wait for one, and all later ones, fail.
     pub fn close(&self) {
-        self.0.stop();
+        self.shared.stop();
     }
 
     #[inline]
     pub(crate) fn start(&self, request: Request<Body>) -> ResponseFuture {
-        ResponseFuture::new(self.0.clone(), request)
+        ResponseFuture::new(self.shared.clone(), request)
     }
 }
 
@@ -169,22 +173,29 @@ impl tower::Service<Request<Body>> for Channel {
     /// See [`ChannelBuilder::ready_when_connected`].
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
-        if !self.0.policy.ready_when_connected {
+        if !self.shared.policy.ready_when_connected {
             return Poll::Ready(Ok(()));
         }
         loop {
-            let (version, state) = self.0.pool.versioned_state();
-            if let ChannelState::Ready(_) | ChannelState::Closed(_) = state {
+            let change = self.shared.pool.next_change();
+            if let ChannelState::Ready(_) | ChannelState::Closed(_) = self.state() {
+                self.change = None;
                 return Poll::Ready(Ok(()));
             }
-            self.0.wake_up();
-            std::task::ready!(self.0.pool.poll_changed(cx, version));
+            self.shared.wake_up();
+            std::task::ready!(self.change.insert(Box::pin(change)).as_mut().poll(cx));
         }
     }
 
     #[inline]
     fn call(&mut self, request: Request<Body>) -> ResponseFuture {
         self.start(request)
+    }
+}
+
+impl Clone for Channel {
+    fn clone(&self) -> Self {
+        Self::new(self.shared.clone())
     }
 }
 

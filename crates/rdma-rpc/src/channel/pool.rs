@@ -3,10 +3,10 @@
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex, atomic::AtomicUsize},
-    task::{Context, Poll, Waker},
 };
 
 use rdma_transport::internal::lock;
+use tokio::sync::{Notify, futures::OwnedNotified};
 
 use super::ChannelState;
 use crate::{Error, Peer, session::Session, stats::Ledger};
@@ -19,6 +19,7 @@ pub(super) enum Tier {
 
 pub(super) struct Pool {
     inner: Mutex<Inner>,
+    changes: Arc<Notify>,
     pub(super) ledger: Arc<Ledger>,
     pub(super) waiting_calls: AtomicUsize,
     has_fallback: bool,
@@ -28,18 +29,15 @@ pub(super) struct Pool {
 struct Inner {
     members: BTreeMap<u64, Standing>,
     last_member: u64,
-    /// The sessions of the best tier that has any.
-    usable: Vec<Arc<Session>>,
+    /// For each tier, the sessions that take calls, in the order of their members' numbers.
+    up: [Vec<(u64, Arc<Session>)>; 2],
     /// Counts the failures of the main tier.
     failures: u64,
     closed: Option<Error>,
-    version: u64,
-    watchers: Vec<Waker>,
 }
 
 struct Standing {
     tier: Tier,
-    session: Option<Arc<Session>>,
     /// Why the last attempt failed, until one succeeds.
     error: Option<Error>,
     /// Whether the next attempt will most likely fail in the same way.
@@ -58,6 +56,7 @@ impl Pool {
     pub(super) fn new(has_fallback: bool) -> Self {
         Self {
             inner: Mutex::default(),
+            changes: Arc::default(),
             ledger: Arc::default(),
             waiting_calls: AtomicUsize::new(0),
             has_fallback,
@@ -67,13 +66,13 @@ impl Pool {
     /// The less busy of two sessions drawn at random.
     #[inline]
     pub(super) fn pick(&self) -> Option<Arc<Session>> {
-        match &lock(&self.inner).usable[..] {
+        match lock(&self.inner).usable() {
             [] => None,
-            [only] => Some(only.clone()),
+            [(_, only)] => Some(only.clone()),
             many => {
                 let first = fastrand::usize(..many.len());
                 let second = (first + fastrand::usize(1..many.len())) % many.len();
-                let drawn = [&many[first], &many[second]];
+                let drawn = [&many[first].1, &many[second].1];
                 drawn
                     .into_iter()
                     .min_by_key(|session| session.load())
@@ -82,35 +81,23 @@ impl Pool {
         }
     }
 
-    fn update(&self, change: impl FnOnce(&mut Inner)) {
-        let mut inner = lock(&self.inner);
-        change(&mut inner);
-        let tier = if inner.is_up(Tier::Main) {
-            Tier::Main
-        } else {
-            Tier::Fallback
-        };
-        let usable = inner.of(tier).filter(|_| inner.closed.is_none());
-        inner.usable = usable.filter_map(|member| member.session.clone()).collect();
-        inner.version += 1;
-        let watchers = std::mem::take(&mut inner.watchers);
-        drop(inner);
-        watchers.into_iter().for_each(Waker::wake);
+    fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
+        let result = change(&mut lock(&self.inner));
+        self.changes.notify_waiters();
+        result
     }
 
     pub(super) fn join(self: &Arc<Self>, tier: Tier) -> Member {
-        let mut number = 0;
-        self.update(|inner| {
+        let number = self.update(|inner| {
             inner.last_member += 1;
-            number = inner.last_member;
             let standing = Standing {
                 tier,
-                session: None,
                 error: None,
                 lasting: false,
                 backing_off: false,
             };
-            inner.members.insert(number, standing);
+            inner.members.insert(inner.last_member, standing);
+            inner.last_member
         });
         let pool = self.clone();
         Member { pool, tier, number }
@@ -119,8 +106,8 @@ impl Pool {
     /// Takes out a session that has turned a call away, ahead of its keeper.
     pub(super) fn discard(&self, session: &Arc<Session>) {
         self.update(|inner| {
-            for member in inner.members.values_mut() {
-                member.session.take_if(|own| Arc::ptr_eq(own, session));
+            for tier in &mut inner.up {
+                tier.retain(|(_, own)| !Arc::ptr_eq(own, session));
             }
         });
     }
@@ -130,35 +117,31 @@ impl Pool {
     }
 
     pub(super) fn state(&self) -> ChannelState {
-        self.versioned_state().1
-    }
-
-    pub(super) fn versioned_state(&self) -> (u64, ChannelState) {
         let inner = lock(&self.inner);
+        if let Some(cause) = &inner.closed {
+            return ChannelState::Closed(cause.clone());
+        } else if let Some((_, session)) = inner.usable().first() {
+            return ChannelState::Ready(Peer::clone(&session.peer));
+        }
         let all_back_off = inner.members.values().all(|member| member.backing_off);
-        let state = match (&inner.closed, inner.usable.first(), inner.last_error()) {
-            (Some(cause), ..) => ChannelState::Closed(cause.clone()),
-            (_, Some(session), _) => ChannelState::Ready(Peer::clone(&session.peer)),
-            (.., Some(error)) if all_back_off => ChannelState::BackingOff(error),
-            _ => ChannelState::Connecting,
-        };
-        (inner.version, state)
+        let error = all_back_off.then(|| inner.last_error()).flatten();
+        error.map_or(ChannelState::Connecting, ChannelState::BackingOff)
     }
 
-    /// Ready once anything has changed since `version`.
-    pub(super) fn poll_changed(&self, cx: &Context<'_>, version: u64) -> Poll<()> {
-        let mut inner = lock(&self.inner);
-        if inner.version != version {
-            return Poll::Ready(());
+    /// Ends at the first change after this call, so call it before looking.
+    pub(super) fn next_change(&self) -> OwnedNotified {
+        self.changes.clone().notified_owned()
+    }
+
+    /// Waits until `look` finds something, asking it after each change.
+    pub(super) async fn until<T>(&self, mut look: impl FnMut() -> Option<T>) -> T {
+        loop {
+            let change = self.next_change();
+            if let Some(found) = look() {
+                return found;
+            }
+            change.await;
         }
-        if !inner
-            .watchers
-            .last()
-            .is_some_and(|last| last.will_wake(cx.waker()))
-        {
-            inner.watchers.push(cx.waker().clone());
-        }
-        Poll::Pending
     }
 
     /// The errors of the last attempts, if any has failed.
@@ -178,39 +161,55 @@ impl Pool {
 
     fn failure_where(&self, counts: fn(&Standing) -> bool) -> Option<Error> {
         let inner = lock(&self.inner);
-        let untried_fallback = self.has_fallback && inner.of(Tier::Fallback).next().is_none();
         let failed = |member: &Standing| member.error.is_some() && counts(member);
-        let all_failed = !untried_fallback && inner.members.values().all(failed);
-        inner
-            .closed
-            .clone()
-            .or_else(|| inner.last_error().filter(|_| all_failed))
+        let all_failed = inner.members.values().all(failed)
+            && (!self.has_fallback || inner.of(Tier::Fallback).next().is_some());
+        let closed = inner.closed.clone();
+        closed.or_else(|| all_failed.then(|| inner.last_error()).flatten())
     }
 
     /// Waits until `wanted` accepts whether the main tier is up, and its count of failures.
     pub(super) async fn main_tier(&self, wanted: impl Fn(bool, u64) -> bool) -> u64 {
-        loop {
-            let (version, up, failures) = {
-                let inner = lock(&self.inner);
-                (inner.version, inner.is_up(Tier::Main), inner.failures)
-            };
-            if wanted(up, failures) {
-                return failures;
-            }
-            std::future::poll_fn(|cx| self.poll_changed(cx, version)).await;
-        }
+        self.until(|| {
+            let inner = lock(&self.inner);
+            let up = !inner.up[Tier::Main as usize].is_empty();
+            wanted(up, inner.failures).then_some(inner.failures)
+        })
+        .await
     }
 }
 
 impl Inner {
+    /// The sessions of the best tier that has any.
+    #[inline]
+    fn usable(&self) -> &[(u64, Arc<Session>)] {
+        match &self.up {
+            _ if self.closed.is_some() => &[],
+            [main, fallback] if main.is_empty() => fallback,
+            [main, _] => main,
+        }
+    }
+
+    /// Returns the session that the member had.
+    fn replace_session(
+        &mut self,
+        member: &Member,
+        session: Option<Arc<Session>>,
+    ) -> Option<Arc<Session>> {
+        let up = &mut self.up[member.tier as usize];
+        let place = up.partition_point(|(number, _)| *number < member.number);
+        let had_one = up.get(place).is_some_and(|(own, _)| *own == member.number);
+        let old = had_one.then(|| up.remove(place).1);
+        if let Some(session) = session {
+            up.insert(place, (member.number, session));
+        }
+        old
+    }
+
     fn of(&self, tier: Tier) -> impl Iterator<Item = &Standing> {
         self.members
             .values()
             .filter(move |member| member.tier == tier)
-    }
-
-    fn is_up(&self, tier: Tier) -> bool {
-        self.of(tier).any(|member| member.session.is_some())
     }
 
     fn last_error(&self) -> Option<Error> {
@@ -226,37 +225,39 @@ impl Inner {
 }
 
 impl Member {
-    fn set(&self, change: impl FnOnce(&mut Standing)) {
-        self.pool
-            .update(|inner| _ = inner.members.get_mut(&self.number).map(change));
+    fn set(&self, session: Option<Arc<Session>>, change: impl FnOnce(&mut Standing, &mut u64)) {
+        self.pool.update(|inner| {
+            if let Some(standing) = inner.members.get_mut(&self.number) {
+                change(standing, &mut inner.failures);
+            }
+            inner.replace_session(self, session)
+        });
     }
 
     pub(super) fn connecting(&self) {
-        self.set(|standing| (standing.session, standing.backing_off) = (None, false));
+        self.set(None, |standing, _| standing.backing_off = false);
     }
 
     pub(super) fn ready(&self, session: Arc<Session>) {
-        self.set(|standing| (standing.session, standing.error) = (Some(session), None));
+        self.set(Some(session), |standing, _| standing.error = None);
     }
 
     pub(super) fn failed(&self, error: Error, lasting: bool) {
-        self.pool.update(|inner| {
-            if let Some(standing) = inner.members.get_mut(&self.number) {
-                (standing.session, standing.error, standing.backing_off) =
-                    (None, Some(error), true);
-                standing.lasting = lasting;
-                inner.failures += u64::from(standing.tier == Tier::Main);
-            }
+        self.set(None, |standing, failures| {
+            (standing.error, standing.lasting) = (Some(error), lasting);
+            standing.backing_off = true;
+            *failures += u64::from(self.tier == Tier::Main);
         });
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
-        let mut last = None;
-        self.pool
-            .update(|inner| last = inner.members.remove(&self.number));
-        if let Some(session) = last.and_then(|standing| standing.session) {
+        let last = self.pool.update(|inner| {
+            inner.members.remove(&self.number);
+            inner.replace_session(self, None)
+        });
+        if let Some(session) = last {
             session.drain();
         }
     }
