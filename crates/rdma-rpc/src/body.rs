@@ -10,7 +10,7 @@ use std::{
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 
-use crate::{Attachment, Status, metadata::MetadataMap};
+use crate::{Attachment, Status, metadata::MetadataMap, server::budget::Reservation};
 
 /// One message or a stream of them, of any type, encoded or not yet.
 ///
@@ -47,6 +47,8 @@ pub struct Payload(Content);
 enum Content {
     Bytes(Bytes),
     Message(Arc<dyn Encode>, usize),
+    /// A large request, which keeps its room in the server's budget until it is taken out.
+    Counted(Box<(Bytes, Arc<Reservation>)>),
 }
 
 trait Encode: Send + Sync {
@@ -73,6 +75,7 @@ impl Payload {
         match &self.0 {
             Content::Bytes(bytes) => bytes.len(),
             Content::Message(_, len) => *len,
+            Content::Counted(counted) => counted.0.len(),
         }
     }
 
@@ -86,6 +89,7 @@ impl Payload {
     pub fn into_bytes(self) -> Bytes {
         match self.0 {
             Content::Bytes(bytes) => bytes,
+            Content::Counted(counted) => counted.0,
             Content::Message(message, len) => {
                 let mut bytes = vec![0; len];
                 message.encode(&mut bytes);
@@ -100,7 +104,12 @@ impl Payload {
         match &self.0 {
             Content::Bytes(bytes) => target.copy_from_slice(bytes),
             Content::Message(message, _) => message.encode(target),
+            Content::Counted(counted) => target.copy_from_slice(&counted.0),
         }
+    }
+
+    pub(crate) fn counted(self, reservation: Arc<Reservation>) -> Self {
+        Self(Content::Counted(Box::new((self.into_bytes(), reservation))))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::{
-    TryStreamExt,
+    StreamExt, TryStreamExt,
     future::{join_all, try_join_all},
     stream,
 };
@@ -17,7 +17,8 @@ use rdma_transport::{
     on_every_fabric,
     testing::{Fabric, Sim, pattern},
 };
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
+use tower::ServiceExt;
 
 const MIB: usize = 1 << 20;
 
@@ -174,4 +175,30 @@ async fn a_call_never_waits_for_memory_that_it_holds_itself() {
     let items = (1..=3).map(|id| Attached::new(order(id, 1), pattern(id, MIB)));
     let reply = rig.connect().await.0.upload(stream::iter(items)).await;
     assert_eq!(reply.unwrap().into_inner().count, 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_unary_request_counts_until_its_late_end_but_an_idle_stream_does_not() {
+    let server = Server::builder().memory_budget(4 * MIB);
+    let rig = Rig::start_with(&Sim::new().address(), server).await;
+    let (client, channel) = rig.connect().await;
+
+    let idle = stream::iter([order(1, MIB)]).chain(stream::pending());
+    let mut replies = client.chat(idle).await.unwrap().into_inner();
+    replies.message().await.unwrap();
+    let started = Instant::now();
+
+    let message = Body::from_message(Order {
+        delay_ms: 2000,
+        ..order(2, MIB)
+    });
+    let late_end = stream::once(sleep(Duration::from_secs(5))).filter_map(async |()| None);
+    let request = Request::new(Body::from_stream(message.chain(late_end)));
+    let slow = channel.oneshot(request.with_method("/probe.v1.Probe/Run"));
+    let (slow, ()) = tokio::join!(slow, async {
+        settle().await;
+        echoed(&client, 3, MIB).await;
+        assert_eq!(started.elapsed().as_secs(), 7, "its end and its handler");
+    });
+    slow.unwrap();
 }

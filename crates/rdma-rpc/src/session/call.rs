@@ -9,7 +9,7 @@
 //! Only the server's last frame frees an id, even after a cancel. So the client never counts
 //! fewer calls than the server, and a late frame cannot be taken for a later call's.
 
-use std::{collections::VecDeque, task::Waker};
+use std::{collections::VecDeque, sync::Arc, task::Waker};
 
 use bytes::{Bytes, BytesMut};
 use tokio::time::Instant;
@@ -65,7 +65,7 @@ pub(super) struct Call {
     pub(super) window_read: usize,
     pub(super) incoming_large: Grant,
     /// Room in the server's budget for the last large thing that the handler took.
-    pub(super) reservation: Option<Box<Reservation>>,
+    pub(super) reservation: Option<Arc<Reservation>>,
     pub(super) waits_for_room: u32,
     pub(super) reader: Option<Waker>,
 }

@@ -18,7 +18,10 @@ use super::{
     state::State,
 };
 use crate::{
-    Body, Method, Response, Status, body::Part, metadata::MetadataMap, server::budget::Reservation,
+    Body, Method, Response, Status,
+    body::{Part, Payload},
+    metadata::MetadataMap,
+    server::budget::Reservation,
     wire::frame::Signal,
 };
 
@@ -46,7 +49,8 @@ pub(crate) struct Reader {
 }
 
 enum Next {
-    Message(Message),
+    /// A large one comes with its room in the server's budget.
+    Message(Message, Option<Arc<Reservation>>),
     End(Result<MetadataMap, Status>),
     /// A large message needs this much of the server's budget.
     Reserve(usize),
@@ -138,8 +142,9 @@ impl Stream for Reader {
         let turn = ready!(tokio::task::coop::poll_proceed(cx));
         let item = loop {
             match ready!(session.with(|state| state.poll_next(*key, cx))) {
-                Next::Message(message) => {
+                Next::Message(message, reservation) => {
                     let (payload, attachment) = message.open(session, *key);
+                    let payload = reservation.into_iter().fold(payload, Payload::counted);
                     break Some(Ok(Part::Message(payload, attachment)));
                 }
                 Next::End(Ok(trailers)) if trailers.is_empty() => break None,
@@ -223,6 +228,7 @@ impl State {
         };
         if let Some(message) = call.inbox.pop_front() {
             call.window_read += message.cost;
+            let reservation = call.reservation.clone().filter(|_| message.cost == 0);
             if let (Some(id), None) = (call.id, &call.end)
                 && call.window_read >= self.own.window / 2
             {
@@ -233,7 +239,7 @@ impl State {
                     bytes: bytes as u32,
                 });
             }
-            return Poll::Ready(Next::Message(message));
+            return Poll::Ready(Next::Message(message, reservation));
         }
         match &mut call.end {
             Some(Ok(trailers)) => return Poll::Ready(Next::End(Ok(mem::take(trailers)))),
@@ -246,15 +252,19 @@ impl State {
             }
             Grant::Announced(_) => self.grant(key, None),
             Grant::Granted(_) => {}
-            // A stream that waits for its next message is done with the last.
-            Grant::None if call.assembly.is_none() => call.reservation = None,
+            // A stream that waits for its next message is done with the last. A unary call, which
+            // waits for its end, still has the payload.
+            Grant::None if call.assembly.is_none() => {
+                call.reservation
+                    .take_if(|room| Arc::strong_count(room) == 1);
+            }
             Grant::None => {}
         }
         Poll::Pending
     }
 
     /// Lets the announced message come.
-    fn grant(&mut self, key: Key, reservation: Option<Box<Reservation>>) {
+    fn grant(&mut self, key: Key, reservation: Option<Arc<Reservation>>) {
         if let Some(call) = self.calls.get(key).filter(|call| !call.aborted)
             && let (Some(id), Grant::Announced(len)) = (call.id, call.incoming_large)
         {

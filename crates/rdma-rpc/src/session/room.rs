@@ -11,7 +11,7 @@ use crate::{Status, server::budget::Reservation};
 pub(crate) struct Room {
     session: Arc<Session>,
     call: Key,
-    pub(super) reservation: Box<Reservation>,
+    pub(super) reservation: Arc<Reservation>,
 }
 
 struct Waiting<'a>(&'a Session, Key);
@@ -39,7 +39,7 @@ impl Room {
             call.reservation.take()
         });
         let waiting = Waiting(&session, key);
-        let reservation = Box::new(share.reserve(len).await?);
+        let reservation = Arc::new(share.reserve(len).await?);
         drop(waiting);
         Ok(Some(Self {
             session,
