@@ -96,8 +96,8 @@ fn next_job(lane: Lane) -> Option<Job> {
 
 /// Runs `job`, which registers or releases much memory, on one of this crate's threads.
 ///
-/// It is for callers that cannot await [`register_async`](crate::ProtectionDomain::register_async).
-/// The threads are few, so the job must not wait for anything else.
+/// It is for `rdma-transport`, and no stable API. The threads are few, so the job must not wait
+/// for anything else.
 pub fn offload(job: impl FnOnce() + Send + 'static) {
     submit(Lane::Memory, job);
 }

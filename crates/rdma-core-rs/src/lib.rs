@@ -61,6 +61,7 @@ mod queue;
 mod readable;
 mod sys;
 
+#[doc(hidden)]
 pub use blocking::offload;
 pub use cm::{
     AckTimeout, Address, Cause, ConnectParams, Connection, Event, Failure, FailureEvent, IbAddress,
@@ -70,6 +71,6 @@ pub use device::{Device, DeviceEvent, DeviceEvents, Fabric, Gid, Limits, Port, P
 pub use error::{Error, Result};
 pub use memory::{
     Chunk, LocalAccess, MemoryRegion, ProtectionDomain, RecvBuffer, RemoteAccess, RemoteAddress,
-    RemoteRegion, SendBuffer, StableMemory, locked_memory_limit,
+    RemoteRegion, SendBuffer, StableMemory,
 };
 pub use queue::{Completion, Done, QueueConfig, QueuePair, Signal, WorkError};

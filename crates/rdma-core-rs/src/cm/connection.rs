@@ -81,7 +81,7 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
             0..=ends.device.limits().max_reads.into(),
         )?;
         let parts = Deferred::new(Parts { id, queue_pair }, Some(Lane::Destroy));
-        let mut events = ends.device.events();
+        let mut events = ends.device.fatal_events();
         let removal = async move { while events.next().await != DeviceEvent::Removed {} };
         let mut connection = Self {
             removal: Some(Box::pin(removal)),
@@ -131,6 +131,8 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
     ends_accessors!();
 
     /// The queue pair. It refuses to send until [`Event::Established`] has been polled.
+    ///
+    /// Do not swap it for another: the connection stops and destroys whichever it holds.
     pub fn queue_pair(&mut self) -> &mut QueuePair<S, R> {
         &mut self.parts.queue_pair
     }
@@ -188,7 +190,8 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
     /// Stops the queue pair and tells the peer, without blocking. Posted requests complete as
     /// flushed, so wait for the last send's completion first if it matters.
     ///
-    /// Before the handshake has finished, the peer may hear only when the connection is dropped.
+    /// Before the handshake has finished, the peer may hear only when the connection is dropped,
+    /// and on iWARP the flush comes only once the handshake's outcome has been polled.
     pub fn disconnect(&mut self) {
         if std::mem::replace(&mut self.ended, true) {
             return;
@@ -222,6 +225,11 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
         let event = match event.kind {
             RDMA_CM_EVENT_ADDR_CHANGE => return Some(Event::AddressChanged),
             RDMA_CM_EVENT_CONNECT_RESPONSE | RDMA_CM_EVENT_ESTABLISHED if self.ended => {
+                // `disconnect` could do nothing while an iWARP connect was pending.
+                if let Some(Lane::Abandon(_)) = self.parts.lane.replace(Lane::Destroy) {
+                    self.ended = false;
+                    self.disconnect();
+                }
                 return None;
             }
             // With a queue pair of our own, the handshake's last step is ours too.

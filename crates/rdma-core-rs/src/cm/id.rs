@@ -23,8 +23,10 @@ impl Channel {
         if raw.is_null() {
             return Err(match sys::errno() {
                 libc::EOPNOTSUPP if sys::LOADED_AT_RUN_TIME => Error::LibraryMissing,
-                _ if device::none_present() => Error::NoDevice,
-                errno => Error::os("opening /dev/infiniband/rdma_cm (module rdma_ucm)", errno),
+                errno => device::root_cause(Error::os(
+                    "opening /dev/infiniband/rdma_cm (module rdma_ucm)",
+                    errno,
+                )),
             });
         }
         // SAFETY: the channel has just been created.
@@ -299,8 +301,9 @@ fn explain_bind(error: Error, address: Address) -> Error {
     match errno {
         libc::EADDRINUSE => Error::AddressInUse(address),
         libc::EADDRNOTAVAIL if another_port_works() => Error::AddressInUse(address),
-        libc::ENODEV | libc::EADDRNOTAVAIL if device::none_present() => Error::NoDevice,
-        libc::ENODEV | libc::EADDRNOTAVAIL => Error::AddressNotAvailable(address),
+        libc::ENODEV | libc::EADDRNOTAVAIL => {
+            device::root_cause(Error::AddressNotAvailable(address))
+        }
         _ => error,
     }
 }

@@ -185,9 +185,5 @@ async fn finish(
             }
         },
     };
-    Err(if device::none_present() {
-        Error::NoDevice
-    } else {
-        failure.into()
-    })
+    Err(device::root_cause(failure.into()))
 }

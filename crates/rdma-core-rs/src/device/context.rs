@@ -79,6 +79,7 @@ pub(super) struct Context {
     pub(super) siw: bool,
     pub(super) fabrics: Vec<Fabric>,
     pub(super) events: broadcast::Sender<DeviceEvent>,
+    pub(super) fatal_events: broadcast::Sender<DeviceEvent>,
     removed: AtomicBool,
     queues: Mutex<Queues>,
     dead_end: Arc<DeadEnd>,
@@ -119,6 +120,7 @@ impl Context {
             siw,
             fabrics,
             events: broadcast::Sender::new(64),
+            fatal_events: broadcast::Sender::new(4),
             removed: AtomicBool::new(false),
             queues: Mutex::new(Queues { live: 0, spacer }),
             dead_end,
@@ -156,7 +158,14 @@ impl Context {
         let mut queues = lock(&self.queues);
         self.removed.store(true, Ordering::Release);
         self.let_go_if_unused(&mut queues);
-        let _ = self.events.send(DeviceEvent::Removed);
+        self.publish(DeviceEvent::Removed);
+    }
+
+    pub(super) fn publish(&self, event: DeviceEvent) {
+        let _ = self.events.send(event);
+        if let DeviceEvent::Fatal | DeviceEvent::Removed = event {
+            let _ = self.fatal_events.send(event);
+        }
     }
 
     /// Queues are mapped into the process, and only destroying them properly unmaps them. All

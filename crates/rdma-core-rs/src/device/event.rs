@@ -28,7 +28,7 @@ pub enum DeviceEvent {
     Removed,
     /// The subscriber was too slow, and lost this many events.
     Missed(u64),
-    /// Another `ibv_event_type`.
+    /// Another `ibv_event_type`. A later release may give it a variant of its own.
     Other(u32),
 }
 
@@ -40,11 +40,9 @@ pub struct DeviceEvents {
 }
 
 impl DeviceEvents {
-    pub(super) fn new(device: Device) -> Self {
-        Self {
-            receiver: device.0.events.subscribe(),
-            device,
-        }
+    pub(super) fn new(device: Device, source: &broadcast::Sender<DeviceEvent>) -> Self {
+        let receiver = source.subscribe();
+        Self { device, receiver }
     }
 
     /// Waits for the next event. After a removal it is always [`DeviceEvent::Removed`].

@@ -14,7 +14,7 @@ use context::Context;
 pub(crate) use context::QueuePermit;
 pub use event::{DeviceEvent, DeviceEvents};
 pub use info::{Fabric, Gid, Limits, Port, PortState};
-pub(crate) use registry::{for_cm_context, none_present, sweep};
+pub(crate) use registry::{for_cm_context, root_cause, sweep};
 
 use crate::error::{check, in_range};
 use crate::sys::{self, Plain};
@@ -36,11 +36,8 @@ impl Device {
 
     /// Opens the device with this name, such as `mlx5_0`.
     pub fn open(name: &str) -> Result<Self> {
-        match registry::open(|found| found == name)?.pop() {
-            Some(device) => Ok(device),
-            None if none_present() => Err(Error::NoDevice),
-            None => Err(Error::UnknownDevice(name.into())),
-        }
+        let found = registry::open(|found| found == name)?.pop();
+        found.ok_or_else(|| root_cause(Error::UnknownDevice(name.into())))
     }
 
     /// The kernel's name for the device.
@@ -88,7 +85,15 @@ impl Device {
 
     /// Subscribes to the device's asynchronous events, from now on.
     pub fn events(&self) -> DeviceEvents {
-        DeviceEvents::new(self.clone())
+        DeviceEvents::new(self.clone(), &self.0.events)
+    }
+
+    /// Subscribes to [`Fatal`](DeviceEvent::Fatal) and [`Removed`](DeviceEvent::Removed) alone.
+    ///
+    /// It suits a subscriber for each connection, which the other events would wake by the
+    /// thousand, and could push these two out.
+    pub fn fatal_events(&self) -> DeviceEvents {
+        DeviceEvents::new(self.clone(), &self.0.fatal_events)
     }
 
     /// Whether the device has been removed.

@@ -14,6 +14,8 @@ use crate::error::check;
 use crate::sys::{self, Plain};
 use crate::{Error, Result};
 
+const SWEEP_RETRY_MILLIS: i32 = 250;
+
 pub(super) struct Monitor {
     wake: Arc<File>,
 }
@@ -91,15 +93,17 @@ fn watch(mut wake: &File, hotplug: Option<&File>) {
                 revents: 0,
             })
             .collect();
+        let mut suspect = registry::sweep_is_due();
+        let timeout = if suspect { SWEEP_RETRY_MILLIS } else { -1 };
         // SAFETY: the pointer and length describe `fds`.
-        if unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, -1) } < 0 {
+        if unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, timeout) } < 0 {
             if sys::errno() != libc::EINTR {
                 std::thread::sleep(Duration::from_millis(100));
             }
             continue;
         }
         let _ = wake.read(&mut [0; 8]);
-        let mut suspect = hotplug.is_some_and(saw_removal);
+        suspect |= hotplug.is_some_and(saw_removal);
         for (device, _) in devices
             .iter()
             .zip(&fds[2..])
@@ -110,7 +114,7 @@ fn watch(mut wake: &File, hotplug: Option<&File>) {
                 Ok(Some(event)) => {
                     tracing::debug!(device = device.name(), ?event, "device event");
                     suspect |= event == DeviceEvent::Fatal;
-                    let _ = device.0.events.send(event);
+                    device.0.publish(event);
                 }
                 Err(_) => {
                     suspect = true;

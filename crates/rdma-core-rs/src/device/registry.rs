@@ -1,5 +1,7 @@
 //! The devices that this process has open, in our contexts and in librdmacm's.
 
+use std::fs::File;
+use std::io;
 use std::sync::{Arc, Mutex};
 
 use super::Device;
@@ -15,6 +17,8 @@ struct Registry {
     pinned: Option<CmContexts>,
     dead_end: Arc<DeadEnd>,
     monitor: Monitor,
+    /// The last sweep could not list the devices, so the monitor is to try again.
+    sweep_is_due: bool,
 }
 
 /// Opens the devices whose names are `wanted`.
@@ -60,9 +64,15 @@ pub(crate) unsafe fn for_cm_context(context: *mut sys::ibv_context) -> Result<De
 /// Lets go of every device that has been removed.
 pub(crate) fn sweep() {
     let mut registry = lock(&REGISTRY);
-    let (Some(registry), Ok(list)) = (registry.as_mut(), DeviceList::new()) else {
+    let Some(registry) = registry.as_mut() else {
         return;
     };
+    let list = DeviceList::new();
+    if list.is_err() && !registry.sweep_is_due {
+        registry.monitor.wake();
+    }
+    registry.sweep_is_due = list.is_err();
+    let Ok(list) = list else { return };
     registry.sever_missing(registry.pinned.as_ref(), &list);
     let missing = |device: &mut Device| !list.devices().contains(&device.0.device());
     for device in registry.devices.extract_if(.., missing) {
@@ -71,8 +81,19 @@ pub(crate) fn sweep() {
     }
 }
 
-pub(crate) fn none_present() -> bool {
-    DeviceList::new().is_ok_and(|list| list.devices().is_empty())
+pub(super) fn sweep_is_due() -> bool {
+    lock(&REGISTRY)
+        .as_ref()
+        .is_some_and(|registry| registry.sweep_is_due)
+}
+
+/// What lies behind `error`, if that is a host with no device or a process with no descriptors.
+pub(crate) fn root_cause(error: Error) -> Error {
+    match DeviceList::new() {
+        Ok(list) if list.devices().is_empty() => Error::NoDevice,
+        Ok(_) => error,
+        Err(cause) => cause,
+    }
 }
 
 pub(super) fn opened() -> Vec<Device> {
@@ -91,6 +112,7 @@ fn with_registry<T>(action: impl FnOnce(&mut Registry) -> Result<T>) -> Result<T
                 DeadEnd::new().map_err(|error| Error::io("open(/dev/null)", &error))?,
             ),
             monitor: Monitor::start()?,
+            sweep_is_due: false,
         })),
     }
 }
@@ -132,6 +154,17 @@ impl Registry {
     }
 }
 
+/// libibverbs leaves out the devices that it has no descriptors to examine, as if they were gone.
+fn need_descriptors() -> Result<()> {
+    const ENOUGH_TO_LIST: usize = 4;
+    let spare = (0..ENOUGH_TO_LIST).map(|_| File::open("/dev/null"));
+    let outcome = spare.collect::<io::Result<Vec<_>>>();
+    match outcome.err().and_then(|error| error.raw_os_error()) {
+        Some(errno @ (libc::EMFILE | libc::ENFILE)) => Err(Error::os("opening a file", errno)),
+        _ => Ok(()),
+    }
+}
+
 /// The devices that exist now.
 struct DeviceList {
     list: *mut *mut sys::ibv_device,
@@ -140,6 +173,7 @@ struct DeviceList {
 
 impl DeviceList {
     fn new() -> Result<Self> {
+        need_descriptors()?;
         let mut len = 0;
         // SAFETY: `len` is writable.
         let list = unsafe { sys::ibv_get_device_list(&mut len) };
@@ -150,7 +184,9 @@ impl DeviceList {
             }),
             libc::EOPNOTSUPP if sys::LOADED_AT_RUN_TIME => Err(Error::LibraryMissing),
             // A kernel without RDMA.
-            libc::ENOSYS | libc::ENOENT | libc::ENODEV => Ok(Self { list, len: 0 }),
+            libc::ENOSYS | libc::ENOENT | libc::ENODEV => {
+                need_descriptors().map(|()| Self { list, len: 0 })
+            }
             errno => Err(Error::os("ibv_get_device_list", errno)),
         }
     }

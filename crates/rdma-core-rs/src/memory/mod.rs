@@ -7,7 +7,7 @@ mod remote;
 use std::sync::Arc;
 
 pub use chunk::Chunk;
-pub use region::{LocalAccess, MemoryRegion, locked_memory_limit};
+pub use region::{LocalAccess, MemoryRegion};
 pub use remote::{RemoteAccess, RemoteAddress, RemoteRegion};
 
 use crate::error::created;

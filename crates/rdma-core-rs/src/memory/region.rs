@@ -11,10 +11,8 @@ use crate::{Error, Result, sys};
 /// Unpinning more than this takes long enough to be kept off the caller's thread.
 const LARGE: usize = 16 << 20;
 
-/// The most memory that this process may register, in bytes, or `None` if there is no limit.
-///
-/// This is `RLIMIT_MEMLOCK`, which a process with `CAP_IPC_LOCK` may exceed.
-pub fn locked_memory_limit() -> Option<u64> {
+/// `RLIMIT_MEMLOCK` in bytes, or `None` if there is no limit.
+fn locked_memory_limit() -> Option<u64> {
     let mut limit = libc::rlimit64 {
         rlim_cur: 0,
         rlim_max: 0,

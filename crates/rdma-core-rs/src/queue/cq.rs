@@ -125,7 +125,12 @@ impl Drop for CompletionQueue {
         if !self.raw.is_null() {
             self.acknowledge();
             // SAFETY: the queue is ours. If its queue pair still exists, the call is refused.
-            unsafe { sys::ibv_destroy_cq(self.raw) };
+            let result = unsafe { sys::ibv_destroy_cq(self.raw) };
+            if result != 0 && sys::verb_errno(result) == libc::EIO {
+                // SAFETY: the channel is ours, and its only queue went with a removed card.
+                // libibverbs still counts that queue, and would keep the descriptor open.
+                unsafe { (*self.channel).refcnt = 0 };
+            }
         }
         // SAFETY: the channel is ours. If its queue still exists, the call is refused.
         unsafe { sys::ibv_destroy_comp_channel(self.channel) };

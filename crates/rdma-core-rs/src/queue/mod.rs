@@ -28,6 +28,7 @@ const RECV_BIT: u64 = 1;
 
 /// Whether a SEND or WRITE asks the card for a completion of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Signal {
     /// It does.
     Yes,

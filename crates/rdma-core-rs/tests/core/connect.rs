@@ -265,3 +265,29 @@ fn a_hundred_connections_work_and_leave_nothing() {
         }
     });
 }
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn a_disconnect_during_the_handshake_flushes_the_receives() {
+    run(async {
+        let (mut listener, params) = (listen(), ConnectParams::new());
+        let route = route(listener.local_address()).await;
+        let mut own = queue(route.device());
+        let (region, mut chunks) = own.domain().allocate(1, 64).unwrap();
+        own.push_recv(0, [(chunks.remove(0), &region)]).unwrap();
+        let mut client = route.connect(own, &params, b"").await.unwrap();
+        client.disconnect();
+        let request = listener.request().await.unwrap();
+        let _server = request.accept(queue(&device()), &params, b"");
+
+        let flush = std::future::poll_fn(|cx| {
+            while client.poll_event(cx).is_ready() {}
+            client.queue_pair().poll_ready(cx)
+        });
+        flush.await.unwrap();
+        let Some(Completion::Received(done)) = client.queue_pair().poll().unwrap() else {
+            panic!("only a receive was posted");
+        };
+        assert!(done.result().unwrap_err().is_flushed());
+    });
+}

@@ -1,6 +1,9 @@
 //! Devices, their events and their removal.
 
+use std::fs::File;
+use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use rdma_core_rs::*;
@@ -8,17 +11,20 @@ use tokio::time::timeout;
 
 use crate::support::*;
 
+/// Also keeps the tests that add and remove devices away from a real host.
+fn lab_driver() -> String {
+    std::env::var("RDMA_TEST_DRIVER").expect("this test changes devices, so it needs the lab")
+}
+
 async fn remove() {
+    lab_driver();
     let removal = timeout(Duration::from_secs(20), command("rdma link del rdma0"));
     removal.await.expect("this process held on to the device");
 }
 
-async fn restore(iwarp: bool) {
-    command(&format!(
-        "rdma link add rdma0 type {} netdev eth0",
-        if iwarp { "siw" } else { "rxe" }
-    ))
-    .await;
+async fn restore() {
+    let driver = lab_driver();
+    command(&format!("rdma link add rdma0 type {driver} netdev eth0")).await;
 }
 
 async fn connect_and_ping(listener: &mut Listener) {
@@ -54,13 +60,13 @@ fn a_second_device_reports_its_port_and_leaves_without_harming_the_first() {
     run(async {
         let domain = ProtectionDomain::new(&device()).unwrap();
         let (mut client, mut server) = pair(&domain, &QueueConfig::new()).await;
+        let driver = lab_driver();
         // An interface of its own, as rxe connects no more once its interface has been down.
         command("ip link add spare0 up type dummy").await;
-        let driver = if is_iwarp() { "siw" } else { "rxe" };
         command(&format!("rdma link add rdma1 type {driver} netdev spare0")).await;
 
         let spare = Device::open("rdma1").unwrap();
-        let mut events = spare.events();
+        let (mut events, mut fatal_events) = (spare.events(), spare.fatal_events());
         for (change, expected) in [
             ("down", DeviceEvent::PortDown(1)),
             ("up", DeviceEvent::PortActive(1)),
@@ -77,6 +83,7 @@ fn a_second_device_reports_its_port_and_leaves_without_harming_the_first() {
         command("rdma link del rdma1").await;
         command("ip link del spare0").await;
         assert!(spare.is_removed());
+        assert_eq!(fatal_events.next().await, DeviceEvent::Removed);
         ping(&mut client, &mut server).await;
         connect_and_ping(&mut listen()).await;
     });
@@ -86,7 +93,6 @@ fn a_second_device_reports_its_port_and_leaves_without_harming_the_first() {
 #[ignore = "needs an RDMA device: run scripts/test"]
 fn removal_goes_through_with_idle_memory_and_a_wildcard_listener() {
     run(async {
-        let iwarp = is_iwarp();
         let wildcard = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
         let mut listener = Listener::bind(wildcard, &ListenOptions::new()).unwrap();
         for _ in 0..2 {
@@ -109,7 +115,7 @@ fn removal_goes_through_with_idle_memory_and_a_wildcard_listener() {
                 "no RDMA device found",
             );
 
-            restore(iwarp).await;
+            restore().await;
             assert_ne!(device(), old);
         }
         connect_and_ping(&mut listener).await;
@@ -120,7 +126,6 @@ fn removal_goes_through_with_idle_memory_and_a_wildcard_listener() {
 #[ignore = "needs an RDMA device: run scripts/test"]
 fn removal_reaches_connections_and_listeners() {
     run(async {
-        let iwarp = is_iwarp();
         let mut listener = listen();
         let domain = ProtectionDomain::new(&device()).unwrap();
         let (client, server) = pair(&domain, &QueueConfig::new()).await;
@@ -133,7 +138,7 @@ fn removal_reaches_connections_and_listeners() {
             remove()
         );
         assert_error(request, "rdma0 was removed");
-        restore(iwarp).await;
+        restore().await;
         connect_and_ping(&mut listen()).await;
     });
 }
@@ -159,4 +164,69 @@ fn the_monitor_sleeps_while_nothing_happens() {
         before.contains("sleeping") && status() == before
     });
     assert!(quiet);
+}
+
+/// Takes every free descriptor, under a lowered limit, until it is dropped.
+struct NoDescriptors(libc::rlimit, #[expect(dead_code)] Vec<File>);
+
+impl NoDescriptors {
+    fn begin() -> Self {
+        let mut limit = libc::rlimit {
+            rlim_cur: 0,
+            rlim_max: 0,
+        };
+        // SAFETY: `limit` is writable.
+        assert!(unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } == 0);
+        Self::set(libc::rlimit {
+            rlim_cur: 256,
+            ..limit
+        });
+        let files = std::iter::from_fn(|| File::open("/dev/null").ok());
+        Self(limit, files.collect())
+    }
+
+    fn set(limit: libc::rlimit) {
+        // SAFETY: `limit` is readable.
+        unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) };
+    }
+}
+
+impl Drop for NoDescriptors {
+    fn drop(&mut self) {
+        Self::set(self.0);
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn running_out_of_descriptors_is_not_taken_for_a_removal_of_every_device() {
+    run(async {
+        let (driver, own) = (lab_driver(), device());
+        let domain = ProtectionDomain::new(&own).unwrap();
+        let (mut client, mut server) = pair(&domain, &QueueConfig::new()).await;
+        command("ip link add spare1 up type dummy").await;
+        command(&format!("rdma link add rdma2 type {driver} netdev spare1")).await;
+        let spare = Device::open("rdma2").unwrap();
+        // It is started now, since that takes descriptors too.
+        let mut removal = Command::new("sh")
+            .args(["-c", "read -r _; rdma link del rdma2; ip link del spare1"])
+            .stdin(Stdio::piped())
+            .spawn()
+            .unwrap();
+
+        let shortage = NoDescriptors::begin();
+        let somewhere = SocketAddr::new(host(), 0);
+        assert_error(Device::all(), "ulimit -n");
+        assert_error(
+            Listener::bind(somewhere, &ListenOptions::new()),
+            "ulimit -n",
+        );
+        writeln!(removal.stdin.as_mut().unwrap()).unwrap();
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        drop(shortage);
+
+        assert_eq!(spare.fatal_events().next().await, DeviceEvent::Removed);
+        assert!(removal.wait().unwrap().success() && !own.is_removed());
+        ping(&mut client, &mut server).await;
+    });
 }

@@ -68,9 +68,7 @@ impl VerbsEndpoint {
             stage,
             unconnected: None,
             peer: to_socket(peer),
-            device_failure: device_failure(domain.protection.device().clone())
-                .boxed()
-                .fuse(),
+            device_failure: device_failure(domain.protection.device()).boxed().fuse(),
             domain,
         }
     }
@@ -99,22 +97,14 @@ fn params() -> ConnectParams {
 }
 
 /// A failed card need not complete anything, nor does the CM report it.
-async fn device_failure(device: rdma::Device) -> Error {
-    let mut events = device.events();
-    loop {
-        match events.next().await {
-            DeviceEvent::Removed => {
-                return convert(rdma::Error::DeviceRemoved(device.name().into()));
-            }
-            DeviceEvent::Fatal => {
-                let text = format!(
-                    "RDMA device {} failed: check the kernel's log",
-                    device.name()
-                );
-                return Error::new(ErrorKind::DeviceRemoved, text);
-            }
-            _ => {}
+fn device_failure(device: &rdma::Device) -> impl Future<Output = Error> + use<> {
+    let (name, mut events) = (device.name().to_owned(), device.fatal_events());
+    async move {
+        if events.next().await == DeviceEvent::Removed {
+            return convert(rdma::Error::DeviceRemoved(name));
         }
+        let text = format!("RDMA device {name} failed: check the kernel's log");
+        Error::new(ErrorKind::DeviceRemoved, text)
     }
 }
 
