@@ -4,13 +4,12 @@
 use std::{
     sync::{
         Arc,
-        atomic::{
-            AtomicBool,
-            Ordering::{Acquire, Relaxed, Release},
-        },
+        atomic::Ordering::{Acquire, Relaxed, Release},
     },
     task::{Context, Wake, Waker},
 };
+
+use crate::sync::AtomicBool;
 
 pub(super) struct Alarm(Arc<Bell>);
 

@@ -1,7 +1,8 @@
 //! How much memory may be registered.
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 
+use super::Device;
 use crate::{Error, ErrorKind, sync::lock};
 
 /// Optional registrations leave half the budget, up to this much, to new connections.
@@ -43,6 +44,7 @@ pub(crate) struct Budget(Mutex<Books>);
 struct Books {
     usage: Usage,
     optional: usize,
+    devices: Vec<Weak<Device>>,
 }
 
 /// Bytes taken from a budget until this is dropped.
@@ -70,6 +72,18 @@ impl Budget {
 
     pub(crate) fn set_limit(&self, bytes: usize) {
         lock(&self.0).usage.limit = Some(bytes);
+    }
+
+    pub(super) fn enrol(&self, device: &Arc<Device>) {
+        let devices = &mut lock(&self.0).devices;
+        devices.retain(|known| known.strong_count() > 0);
+        devices.push(Arc::downgrade(device));
+    }
+
+    /// The devices that draw on this budget.
+    pub(super) fn devices(&self) -> Vec<Arc<Device>> {
+        let books = lock(&self.0);
+        books.devices.iter().filter_map(Weak::upgrade).collect()
     }
 
     pub(super) fn charge(

@@ -50,7 +50,7 @@ impl Pinned {
 pub(crate) trait Registrar: Send + Sync {
     /// Registers for local access only. The key must hold `pinned` until it has deregistered.
     ///
-    /// Dropping a key of up to 8 MiB deregisters at once, because eviction needs the budget back.
+    /// Dropping a key of up to 16 MiB deregisters at once, because eviction needs the budget back.
     fn register(&self, pinned: Pinned) -> Result<Key, Error>;
 
     /// Runs a job that may block, off the async runtime.
@@ -99,7 +99,7 @@ impl Device {
         budget: Arc<Budget>,
         registrar: Arc<dyn Registrar>,
     ) -> Arc<Self> {
-        Arc::new(Self {
+        let device = Arc::new(Self {
             name: name.into(),
             limits,
             budget,
@@ -108,7 +108,9 @@ impl Device {
                 registrar: Some(registrar),
                 registrations: BTreeMap::new(),
             }),
-        })
+        });
+        device.budget.enrol(&device);
+        device
     }
 
     /// Lets go of the protection domain and of every registration that no queue pair is using,
@@ -206,7 +208,12 @@ impl Device {
             })
         };
         attempt().or_else(|error| {
-            let evicted = error.kind() == ErrorKind::OutOfMemory && self.evict_idle(purpose, now);
+            let mut evicted = false;
+            if error.kind() == ErrorKind::OutOfMemory {
+                for device in self.budget.devices() {
+                    evicted |= device.evict_idle(purpose, now);
+                }
+            }
             if evicted { attempt() } else { Err(error) }
         })
     }
@@ -270,4 +277,40 @@ fn warn_of_copying(device: &str, error: &Error) {
     static FIRST: std::sync::Once = std::sync::Once::new();
     FIRST.call_once(|| tracing::warn!(device, %error, "unregistered buffers will be copied"));
     tracing::debug!(device, %error, "a buffer could not be registered");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Anything;
+
+    impl Registrar for Anything {
+        fn register(&self, pinned: Pinned) -> Result<Key, Error> {
+            Ok(Arc::new(pinned))
+        }
+
+        fn offload(&self, job: Box<dyn FnOnce() + Send>) {
+            job();
+        }
+    }
+
+    #[test]
+    fn what_is_idle_on_one_device_makes_room_on_another() {
+        let budget = Arc::new(Budget::default());
+        budget.set_limit(4096);
+        let limits = Limits {
+            max_queue_depth: 16,
+            max_completions: 32,
+            default_slot_size: 4096,
+            spin: None,
+            lanes: false,
+        };
+        let [first, second] =
+            ["a", "b"].map(|name| Device::new(name, limits, budget.clone(), Arc::new(Anything)));
+        let in_use = first.slots(1, 4096, Purpose::Connection).unwrap();
+        assert!(second.slots(1, 4096, Purpose::Connection).is_err());
+        drop(in_use);
+        assert!(second.slots(1, 4096, Purpose::Connection).is_ok());
+    }
 }

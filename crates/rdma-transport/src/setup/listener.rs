@@ -2,6 +2,7 @@
 
 use std::{fmt, future::poll_fn, sync::Arc, time::Duration};
 
+use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use super::{
@@ -24,8 +25,8 @@ const REBIND_PAUSE: Duration = Duration::from_millis(250);
 
 /// Listens on one address. Dropping it frees the address and leaves its connections open.
 pub struct Listener {
-    /// `None` while the device is away.
-    acceptor: Option<Box<dyn Acceptor>>,
+    /// While the device is away, when to try for it again.
+    acceptor: Result<Box<dyn Acceptor>, Instant>,
     address: Address,
     config: Arc<Config>,
     tokens: Tokens,
@@ -43,7 +44,7 @@ impl Listener {
                 Ok(acceptor) => {
                     return Ok(Self {
                         address: address.at(acceptor.local_addr()),
-                        acceptor: Some(acceptor),
+                        acceptor: Ok(acceptor),
                         config: Arc::new(config),
                         tokens: Tokens::default(),
                     });
@@ -67,13 +68,17 @@ impl Listener {
     /// Cancelling it loses no request.
     pub async fn accept(&mut self) -> Incoming {
         loop {
-            let Some(acceptor) = &mut self.acceptor else {
-                tokio::time::sleep(REBIND_PAUSE).await;
-                self.acceptor = fabric::listen(&self.address, &self.config).ok();
-                if self.acceptor.is_some() {
-                    tracing::info!(address = %self.address, "listening again");
+            let acceptor = match &mut self.acceptor {
+                Ok(acceptor) => acceptor,
+                Err(next_try) => {
+                    sleep_until(*next_try).await;
+                    let again = fabric::listen(&self.address, &self.config);
+                    self.acceptor = again.map_err(|_| Instant::now() + REBIND_PAUSE);
+                    if self.acceptor.is_ok() {
+                        tracing::info!(address = %self.address, "listening again");
+                    }
+                    continue;
                 }
-                continue;
             };
             match poll_fn(|cx| acceptor.poll_request(cx)).await {
                 Ok(request) => match self.examine(request) {
@@ -82,7 +87,7 @@ impl Listener {
                 },
                 Err(error) => {
                     tracing::warn!(address = %self.address, %error, "not listening for now");
-                    self.acceptor = None;
+                    self.acceptor = Err(Instant::now() + REBIND_PAUSE);
                 }
             }
         }

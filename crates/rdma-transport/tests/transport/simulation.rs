@@ -340,3 +340,17 @@ async fn a_setting_out_of_range_is_named_with_its_range() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_listener_returns_with_its_device_though_every_accept_is_cancelled() {
+    let sim = Sim::new();
+    let mut listener = listen(sim.address(), Config::new()).await;
+    sim.unplug();
+    sim.plug_in();
+    for _ in 0..10 {
+        let accept = tokio::time::timeout(Duration::from_millis(100), listener.accept());
+        accept.await.unwrap_err();
+    }
+    assert_eq!(sim.resources().ids, 1);
+    connect(&mut listener, Config::new()).await;
+}
