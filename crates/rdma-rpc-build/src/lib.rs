@@ -29,9 +29,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use prost::Message;
 pub use prost_build;
-use prost_types::FileDescriptorSet;
+
+use crate::descriptors::Descriptors;
 
 /// Compiles `protos` with default options. Their imports are looked up under `includes`.
 pub fn compile_protos(
@@ -156,12 +156,13 @@ impl Builder {
             self.config.out_dir(folder);
         }
         if let Some(path) = &self.descriptor_path {
-            fs::write(path, files.encode_to_vec()).map_err(|error| unwritable(path, error))?;
+            let encoded = compiler.encode_file_descriptor_set();
+            fs::write(path, encoded).map_err(|error| unwritable(path, error))?;
         }
         self.config.service_generator(Box::new(Generator {
             client: self.client,
             server: self.server,
-            files: files.clone(),
+            descriptors: Descriptors::new(compiler),
         }));
         let generated = self.config.compile_fds(files);
         generated.map_err(|error| Error(format!("cannot write the generated code: {error}")))
@@ -171,7 +172,7 @@ impl Builder {
 struct Generator {
     client: bool,
     server: bool,
-    files: FileDescriptorSet,
+    descriptors: Descriptors,
 }
 
 impl prost_build::ServiceGenerator for Generator {
@@ -180,7 +181,7 @@ impl prost_build::ServiceGenerator for Generator {
             out.push_str(&client::generate(&service));
         }
         if self.server {
-            let descriptors = descriptors::of_service(&self.files, &service);
+            let descriptors = self.descriptors.of_service(&service);
             out.push_str(&server::generate(&service, &descriptors));
         }
     }
@@ -188,12 +189,6 @@ impl prost_build::ServiceGenerator for Generator {
 
 /// Why the files could not be compiled, with the file and the line where there is one.
 pub struct Error(String);
-
-impl From<protox::Error> for Error {
-    fn from(error: protox::Error) -> Self {
-        Self(format!("{error:?}"))
-    }
-}
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

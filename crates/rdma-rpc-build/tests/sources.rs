@@ -65,3 +65,12 @@ fn a_fault_in_a_file_has_its_line() {
     assert_says(outcome.clone(), "main.proto:6:");
     assert_says(outcome, "'absent.proto' not found");
 }
+
+#[test]
+fn a_custom_option_reaches_the_servers_descriptors() {
+    let option = r#"import "google/protobuf/descriptor.proto";
+        extend google.protobuf.FileOptions { string owner = 50000; }
+        option (owner) = "TheStorageTeam";"#;
+    let code = compile(format!("{GREETER}{option}")).unwrap();
+    assert!(code.contains("TheStorageTeam"));
+}
