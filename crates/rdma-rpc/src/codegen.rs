@@ -1,4 +1,4 @@
-//! What generated code calls. Not a stable API: `rdma-rpc-build` is released with this crate.
+//! What generated code calls. Users may commit that code, so nothing here changes or goes away.
 
 pub use futures::future::BoxFuture;
 pub use prost;

@@ -17,7 +17,8 @@ use crate::{Body, Request, Response, RpcService, Status};
 /// Changes a request's metadata, deadline or extensions, or refuses it.
 ///
 /// Any closure from `Request<()>` to `Result<Request<()>, Status>` is one. On a server it runs
-/// before a large message or an attachment has been taken from the client.
+/// before a large message or an attachment has been taken from the client. A deadline that it sets
+/// there only informs the handler; to cut handlers off, use tower's `Timeout`.
 pub trait Interceptor {
     /// Sees one request, without its message.
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status>;

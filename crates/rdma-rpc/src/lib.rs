@@ -70,6 +70,8 @@ pub use request::{IntoRequest, Request};
 pub use response::Response;
 pub use server::Server;
 pub use stats::{ConnectionStats, Stats, TransportStats};
+#[doc(hidden)]
+pub use status::is_unsafe_to_show;
 pub use status::{Code, Status};
 pub use streaming::{IntoStreamingRequest, MessageStream, StreamItem, Streaming};
 #[doc(hidden)]

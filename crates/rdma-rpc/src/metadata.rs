@@ -106,7 +106,8 @@ impl MetadataMap {
 }
 
 /// Says what is wrong with an entry, if anything.
-pub(crate) fn check_entry(key: &str, value: &[u8]) -> Result<(), String> {
+#[doc(hidden)]
+pub fn check_entry(key: &str, value: &[u8]) -> Result<(), String> {
     let in_key = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_' | b'.');
     if !(1..=255).contains(&key.len()) || !key.bytes().all(in_key) {
         return Err(format!(

@@ -109,6 +109,8 @@ impl<T> Request<T> {
     }
 
     /// Sets the deadline, which covers every wait of the call, to the end of its streams.
+    ///
+    /// It binds the channel that sends the request. A server keeps the one that the client sent.
     pub fn set_deadline(&mut self, deadline: std::time::Instant) {
         self.head.deadline = Some(deadline.into());
     }

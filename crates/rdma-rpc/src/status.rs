@@ -170,16 +170,20 @@ impl Status {
     }
 }
 
-/// Text that cannot move a cursor, start a line or turn its direction.
+/// Whether `c` could move a cursor, start a line or turn the direction of text.
+pub fn is_unsafe_to_show(c: char) -> bool {
+    let marks = ['\u{61c}', '\u{200e}', '\u{200f}'];
+    let layout = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    c.is_control() || layout || marks.contains(&c)
+}
+
 fn escaped(text: &str) -> Cow<'_, str> {
-    let unsafe_to_show =
-        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(unsafe_to_show) {
+    if !text.contains(is_unsafe_to_show) {
         return text.into();
     }
     let mut shown = String::new();
     for c in text.chars() {
-        match unsafe_to_show(c) {
+        match is_unsafe_to_show(c) {
             true => shown.extend(c.escape_default()),
             false => shown.push(c),
         }

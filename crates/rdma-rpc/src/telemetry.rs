@@ -29,23 +29,28 @@ impl CallMeter {
     pub(crate) fn finish(&mut self, role: Role, code: Code) {
         #[cfg(feature = "metrics")]
         if let Some((method, started)) = self.0.take() {
-            let method = method_label(role, &method, code);
-            let side = side(role);
-            metrics::histogram!("rdma_rpc_call_seconds", "side" => side, "method" => method.clone())
+            let (side, method) = (side(role), count_call(role, &method, code));
+            metrics::histogram!("rdma_rpc_call_seconds", "side" => side, "method" => method)
                 .record(started.elapsed());
-            let code = code.to_string();
-            metrics::counter!("rdma_rpc_calls_total", "side" => side, "method" => method, "code" => code)
-                .increment(1);
         }
     }
 }
 
-/// A call has failed without ever having a place on a connection.
+/// A call has failed without ever having a place on a connection, so it has no time.
 #[cold]
 pub(crate) fn call_turned_away(role: Role, method: &Method, code: Code) {
-    let mut meter = CallMeter::default();
-    meter.start(method);
-    meter.finish(role, code);
+    #[cfg(feature = "metrics")]
+    count_call(role, method, code);
+}
+
+/// Returns the method's label.
+#[cfg(feature = "metrics")]
+fn count_call(role: Role, method: &Method, code: Code) -> std::sync::Arc<str> {
+    let (side, label) = (side(role), method_label(role, method, code));
+    let (method, code) = (label.clone(), code.to_string());
+    metrics::counter!("rdma_rpc_calls_total", "side" => side, "method" => method, "code" => code)
+        .increment(1);
+    label
 }
 
 /// A client chooses the names that a server sees, so a server labels only methods that have
@@ -71,19 +76,23 @@ fn method_label(role: Role, method: &Method, code: Code) -> std::sync::Arc<str> 
 
 /// Passes on the growth of one connection's counters.
 #[derive(Default)]
-pub(crate) struct ConnectionMeter(#[cfg(feature = "metrics")] crate::TransportStats);
+pub(crate) struct ConnectionMeter(
+    #[cfg(feature = "metrics")] Option<(crate::TransportStats, std::time::Instant)>,
+);
 
 impl ConnectionMeter {
-    /// Called with each turn of the connection, and reports every 64 SENDs and at the end.
+    /// Called with each turn of the connection, which keepalive gives to an idle one too.
     #[inline]
     pub(crate) fn update(&mut self, counters: &Counters, last: bool) {
         #[cfg(feature = "metrics")]
         {
-            let (now, before) = (counters.snapshot(), self.0);
-            if !last && now.sends < before.sends + 64 && before.sends > 0 {
+            const PAUSE: std::time::Duration = std::time::Duration::from_millis(100);
+            if !last && self.0.is_some_and(|(_, at)| at.elapsed() < PAUSE) {
                 return;
             }
-            self.0 = now;
+            let now = counters.snapshot();
+            let report = self.0.replace((now, std::time::Instant::now()));
+            let before = report.map(|(stats, _)| stats).unwrap_or_default();
             let add = |name: &'static str, growth| metrics::counter!(name).increment(growth);
             add("rdma_rpc_sends_total", now.sends - before.sends);
             add(
