@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Error, Result};
+use rdma_rpc::Status;
 
 /// Writes a line of the command's result.
 pub(crate) fn line(text: impl Display) -> Result<()> {
@@ -25,12 +26,19 @@ pub(crate) fn failure(error: &Error) {
     }
 }
 
+/// A failed call, with what its caller needs to know before trying again.
+pub(crate) fn verdict(status: &Status) -> String {
+    match status.may_have_run() {
+        true => format!("{status} (may have run)"),
+        false => format!("{status} (not run)"),
+    }
+}
+
 /// Makes a peer's text safe for a terminal. The escapes are JSON's, so compact JSON stays valid.
 pub(crate) fn escaped(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        let reorders = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        match c.is_control() || reorders {
+        match rdma_rpc::is_unsafe_to_show(c) {
             true => shown += &format!("\\u{:04x}", u32::from(c)),
             false => shown.push(c),
         }

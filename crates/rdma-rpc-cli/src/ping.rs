@@ -61,8 +61,7 @@ impl Ping {
             let outcome = match client.echo(request).await {
                 Ok(reply) if *reply.get_ref() == message => Ok(start.elapsed()),
                 Ok(_) => Err("the reply differs from the request".to_owned()),
-                Err(status) if status.may_have_run() => Err(format!("{status} (may have run)")),
-                Err(status) => Err(format!("{status} (not run)")),
+                Err(status) => Err(output::verdict(&status)),
             };
             match outcome {
                 Ok(time) => {

@@ -1,6 +1,9 @@
 //! Asking a server what it serves.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::TryStreamExt;
@@ -23,6 +26,7 @@ const V1_ALPHA: &str = "/grpc.reflection.v1alpha.ServerReflection/ServerReflecti
 /// The most bytes of descriptors that are taken for one service.
 const MAX_DESCRIPTORS: usize = 32 << 20;
 const MAX_FILES: usize = 4096;
+const MAX_IMPORT_DEPTH: usize = 100;
 
 pub(crate) struct Reflection {
     pub(crate) client: raw::Client<Channel>,
@@ -45,6 +49,13 @@ impl Reflection {
 
     /// `None` if the server has no descriptors for `name`.
     pub(crate) async fn service(&self, name: &str) -> Result<Option<ServiceDescriptor>> {
+        let mut pool = DescriptorPool::new();
+        self.learn(name, &mut pool).await?;
+        Ok(pool.get_service_by_name(name))
+    }
+
+    /// Adds the file that defines `name`, and its imports, if the server has them.
+    pub(crate) async fn learn(&self, name: &str, pool: &mut DescriptorPool) -> Result<()> {
         let (mut files, mut bytes) = (BTreeMap::new(), 0);
         let mut question = MessageRequest::FileContainingSymbol(name.into());
         // Some servers send a file's imports along, and others wait to be asked.
@@ -69,7 +80,7 @@ impl Reflection {
                 MessageRequest::FileByFilename(file) => {
                     bail!("the server lacks {file}, which {name} needs")
                 }
-                _ => return Ok(None),
+                _ => return Ok(()),
             }
             let mut imports = files.values().flat_map(|file| &file.dependency);
             match imports.find(|import| !files.contains_key(*import)) {
@@ -77,10 +88,9 @@ impl Reflection {
                 None => break,
             }
         }
-        let mut pool = DescriptorPool::new();
-        pool.add_file_descriptor_protos(files.into_values())
-            .with_context(|| format!("the descriptors of {name} are invalid"))?;
-        Ok(pool.get_service_by_name(name))
+        check(&files)
+            .and_then(|()| Ok(pool.add_file_descriptor_protos(files.into_values())?))
+            .with_context(|| format!("cannot use the descriptors of {name}"))
     }
 
     /// `None` if the server knows no such thing.
@@ -127,5 +137,28 @@ impl Reflection {
             )),
             answer => Ok(answer),
         }
+    }
+}
+
+/// Refuses what would make prost-reflect panic or overflow its stack.
+fn check(files: &BTreeMap<String, FileDescriptorProto>) -> Result<()> {
+    for (name, file) in files {
+        let syntax = file.syntax.as_deref().unwrap_or("proto2");
+        ensure!(
+            matches!(syntax, "proto2" | "proto3"),
+            "{name} has the syntax {syntax:?}, and only proto2 and proto3 can be read"
+        );
+    }
+    // Each round takes away the files whose imports have all gone.
+    let mut left = BTreeSet::from_iter(files.keys());
+    for _ in 0..MAX_IMPORT_DEPTH {
+        let before = left.clone();
+        left.retain(|name| files[*name].dependency.iter().any(|it| before.contains(it)));
+    }
+    match left.first() {
+        Some(name) => {
+            bail!("the imports of {name} form a cycle, or go over {MAX_IMPORT_DEPTH} deep")
+        }
+        None => Ok(()),
     }
 }

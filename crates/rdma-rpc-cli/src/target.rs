@@ -4,7 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use rdma_rpc::{Address, metadata::MetadataMap, raw};
+use rdma_rpc::{
+    Address,
+    metadata::{self, MetadataMap},
+    raw,
+};
 
 use crate::{
     options::{self, Link},
@@ -45,11 +49,10 @@ impl Target {
 }
 
 /// `key=value`, or `key: value` as curl has it.
-fn header(text: &str) -> Result<(String, String), &'static str> {
-    match text.split_once(['=', ':']) {
-        Some((key, value)) if !key.trim().is_empty() => {
-            Ok((key.trim().into(), value.trim_start().into()))
-        }
-        _ => Err("write it like authorization=t0ken"),
-    }
+fn header(text: &str) -> Result<(String, String), String> {
+    let pair = text.split_once(['=', ':']);
+    let (key, value) = pair.ok_or("write it like authorization=t0ken")?;
+    let (key, value) = (key.trim().to_ascii_lowercase(), value.trim_start());
+    metadata::check_entry(&key, value.as_bytes())?;
+    Ok((key, value.into()))
 }

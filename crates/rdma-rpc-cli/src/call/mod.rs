@@ -1,6 +1,7 @@
 //! `rdma-rpc call`
 
 mod input;
+mod replies;
 
 use std::{
     io::{self, IsTerminal},
@@ -11,16 +12,15 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
-use prost_reflect::{DynamicMessage, MessageDescriptor, MethodDescriptor};
+use prost_reflect::{DynamicMessage, MethodDescriptor};
 use rdma_rpc::{
-    Attachment, Body, Method, Request, Response, Status,
+    Body, Method, Request, Status,
     body::{Part, Payload},
 };
 
 use self::input::Messages;
 use crate::{
     options::Link,
-    output,
     reflection::Reflection,
     target::{DEFAULT_TIMEOUT, Target},
 };
@@ -50,13 +50,14 @@ impl Call {
             path = path.server_streaming();
         }
         let mut request = Request::new(self.body(&method).await?).with_method(path);
-        *request.metadata_mut() = server.metadata;
+        *request.metadata_mut() = server.metadata.clone();
         let streams = method.is_client_streaming() || method.is_server_streaming();
         let default = (!streams).then_some(DEFAULT_TIMEOUT);
         if let Some(timeout) = self.target.timeout.or(default) {
             request.set_timeout(timeout);
         }
-        show(server.client.call(request).await?, &method.output()).await?;
+        let response = server.client.call(request).await;
+        replies::show(response, method.output(), &server).await?;
         Ok(ExitCode::SUCCESS)
     }
 
@@ -114,33 +115,4 @@ async fn find(server: &Reflection, path: &str) -> Result<MethodDescriptor> {
         let known = known.join(", ");
         format!("{name} has no method {method:?}; it has {known}")
     })
-}
-
-/// Prints each reply as a line of JSON.
-async fn show(mut response: Response<Body>, kind: &MessageDescriptor) -> Result<()> {
-    tracing::info!(headers = ?response.metadata(), "response");
-    refuse(response.take_attachment());
-    let mut trailers = response.trailers().clone();
-    let mut body = response.into_inner();
-    while let Some(part) = body.try_next().await? {
-        match part {
-            Part::Message(payload, attachment) => {
-                refuse(attachment);
-                let reply = DynamicMessage::decode(kind.clone(), payload.into_bytes())
-                    .with_context(|| format!("a reply is not a valid {}", kind.full_name()))?;
-                let json = serde_json::to_string(&reply).context("a reply has no JSON form")?;
-                output::line(output::escaped(&json))?;
-            }
-            Part::Trailers(more) => trailers.merge(more),
-            _ => {}
-        }
-    }
-    tracing::info!(?trailers, "end of the response");
-    Ok(())
-}
-
-fn refuse(attachment: Option<Attachment>) {
-    if let Some(len) = attachment.map(|attachment| attachment.len()) {
-        output::note(format_args!("left out a reply's attachment of {len} B"));
-    }
 }

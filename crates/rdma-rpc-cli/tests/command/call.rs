@@ -1,5 +1,7 @@
 //! `list` and `call`.
 
+use prost_reflect::prost_types::FileDescriptorProto;
+
 use crate::{
     mock,
     support::{LOOPBACK, feed, run, serve, start},
@@ -62,8 +64,9 @@ fn a_client_stream_carries_metadata_and_the_peers_text_is_escaped() {
     assert_eq!(joined, r#"{"text":"é\u001b\u009b\u202e"}"#);
     let refused = run(&call);
     refused.fails(1, "Unauthenticated: no ");
+    refused.fails(1, "(may have run)");
     assert!(!refused.stderr.contains('\x1b'));
-    run(&format!("{call} -m bad/key=1")).fails(1, "bad/key");
+    run(&format!("{call} -m bad/key=1")).fails(2, "bad/key");
 }
 
 #[test]
@@ -74,7 +77,7 @@ fn bad_json_names_the_field() {
         (r#"{"age":"soon"}"#, "field age"),
         (
             r#"{"txt":""}"#,
-            "'txt'; its fields are [text, replies, age]",
+            "'txt'; its fields are [text, replies, age, extra]",
         ),
         (r#"{"text":"#, "not valid JSON: EOF"),
         (&r#"{"replies":["#.repeat(5000), "not valid JSON"),
@@ -93,5 +96,42 @@ fn an_unknown_name_lists_the_known_ones() {
         (ECHO, "no descriptors"),
     ] {
         run(&format!("call {address} {method}")).fails(1, text);
+    }
+}
+
+#[test]
+fn the_type_of_an_any_is_asked_for_and_its_depth_is_bounded() {
+    let call = format!("call {} notes.Notes/Wrap", mock::start(mock::notes()));
+    let foreign = "grpc.reflection.v1.ServiceResponse";
+    assert_eq!(
+        run(&format!(r#"{call} {{"text":"{foreign}"}}"#)).success(),
+        format!(r#"{{"extra":{{"@type":"type.googleapis.com/{foreign}"}}}}"#)
+    );
+    let unknown = run(&format!(r#"{call} {{"text":"no.Such"}}"#));
+    unknown.fails(1, "the call ran");
+    unknown.fails(1, r#"no descriptors for "no.Such""#);
+    let levels = vec!["{}"; 5000].join(",");
+    let deep = format!(r#"{call} {{"text":"notes.Note","replies":[{levels}]}}"#);
+    run(&deep).fails(1, "nests more than 8");
+}
+
+#[test]
+fn descriptors_that_cannot_be_used_are_named() {
+    let file = FileDescriptorProto {
+        name: Some("a.proto".into()),
+        ..Default::default()
+    };
+    let editions = FileDescriptorProto {
+        syntax: Some("editions".into()),
+        ..file.clone()
+    };
+    let cyclic = FileDescriptorProto {
+        dependency: vec!["a.proto".into()],
+        public_dependency: vec![0],
+        ..file
+    };
+    for (file, text) in [(editions, "only proto2 and proto3"), (cyclic, "a cycle")] {
+        let address = mock::start(mock::described_by(file));
+        run(&format!("call {address} A/B")).fails(1, text);
     }
 }

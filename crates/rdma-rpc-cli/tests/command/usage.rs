@@ -61,10 +61,12 @@ fn logs_go_to_stderr_when_asked_for() {
 }
 
 #[test]
-fn doctor_gives_a_remedy_when_there_is_no_device() {
-    let devices = std::fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count);
-    if devices == 0 || !cfg!(has_verbs) {
-        let ended = run("doctor");
+fn doctor_names_a_device_or_gives_a_remedy() {
+    let devices = std::fs::read_dir("/sys/class/infiniband").into_iter();
+    let ended = run("doctor");
+    if let Some(device) = devices.flatten().flatten().find(|_| cfg!(has_verbs)) {
+        assert!(ended.stdout.contains(device.file_name().to_str().unwrap()));
+    } else {
         ended.fails(1, "remedy: ");
         ended.fails(1, "rdma:// cannot work");
     }
