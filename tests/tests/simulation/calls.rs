@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use fastrand::Rng;
 use futures::stream;
 use rdma_rpc::{Attached, Attachment, Code, Request, Status, Streaming, memory::BufferPool};
@@ -36,6 +37,8 @@ pub(crate) struct Plan {
     fate: Fate,
     timeout: Option<Duration>,
     gives_up: bool,
+    /// False if frames are tampered with, when any reply at all may come.
+    trusts_peer: bool,
     rng: Rng,
 }
 
@@ -71,8 +74,23 @@ impl Plan {
             fate,
             timeout,
             gives_up: rng.u8(..5) == 0,
+            trusts_peer: true,
             rng: rng.fork(),
         }
+    }
+
+    /// A lost frame is a peer that never answers, so only a deadline can end the call.
+    pub(crate) fn distrusting(self) -> Self {
+        Self {
+            timeout: self.timeout.or(Some(Duration::from_millis(200))),
+            trusts_peer: false,
+            ..self
+        }
+    }
+
+    #[track_caller]
+    fn expect(&self, holds: bool, otherwise: &str) {
+        assert!(holds || !self.trusts_peer, "{otherwise} in {self:?}");
     }
 
     fn ids(&self) -> std::ops::Range<u64> {
@@ -110,34 +128,24 @@ impl Plan {
         reply: Order,
         attachment: Option<Attachment>,
     ) -> Result<(), Status> {
-        assert!(
-            reply.id == id && reply.data == pattern(id, self.len),
-            "a wrong reply to {self:?}"
-        );
-        assert_eq!(
-            attachment.as_ref().map_or(0, Attachment::len),
-            self.attachment
-        );
-        if let Some(attachment) = attachment {
-            assert!(
-                attachment.receive().await?[..] == pattern(id, self.attachment),
-                "wrong bytes in {self:?}"
-            );
-        }
+        let as_sent = reply.id == id && reply.data == pattern(id, self.len);
+        self.expect(as_sent, "a wrong reply");
+        let data = match attachment {
+            Some(attachment) => attachment.receive().await?.freeze(),
+            None => Bytes::new(),
+        };
+        self.expect(data == pattern(id, self.attachment), "a wrong attachment");
         Ok(())
     }
 
     async fn check_stream(&self, mut replies: Streaming<Order>) -> Result<(), Status> {
         let mut ids = self.ids();
         while let Some(item) = replies.message_with_attachment().await? {
-            self.check(
-                ids.next().expect("a reply too many"),
-                item.message,
-                item.attachment,
-            )
-            .await?;
+            self.expect(!ids.is_empty(), "a reply too many");
+            let id = ids.next().unwrap_or_default();
+            self.check(id, item.message, item.attachment).await?;
         }
-        assert!(ids.is_empty(), "{self:?} ended cleanly before its end");
+        self.expect(ids.is_empty(), "a clean end too soon");
         Ok(())
     }
 
@@ -162,8 +170,9 @@ impl Plan {
                     .upload(self.request(stream::iter(items)))
                     .await?
                     .into_inner();
-                assert!(
-                    u64::from(last.count) == self.count && last.data == pattern(last.id, self.len)
+                self.expect(
+                    u64::from(last.count) == self.count && last.data == pattern(last.id, self.len),
+                    "a wrong summary",
                 );
                 Ok(())
             }

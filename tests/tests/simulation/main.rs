@@ -4,12 +4,21 @@
 
 mod calls;
 mod chaos;
+mod tampering;
 mod world;
 
-use std::{ops::Range, panic::catch_unwind};
+use std::{
+    cell::Cell,
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
 
 /// A closing connection asked for a piece before posting its receive.
 const ONCE_FAILED: [u64; 2] = [19_297, 55_043];
+
+thread_local! {
+    static PANICKED: Cell<bool> = const { Cell::new(false) };
+}
 
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("SEEDS") else {
@@ -22,40 +31,43 @@ fn seeds() -> Range<u64> {
     }
 }
 
-/// Returns a line for each call: when and how it ended.
-fn run(seed: u64) -> Vec<String> {
+/// A story gives a line for each call: when and how it ended.
+fn run(seed: u64, story: &impl AsyncFn(u64) -> Vec<String>) -> Vec<String> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_time().start_paused(true).build().unwrap();
     // The library's jitter and balancing draw from this thread's generator.
     fastrand::seed(seed);
-    runtime.block_on(world::live(seed))
+    let trace = catch_unwind(AssertUnwindSafe(|| runtime.block_on(story(seed))));
+    match trace {
+        Ok(trace) if !PANICKED.get() => trace,
+        _ => panic!("replay with: SEEDS={seed} cargo test -p rdma-rpc-tests --test simulation"),
+    }
 }
 
+fn run_every_seed(name: &str, story: impl AsyncFn(u64) -> Vec<String>) {
+    let (mut calls, mut failed) = (0, 0);
+    for seed in seeds().chain(ONCE_FAILED) {
+        let trace = run(seed, &story);
+        if seed % 100 == 0 {
+            assert_eq!(trace, run(seed, &story), "seed {seed} does not replay");
+        }
+        calls += trace.len();
+        failed += trace.iter().filter(|line| line.contains("Err")).count();
+    }
+    assert!(0 < failed && failed < calls);
+    let seeds = seeds();
+    println!("{name}, seeds {seeds:?}: {calls} calls, of which {failed} failed");
+}
+
+/// One test, since the stories check the pool of the whole process.
 #[test]
 fn every_promise_holds_for_every_seed() {
     // A panic in a task is caught by the runtime, and would pass for a lost connection.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        world::PANICKED.set(true);
+        PANICKED.set(true);
         report(panic);
     }));
-    let (mut calls, mut failed) = (0, 0);
-    for seed in seeds().chain(ONCE_FAILED) {
-        let outcome = catch_unwind(|| run(seed))
-            .ok()
-            .filter(|_| !world::PANICKED.get());
-        let Some(trace) = outcome else {
-            panic!("replay with: SEEDS={seed} cargo test -p rdma-rpc-tests --test simulation");
-        };
-        if seed % 100 == 0 {
-            assert_eq!(trace, run(seed), "seed {seed} does not replay");
-        }
-        calls += trace.len();
-        failed += trace.iter().filter(|line| line.contains("Err")).count();
-    }
-    assert!(calls > 0);
-    println!(
-        "seeds {:?}: {calls} calls, {failed} of them ended by a fault or a deadline",
-        seeds()
-    );
+    run_every_seed("faults", world::live);
+    run_every_seed("tampering", tampering::live);
 }

@@ -1,23 +1,25 @@
 //! One seed's network, server and clients, and the checks on them.
 
-use std::{cell::Cell, time::Duration};
+use std::time::Duration;
 
 use fastrand::Rng;
-use futures::future::join_all;
+use futures::future::try_join_all;
 use rdma_rpc::{Channel, Request, Server, Stats, memory::BufferPool};
 use rdma_rpc_tests::{Client, Probe, Rig, order};
 use rdma_transport::testing::{Resources, Sim};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    runtime::Handle,
+    time::{Instant, sleep, timeout},
+};
 
-use crate::{calls::Plan, chaos};
-
-thread_local! {
-    pub(crate) static PANICKED: Cell<bool> = const { Cell::new(false) };
-}
+use crate::{
+    calls::{Outcome, Plan},
+    chaos,
+};
 
 /// Longer than every timeout and backoff together.
 const HUNG: Duration = Duration::from_secs(3600);
-const WINDOW: usize = 64 << 10;
+pub(crate) const WINDOW: usize = 64 << 10;
 const LOCKED_MEMORY: usize = 2 << 20;
 
 pub(crate) struct World {
@@ -27,6 +29,26 @@ pub(crate) struct World {
 }
 
 impl World {
+    pub(crate) fn draw(rng: &mut Rng) -> Self {
+        let sim = Sim::new();
+        let settings = rng.u64(..);
+        sim.hardware(|hardware| {
+            hardware.max_queue_depth = pick(rng, [3, 8, 1024]);
+            hardware.max_completions = pick(rng, [8, 64, 4096]);
+            hardware.inline = pick(rng, [0, 80, 256]);
+            hardware.lanes = rng.u8(..5) > 0;
+        });
+        sim.limit_locked_memory(LOCKED_MEMORY);
+        sim.faults(|faults| {
+            (faults.shuffle, faults.exact_private_data) = (Some(rng.fork()), rng.bool())
+        });
+        Self {
+            sim,
+            probe: Probe::default(),
+            settings,
+        }
+    }
+
     /// A server with this world's settings.
     pub(crate) async fn server(&self) -> Rig {
         let rng = &mut Rng::with_seed(self.settings);
@@ -45,7 +67,7 @@ pub(crate) fn pick<T, const N: usize>(rng: &mut Rng, options: [T; N]) -> T {
     rng.choice(options).expect("there are options")
 }
 
-fn assert_within_windows(stats: &Stats) {
+pub(crate) fn assert_within_windows(stats: &Stats) {
     for connection in &stats.connections {
         // Beside its window, a call may hold the one large message that its reader asked for.
         let bound = connection.active_calls * (WINDOW + crate::calls::LARGEST);
@@ -55,22 +77,8 @@ fn assert_within_windows(stats: &Stats) {
 
 pub(crate) async fn live(seed: u64) -> Vec<String> {
     let rng = &mut Rng::with_seed(seed);
-    let world = World {
-        sim: Sim::new(),
-        probe: Probe::default(),
-        settings: rng.u64(..),
-    };
+    let world = World::draw(rng);
     let sim = &world.sim;
-    sim.hardware(|hardware| {
-        hardware.max_queue_depth = pick(rng, [3, 8, 1024]);
-        hardware.max_completions = pick(rng, [8, 64, 4096]);
-        hardware.inline = pick(rng, [0, 80, 256]);
-        hardware.lanes = rng.u8(..5) > 0;
-    });
-    sim.limit_locked_memory(LOCKED_MEMORY);
-    sim.faults(|faults| {
-        (faults.shuffle, faults.exact_private_data) = (Some(rng.fork()), rng.bool())
-    });
     // In a calm world packets are only delayed, so no connection may break.
     let calm = rng.u8(..4) == 0;
     let first_server = world.server().await;
@@ -85,22 +93,11 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
         })
         .collect();
 
-    let started = Instant::now();
     let pool = BufferPool::new(pick(rng, [0, 1 << 20]));
     let plans: Vec<_> = (1..=rng.u64(1..=24))
         .map(|number| Plan::draw(rng, number * 100))
         .collect();
-    let calls = join_all(plans.iter().map(|plan| {
-        let client = Client::new(channels[rng.usize(..channels.len())].clone());
-        let (plan, pool) = (plan.clone(), pool.clone());
-        tokio::spawn(async move {
-            let outcome = timeout(HUNG, plan.carry_out(client, pool)).await;
-            (
-                outcome.unwrap_or_else(|_| panic!("{plan:?} hung")),
-                started.elapsed(),
-            )
-        })
-    }));
+    let calls = carry_out(&plans, &channels, &pool, rng);
     let watch = || {
         channels
             .iter()
@@ -113,20 +110,12 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
 
     sleep(Duration::from_secs(30)).await;
     let mut trace = Vec::new();
-    for (plan, outcome) in plans.iter().zip(outcomes) {
-        let (outcome, at) = outcome.unwrap();
+    for (plan, (outcome, at)) in plans.iter().zip(outcomes) {
         plan.judge(&outcome, &world.probe.0, calm);
-        trace.push(format!(
-            "{at:?} {:?}",
-            outcome.map_err(|status| status.code())
-        ));
+        trace.push(describe(outcome, at));
     }
     for channel in &channels {
-        let request = Request::new(order(1, 50_000)).with_timeout(Duration::from_secs(60));
-        Client::new(channel.clone())
-            .run(request)
-            .await
-            .expect("a healed channel works");
+        assert_works(channel).await;
         server.assert_idle(channel).await;
         assert!(
             !calm || channel.stats().connections_made == 1,
@@ -135,29 +124,55 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     }
     assert_eq!(server.handle.stats().connections.len(), channels.len());
     drop(channels);
-    sleep(Duration::from_secs(2)).await;
-    assert_eq!(
-        sim.resources(),
-        Resources {
-            ids: 1,
-            ..Resources::default()
-        }
-    );
-    assert_eq!(
-        (
-            pool.stats().buffers_in_use,
-            BufferPool::global().stats().buffers_in_use
-        ),
-        (0, 0)
-    );
-    server.shut_down().await;
-    sleep(Duration::from_secs(2)).await;
-    assert_eq!(
-        tokio::runtime::Handle::current()
-            .metrics()
-            .num_alive_tasks(),
-        0
-    );
+    assert_nothing_is_left(sim, server, &pool).await;
     sim.assert_lawful();
     trace
+}
+
+/// Starts every plan on one of the channels. Gives how and when each ended.
+pub(crate) fn carry_out(
+    plans: &[Plan],
+    channels: &[Channel],
+    pool: &BufferPool,
+    rng: &mut Rng,
+) -> impl Future<Output = Vec<(Outcome, Duration)>> + use<> {
+    let started = Instant::now();
+    let start = |plan: &Plan| {
+        let client = Client::new(channels[rng.usize(..channels.len())].clone());
+        let (plan, pool) = (plan.clone(), pool.clone());
+        tokio::spawn(async move {
+            let outcome = timeout(HUNG, plan.carry_out(client, pool)).await;
+            let outcome = outcome.unwrap_or_else(|_| panic!("{plan:?} hung"));
+            (outcome, started.elapsed())
+        })
+    };
+    let tasks: Vec<_> = plans.iter().map(start).collect();
+    async { try_join_all(tasks).await.unwrap() }
+}
+
+pub(crate) fn describe(outcome: Outcome, at: Duration) -> String {
+    format!("{at:?} {:?}", outcome.map_err(|status| status.code()))
+}
+
+/// The message is large enough to need room in the server's budget.
+pub(crate) async fn assert_works(channel: &Channel) {
+    let request = Request::new(order(1, 50_000)).with_timeout(Duration::from_secs(60));
+    let reply = Client::new(channel.clone()).run(request).await;
+    reply.expect("a sound channel works");
+}
+
+/// For when every channel has been dropped.
+pub(crate) async fn assert_nothing_is_left(sim: &Sim, server: Rig, pool: &BufferPool) {
+    sleep(Duration::from_secs(2)).await;
+    let only_the_listener = Resources {
+        ids: 1,
+        ..Resources::default()
+    };
+    assert_eq!(sim.resources(), only_the_listener);
+    for pool in [pool, BufferPool::global()] {
+        assert_eq!(pool.stats().buffers_in_use, 0);
+    }
+    server.shut_down().await;
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(Handle::current().metrics().num_alive_tasks(), 0);
 }
