@@ -88,7 +88,8 @@ fn create(path: &str) -> io::Result<File> {
 }
 
 async fn store() -> Outcome {
-    let (address, path) = (address(), argument(2, "a file to create"));
+    let address: rdma_rpc::Address = address().parse()?;
+    let path = argument(2, "a file to create");
     let file =
         create(&path).map_err(|error| format!("cannot create {path} with O_DIRECT: {error}"))?;
     let server = Server::builder()
