@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use rdma_rpc::Channel;
 use rdma_rpc_benches::{EchoService, Error, echo, echo_stream, runtime};
 
-const USAGE: &str = "usage: fixed-load calls|size|streams|connections AMOUNT REPEATS";
+const USAGE: &str = "usage: fixed-load calls|size|streams|channels|connections AMOUNT REPEATS";
 
 async fn work(kind: &str, amount: usize, repeats: u64) -> Result<(), Error> {
     let server = EchoService::start(&"mem://fixed-load".parse()?).await?;
@@ -23,6 +23,11 @@ async fn work(kind: &str, amount: usize, repeats: u64) -> Result<(), Error> {
                 .collect()
         }
         "connections" => {
+            let builder = Channel::builder(&server.address).connections(amount);
+            let channel = builder.connect().await?;
+            echo(&channel, 64, amount, repeats).await
+        }
+        "channels" => {
             let channels =
                 try_join_all((0..amount).map(|_| Channel::connect(&server.address))).await?;
             let loads = channels.iter().map(|channel| echo(channel, 64, 1, repeats));

@@ -80,7 +80,11 @@ impl Plan {
     }
 
     /// A lost frame is a peer that never answers, so only a deadline can end the call.
-    pub(crate) fn distrusting(self) -> Self {
+    pub(crate) fn distrusting(mut self) -> Self {
+        // An order may be replayed into an upload, where it must not hang for ever.
+        if self.fate == Fate::Hang {
+            (self.fate, self.delay_ms) = (Fate::Succeed, 300);
+        }
         Self {
             timeout: self.timeout.or(Some(Duration::from_millis(200))),
             trusts_peer: false,

@@ -13,8 +13,8 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
-/// A closing connection asked for a piece before posting its receive.
-const ONCE_FAILED: [u64; 2] = [19_297, 55_043];
+/// In these, a connection asks for a piece of an attachment as it closes.
+const RARE: [u64; 2] = [19_297, 55_043];
 
 thread_local! {
     static PANICKED: Cell<bool> = const { Cell::new(false) };
@@ -46,7 +46,7 @@ fn run(seed: u64, story: &impl AsyncFn(u64) -> Vec<String>) -> Vec<String> {
 
 fn run_every_seed(name: &str, story: impl AsyncFn(u64) -> Vec<String>) {
     let (mut calls, mut failed) = (0, 0);
-    for seed in seeds().chain(ONCE_FAILED) {
+    for seed in seeds().chain(RARE) {
         let trace = run(seed, &story);
         if seed % 100 == 0 {
             assert_eq!(trace, run(seed, &story), "seed {seed} does not replay");

@@ -48,7 +48,7 @@ pub fn parse_frame(input: &[u8]) {
     assert_eq!(Frame::decode(again.into()).ok(), Some(frame));
 }
 
-fn encode_record(
+pub(super) fn encode_record(
     call: u32,
     opening: Option<&Opening<&str>>,
     shape: &Shape,

@@ -6,6 +6,8 @@ pub mod fuzzing;
 #[cfg(test)]
 mod golden;
 pub(crate) mod limits;
+#[cfg(test)]
+mod properties;
 pub(crate) mod sections;
 
 use crate::{Error, ErrorKind};
