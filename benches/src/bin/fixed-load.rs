@@ -1,5 +1,8 @@
 //! An exact amount of work on `mem://` and one thread, for valgrind to count or to see how costs
 //! grow. Prints its time and the growth of its peak memory, as JSON.
+//!
+//! Copies of the work run side by side and share nothing. They show what the larger working set
+//! alone costs on this machine.
 
 use std::time::Instant;
 
@@ -7,10 +10,11 @@ use futures::future::try_join_all;
 use rdma_rpc::Channel;
 use rdma_rpc_benches::{EchoService, Error, echo, echo_stream, runtime};
 
-const USAGE: &str = "usage: fixed-load calls|size|streams|channels|connections AMOUNT REPEATS";
+const USAGE: &str =
+    "usage: fixed-load calls|size|streams|channels|connections AMOUNT REPEATS [COPIES]";
 
-async fn work(kind: &str, amount: usize, repeats: u64) -> Result<(), Error> {
-    let server = EchoService::start(&"mem://fixed-load".parse()?).await?;
+async fn work(kind: &str, amount: usize, repeats: u64, copy: usize) -> Result<(), Error> {
+    let server = EchoService::start(&format!("mem://fixed-load-{copy}").parse()?).await?;
     let channel = Channel::connect(&server.address).await?;
     match kind {
         "calls" => echo(&channel, 64, amount, repeats).await,
@@ -49,11 +53,16 @@ fn peak_kib() -> Result<u64, Error> {
 
 fn main() -> Result<(), Error> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let [kind, amount, repeats] = &arguments[..] else {
-        return Err(USAGE.into());
+    let (kind, amount, repeats, copies) = match &arguments[..] {
+        [kind, amount, repeats] => (kind, amount.parse()?, repeats.parse()?, 1),
+        [kind, amount, repeats, copies] => {
+            (kind, amount.parse()?, repeats.parse()?, copies.parse()?)
+        }
+        _ => return Err(USAGE.into()),
     };
     let (started, before) = (Instant::now(), peak_kib()?);
-    runtime(1)?.block_on(work(kind, amount.parse()?, repeats.parse()?))?;
+    let copies = (0..copies).map(|copy| work(kind, amount, repeats, copy));
+    runtime(1)?.block_on(try_join_all(copies))?;
     let (seconds, grown) = (started.elapsed().as_secs_f64(), peak_kib()? - before);
     println!(r#"{{"seconds":{seconds},"grown_kib":{grown}}}"#);
     Ok(())

@@ -12,6 +12,9 @@ pub use raw_peer::RawPeer;
 pub use sim::{Resources, Sim};
 
 pub use crate::{
-    fabric::sim::faults::{Faults, Hardware, Incident, Order, Step},
+    fabric::sim::{
+        faults::{Faults, Hardware, Incident, Order, Step},
+        table::Id,
+    },
     link::lifecycle::Side,
 };

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use super::{Faults, Hardware, Incident, Side};
+use super::{Faults, Hardware, Id, Incident, Side};
 use crate::{Address, fabric::sim::Network, sync::lock};
 
 /// A `mem://` network under a test's control.
@@ -65,14 +65,12 @@ impl Sim {
     }
 
     /// The ids that `side` has now, oldest first.
-    pub fn ids(&self, side: Side) -> Vec<u64> {
-        let state = lock(&self.network.state);
-        let of_side = state.ends.iter().filter(|(_, end)| end.side == side);
-        of_side.map(|(id, _)| *id).collect()
+    pub fn ids(&self, side: Side) -> Vec<Id> {
+        lock(&self.network.state).ends.ids(|end| end.side == side)
     }
 
     /// Makes something happen to one id, unless it has been destroyed.
-    pub fn inflict_on(&self, id: u64, incident: Incident) {
+    pub fn inflict_on(&self, id: Id, incident: Incident) {
         lock(&self.network.state).inflict(id, incident);
     }
 
@@ -107,11 +105,11 @@ impl Sim {
     /// What is allocated now.
     pub fn resources(&self) -> Resources {
         let state = lock(&self.network.state);
-        let with_queue_pair = state.ends.values().filter(|end| end.depths.is_some());
+        let with_queue_pair = state.ends.ids(|end| end.depths.is_some());
         let slots = state.device.as_ref().map(|device| device.slot_stats());
         Resources {
-            ids: state.ends.len() + usize::from(state.listener.is_some()),
-            queue_pairs: with_queue_pair.count(),
+            ids: state.ends.ids(|_| true).len() + usize::from(state.listener.is_some()),
+            queue_pairs: with_queue_pair.len(),
             slot_blocks: slots.unwrap_or_default().buffers_in_use,
         }
     }

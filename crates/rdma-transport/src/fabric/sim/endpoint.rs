@@ -11,7 +11,8 @@ use futures::future::BoxFuture;
 use super::{
     Network, covers,
     faults::{Order, Step},
-    state::{Id, PendingRequest, Send, State},
+    state::{PendingRequest, Send, State},
+    table::Id,
 };
 use crate::{
     Error,

@@ -7,6 +7,7 @@
 mod endpoint;
 pub(crate) mod faults;
 pub(crate) mod state;
+pub(crate) mod table;
 
 use std::{
     collections::BTreeMap,

@@ -1,21 +1,22 @@
 //! The ends of a simulated network, and how packets and events pass between them.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::VecDeque,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::Arc,
     task::Waker,
 };
 
-use super::faults::{Faults, Hardware, Incident, Order};
+use super::{
+    faults::{Faults, Hardware, Incident, Order},
+    table::{Id, Table},
+};
 use crate::{
     Error, ErrorKind,
     fabric::{Completion, Depths, Event, Payload},
     link::lifecycle::Side,
     memory::{Device, Slot},
 };
-
-pub(super) type Id = u64;
 
 #[derive(Default)]
 pub(crate) struct State {
@@ -26,8 +27,7 @@ pub(crate) struct State {
     /// Counts the device's removals; a key is good for one generation.
     pub(super) generation: u64,
     pub(crate) listener: Option<Listening>,
-    pub(crate) ends: BTreeMap<Id, End>,
-    next_id: Id,
+    pub(crate) ends: Table<End>,
     pub(crate) attempts: usize,
     pub(crate) violations: Vec<String>,
 }
@@ -136,10 +136,9 @@ fn rejection(status: i32) -> Error {
 
 impl State {
     pub(super) fn add_end(&mut self, side: Side, host: IpAddr) -> Id {
-        self.next_id += 1;
-        let end = End {
+        self.ends.insert(|id| End {
             side,
-            socket: SocketAddr::new(host, self.next_id as u16),
+            socket: SocketAddr::new(host, id.serial as u16),
             generation: self.generation,
             peer: None,
             depths: None,
@@ -161,15 +160,13 @@ impl State {
             armed: false,
             notified: false,
             completion_waker: None,
-        };
-        self.ends.insert(self.next_id, end);
-        self.next_id
+        })
     }
 
     pub(super) fn add_passive_end(&mut self, active: Id) -> Id {
         let id = self.add_end(Side::Passive, Ipv4Addr::LOCALHOST.into());
         self.end(id).peer = Some(active);
-        if let Some(active) = self.ends.get_mut(&active) {
+        if let Some(active) = self.ends.get_mut(active) {
             active.peer = Some(id);
         }
         id
@@ -177,12 +174,12 @@ impl State {
 
     #[inline]
     pub(super) fn end(&mut self, id: Id) -> &mut End {
-        self.ends.get_mut(&id).expect("an endpoint keeps its end")
+        self.ends.get_mut(id).expect("an endpoint keeps its end")
     }
 
     /// The end that a CM packet for `id` would reach now.
     pub(super) fn reachable(&mut self, id: Option<Id>) -> Option<&mut End> {
-        self.ends.get_mut(&id?).filter(|_| !self.faults.partition)
+        self.ends.get_mut(id?).filter(|_| !self.faults.partition)
     }
 
     pub(super) fn reject(&mut self, id: Id, private_data: Vec<u8>, status: i32) {
@@ -201,7 +198,7 @@ impl State {
 
     /// Removes an end, and tells its peer. The caller drops it outside the lock.
     pub(super) fn destroy(&mut self, id: Id) -> Option<End> {
-        let end = self.ends.remove(&id)?;
+        let end = self.ends.remove(id)?;
         match (end.peer, end.side) {
             (None, _) => {}
             (Some(peer), Side::Passive) if !end.accepted => self.reject(peer, Vec::new(), 28),
@@ -217,7 +214,7 @@ impl State {
 
     /// Moves on whatever the faults no longer hold back.
     pub(crate) fn deliver_all(&mut self) {
-        for id in self.ends.keys().copied().collect::<Vec<_>>() {
+        for id in self.ends.ids(|_| true) {
             self.deliver(id);
         }
     }
@@ -229,18 +226,10 @@ impl State {
             violations,
             ..
         } = self;
-        let peer_id = ends.get(&id).and_then(|end| end.peer).unwrap_or(id);
-        let mut pair = ends.range_mut(id.min(peer_id)..=id.max(peer_id));
-        let (low, high) = (pair.next(), pair.next_back());
-        let (mut from, mut to) = (None, None);
-        for (&found, end) in low.into_iter().chain(high) {
-            match found {
-                _ if found == id => from = Some(end),
-                _ if found == peer_id => to = Some(end),
-                _ => {}
-            }
-        }
-        let Some(from) = from else { return };
+        let peer = ends.get_mut(id).and_then(|end| end.peer);
+        let [Some(from), mut to] = ends.pair(id, peer) else {
+            return;
+        };
         let held = faults.partition || faults.hold_towards.is_some_and(|side| side != from.side);
         let is_piece = |send: &Send| matches!(send.payload, Some(Payload::Shared { .. }));
         while !held
@@ -261,7 +250,7 @@ impl State {
     }
 
     pub(crate) fn inflict(&mut self, id: Id, incident: Incident) {
-        let Some(end) = self.ends.get_mut(&id) else {
+        let Some(end) = self.ends.get_mut(id) else {
             return;
         };
         let failed = |kind, text: &str| Event::Failed(Error::new(kind, text));
@@ -287,7 +276,8 @@ impl State {
         let removed = || Error::new(ErrorKind::DeviceRemoved, "the device was removed");
         self.unplugged = true;
         self.generation += 1;
-        for end in self.ends.values_mut() {
+        for id in self.ends.ids(|_| true) {
+            let end = self.end(id);
             end.broken = true;
             end.push_event(Event::Failed(removed()));
         }
