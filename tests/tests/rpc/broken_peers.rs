@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt, TryStreamExt};
-use rdma_rpc::{Channel, Code, ErrorKind, Server, codegen::prost::Message};
+use rdma_rpc::{
+    Body, Channel, Code, ErrorKind, Request, Response, Server, Status, codegen::prost::Message,
+};
 use rdma_rpc_tests::{
-    Client, Rig, assert_fails, echoed, order,
+    Client, Probe, Rig, assert_fails, echoed, order,
     pb::{Fate, Order},
 };
 use rdma_transport::{
@@ -17,6 +19,7 @@ use rdma_transport::{
 on_every_fabric!(
     each_offence_of_a_client_ends_only_its_connection,
     an_announced_size_over_a_limit_fails_only_its_call,
+    an_offer_id_that_is_used_again_gives_nothing_to_its_first_holder,
     optional_frames_and_unknown_features_are_ignored,
     a_client_that_never_reads_is_cut_off,
     each_offence_of_a_server_fails_the_call_with_its_name,
@@ -258,6 +261,39 @@ async fn an_announced_size_over_a_limit_fails_only_its_call(fabric: Fabric) {
         );
         assert_served(&mut peer).await;
     }
+}
+
+async fn an_offer_id_that_is_used_again_gives_nothing_to_its_first_holder(fabric: Fabric) {
+    let (sender, mut attachments) = tokio::sync::mpsc::unbounded_channel();
+    let keep = tower::service_fn(move |mut request: Request<Body>| {
+        sender.send(request.take_attachment().unwrap()).unwrap();
+        std::future::pending::<Result<Response<Body>, Status>>()
+    });
+    let server = Server::builder().fallback_service(keep);
+    let rig = Rig::serve(
+        server.bind(fabric.address()).await.unwrap(),
+        &Probe::default(),
+    );
+    let mut peer = scripted(&rig).await;
+    let offer = |call, len| {
+        let sizes = [size(0), size(len), size(7)].concat();
+        open(call, "Run", MESSAGE | ATTACHMENT | END, &[&sizes, &[0, 0]])
+    };
+    let withdraw = frame(13, 0, 7, &[]);
+    for frame in [offer(0, 100_000), withdraw, offer(1, 3)] {
+        peer.send(frame).await.unwrap();
+    }
+    let first = attachments.recv().await.unwrap();
+    let second = attachments.recv().await.unwrap();
+    let answer_the_pull = async {
+        while peer.try_next().await.unwrap().unwrap()[0] != 11 {}
+        peer.send(frame(14, 0, 7, &[b"abc"])).await.unwrap();
+    };
+    let receive = async {
+        assert_fails(first.receive().await, Code::Cancelled, "withdrew");
+        assert_eq!(&second.receive().await.unwrap()[..], b"abc");
+    };
+    tokio::join!(receive, answer_the_pull);
 }
 
 async fn optional_frames_and_unknown_features_are_ignored(fabric: Fabric) {

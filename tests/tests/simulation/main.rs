@@ -13,8 +13,9 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
-/// In these, a connection asks for a piece of an attachment as it closes.
-const RARE: [u64; 2] = [19_297, 55_043];
+/// In the first two, a connection asks for a piece of an attachment as it closes. In the third, an
+/// offer is replayed while its first holder lives.
+const RARE: [u64; 3] = [19_297, 55_043, 60_642];
 
 thread_local! {
     static PANICKED: Cell<bool> = const { Cell::new(false) };

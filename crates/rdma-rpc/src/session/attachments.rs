@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::{
     Session,
     call::{Key, Message, Received},
+    intake::Ticket,
     room::Room,
     state::deadline_passed,
 };
@@ -16,7 +17,7 @@ use crate::{Attachment, Status, body::Payload, memory::Buffer};
 pub(crate) struct Offered {
     session: Arc<Session>,
     call: Key,
-    id: u32,
+    ticket: Ticket,
     len: usize,
     deadline: Option<Instant>,
 }
@@ -37,14 +38,15 @@ impl Offered {
 
     /// Fills the front of `destination`, and drops every buffer of it.
     pub(crate) async fn fetch(self, destination: VecDeque<Buffer>) -> Result<(), Status> {
-        self.session.with(|state| state.fetch(self.id, destination));
+        self.session
+            .with(|state| state.fetch(self.ticket, destination));
         self.outcome().await
     }
 
     async fn outcome(&self) -> Result<(), Status> {
         poll_fn(|cx| {
             self.session
-                .with(|state| match state.intakes.get_mut(&self.id) {
+                .with(|state| match self.ticket.find(&mut state.intakes) {
                     Some(intake) if intake.is_complete() => Poll::Ready(Ok(())),
                     Some(intake) => {
                         intake.waker = Some(cx.waker().clone());
@@ -64,10 +66,7 @@ impl Offered {
 
 impl Drop for Offered {
     fn drop(&mut self) {
-        self.session.with(|state| {
-            state.abandon_intake(self.id);
-            state.remove_intake(self.id);
-        });
+        self.session.with(|state| state.release_intake(self.ticket));
     }
 }
 
@@ -77,10 +76,14 @@ impl Message {
     pub(super) fn open(self, session: &Arc<Session>, call: Key) -> (Payload, Option<Attachment>) {
         let attachment = self.attachment.map(|received| match *received {
             Received::Data(bytes) => bytes.into(),
-            Received::Offer { id, len, deadline } => Attachment::offered(Offered {
+            Received::Offer {
+                ticket,
+                len,
+                deadline,
+            } => Attachment::offered(Offered {
                 session: session.clone(),
                 call,
-                id,
+                ticket,
                 len,
                 deadline,
             }),

@@ -14,7 +14,7 @@ use std::{collections::VecDeque, sync::Arc, task::Waker};
 use bytes::{Bytes, BytesMut};
 use tokio::time::Instant;
 
-use super::{reader::Retry, record::Record};
+use super::{intake::Ticket, reader::Retry, record::Record};
 use crate::{
     Code, Method, Status, metadata::MetadataMap, server::budget::Reservation, telemetry::CallMeter,
     wire::frame::Shape,
@@ -105,7 +105,7 @@ pub(crate) struct Message {
 pub(super) enum Received {
     Data(Bytes),
     Offer {
-        id: u32,
+        ticket: Ticket,
         len: usize,
         deadline: Option<Instant>,
     },

@@ -161,8 +161,8 @@ impl<D: Dispatch> Driver<D> {
                 .as_mut()
                 .is_some_and(|timer| timer.as_mut().poll(cx).is_ready());
         let state = &mut *lock(&self.session.state);
-        while let Some(intake) = self.link.next_landed() {
-            state.on_landed(intake);
+        for _ in 0..self.link.take_landed() {
+            state.on_landed();
         }
         let waiting = self.arrivals.len();
         state.read(&mut self.link, &mut self.arrivals)?;

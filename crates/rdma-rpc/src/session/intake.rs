@@ -9,7 +9,7 @@
 //! keep their buffers, and the sender fills them all the same.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
     task::{Context, Poll, Waker},
 };
 
@@ -36,7 +36,15 @@ use crate::{
 /// next attachment.
 const MAX_POSTED_BYTES: usize = 8 << 20;
 
+/// Names an intake, and never a later one for which the peer uses the same offer id.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ticket {
+    offer: u32,
+    serial: u64,
+}
+
 pub(super) struct Intake {
+    serial: u64,
     phase: Phase,
     /// Bytes not yet asked for on the lane, or not yet arrived in chunks.
     remaining: usize,
@@ -86,13 +94,13 @@ impl Intake {
     }
 
     /// Posts the receive for the next piece, and returns its size.
-    fn post_piece(&mut self, id: u32, lane: &mut Lane) -> Option<usize> {
+    fn post_piece(&mut self, lane: &mut Lane) -> Option<usize> {
         let Phase::Direct { keys, posted } = &mut self.phase else {
             return None;
         };
         let (cut, buffer) = self.cuts.front_mut().zip(self.destination.front_mut())?;
         let len = MAX_PIECE.min(*cut).min(buffer.len());
-        lane.receive(id, buffer.split_to(len), keys.front()?);
+        lane.receive(buffer.split_to(len), keys.front()?);
         *cut -= len;
         *posted += 1;
         self.remaining -= len;
@@ -105,6 +113,13 @@ impl Intake {
             keys.pop_front();
         }
         Some(len)
+    }
+}
+
+impl Ticket {
+    pub(super) fn find(self, intakes: &mut BTreeMap<u32, Intake>) -> Option<&mut Intake> {
+        let intake = intakes.get_mut(&self.offer)?;
+        (intake.serial == self.serial).then_some(intake)
     }
 }
 
@@ -129,7 +144,10 @@ impl State {
         self.timers
             .extend(deadline.map(|at| (at, Timer::Intake(id))));
         self.untaken_intakes += 1;
+        self.intakes_begun += 1;
+        let serial = self.intakes_begun;
         let intake = Intake {
+            serial,
             phase: Phase::Untaken,
             remaining: len,
             cuts,
@@ -138,12 +156,17 @@ impl State {
             waker: None,
         };
         self.intakes.insert(id, intake);
-        Ok(Received::Offer { id, len, deadline })
+        let ticket = Ticket { offer: id, serial };
+        Ok(Received::Offer {
+            ticket,
+            len,
+            deadline,
+        })
     }
 
     /// Gives an intake somewhere to go. `destination` has room for all of it.
-    pub(super) fn fetch(&mut self, id: u32, mut destination: VecDeque<Buffer>) {
-        let Some(intake) = self.intakes.get_mut(&id) else {
+    pub(super) fn fetch(&mut self, ticket: Ticket, mut destination: VecDeque<Buffer>) {
+        let Some(intake) = ticket.find(&mut self.intakes) else {
             return;
         };
         let mut needed = intake.remaining;
@@ -154,7 +177,7 @@ impl State {
         });
         (intake.phase, intake.destination) = (Phase::Choosing, destination);
         self.untaken_intakes -= 1;
-        self.fetching.push_back(id);
+        self.fetching.push_back(ticket);
         self.needs_driver = true;
     }
 
@@ -163,57 +186,56 @@ impl State {
     pub(super) fn advance_intakes(&mut self, lane: &mut Lane, cx: &Context<'_>) {
         let mut stuck = 0;
         while stuck < self.fetching.len()
-            && let Some(id) = self.fetching.pop_front()
+            && let Some(ticket) = self.fetching.pop_front()
         {
-            match self.advance_intake(id, lane, cx) {
+            match self.advance_intake(ticket, lane, cx) {
                 Poll::Ready(more) => {
                     stuck = 0;
-                    self.fetching.extend(more.then_some(id));
+                    self.fetching.extend(more.then_some(ticket));
                 }
                 Poll::Pending => {
                     stuck += 1;
-                    self.fetching.push_back(id);
+                    self.fetching.push_back(ticket);
                 }
             }
         }
     }
 
     /// Takes one step. Returns whether there are more to take.
-    fn advance_intake(&mut self, id: u32, lane: &mut Lane, cx: &Context<'_>) -> Poll<bool> {
-        let Some(intake) = self.intakes.get_mut(&id) else {
+    fn advance_intake(&mut self, ticket: Ticket, lane: &mut Lane, cx: &Context<'_>) -> Poll<bool> {
+        let Some(intake) = ticket.find(&mut self.intakes) else {
             return Poll::Ready(false);
         };
         if let Phase::Choosing = intake.phase {
             let Some(keys) = std::task::ready!(intake.poll_route(lane, cx)) else {
                 intake.phase = Phase::Pulling;
-                self.signal(Signal::Pull { offer: id });
+                self.signal(Signal::Pull {
+                    offer: ticket.offer,
+                });
                 return Poll::Ready(false);
             };
             intake.phase = Phase::Direct { keys, posted: 0 };
         }
-        if lane.receive_room() == 0 || self.posted_pieces.iter().sum::<usize>() >= MAX_POSTED_BYTES
-        {
+        let posted_bytes: usize = self.posted_pieces.iter().map(|(_, len)| len).sum();
+        if lane.receive_room() == 0 || posted_bytes >= MAX_POSTED_BYTES {
             return Poll::Pending;
         }
-        let Some(len) = intake.post_piece(id, lane) else {
+        let Some(len) = intake.post_piece(lane) else {
             return Poll::Ready(false);
         };
         let more = intake.remaining > 0;
-        self.posted_pieces.push_back(len);
+        self.posted_pieces.push_back((ticket, len));
         self.signal(Signal::Ready {
-            offer: id,
+            offer: ticket.offer,
             bytes: len as u32,
         });
         Poll::Ready(more)
     }
 
-    pub(super) fn on_landed(&mut self, id: u32) {
-        self.posted_pieces.pop_front();
-        if let Some(intake) = self.intakes.get_mut(&id)
-            && let Phase::Direct {
-                posted: posted @ 1..,
-                ..
-            } = &mut intake.phase
+    pub(super) fn on_landed(&mut self) {
+        if let Some((ticket, _)) = self.posted_pieces.pop_front()
+            && let Some(intake) = ticket.find(&mut self.intakes)
+            && let Phase::Direct { posted, .. } = &mut intake.phase
         {
             *posted -= 1;
             if *posted == 0 && intake.remaining == 0 {
@@ -258,7 +280,15 @@ impl State {
         }
     }
 
-    pub(super) fn remove_intake(&mut self, id: u32) {
+    /// Whoever could have taken an intake's data is gone.
+    pub(super) fn release_intake(&mut self, ticket: Ticket) {
+        if ticket.find(&mut self.intakes).is_some() {
+            self.abandon_intake(ticket.offer);
+            self.remove_intake(ticket.offer);
+        }
+    }
+
+    fn remove_intake(&mut self, id: u32) {
         let Some(intake) = self.intakes.remove(&id) else {
             return;
         };

@@ -11,7 +11,7 @@ use tokio::{sync::oneshot, time::Instant};
 use super::{
     Role,
     call::{Call, Calls, Key, Received},
-    intake::Intake,
+    intake::{Intake, Ticket},
     offer::Offer,
     reader::Retry,
     record::{Record, window_cost},
@@ -74,11 +74,12 @@ pub(super) struct State {
     pub(super) offers: BTreeMap<u32, Offer>,
     pub(super) last_offer: u32,
     pub(super) intakes: BTreeMap<u32, Intake>,
+    pub(super) intakes_begun: u64,
     pub(super) untaken_intakes: usize,
     /// Intakes that have a destination and are not yet fully asked for.
-    pub(super) fetching: VecDeque<u32>,
-    /// The sizes of the receives that are posted on the lane.
-    pub(super) posted_pieces: VecDeque<usize>,
+    pub(super) fetching: VecDeque<Ticket>,
+    /// The receives that are posted on the lane, with their sizes.
+    pub(super) posted_pieces: VecDeque<(Ticket, usize)>,
 
     pub(super) timers: BTreeSet<(Instant, Timer)>,
     /// Each OPEN entitles the client to one CANCEL.
@@ -125,6 +126,7 @@ impl State {
             offers: BTreeMap::new(),
             last_offer: 0,
             intakes: BTreeMap::new(),
+            intakes_begun: 0,
             untaken_intakes: 0,
             fetching: VecDeque::new(),
             posted_pieces: VecDeque::new(),
@@ -350,8 +352,8 @@ impl State {
     #[inline]
     fn discard_inbox(&mut self, key: Key) {
         while let Some(message) = self.calls.get(key).and_then(|call| call.inbox.pop_front()) {
-            if let Some(Received::Offer { id, .. }) = message.attachment.as_deref() {
-                self.abandon_intake(*id);
+            if let Some(Received::Offer { ticket, .. }) = message.attachment.as_deref() {
+                self.release_intake(*ticket);
             }
         }
     }

@@ -80,9 +80,9 @@ pub struct Lane {
     sends_in_flight: usize,
     bytes_in_flight: usize,
     staged: Vec<Slot>,
-    /// The tag of each staged or posted receive.
-    expected: VecDeque<u32>,
-    pub(super) landed: VecDeque<u32>,
+    /// Receives that are staged or posted, and those that are filled and not yet reported.
+    expected: usize,
+    pub(super) landed: usize,
     device: Arc<Device>,
     counters: Arc<Counters>,
 }
@@ -103,8 +103,8 @@ impl Lane {
             sends_in_flight: 0,
             bytes_in_flight: 0,
             staged: Vec::new(),
-            expected: VecDeque::new(),
-            landed: VecDeque::new(),
+            expected: 0,
+            landed: 0,
             device,
             counters,
         }
@@ -147,17 +147,17 @@ impl Lane {
     /// How many more receives can be posted now.
     pub fn receive_room(&self) -> usize {
         match self.state {
-            LaneState::Open => self.depth - self.expected.len(),
+            LaneState::Open => self.depth - self.expected,
             _ => 0,
         }
     }
 
     /// Posts a receive, ahead of any frame of the same flush. The piece must fill `buffer`,
     /// which is dropped once it has, or once the queue pair is gone.
-    pub fn receive(&mut self, tag: u32, buffer: Buffer, key: &LaneKey) {
+    pub fn receive(&mut self, buffer: Buffer, key: &LaneKey) {
         debug_assert!(self.receive_room() > 0 && buffer.len() <= MAX_PIECE);
         let key = key.0.clone();
-        self.expected.push_back(tag);
+        self.expected += 1;
         self.staged.push(Slot { buffer, key });
     }
 
@@ -181,7 +181,7 @@ impl Lane {
     /// Whether no piece is on its way in either direction.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.sends_in_flight == 0 && self.queued.is_empty() && self.expected.is_empty()
+        self.sends_in_flight == 0 && self.queued.is_empty() && self.expected == 0
     }
 
     pub(super) fn on_peer_failure(&mut self) {
@@ -253,7 +253,8 @@ impl Lane {
                 }
                 Completion::Received { len, .. } => {
                     self.counters.direct_bytes.add(len);
-                    self.landed.extend(self.expected.pop_front());
+                    self.expected -= 1;
+                    self.landed += 1;
                 }
                 Completion::Sent(payload) => {
                     let len = payload.map_or(0, |payload| payload.bytes().len());

@@ -12,8 +12,7 @@ pub(crate) mod port;
 mod spin;
 
 use std::{
-    collections::VecDeque,
-    fmt,
+    fmt, mem,
     net::SocketAddr,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -81,7 +80,7 @@ pub struct Link {
     failure: Option<Error>,
     inbox: Inbox,
     /// What had landed on the lane when the link failed.
-    landed: VecDeque<u32>,
+    landed: usize,
     max_frame: usize,
     peer: Peer,
     pub(crate) greeting: Bytes,
@@ -97,7 +96,7 @@ impl Link {
             live: Some(Box::new(Live::new(parts, config, counters.clone()))),
             failure: None,
             inbox: Inbox::default(),
-            landed: VecDeque::new(),
+            landed: 0,
             peer,
             greeting: Bytes::new(),
             counters,
@@ -144,11 +143,11 @@ impl Link {
         self.working().map(|live| &mut live.lane)
     }
 
-    /// The tag of the next receive on the lane that has been filled, even if the link then failed.
+    /// How many more receives on the lane have been filled, even if the link then failed.
     #[inline]
-    pub fn next_landed(&mut self) -> Option<u32> {
+    pub fn take_landed(&mut self) -> usize {
         let live = self.live.as_mut().map(|live| &mut live.lane.landed);
-        self.landed.pop_front().or_else(|| live?.pop_front())
+        mem::take(&mut self.landed) + live.map_or(0, mem::take)
     }
 
     pub(crate) fn offer_lane(&mut self, origin: lane::Origin) {
@@ -274,7 +273,7 @@ impl Link {
                 error = live.salvage(&mut self.inbox).err().unwrap_or(error);
             }
             let _ = live.lane.reap();
-            self.landed = std::mem::take(&mut live.lane.landed);
+            self.landed = mem::take(&mut live.lane.landed);
             // A peer at fault is still there, and can be told why.
             self.live = (error.kind() == ErrorKind::Protocol).then_some(live);
         }
