@@ -87,7 +87,7 @@ def target(where, measure, value, unit, relation, goal):
 
 def targets():
     serial, busy, ours = "calls-1", "calls-64", "rdma-rpc"
-    over_raw = lambda settings: trip(serial, ours, settings) / trip(serial, "raw", settings)
+    over_raw = lambda settings: trip("floor", ours, settings) / trip("floor", "raw", settings)
     best_busy = figure(busy, ours, "calls_per_sec").settings
     rows = [
         ("RDMA", "Round trip over raw verbs, one thread", over_raw("1 thread"), "×", "at most", 1.3),
@@ -122,10 +122,19 @@ def comparison(title, load, field):
 
 
 def growth():
-    factor = lambda kind, suffix, field: f"{own(f'{kind}-x10{suffix}', field) / own(f'{kind}-x1{suffix}', field):.1f}×"
-    kinds = {"size": "Message size, from 1.5 MiB", "streams": "Streams, from 100", "connections": "Connections, from 100"}
-    rows = [[name, factor(kind, "-counted", "each"), factor(kind, "", "seconds"), factor(kind, "", "grown_kib")] for kind, name in kinds.items()]
-    return table(["Ten times the load, on `mem://`", "Instructions", "Time", "Peak memory"], rows)
+    ratio = lambda more, less, field: f"{own(more, field) / own(less, field):.1f}×"
+    kinds = {"size": "Message size, from 1.5 MiB", "streams": "Streams, from 100",
+             "channels": "Channels, from 100", "connections": "One channel's connections, from 100"}
+    rows = [[name, ratio(f"{kind}-x10-counted", f"{kind}-x1-counted", "each"), ratio(f"{kind}-x10", f"{kind}-x1", "grown_kib"),
+             ratio(f"{kind}-x10", f"{kind}-x1", "seconds"), ratio(f"{kind}-copies", f"{kind}-x1", "seconds")]
+            for kind, name in kinds.items()]
+    return table(["Ten times the load, on `mem://`", "Instructions", "Peak memory", "Time", "Time of ten separate copies"], rows)
+
+
+def floor():
+    cases = [("One thread", "floor", "1 thread"), ("Two threads", "floor", "2 thread"), ("One thread, sleeping", "sleeping", None)]
+    rows = [[name, *(figure(load, who, "p50_us", settings) for who in ("rdma-rpc", "raw"))] for name, load, settings in cases]
+    return table(["Round trip beside raw verbs, µs", "rdma-rpc", "Raw verbs"], rows)
 
 
 def criterion():
@@ -150,14 +159,14 @@ def plot():
 
 
 processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-rounds = max(len(each) for found in runs.values() for each in found.values())
+rounds = len(runs["calls-1", "rdma-rpc"]["1 thread"])
 sections = [
     f"RDMA rows: {fabric}. Machine: {os.cpu_count()} cores, {processor[1] if processor else 'unknown'}. Rounds: {rounds}.",
     targets(),
     f"With 100 connection ends idle, the process used {own('lifecycle', 'idle_cpu_percent')}% of a CPU, on keepalives.",
     "![Round trip against throughput](performance.svg)",
     comparison("Round trip, one in flight, µs", "calls-1", "p50_us"),
-    comparison("The same, sleeping, µs", "sleeping", "p50_us"),
+    floor(),
     comparison("Calls/s, 64 in flight", "calls-64", "calls_per_sec"),
     comparison("1 MiB, MiB/s", "large", "mib"),
     comparison("Calls/s on the host's TCP, 64 in flight", "tcp", "calls_per_sec"),
