@@ -17,6 +17,11 @@ use std::{
 use alarm::Alarm;
 use loom::{future::block_on, sync::atomic::AtomicUsize, thread};
 
+/// Unoptimised, `will_wake` knows only a clone of a clone, and any other waker rings the alarm.
+fn take(alarm: &mut Alarm, task: &Waker) -> Option<Waker> {
+    alarm.take(&Context::from_waker(&task.clone()))
+}
+
 /// A ring that is lost leaves the task asleep, which loom reports as a deadlock.
 #[test]
 fn the_task_sees_what_each_source_did_before_it_rang() {
@@ -25,9 +30,10 @@ fn the_task_sees_what_each_source_did_before_it_rang() {
         let (mut alarm, mut started) = (Alarm::new(), false);
         let events = Arc::new(AtomicUsize::new(0));
         block_on(poll_fn(|cx| {
-            let Some(waker) = alarm.take(cx) else {
+            let Some(waker) = take(&mut alarm, cx.waker()) else {
                 return Poll::Pending;
             };
+            assert!(started || take(&mut alarm, cx.waker()).is_none());
             for _ in (0..SOURCES).filter(|_| !started) {
                 let (events, waker) = (events.clone(), waker.clone());
                 thread::spawn(move || {
@@ -47,9 +53,11 @@ fn the_task_sees_what_each_source_did_before_it_rang() {
 #[test]
 fn each_ring_is_taken_once() {
     loom::model(|| {
-        let (mut alarm, cx) = (Alarm::new(), Context::from_waker(Waker::noop()));
-        assert!(alarm.take(&cx).is_some() && alarm.take(&cx).is_none());
-        alarm.ring();
-        assert!(alarm.take(&cx).is_some() && alarm.take(&cx).is_none());
+        let mut alarm = Alarm::new();
+        for _ in 0..2 {
+            assert!(take(&mut alarm, Waker::noop()).is_some());
+            assert!(take(&mut alarm, Waker::noop()).is_none());
+            alarm.ring();
+        }
     });
 }

@@ -20,7 +20,8 @@ struct Bell {
 
 impl Wake for Bell {
     fn wake(self: Arc<Self>) {
-        self.rung.store(true, Release);
+        // A plain store would hide what another source did before it rang.
+        self.rung.swap(true, Release);
         self.task.wake_by_ref();
     }
 }
