@@ -25,21 +25,24 @@ log_exceeds() { (($(wc -l <"$lab/$1.log") > $2)); }
 # next_report PROCESS: waits for a report that was begun after this call.
 next_report() { eventually "$1 reports" log_exceeds "$1" $(($(wc -l <"$lab/$1.log") + 1)); }
 
-# median_memory PROCESS QUARTER: resident KiB in that quarter of its life. The buffer pool is left
+# median_memory PROCESS NAME QUARTER: those KiB in that quarter of its life. The buffer pool is left
 # out: it has a limit of its own, and fills slowly as rare sizes coincide.
 median_memory() {
   only_reports <"$lab/$1.log" |
-    sed -E 's/.* rss_kib=([0-9]+) .* pool_kib=([0-9]+) .*/\1 \2/' |
-    awk -v quarter="$2" '{ kib[NR] = $1 - $2 }
+    sed -E "s/.* $2=([0-9]+) .* pool_kib=([0-9]+) .*/\\1 \\2/" |
+    awk -v quarter="$3" '{ kib[NR] = $1 - $2 }
       END { for (i = int(NR * (quarter - 1) / 4) + 1; i <= NR * quarter / 4; i++) print kib[i] }' |
     sort --numeric-sort | awk '{ kib[NR] = $1 } END { print kib[int((NR + 1) / 2)] }'
 }
 
-# memory_is_flat PROCESS: prints the trend. The first quarter is for warming up, and the allowance
-# is for the allocator, which keeps what the busiest moment needed.
-memory_is_flat() {
-  local kib=() quarter allowance=8192
-  for quarter in 1 2 3 4; do kib+=("$(median_memory "$1" "$quarter")"); done
-  echo "  $1  resident KiB by quarter: ${kib[*]}, beside a pool of $(figure "$1" pool_kib)"
-  ((kib[3] <= kib[1] + allowance))
+# is_flat PROCESS NAME ALLOWANCE: prints the trend. The first quarter is for warming up.
+is_flat() {
+  local kib=() quarter
+  for quarter in 1 2 3 4; do kib+=("$(median_memory "$1" "$2" "$quarter")"); done
+  echo "  $1  $2 by quarter: ${kib[*]}, beside a pool of $(figure "$1" pool_kib)"
+  ((kib[3] <= kib[1] + $3))
 }
+
+# memory_is_flat PROCESS: the live heap varies with the calls in flight. Resident memory also has
+# what the allocator keeps from the busiest moment.
+memory_is_flat() { is_flat "$1" heap_kib 1024 && is_flat "$1" rss_kib 8192; }

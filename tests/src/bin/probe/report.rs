@@ -1,12 +1,17 @@
 //! Lines of `NAME=NUMBER` that say what a process has done and holds.
 
-use std::{fs, time::Duration};
+use std::{alloc::System, fs, time::Duration};
 
 use rdma_rpc::{
     Stats,
     memory::{self, BufferPool},
 };
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use tokio::time::{Interval, MissedTickBehavior};
+
+/// Resident memory alone cannot tell a slow leak from what the allocator keeps.
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 /// Ticks whenever a report is due.
 pub(crate) fn schedule() -> Interval {
@@ -18,7 +23,10 @@ pub(crate) fn schedule() -> Interval {
 /// Prints `figures`, and then the memory and descriptors of this process.
 pub(crate) fn print(figures: impl IntoIterator<Item = (&'static str, usize)>) {
     let (pool, locked) = (BufferPool::global().stats(), memory::usage());
+    let heap = ALLOCATOR.stats();
+    let live_bytes = heap.bytes_allocated.saturating_sub(heap.bytes_deallocated);
     let vitals = [
+        ("heap_kib", live_bytes >> 10),
         ("rss_kib", resident_kib().expect("the kernel gives VmRSS")),
         ("descriptors", descriptors().expect("/proc is mounted")),
         ("buffers", pool.buffers_in_use),
