@@ -17,6 +17,12 @@ use tokio::sync::oneshot;
 pub(crate) enum Lane {
     Destroy,
     Memory,
+    /// Opening devices and making queues. On a card each is one or more firmware commands.
+    Setup,
+    /// Resolving routes, which on InfiniBand can wait for the ibacm daemon.
+    Resolve,
+    /// Listeners that look for their address, with a pause between tries.
+    Follow,
     /// iWARP connects to one peer: siw waits in a TCP connect, for up to two minutes.
     Connect(SocketAddr),
     /// Destroys of iWARP connections that still wait for one peer's reply, as the kernel will.
@@ -26,8 +32,8 @@ pub(crate) enum Lane {
 impl Lane {
     fn max_threads(self) -> usize {
         match self {
-            Self::Destroy | Self::Memory => 4,
-            Self::Connect(_) | Self::Abandon(_) => 8,
+            Self::Destroy | Self::Memory | Self::Setup => 4,
+            Self::Resolve | Self::Follow | Self::Connect(_) | Self::Abandon(_) => 8,
         }
     }
 }
@@ -44,7 +50,8 @@ struct Queue {
 static LANES: Mutex<BTreeMap<Lane, Queue>> = Mutex::new(BTreeMap::new());
 
 thread_local! {
-    static DESTROYING: Cell<bool> = const { Cell::new(false) };
+    /// The lane that this thread serves, if any.
+    static SERVING: Cell<Option<Lane>> = const { Cell::new(None) };
 }
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.
@@ -70,7 +77,7 @@ fn submit(lane: Lane, work: impl FnOnce() + Send + 'static) -> Job {
 }
 
 fn drain(lane: Lane) {
-    let outer = DESTROYING.replace(matches!(lane, Lane::Destroy | Lane::Abandon(_)));
+    let outer = SERVING.replace(Some(lane));
     while let Some(job) = next_job(lane) {
         let work = lock(&job).take();
         if let Some(work) = work {
@@ -78,7 +85,7 @@ fn drain(lane: Lane) {
             let _ = catch_unwind(AssertUnwindSafe(work));
         }
     }
-    DESTROYING.set(outer);
+    SERVING.set(outer);
 }
 
 fn next_job(lane: Lane) -> Option<Job> {
@@ -102,6 +109,12 @@ pub fn offload(job: impl FnOnce() + Send + 'static) {
     submit(Lane::Memory, job);
 }
 
+/// Like [`offload`], for a job that opens a device or makes a connection's queues. It does not wait
+/// behind large registrations.
+pub fn offload_setup(job: impl FnOnce() + Send + 'static) {
+    submit(Lane::Setup, job);
+}
+
 /// Withdraws a job that has not started.
 struct Withdraw(Lane, Job);
 
@@ -123,8 +136,9 @@ pub(crate) async fn run<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> T {
     let (sender, receiver) = oneshot::channel();
+    let span = tracing::Span::current();
     let job = submit(lane, move || {
-        drop(sender.send(catch_unwind(AssertUnwindSafe(work))))
+        drop(sender.send(span.in_scope(|| catch_unwind(AssertUnwindSafe(work)))))
     });
     let _withdraw = Withdraw(lane, job);
     let result = receiver.await.expect("only this future withdraws the job");
@@ -170,9 +184,11 @@ impl<T: Send> Drop for Deferred<T> {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let value = unsafe { ManuallyDrop::take(&mut self.value) };
-        match self.lane {
-            Some(lane) if !DESTROYING.get() => drop(submit(lane, move || drop(value))),
-            _ => drop(value),
+        match (self.lane, SERVING.get()) {
+            (None, _) | (_, Some(Lane::Destroy | Lane::Abandon(_))) => drop(value),
+            // A job that releases memory to make room needs that room next.
+            (Some(Lane::Memory), Some(_)) => drop(value),
+            (Some(lane), _) => drop(submit(lane, move || drop(value))),
         }
     }
 }

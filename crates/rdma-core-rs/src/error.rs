@@ -87,14 +87,21 @@ pub enum Error {
     #[error("waiting for RDMA events needs a running tokio runtime")]
     NoRuntime,
     /// A library or system call failed.
-    #[error("{call} failed: {}{}", io::Error::from_raw_os_error(*errno), hint(*errno))]
+    #[error("{call} failed: {}{}", describe(*errno), hint(call, *errno))]
     #[non_exhaustive]
     Os {
         /// The C function.
         call: &'static str,
-        /// Its error number.
+        /// Its error number, or 0 if it set none.
         errno: i32,
     },
+    /// The `dlopen` build found C libraries that lack this function.
+    #[error("libibverbs or librdmacm has no {0}: install rdma-core 23 or newer")]
+    LibraryTooOld(&'static str),
+    /// The device cannot be opened or has no reliable connections, or that is so of every device.
+    /// The text gives each one's reason.
+    #[error("{0}")]
+    Unusable(String),
 }
 
 impl Error {
@@ -107,13 +114,38 @@ impl Error {
         Self::os(call, sys::errno())
     }
 
+    /// Whether this process is at its limit of open files, or the system is.
+    pub(crate) fn is_lack_of_descriptors(&self) -> bool {
+        matches!(
+            self,
+            Self::Os {
+                errno: libc::EMFILE | libc::ENFILE,
+                ..
+            }
+        )
+    }
+
     pub(crate) fn io(call: &'static str, error: &io::Error) -> Self {
         Self::os(call, error.raw_os_error().unwrap_or(libc::EIO))
     }
 }
 
-fn hint(errno: c_int) -> &'static str {
+fn describe(errno: c_int) -> String {
     match errno {
+        0 => "the provider gave no reason".into(),
+        _ => io::Error::from_raw_os_error(errno).to_string(),
+    }
+}
+
+fn hint(call: &str, errno: c_int) -> &'static str {
+    match errno {
+        libc::EIO if call == "ibv_create_cq" => {
+            "; erdma says this of any cause, so check the locked-memory limit (`ulimit -l`) first"
+        }
+        // libibverbs says this of a file that is closed to the user, too.
+        libc::ENOENT if call == "ibv_open_device" => {
+            "; check the permissions of /dev/infiniband, and that the device's file is there"
+        }
         libc::EACCES | libc::EPERM => {
             "; check the permissions of /dev/infiniband, and that a port below 1024 is not asked for"
         }
@@ -133,8 +165,11 @@ pub(crate) fn check(call: &'static str, result: c_int) -> Result<()> {
     }
 }
 
-/// Checks a constructor that returns null and sets `errno`.
-pub(crate) fn created<T>(call: &'static str, pointer: *mut T) -> Result<*mut T> {
+/// Calls a constructor that fails by returning null. Some providers do not set `errno` then, so an
+/// old value must not be there to be taken for the cause.
+pub(crate) fn created<T>(call: &'static str, create: impl FnOnce() -> *mut T) -> Result<*mut T> {
+    sys::clear_errno();
+    let pointer = create();
     if pointer.is_null() {
         Err(Error::last(call))
     } else {

@@ -25,6 +25,7 @@
 //! connection.established().await?;
 //!
 //! let queue = connection.queue_pair();
+//! // Some cards take no inline data: see `max_inline`.
 //! queue.push_inline(1, b"ping", Signal::No)?;
 //! queue.post()?;
 //! if let Completion::Received(mut done) = queue.completion().await? {
@@ -42,9 +43,12 @@
 //!
 //! # Threads
 //!
-//! One thread sleeps until a device reports an event or is removed. Calls that can block
-//! (connecting on iWARP, destroying, large registrations) run on short-lived threads of this
-//! crate, so neither a task nor a runtime's shutdown waits for them.
+//! One thread sleeps until a device reports an event or is removed, or an address changes.
+//!
+//! Async functions and destructors make their slow calls on short-lived threads of this crate, so
+//! neither a task nor a runtime's shutdown waits for them. Plain functions that open or create
+//! something, such as [`Listener::bind`] and [`QueuePair::new`], wait for the card's firmware on the
+//! caller's thread.
 //!
 //! # Panics
 //!
@@ -62,12 +66,14 @@ mod readable;
 mod sys;
 
 #[doc(hidden)]
-pub use blocking::offload;
+pub use blocking::{offload, offload_setup};
 pub use cm::{
     AckTimeout, Address, Cause, ConnectParams, Connection, Event, Failure, FailureEvent, IbAddress,
     ListenOptions, Listener, Request, ResolveOptions, RetryCount, Route, local_addresses,
 };
-pub use device::{Device, DeviceEvent, DeviceEvents, Fabric, Gid, Limits, Port, PortState};
+pub use device::{
+    Device, DeviceEvent, DeviceEvents, Fabric, Gid, Identity, Limits, Port, PortState,
+};
 pub use error::{Error, Result};
 pub use memory::{
     Chunk, LocalAccess, MemoryRegion, ProtectionDomain, RecvBuffer, RemoteAccess, RemoteAddress,

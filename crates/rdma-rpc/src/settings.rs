@@ -52,6 +52,13 @@ macro_rules! common_setters {
             no_keepalive(),
             /// The type-of-service byte (DSCP × 4), which chooses the priority on RoCE.
             traffic_class(class: u8),
+            /// How long the card waits for an acknowledgement before it sends a packet again: 8 µs
+            /// to 60 s. The kernel's default on RoCE is 0.5 to 2 s. After eight such waits in a
+            /// row the connection ends. iWARP and `tcp://` ignore it.
+            ack_timeout(timeout: ::std::time::Duration),
+            /// The InfiniBand partition of `ib://` addresses. Default `0xffff`. `rdma://` refuses
+            /// it, since there the IP address's interface decides the partition.
+            partition_key(key: u16),
         }
     };
     (@limits $($(#[$doc:meta])* $name:ident,)*) => {$(

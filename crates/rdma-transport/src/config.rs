@@ -1,6 +1,11 @@
 //! Settings of a connection.
 
-use std::{fmt::Debug, net::IpAddr, ops::RangeInclusive, time::Duration};
+use std::{
+    fmt::Debug,
+    net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
+    time::Duration,
+};
 
 use bytes::Bytes;
 
@@ -11,6 +16,9 @@ pub(crate) const SLOTS: RangeInclusive<usize> = 3..=4096;
 pub(crate) const SLOT_SIZES: RangeInclusive<usize> = 512..=1 << 20;
 const MAX_GREETING: usize = 256;
 const TIMES: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(86_400);
+const ACK_TIMEOUTS: RangeInclusive<Duration> = Duration::from_micros(8)..=Duration::from_secs(60);
+/// The top bit of a partition key only tells full members from limited ones.
+const PARTITION_NUMBER: u16 = 0x7fff;
 
 /// How a connection waits for the device.
 ///
@@ -39,6 +47,9 @@ pub struct Config {
     pub(crate) handshake_timeout: Duration,
     pub(crate) keepalive: Option<(Duration, Duration)>,
     pub(crate) source: Option<IpAddr>,
+    source_scope: Option<u32>,
+    pub(crate) ack_timeout: Option<Duration>,
+    pub(crate) partition_key: Option<u16>,
     pub(crate) traffic_class: Option<u8>,
     pub(crate) greeting: Bytes,
 }
@@ -53,6 +64,9 @@ impl Default for Config {
             handshake_timeout: Duration::from_secs(10),
             keepalive: Some((Duration::from_secs(5), Duration::from_secs(10))),
             source: None,
+            source_scope: None,
+            ack_timeout: None,
+            partition_key: None,
             traffic_class: None,
             greeting: Bytes::new(),
         }
@@ -128,6 +142,34 @@ impl Config {
         self
     }
 
+    /// The index of the interface that a link-local [`source`](Self::source) is on. By default it
+    /// is the interface in the peer's address, as in `rdma://[fe80::1%eth0]:7471`.
+    #[must_use]
+    pub fn source_scope(mut self, interface: u32) -> Self {
+        self.source_scope = Some(interface);
+        self
+    }
+
+    /// How long the card waits for an acknowledgement before it sends a packet again: 8 µs to
+    /// 60 s, rounded up to 4.096 µs times a power of two. The kernel's default on RoCE is 0.5 to 2 s.
+    ///
+    /// After eight such waits in a row the connection ends, so leave room for congestion. iWARP
+    /// and `tcp://` ignore it.
+    #[must_use]
+    pub fn ack_timeout(mut self, timeout: Duration) -> Self {
+        self.ack_timeout = Some(timeout);
+        self
+    }
+
+    /// The InfiniBand partition of `ib://` addresses. Default `0xffff`.
+    ///
+    /// `rdma://` refuses it, since there the IP address's interface decides the partition.
+    #[must_use]
+    pub fn partition_key(mut self, key: u16) -> Self {
+        self.partition_key = Some(key);
+        self
+    }
+
     /// The type-of-service byte (DSCP × 4), which chooses the priority on RoCE.
     #[must_use]
     pub fn traffic_class(mut self, class: u8) -> Self {
@@ -161,7 +203,25 @@ impl Config {
             check_range("the keepalive interval", interval, TIMES)?;
             check_range("the keepalive timeout", timeout, TIMES)?;
         }
+        if let Some(timeout) = self.ack_timeout {
+            check_range("ack_timeout", timeout, ACK_TIMEOUTS)?;
+        }
+        if let Some(key) = self.partition_key {
+            let name = "partition_key without its membership bit";
+            check_range(name, key & PARTITION_NUMBER, 1..=PARTITION_NUMBER)?;
+        }
         Ok(())
+    }
+
+    /// What to bind to before connecting to `peer`, if anything.
+    pub(crate) fn source_for(&self, peer: SocketAddr) -> Option<SocketAddr> {
+        let mut source = SocketAddr::new(self.source?, 0);
+        if let (SocketAddr::V6(source), SocketAddr::V6(peer)) = (&mut source, peer)
+            && source.ip().is_unicast_link_local()
+        {
+            source.set_scope_id(self.source_scope.unwrap_or(peer.scope_id()));
+        }
+        Some(source)
     }
 }
 
@@ -177,4 +237,30 @@ pub fn check_range<T: PartialOrd + Debug>(
     let (low, high) = range.into_inner();
     let text = format!("{name} is {value:?}, but must be from {low:?} to {high:?}");
     Err(Error::new(ErrorKind::InvalidInput, text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_link_local_source_gets_a_scope() {
+        let from = |source: &str| Config::new().source(source.parse().unwrap());
+        let peer = "[fe80::2%3]:7471".parse().unwrap();
+        let bound = |config: Config| config.source_for(peer).unwrap().to_string();
+        assert_eq!(bound(from("fe80::1")), "[fe80::1%3]:0");
+        assert_eq!(bound(from("fe80::1").source_scope(5)), "[fe80::1%5]:0");
+        assert_eq!(
+            bound(from("2001:db8::1").source_scope(5)),
+            "[2001:db8::1]:0"
+        );
+    }
+
+    #[test]
+    fn card_settings_out_of_range_are_named() {
+        let fault = |config: Config| config.validate().unwrap_err().to_string();
+        assert!(fault(Config::new().ack_timeout(Duration::ZERO)).contains("from 8µs to 60s"));
+        assert!(fault(Config::new().partition_key(0x8000)).contains("partition_key"));
+        assert!(Config::new().partition_key(0x8001).validate().is_ok());
+    }
 }

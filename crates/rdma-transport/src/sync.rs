@@ -9,3 +9,19 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// Gives `work` to `offload` as a job, and waits for its result. If the future is dropped, work
+/// that has not started never does.
+pub(crate) async fn offloaded<T: Send + 'static>(
+    offload: impl FnOnce(Box<dyn FnOnce() + Send>),
+    work: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    let (sender, result) = tokio::sync::oneshot::channel();
+    let span = tracing::Span::current();
+    offload(Box::new(move || {
+        if !sender.is_closed() {
+            let _ = sender.send(span.in_scope(work));
+        }
+    }));
+    result.await.expect("an offloaded step panicked")
+}

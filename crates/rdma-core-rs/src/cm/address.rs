@@ -86,6 +86,20 @@ impl Address {
         Ok(())
     }
 
+    /// The kernel's answer to a link-local address with no scope is a bare EINVAL.
+    pub(super) fn check_scope(&self) -> Result<()> {
+        match self {
+            Self::Ip(SocketAddr::V6(v6))
+                if v6.ip().is_unicast_link_local() && v6.scope_id() == 0 =>
+            {
+                Err(Error::Invalid(
+                    "a link-local address needs its interface as a scope, as in [fe80::1%eth0]",
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn to_c(self) -> libc::sockaddr_storage {
         match self {
             Self::Ip(SocketAddr::V4(address)) => {

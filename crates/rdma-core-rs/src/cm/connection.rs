@@ -180,11 +180,15 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
     /// Tells the kernel that a message arrived ahead of [`Event::Established`], so that the event
     /// comes now even if the handshake's last packet was lost.
     ///
-    /// Returns `false` if that was not possible: on iWARP, which has no need of it, and with the
-    /// `dlopen` feature. The event then comes when the packet is sent again.
+    /// Returns `false` if that was not possible, as on iWARP, which has no need of it.
     pub fn notify_established(&mut self) -> bool {
+        if self.ends.fabric == Fabric::Iwarp {
+            return false;
+        }
+        let event = sys::ibv_event_type::IBV_EVENT_COMM_EST;
         // SAFETY: the id is live.
-        self.ends.fabric != Fabric::Iwarp && unsafe { sys::notify_established(self.parts.id.raw()) }
+        let result = unsafe { sys::rdma_notify(self.parts.id.raw(), event) };
+        result == 0 || sys::errno() == libc::EISCONN
     }
 
     /// Stops the queue pair and tells the peer, without blocking. Posted requests complete as

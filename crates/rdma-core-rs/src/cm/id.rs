@@ -8,7 +8,7 @@ use super::{Address, Failure, FailureEvent};
 use crate::error::check;
 use crate::readable::{Readable, set_nonblocking};
 use crate::sys::{self, Plain, rdma_cm_event_type::*};
-use crate::{Device, Error, Fabric, Result, device};
+use crate::{Device, Error, Fabric, Result, blocking, device};
 
 #[derive(Debug)]
 struct Channel {
@@ -18,16 +18,12 @@ struct Channel {
 
 impl Channel {
     fn new() -> Result<Self> {
+        sys::start()?;
         // SAFETY: the call has no arguments.
         let raw = unsafe { sys::rdma_create_event_channel() };
         if raw.is_null() {
-            return Err(match sys::errno() {
-                libc::EOPNOTSUPP if sys::LOADED_AT_RUN_TIME => Error::LibraryMissing,
-                errno => device::root_cause(Error::os(
-                    "opening /dev/infiniband/rdma_cm (module rdma_ucm)",
-                    errno,
-                )),
-            });
+            let error = Error::last("opening /dev/infiniband/rdma_cm (module rdma_ucm)");
+            return Err(device::root_cause(error));
         }
         // SAFETY: the channel has just been created.
         let fd = unsafe { (*raw).fd };
@@ -153,6 +149,7 @@ impl Id {
     }
 
     pub(super) fn bind(&mut self, address: Address) -> Result<()> {
+        address.check_scope()?;
         let mut c = address.to_c();
         // SAFETY: the id is live and `c` is a whole address.
         let result = unsafe { sys::rdma_bind_addr(self.raw, (&raw mut c).cast()) };
@@ -340,7 +337,7 @@ unsafe fn consume(raw: *mut sys::rdma_cm_event) -> RawEvent {
     match event.kind {
         // SAFETY: a request's id is new, and ours.
         RDMA_CM_EVENT_CONNECT_REQUEST => event.child = Some(unsafe { Id::adopt(id) }),
-        RDMA_CM_EVENT_DEVICE_REMOVAL => device::sweep(),
+        RDMA_CM_EVENT_DEVICE_REMOVAL => blocking::offload_setup(device::sweep),
         _ => {}
     }
     event

@@ -1,4 +1,4 @@
-//! Checks what this crate declares by hand against the system's C headers.
+//! Checks the addresses and parameters that this crate builds against what C makes of them.
 
 use std::io::Write;
 use std::net::SocketAddr;
@@ -6,7 +6,6 @@ use std::process::{Command, Stdio};
 
 use super::address::SockaddrIb;
 use super::{Address, ConnectParams, IbAddress, RetryCount};
-use crate::sys;
 
 const PRELUDE: &str = r#"
 #include <arpa/inet.h>
@@ -99,27 +98,6 @@ fn private_data_and_parameters_are_where_c_reads_them() {
         );
         assert_eq!(field(7).cast::<u32>().read(), 0x0102_0304);
     }
-}
-
-#[test]
-fn constants_match() {
-    let from_c = run_c(
-        "constants",
-        "unsigned char values[] = { RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, RDMA_OPTION_ID_REUSEADDR,
-            RDMA_OPTION_ID_AFONLY, RDMA_OPTION_ID_ACK_TIMEOUT, IBV_LINK_LAYER_ETHERNET,
-            offsetof(struct ibv_async_event, event_type) };
-        EMIT(values);",
-    );
-    let ours = [
-        sys::OPTION_LEVEL_ID as u8,
-        sys::OPTION_TOS as u8,
-        sys::OPTION_REUSEADDR as u8,
-        sys::OPTION_AFONLY as u8,
-        sys::OPTION_ACK_TIMEOUT as u8,
-        sys::LINK_LAYER_ETHERNET,
-        std::mem::offset_of!(sys::AsyncEvent, kind) as u8,
-    ];
-    assert_eq!(from_c, ours);
 }
 
 #[test]

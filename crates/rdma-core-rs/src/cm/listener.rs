@@ -1,15 +1,17 @@
 //! The passive side.
 
 use std::ffi::c_int;
+use std::fmt;
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use super::id::{Ends, Id, ends_accessors};
-use super::params::Message;
-use super::{AckTimeout, Address, ConnectParams, Connection};
-use crate::error::{check, in_range};
-use crate::sys::{self, rdma_cm_event_type::RDMA_CM_EVENT_DEVICE_REMOVAL};
-use crate::{Device, Error, QueuePair, RecvBuffer, Result, SendBuffer};
+use super::id::{Id, RawEvent};
+use super::{AckTimeout, Address, Request, follow};
+use crate::blocking::{self, Lane};
+use crate::error::in_range;
+use crate::sys::{self, rdma_cm_event_type::*};
+use crate::{Device, Error, Result, device};
 
 /// The kernel lowers anything above this.
 const MAX_BACKLOG: u16 = 1024;
@@ -86,30 +88,25 @@ impl Default for ListenOptions {
     }
 }
 
-/// Waits for connection requests. Dropping it frees the port at once.
-///
-/// A wildcard listener serves every device, even one added later. On InfiniBand and RoCE the kernel
-/// treats a loopback address as a wildcard, so such a listener is open to the whole fabric.
-#[derive(Debug)]
-pub struct Listener {
+type Step<T> = Pin<Box<dyn Future<Output = T> + Send + Sync>>;
+
+/// A listening id. The kernel gives it only the requests that arrive on its own device.
+struct Bound {
     id: Id,
-    address: Address,
+    /// `None` for a wildcard, which is on every device.
     device: Option<Device>,
-    ack_timeout: Option<AckTimeout>,
+    /// Ready once the address belongs to another device.
+    moved: Step<()>,
     removed: bool,
 }
 
-impl Listener {
-    /// Listens on `address`. Port 0 chooses a free port.
-    pub fn bind(address: impl Into<Address>, options: &ListenOptions) -> Result<Self> {
-        let address = address.into();
-        in_range(
-            "the backlog",
-            options.backlog.into(),
-            1..=MAX_BACKLOG.into(),
-        )?;
+impl Bound {
+    fn new(address: Address, options: &ListenOptions) -> Result<Self> {
         let mut id = Id::new()?;
         address.check_fabric()?;
+        device::open_cm_contexts()?;
+        // Before the bind, so that no move falls between the two.
+        let changes = device::address_changes();
         if options.reuse_address {
             id.set_option::<c_int>(sys::OPTION_REUSEADDR, 1)?;
         }
@@ -121,14 +118,60 @@ impl Listener {
         }
         id.bind(address)?;
         let device = id.device()?;
+        let moved: Step<()> = match device.clone() {
+            Some(device) => Box::pin(follow::until_moved(address, device, changes)),
+            None => {
+                // The kernel takes a wildcard even when no device could ever bring a request.
+                Device::need_one()?;
+                Box::pin(std::future::pending())
+            }
+        };
         id.listen(address, options.backlog)?;
-        let address = id.local_address().unwrap_or(address);
         Ok(Self {
             id,
-            address,
             device,
-            ack_timeout: options.ack_timeout,
+            moved,
             removed: false,
+        })
+    }
+}
+
+enum State {
+    Listening(Bound),
+    /// The old id has been destroyed, since two cannot share the port.
+    Moving(Step<Bound>),
+}
+
+/// Waits for connection requests. Dropping it frees the port at once.
+///
+/// A wildcard listener serves every device, even one added later. On InfiniBand and RoCE the kernel
+/// treats a loopback address as a wildcard, so such a listener is open to the whole fabric.
+///
+/// A listener on one address follows it to another device, as in a bond's failover, for as long as
+/// it is being polled.
+pub struct Listener {
+    state: State,
+    address: Address,
+    options: ListenOptions,
+    /// The request that is being taken in, off the runtime.
+    arriving: Option<Step<Result<Request>>>,
+}
+
+impl Listener {
+    /// Listens on `address`. Port 0 chooses a free port. The first call opens the devices.
+    pub fn bind(address: impl Into<Address>, options: &ListenOptions) -> Result<Self> {
+        let address = address.into();
+        in_range(
+            "the backlog",
+            options.backlog.into(),
+            1..=MAX_BACKLOG.into(),
+        )?;
+        let bound = Bound::new(address, options)?;
+        Ok(Self {
+            address: bound.id.local_address().unwrap_or(address),
+            state: State::Listening(bound),
+            options: options.clone(),
+            arriving: None,
         })
     }
 
@@ -137,9 +180,12 @@ impl Listener {
         self.address
     }
 
-    /// The device that it is bound to, or `None` for a wildcard.
+    /// The device that it is bound to. `None` for a wildcard, and while it moves to another.
     pub fn device(&self) -> Option<&Device> {
-        self.device.as_ref()
+        match &self.state {
+            State::Listening(bound) => bound.device.as_ref(),
+            State::Moving(_) => None,
+        }
     }
 
     /// Polls for the next request.
@@ -147,87 +193,119 @@ impl Listener {
     /// [`Error::DeviceRemoved`] is final: bind again once the device has returned. A request that
     /// cannot be taken in, for want of descriptors say, is refused and logged.
     pub fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request>> {
-        while !self.removed {
-            let event = ready!(self.id.poll_event(cx))?;
-            self.removed = event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL;
-            let Some(child) = event.child else { continue };
-            let request = child.and_then(|mut id| {
-                let ends = id.ends()?;
-                if let Some(timeout) = self.ack_timeout {
-                    id.set_option(sys::OPTION_ACK_TIMEOUT, timeout.exponent())?;
+        loop {
+            if let Some(arriving) = &mut self.arriving {
+                let request = ready!(arriving.as_mut().poll(cx));
+                self.arriving = None;
+                match request {
+                    Ok(request) => return Poll::Ready(Ok(request)),
+                    Err(error) => tracing::warn!(%error, "dropped a connection request"),
                 }
-                Ok(Request {
-                    id,
-                    ends,
-                    private_data: event.private_data,
-                    max_reads: event.max_reads,
-                })
-            });
-            match request {
-                Ok(request) => return Poll::Ready(Ok(request)),
-                Err(error) => tracing::warn!(%error, "dropped a connection request"),
+            }
+            match &mut self.state {
+                State::Listening(bound) if bound.removed => {
+                    let device = bound.device.as_ref();
+                    return Poll::Ready(Err(device.map_or(Error::NoDevice, Device::removed)));
+                }
+                State::Listening(bound) => match bound.moved.as_mut().poll(cx) {
+                    Poll::Ready(()) => self.listen_again(),
+                    Poll::Pending => {
+                        let event = ready!(bound.id.poll_event(cx))?;
+                        self.handle(event);
+                    }
+                },
+                State::Moving(binding) => {
+                    let bound = ready!(binding.as_mut().poll(cx));
+                    tracing::info!(address = %self.address, device = ?bound.device, "listening again");
+                    self.state = State::Listening(bound);
+                }
             }
         }
-        Poll::Ready(Err(self
-            .device
-            .as_ref()
-            .map_or(Error::NoDevice, Device::removed)))
     }
 
     /// Waits for the next request, as [`poll_request`](Self::poll_request). Cancelling loses nothing.
     pub async fn request(&mut self) -> Result<Request> {
         poll_fn(|cx| self.poll_request(cx)).await
     }
-}
 
-/// A peer that wants to connect. Dropping the request refuses it.
-#[derive(Debug)]
-pub struct Request {
-    id: Id,
-    ends: Ends,
-    private_data: Vec<u8>,
-    max_reads: u8,
-}
-
-impl Request {
-    ends_accessors!();
-
-    /// What the peer sent along. InfiniBand and RoCE pad it with zeros.
-    pub fn private_data(&self) -> &[u8] {
-        &self.private_data
+    fn handle(&mut self, event: RawEvent) {
+        match (event.kind, event.child, &mut self.state) {
+            (_, Some(child), _) => {
+                let timeout = self.options.ack_timeout;
+                let take_in =
+                    move || Request::new(child?, event.private_data, event.max_reads, timeout);
+                self.arriving = Some(Box::pin(blocking::run(Lane::Setup, take_in)));
+            }
+            // A bond has failed over. The device may be the same, and its port or interface not.
+            (RDMA_CM_EVENT_ADDR_CHANGE, ..) => self.listen_again(),
+            (RDMA_CM_EVENT_DEVICE_REMOVAL, _, State::Listening(bound)) => bound.removed = true,
+            _ => {}
+        }
     }
 
-    /// Posts the receives pushed on `queue_pair` and accepts. The connection's first event says
-    /// whether the handshake finished.
-    ///
-    /// `private_data` may have 196 bytes, or 255 on iWARP.
-    pub fn accept<S: SendBuffer, R: RecvBuffer>(
-        self,
-        queue_pair: QueuePair<S, R>,
-        params: &ConnectParams,
-        private_data: &[u8],
-    ) -> Result<Connection<S, R>> {
-        Message::Accept.check(self.ends.fabric, private_data)?;
-        let mut connection = Connection::new(self.id, self.ends, queue_pair, params)?;
-        connection.accept(
-            &params
-                .clone()
-                .max_reads(params.max_reads.min(self.max_reads)),
-            private_data,
-        )?;
-        Ok(connection)
+    fn listen_again(&mut self) {
+        let (address, options) = (self.address, self.options.clone());
+        tracing::warn!(%address, "the listener's address has moved, and it follows");
+        let binding = follow::until_it_works(move || Bound::new(address, &options));
+        self.state = State::Moving(Box::pin(binding));
     }
+}
 
-    /// Refuses, with up to 148 bytes of `private_data`, or 255 on iWARP.
-    pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
-        Message::Reject.check(self.ends.fabric, private_data)?;
-        // SAFETY: the id is live, and the pointer and checked length describe `private_data`.
-        check("rdma_reject", unsafe {
-            sys::rdma_reject(
-                self.id.raw(),
-                private_data.as_ptr().cast(),
-                private_data.len() as u8,
-            )
-        })
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener")
+            .field("address", &self.address)
+            .field("device", &self.device())
+            .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::SocketAddr;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{
+        Chunk, ConnectParams, ProtectionDomain, QueueConfig, QueuePair, ResolveOptions, Route,
+    };
+
+    /// No software device raises ADDR_CHANGE, so the event is made here.
+    #[tokio::test]
+    #[ignore = "needs an RDMA device: run scripts/test"]
+    async fn addr_change_makes_a_new_id_on_the_same_port() {
+        let host = std::env::var("RDMA_TEST_HOST").unwrap().parse().unwrap();
+        let mut listener = Listener::bind(SocketAddr::new(host, 0), &ListenOptions::new()).unwrap();
+        let address = listener.local_address();
+        listener.handle(RawEvent {
+            kind: RDMA_CM_EVENT_ADDR_CHANGE,
+            status: 0,
+            private_data: Vec::new(),
+            max_reads: 0,
+            child: None,
+        });
+        assert!(listener.device().is_none());
+        while listener.device().is_none() {
+            let nothing = tokio::time::timeout(Duration::from_millis(10), listener.request());
+            assert!(nothing.await.is_err());
+        }
+
+        let route = Route::resolve(address, &ResolveOptions::new())
+            .await
+            .unwrap();
+        let domain = ProtectionDomain::new(route.device()).unwrap();
+        let queue = QueuePair::<Chunk, Chunk>::new(&domain, &QueueConfig::new()).unwrap();
+        let _client = route
+            .connect(queue, &ConnectParams::new(), b"again")
+            .await
+            .unwrap();
+        let request = tokio::time::timeout(Duration::from_secs(20), listener.request()).await;
+        assert!(
+            request
+                .unwrap()
+                .unwrap()
+                .private_data()
+                .starts_with(b"again")
+        );
     }
 }

@@ -3,18 +3,21 @@
 mod address;
 mod connection;
 mod failure;
+mod follow;
 mod id;
 mod interfaces;
 #[cfg(test)]
 mod layout_tests;
 mod listener;
 mod params;
+mod request;
 mod route;
 
 pub use address::{Address, IbAddress};
 pub use connection::{Connection, Event};
 pub use failure::{Cause, Failure, FailureEvent};
 pub use interfaces::local_addresses;
-pub use listener::{ListenOptions, Listener, Request};
+pub use listener::{ListenOptions, Listener};
 pub use params::{AckTimeout, ConnectParams, RetryCount};
+pub use request::Request;
 pub use route::{ResolveOptions, Route};

@@ -63,6 +63,29 @@ impl ResolveOptions {
             ..self
         }
     }
+
+    /// An id with these settings, for reaching `address`. This blocks.
+    fn make_id(&self, address: Address) -> Result<Id> {
+        let mut id = Id::new()?;
+        address.check_fabric()?;
+        address.check_scope()?;
+        device::open_cm_contexts()?;
+        if let Some(tos) = self.tos {
+            id.set_option(sys::OPTION_TOS, tos)?;
+        }
+        if let Some(timeout) = self.ack_timeout {
+            id.set_option(sys::OPTION_ACK_TIMEOUT, timeout.exponent())?;
+        }
+        if let Some(source) = self.source {
+            if source.to_c().ss_family != address.to_c().ss_family {
+                return Err(Error::Invalid(
+                    "the source and the destination are of different address families",
+                ));
+            }
+            id.bind(source)?;
+        }
+        Ok(id)
+    }
 }
 
 impl Default for ResolveOptions {
@@ -97,29 +120,24 @@ impl Route {
             millis,
             1..=i32::MAX as usize,
         )?;
-        let mut id = Id::new()?;
-        address.check_fabric()?;
-        if let Some(tos) = options.tos {
-            id.set_option(sys::OPTION_TOS, tos)?;
-        }
-        if let Some(timeout) = options.ack_timeout {
-            id.set_option(sys::OPTION_ACK_TIMEOUT, timeout.exponent())?;
-        }
-        if let Some(source) = options.source {
-            if source.to_c().ss_family != address.to_c().ss_family {
-                return Err(Error::Invalid(
-                    "the source and the destination are of different address families",
-                ));
-            }
-            id.bind(source)?;
-        }
-
-        let started = id.resolve_address(address, millis as i32);
+        let (options, millis) = (options.clone(), millis as i32);
+        let begin = move || {
+            let mut id = options.make_id(address)?;
+            let started = id.resolve_address(address, millis);
+            Ok::<_, Error>((id, started))
+        };
+        let (mut id, started) = blocking::run(Lane::Setup, begin).await?;
         finish(&mut id, started, FailureEvent::AddressError, None).await?;
-        let ends = id.ends()?;
-        let started = id.resolve_route(millis as i32);
-        finish(&mut id, started, FailureEvent::RouteError, Some(&ends)).await?;
-        Ok(Self { id, ends })
+
+        let go_on = move || {
+            let ends = id.ends()?;
+            let started = id.resolve_route(millis);
+            Ok::<_, Error>((Self { id, ends }, started))
+        };
+        let (mut route, started) = blocking::run(Lane::Resolve, go_on).await?;
+        let ends = Some(&route.ends);
+        finish(&mut route.id, started, FailureEvent::RouteError, ends).await?;
+        Ok(route)
     }
 
     ends_accessors!();
@@ -146,17 +164,16 @@ impl Route {
             Message::Connect
         };
         message.check(fabric, private_data)?;
-        let connection = Connection::new(self.id, self.ends, queue_pair, params)?;
-        match (fabric, peer) {
-            (Fabric::Iwarp, Address::Ip(peer)) => {
-                let (params, private_data) = (params.clone(), private_data.to_vec());
-                blocking::run(Lane::Connect(peer), move || {
-                    connection.connect(&params, &private_data)
-                })
-                .await
-            }
-            _ => connection.connect(params, private_data),
-        }
+        let lane = match (fabric, peer) {
+            (Fabric::Iwarp, Address::Ip(peer)) => Lane::Connect(peer),
+            _ => Lane::Setup,
+        };
+        let (params, private_data) = (params.clone(), private_data.to_vec());
+        blocking::run(lane, move || {
+            Connection::new(self.id, self.ends, queue_pair, &params)?
+                .connect(&params, &private_data)
+        })
+        .await
     }
 }
 
@@ -185,5 +202,5 @@ async fn finish(
             }
         },
     };
-    Err(device::root_cause(failure.into()))
+    Err(blocking::run(Lane::Setup, || device::root_cause(failure.into())).await)
 }

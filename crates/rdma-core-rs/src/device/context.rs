@@ -5,20 +5,17 @@
 use std::ffi::CStr;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::broadcast;
 
-use super::{Device, DeviceEvent, Fabric, Limits, Port};
-use crate::Result;
+use super::{Device, DeviceEvent, Fabric, Identity, Limits, Port, Provider};
 use crate::blocking::lock;
 use crate::error::{check, created};
 use crate::readable::set_nonblocking;
 use crate::sys::{self, Plain};
-
-const RXE_VENDOR: u32 = 0xff_ffff;
-const SIW_VENDOR: u32 = 0x62_6d74;
+use crate::{Error, Result};
 
 /// siw's provider takes mmap offset 0x90000 for its invalid key, so creating a queue fails near
 /// the 29th connection. A completion queue this long covers that offset.
@@ -75,7 +72,10 @@ struct Queues {
 pub(super) struct Context {
     pub(super) name: String,
     pub(super) limits: Limits,
-    pub(super) software: bool,
+    pub(super) identity: Identity,
+    pub(super) provider: Provider,
+    /// The most inline data that is worth asking for. It falls once a refusal has shown the limit.
+    pub(super) inline_limit: AtomicUsize,
     pub(super) siw: bool,
     pub(super) fabrics: Vec<Fabric>,
     pub(super) events: broadcast::Sender<DeviceEvent>,
@@ -95,9 +95,28 @@ impl Context {
         device: *mut sys::ibv_device,
         dead_end: Arc<DeadEnd>,
     ) -> Result<Self> {
+        use sys::ibv_transport_type::{IBV_TRANSPORT_IB, IBV_TRANSPORT_IWARP};
         // SAFETY: the caller's promise.
-        let (name, raw) = unsafe { (device_name(device), sys::ibv_open_device(device)) };
-        let handle = Handle(created("ibv_open_device", raw)?);
+        let (name, transport) = unsafe { (device_name(device), (*device).transport_type) };
+        if !matches!(transport, IBV_TRANSPORT_IB | IBV_TRANSPORT_IWARP) {
+            return Err(Error::Unusable(format!(
+                "RDMA device {name} has no reliable connections: like Amazon's EFA, it is not \
+                 InfiniBand, RoCE or iWARP"
+            )));
+        }
+        // SAFETY: the caller's promise.
+        let raw = created("ibv_open_device", || unsafe {
+            sys::ibv_open_device(device)
+        });
+        let opened = raw.and_then(|raw| Self::new(name.clone(), Handle(raw), dead_end));
+        opened.map_err(|error| match error.is_lack_of_descriptors() {
+            true => error,
+            false => Error::Unusable(format!("RDMA device {name} cannot be opened: {error}")),
+        })
+    }
+
+    fn new(name: String, handle: Handle, dead_end: Arc<DeadEnd>) -> Result<Self> {
+        let raw = handle.0;
         let mut attr = sys::ibv_device_attr::zeroed();
         // SAFETY: the context is open and `attr` is writable.
         check("ibv_query_device", unsafe {
@@ -106,17 +125,25 @@ impl Context {
         let fabrics = (1..=attr.phys_port_cnt).map(|port| Ok(handle.port(port)?.fabric));
         let fabrics = fabrics.collect::<Result<Vec<_>>>()?;
         let mut spacer = None;
-        let siw = attr.vendor_id == SIW_VENDOR && fabrics.contains(&Fabric::Iwarp);
+        let provider = Provider::of(attr.vendor_id, attr.vendor_part_id);
+        let siw = provider.software && fabrics.contains(&Fabric::Iwarp);
         if siw {
             // SAFETY: the context is open, and a channel is optional.
-            let cq =
-                unsafe { sys::ibv_create_cq(raw, SIW_SPACER_ENTRIES, null_mut(), null_mut(), 0) };
-            spacer = Some(Spacer(created("ibv_create_cq", cq)?));
+            let cq = created("ibv_create_cq", || unsafe {
+                sys::ibv_create_cq(raw, SIW_SPACER_ENTRIES, null_mut(), null_mut(), 0)
+            });
+            spacer = Some(Spacer(cq?));
         }
         let context = Self {
             name,
             limits: Limits::new(&attr),
-            software: siw || attr.vendor_id == RXE_VENDOR,
+            identity: Identity::new(&attr, provider.name),
+            provider,
+            inline_limit: AtomicUsize::new(if provider.ignores_inline {
+                0
+            } else {
+                usize::MAX
+            }),
             siw,
             fabrics,
             events: broadcast::Sender::new(64),

@@ -65,6 +65,33 @@ impl fmt::Debug for Gid {
     }
 }
 
+/// What a device is.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Identity {
+    /// Its provider in rdma-core, such as `mlx5`, as told by the vendor; or `unknown`.
+    pub provider: &'static str,
+    /// The vendor's PCI number or IEEE identifier.
+    pub vendor_id: u32,
+    /// The vendor's number for the model.
+    pub part_id: u32,
+    /// The firmware's version.
+    pub firmware: String,
+}
+
+impl Identity {
+    pub(super) fn new(attr: &sys::ibv_device_attr, provider: &'static str) -> Self {
+        let text = attr.fw_ver.map(|letter| letter.to_ne_bytes()[0]);
+        let text = text.split(|&byte| byte == 0).next().unwrap_or_default();
+        Self {
+            provider,
+            vendor_id: attr.vendor_id,
+            part_id: attr.vendor_part_id,
+            firmware: String::from_utf8_lossy(text).into(),
+        }
+    }
+}
+
 /// The most that a device supports.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -4,17 +4,20 @@ mod context;
 mod event;
 mod info;
 mod monitor;
+mod provider;
 mod registry;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering};
 
 use context::Context;
 pub(crate) use context::QueuePermit;
 pub use event::{DeviceEvent, DeviceEvents};
-pub use info::{Fabric, Gid, Limits, Port, PortState};
-pub(crate) use registry::{for_cm_context, root_cause, sweep};
+pub use info::{Fabric, Gid, Identity, Limits, Port, PortState};
+pub(crate) use monitor::address_changes;
+use provider::Provider;
+pub(crate) use registry::{for_cm_context, open_cm_contexts, root_cause, sweep};
 
 use crate::error::{check, in_range};
 use crate::sys::{self, Plain};
@@ -29,20 +32,40 @@ use crate::{Error, Result};
 pub struct Device(Arc<Context>);
 
 impl Device {
-    /// Opens every device. The list is empty on a host without RDMA.
+    /// Opens every device that can be used. The list is empty on a host without RDMA.
+    ///
+    /// A device that cannot be opened, or has no reliable connections, is passed over and logged.
+    /// [`open`](Self::open) gives its reason.
     pub fn all() -> Result<Vec<Self>> {
-        registry::open(|_| true)
+        let mut usable = Vec::new();
+        for outcome in registry::open(|_| true)? {
+            match outcome {
+                Err(Error::Unusable(reason)) => tracing::info!(reason, "passing over a device"),
+                outcome => usable.push(outcome?),
+            }
+        }
+        Ok(usable)
+    }
+
+    /// Fails, with each device's reason, unless at least one can be used.
+    pub fn need_one() -> Result<()> {
+        registry::need_usable()
     }
 
     /// Opens the device with this name, such as `mlx5_0`.
     pub fn open(name: &str) -> Result<Self> {
         let found = registry::open(|found| found == name)?.pop();
-        found.ok_or_else(|| root_cause(Error::UnknownDevice(name.into())))
+        found.unwrap_or_else(|| Err(root_cause(Error::UnknownDevice(name.into()))))
     }
 
     /// The kernel's name for the device.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    /// Its provider, model and firmware.
+    pub fn identity(&self) -> &Identity {
+        &self.0.identity
     }
 
     /// What the device can do.
@@ -52,7 +75,7 @@ impl Device {
 
     /// Whether this is rxe or siw, which do their work on the host's CPUs.
     pub fn is_software(&self) -> bool {
-        self.0.software
+        self.0.provider.software
     }
 
     /// The current state of every port.
@@ -122,6 +145,14 @@ impl Device {
         let fabrics = &self.0.fabrics;
         let fabric = fabrics.get(usize::from(port).saturating_sub(1));
         fabric.copied().unwrap_or(Fabric::Roce)
+    }
+
+    pub(crate) fn provider(&self) -> &Provider {
+        &self.0.provider
+    }
+
+    pub(crate) fn inline_limit(&self) -> &AtomicUsize {
+        &self.0.inline_limit
     }
 
     /// Spreads completion queues over the device's interrupts.

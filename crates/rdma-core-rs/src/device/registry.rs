@@ -21,18 +21,43 @@ struct Registry {
     sweep_is_due: bool,
 }
 
-/// Opens the devices whose names are `wanted`.
-pub(super) fn open(wanted: impl Fn(&str) -> bool) -> Result<Vec<Device>> {
+/// Tries to open each device whose name is `wanted`.
+pub(super) fn open(wanted: impl Fn(&str) -> bool) -> Result<Vec<Result<Device>>> {
     let list = DeviceList::new()?;
-    let mut devices = Vec::new();
+    let devices = list.devices().iter().copied();
+    // SAFETY: the list keeps its devices alive.
+    let devices = devices.filter(|&device| wanted(&unsafe { device_name(device) }));
+    // SAFETY: as above.
+    let open = |device| with_registry(|registry| unsafe { registry.open(device) });
+    Ok(devices.map(open).collect())
+}
+
+/// Fails, with each device's reason, unless one can be used. It opens no more than it must.
+pub(super) fn need_usable() -> Result<()> {
+    let list = DeviceList::new()?;
+    let mut reasons = Vec::new();
     for &device in list.devices() {
         // SAFETY: the list keeps its devices alive.
-        if wanted(&unsafe { device_name(device) }) {
-            // SAFETY: as above.
-            devices.push(with_registry(|registry| unsafe { registry.open(device) })?);
+        match with_registry(|registry| unsafe { registry.open(device) }) {
+            Err(Error::Unusable(reason)) => reasons.push(reason),
+            outcome => return outcome.map(drop),
         }
     }
-    Ok(devices)
+    Err(match reasons.is_empty() {
+        true => Error::NoDevice,
+        false => Error::Unusable(reasons.join("; ")),
+    })
+}
+
+/// Has librdmacm open its devices, the first time. Left alone, it opens one while it hands over the
+/// first event on it, which is on a runtime's thread.
+pub(crate) fn open_cm_contexts() -> Result<()> {
+    with_registry(|registry| {
+        if registry.pinned.is_none() {
+            registry.pinned = CmContexts::new();
+        }
+        Ok(())
+    })
 }
 
 /// Our handle on the device behind one of librdmacm's contexts.
@@ -87,13 +112,10 @@ pub(super) fn sweep_is_due() -> bool {
         .is_some_and(|registry| registry.sweep_is_due)
 }
 
-/// What lies behind `error`, if that is a host with no device or a process with no descriptors.
+/// What lies behind `error`, if that is a host with no usable device or a process with no
+/// descriptors.
 pub(crate) fn root_cause(error: Error) -> Error {
-    match DeviceList::new() {
-        Ok(list) if list.devices().is_empty() => Error::NoDevice,
-        Ok(_) => error,
-        Err(cause) => cause,
-    }
+    need_usable().err().unwrap_or(error)
 }
 
 pub(super) fn opened() -> Vec<Device> {
@@ -174,6 +196,7 @@ struct DeviceList {
 impl DeviceList {
     fn new() -> Result<Self> {
         need_descriptors()?;
+        sys::start()?;
         let mut len = 0;
         // SAFETY: `len` is writable.
         let list = unsafe { sys::ibv_get_device_list(&mut len) };
@@ -182,7 +205,6 @@ impl DeviceList {
                 list,
                 len: len.max(0) as usize,
             }),
-            libc::EOPNOTSUPP if sys::LOADED_AT_RUN_TIME => Err(Error::LibraryMissing),
             // A kernel without RDMA.
             libc::ENOSYS | libc::ENOENT | libc::ENODEV => {
                 need_descriptors().map(|()| Self { list, len: 0 })

@@ -75,7 +75,9 @@ impl ProtectionDomain {
     pub fn new(device: &Device) -> Result<Self> {
         device.present()?;
         // SAFETY: the context is open.
-        let raw = created("ibv_alloc_pd", unsafe { sys::ibv_alloc_pd(device.raw()) })?;
+        let raw = created("ibv_alloc_pd", || unsafe {
+            sys::ibv_alloc_pd(device.raw())
+        })?;
         Ok(Self(Arc::new(Domain {
             raw,
             device: device.clone(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{ProtectionDomain, StableMemory};
 use crate::blocking::{self, Deferred, Lane};
-use crate::error::{check, in_range};
+use crate::error::{check, created, in_range};
 use crate::{Error, Result, sys};
 
 /// Unpinning more than this takes long enough to be kept off the caller's thread.
@@ -64,17 +64,33 @@ impl Registration {
         let (start, len) = (range.cast::<u8>().cast_mut(), range.len());
         let max = usize::try_from(device.limits().max_region_len).unwrap_or(usize::MAX);
         in_range("the length of a memory region", len, 1..=max)?;
-        // SAFETY: the domain is live, and `owner` keeps the range mapped until deregistration.
-        let raw = unsafe { sys::ibv_reg_mr(domain.raw(), start.cast(), len, access.0 as _) };
-        if raw.is_null() {
-            return Err(match (sys::errno(), locked_memory_limit()) {
-                _ if device.is_removed() => device.removed(),
-                (libc::ENOMEM | libc::EPERM, Some(limit)) => {
-                    Error::LockedMemory { wanted: len, limit }
-                }
-                (errno, _) => Error::os("ibv_reg_mr", errno),
-            });
-        }
+        let register = |flags: u32| {
+            // SAFETY: the domain is live, and `owner` keeps the range mapped until deregistration.
+            created("ibv_reg_mr", || unsafe {
+                sys::ibv_reg_mr(domain.raw(), start.cast(), len, flags as _)
+            })
+        };
+        let raw = register(access.0).or_else(|error| match error {
+            // An old libibverbs passes the flag on to a kernel that may not know it.
+            Error::Os {
+                errno: libc::EINVAL,
+                ..
+            } if access.0 & sys::ACCESS_RELAXED_ORDERING != 0 => {
+                register(access.0 & !sys::ACCESS_RELAXED_ORDERING)
+            }
+            error => Err(error),
+        });
+        let raw = raw.map_err(|error| match (error, locked_memory_limit()) {
+            _ if device.is_removed() => device.removed(),
+            (
+                Error::Os {
+                    errno: libc::ENOMEM | libc::EPERM,
+                    ..
+                },
+                Some(limit),
+            ) => Error::LockedMemory { wanted: len, limit },
+            (error, _) => error,
+        })?;
         // SAFETY: the region has just been created.
         let (local_key, remote_key) = unsafe { ((*raw).lkey, (*raw).rkey) };
         Ok(Self {
@@ -140,6 +156,9 @@ impl ProtectionDomain {
             LocalAccess::Read => sys::ibv_access_flags(0),
             LocalAccess::ReadWrite => sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
         };
+        // The card may then write a message's bytes in any order, which is faster on some hosts. A
+        // completion still means that all have landed, and nothing sees a buffer before that.
+        let flags = flags | sys::ibv_access_flags(sys::ACCESS_RELAXED_ORDERING);
         // SAFETY: these flags let no peer in.
         let registration = unsafe { Registration::new(self, Box::new(owner), flags) }?;
         let lane = (registration.len > LARGE).then_some(Lane::Memory);

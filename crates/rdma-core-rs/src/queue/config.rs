@@ -1,7 +1,7 @@
 //! The sizes of a queue pair.
 
 use crate::error::in_range;
-use crate::{Limits, Result};
+use crate::{Device, Limits, Result};
 
 /// No card takes more, and the bound keeps the staging area small.
 const MAX_INLINE: usize = 1024;
@@ -62,10 +62,18 @@ impl QueueConfig {
     /// memory for each send slot.
     ///
     /// Devices do not publish their limit, so this is a wish:
-    /// [`max_inline`](crate::QueuePair::max_inline) tells what was granted.
+    /// [`max_inline`](crate::QueuePair::max_inline) tells what was granted, which may be none.
     #[must_use]
     pub fn inline(self, inline: usize) -> Self {
         Self { inline, ..self }
+    }
+
+    /// An estimate of how much of the locked-memory limit (`RLIMIT_MEMLOCK`) the queues take on
+    /// `device`. Providers do not report it.
+    pub fn locked_bytes(&self, device: &Device) -> usize {
+        // SAFETY: the call takes an integer.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        (device.provider()).queue_bytes(self.send_depth, self.recv_depth, page)
     }
 
     pub(super) fn check(&self, limits: &Limits) -> Result<()> {

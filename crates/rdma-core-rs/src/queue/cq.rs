@@ -29,7 +29,7 @@ impl CompletionQueue {
     pub(super) fn new(device: &Device, entries: usize) -> Result<Self> {
         let permit = QueuePermit::new(device)?;
         // SAFETY: the context is open.
-        let channel = created("ibv_create_comp_channel", unsafe {
+        let channel = created("ibv_create_comp_channel", || unsafe {
             sys::ibv_create_comp_channel(device.raw())
         })?;
         // SAFETY: the channel has just been created.
@@ -46,7 +46,7 @@ impl CompletionQueue {
         };
         set_nonblocking(fd)?;
         // SAFETY: the context and the channel are live.
-        let raw = unsafe {
+        queue.raw = created("ibv_create_cq", || unsafe {
             sys::ibv_create_cq(
                 device.raw(),
                 entries as i32,
@@ -54,8 +54,7 @@ impl CompletionQueue {
                 channel,
                 device.next_vector(),
             )
-        };
-        queue.raw = created("ibv_create_cq", raw)?;
+        })?;
         Ok(queue)
     }
 

@@ -1,9 +1,11 @@
 //! Creating a queue pair, changing its state and destroying it.
 
-use super::QueueConfig;
+use std::mem::ManuallyDrop;
+
 use super::cq::CompletionQueue;
 use super::ledger::{Held, Ledger};
 use super::staging::Staging;
+use super::{QueueConfig, inline};
 use crate::error::{check, created};
 use crate::sys::{self, Plain};
 use crate::{Error, ProtectionDomain, Result};
@@ -50,17 +52,12 @@ impl<S, R> Queues<S, R> {
         let mut config = config.clone();
         // Room for every request, as a failure completes even the unsignalled ones.
         let cq = CompletionQueue::new(domain.device(), config.send_depth + config.recv_depth)?;
-        let raw = loop {
-            match create(domain, &cq, &config) {
-                Err(Error::Os {
-                    errno: libc::EINVAL,
-                    ..
-                }) if config.inline > 0 => {
-                    config.inline = config.inline.next_power_of_two() / 2;
-                }
-                result => break result?,
-            }
-        };
+        let limit = domain.device().inline_limit();
+        let (queue_pair, granted) = inline::with_most_allowed(config.inline, limit, |inline| {
+            create(domain, &cq, &config.clone().inline(inline))
+        })?;
+        config.inline = granted;
+        let raw = ManuallyDrop::new(queue_pair).0;
         let send_buffers = config.send_depth * config.send_segments;
         Ok(Self {
             raw,
@@ -119,11 +116,22 @@ impl<S, R> Queues<S, R> {
     }
 }
 
+/// A queue pair on which nothing has been posted.
+struct Unused(*mut sys::ibv_qp);
+
+impl Drop for Unused {
+    fn drop(&mut self) {
+        // SAFETY: the queue pair is ours, and holds no buffer.
+        unsafe { sys::ibv_destroy_qp(self.0) };
+    }
+}
+
+/// Returns the queue pair, and the inline size that it was granted.
 fn create(
     domain: &ProtectionDomain,
     cq: &CompletionQueue,
     config: &QueueConfig,
-) -> Result<*mut sys::ibv_qp> {
+) -> Result<(Unused, usize)> {
     let mut attr = sys::ibv_qp_init_attr::zeroed();
     attr.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
     attr.send_cq = cq.raw();
@@ -136,9 +144,14 @@ fn create(
         max_inline_data: config.inline as u32,
     };
     // SAFETY: the domain and the completion queue are live, and outlive the queue pair.
-    created("ibv_create_qp", unsafe {
+    let raw = created("ibv_create_qp", || unsafe {
         sys::ibv_create_qp(domain.raw(), &mut attr)
-    })
+    })?;
+    // hfi1, hns and pvrdma grant less than was asked for, with no error.
+    Ok((
+        Unused(raw),
+        config.inline.min(attr.cap.max_inline_data as usize),
+    ))
 }
 
 impl<S, R> Drop for Queues<S, R> {

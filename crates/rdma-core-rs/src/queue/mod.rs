@@ -3,6 +3,7 @@
 mod completion;
 mod config;
 mod cq;
+mod inline;
 mod ledger;
 mod lifecycle;
 mod staging;
@@ -79,7 +80,8 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         &self.0.domain
     }
 
-    /// The most bytes that [`push_inline`](Self::push_inline) takes.
+    /// The most bytes that [`push_inline`](Self::push_inline) takes. It is 0 on a card that has no
+    /// inline data, such as Azure's.
     pub fn max_inline(&self) -> usize {
         self.0.config.inline
     }
@@ -207,7 +209,8 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         Ok(())
     }
 
-    /// Posts the staged receives and then the staged sends, with one doorbell for each queue.
+    /// Posts the staged receives and then the staged sends, with one doorbell for each queue, or
+    /// for each 255 requests.
     ///
     /// After an error, any of the requests may have reached the card. Their buffers stay held, and
     /// the queue pair takes no more.

@@ -9,6 +9,9 @@ use crate::{MemoryRegion, ProtectionDomain, Result, sys};
 /// The longest message that any fabric carries.
 const MAX_MESSAGE: usize = 1 << 31;
 
+/// mana's doorbell counts the receives of one post in eight bits.
+const MAX_BATCH: usize = 255;
+
 /// The buffers of one request.
 #[derive(Clone, Copy)]
 pub(super) struct Gathered {
@@ -150,7 +153,7 @@ impl<W: WorkRequest> Staging<W> {
         self.requests.push((request, gathered));
     }
 
-    /// Posts every staged request with one call.
+    /// Posts every staged request, with as few calls as can be.
     ///
     /// # Safety
     ///
@@ -160,16 +163,18 @@ impl<W: WorkRequest> Staging<W> {
         if self.requests.is_empty() {
             return Ok(());
         }
-        let mut next = null_mut();
-        for (request, gathered) in self.requests.iter_mut().rev() {
-            request.link(
-                &mut self.segments[gathered.first_segment..][..gathered.segments],
-                next,
-            );
-            next = request;
-        }
-        // SAFETY: the caller's promise, and the list points only into `self`.
-        let result = check(W::CALL, unsafe { W::post(qp, next) });
+        let result = self.requests.chunks_mut(MAX_BATCH).try_for_each(|batch| {
+            let mut next = null_mut();
+            for (request, gathered) in batch.iter_mut().rev() {
+                request.link(
+                    &mut self.segments[gathered.first_segment..][..gathered.segments],
+                    next,
+                );
+                next = request;
+            }
+            // SAFETY: the caller's promise, and the list points only into `self`.
+            check(W::CALL, unsafe { W::post(qp, next) })
+        });
         self.requests.clear();
         self.segments.clear();
         self.inline_used = 0;

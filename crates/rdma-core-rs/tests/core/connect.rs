@@ -69,10 +69,7 @@ fn a_message_ahead_of_the_event_is_kept() {
             .unwrap();
         client.queue_pair().post().unwrap();
         assert_eq!(receive(&mut server).await, b"first");
-        assert_eq!(
-            server.notify_established(),
-            !is_iwarp() && !cfg!(feature = "dlopen")
-        );
+        assert_eq!(server.notify_established(), !is_iwarp());
         server.established().await.unwrap();
     });
 }

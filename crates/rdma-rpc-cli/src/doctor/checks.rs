@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use rdma_core_rs::{Device, Error, PortState, local_addresses};
+use rdma_core_rs::{Device, Error, PortState, QueueConfig, local_addresses};
 
 use super::{fault, fine, system};
 use crate::{
@@ -15,7 +15,13 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Prints every finding, and returns whether a call got through on some address.
 pub(super) async fn examine(link: &Link) -> Result<bool> {
-    system::check_locked_memory()?;
+    let sizes = QueueConfig::new().send_depth(32).recv_depth(16);
+    let devices = Device::all().unwrap_or_default();
+    let queue_bytes = devices
+        .iter()
+        .map(|device| sizes.locked_bytes(device))
+        .max();
+    system::check_locked_memory(queue_bytes.unwrap_or(0))?;
     let in_kernel = system::kernel_devices();
     if in_kernel.is_empty() {
         fault(
@@ -26,12 +32,11 @@ pub(super) async fn examine(link: &Link) -> Result<bool> {
         return Ok(false);
     }
     let permitted = system::check_permissions()?;
-    let opened = Device::all().and_then(|devices| Ok((devices, local_addresses()?)));
-    let (devices, addresses) = match opened {
-        Ok(opened) => opened,
+    let addresses = match local_addresses() {
+        Ok(addresses) => addresses,
         Err(error) => {
             let remedy = match error {
-                Error::LibraryMissing => "install those libraries",
+                Error::LibraryMissing | Error::LibraryTooOld(_) => "install those libraries",
                 _ if !permitted => "mend the device files first",
                 _ => "see what `ibv_devinfo` and `dmesg` say",
             };
@@ -42,14 +47,24 @@ pub(super) async fn examine(link: &Link) -> Result<bool> {
 
     let mut works = false;
     for name in &in_kernel {
-        let Some(device) = devices.iter().find(|device| device.name() == name) else {
-            let remedy = match permitted {
-                true => "install its provider (on Debian: ibverbs-providers)",
-                false => "mend the device files first",
-            };
-            fault(format_args!("libibverbs cannot open {name}"), remedy)?;
-            continue;
+        let device = match Device::open(name) {
+            Ok(device) => device,
+            Err(Error::Unusable(reason)) => {
+                let remedy =
+                    "it is passed over; mend any fault above, or use another device or tcp://";
+                fault(reason, remedy)?;
+                continue;
+            }
+            Err(_) => {
+                let remedy = match permitted {
+                    true => "install its provider (on Debian: ibverbs-providers)",
+                    false => "mend the device files first",
+                };
+                fault(format_args!("libibverbs cannot open {name}"), remedy)?;
+                continue;
+            }
         };
+        let device = &device;
         if !check_ports(device)? {
             continue;
         }

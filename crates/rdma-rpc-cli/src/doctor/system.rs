@@ -13,7 +13,7 @@ use rdma_rpc::memory;
 use super::{fault, fine};
 
 /// Sixteen receive slots and three send slots of 8 KiB.
-const BYTES_PER_CONNECTION: usize = 19 * 8192;
+const SLOT_BYTES: usize = 19 * 8192;
 /// What the library's defaults are made for.
 const USUAL_LIMIT: usize = 8 << 20;
 
@@ -54,11 +54,12 @@ pub(super) fn check_permissions() -> Result<bool> {
     Ok(all)
 }
 
-pub(super) fn check_locked_memory() -> Result<()> {
+/// `queue_bytes` is what a connection's queues lock at the default depths.
+pub(super) fn check_locked_memory(queue_bytes: usize) -> Result<()> {
     let Some(limit) = memory::usage().limit else {
         return fine("locked memory has no limit");
     };
-    let (size, connections) = (ByteSize(limit as u64), limit / BYTES_PER_CONNECTION);
+    let (size, connections) = (ByteSize(limit as u64), limit / (SLOT_BYTES + queue_bytes));
     let finding = format!("locked memory is limited to {size}: at most {connections} connections");
     if limit >= USUAL_LIMIT {
         return fine(finding);

@@ -75,6 +75,13 @@ impl ChannelBuilder {
         self
     }
 
+    /// The index of the interface that a link-local [`source`](Self::source) is on. By default it
+    /// is the interface in the server's address, as in `rdma://[fe80::1%eth0]:7471`.
+    pub fn source_scope(mut self, interface: u32) -> Self {
+        self.settings.transport = self.settings.transport.source_scope(interface);
+        self
+    }
+
     /// The first and the longest wait between attempts. Defaults 20 ms and 5 s.
     pub fn backoff(mut self, min: Duration, max: Duration) -> Self {
         self.backoff = Backoff::new(min, max);

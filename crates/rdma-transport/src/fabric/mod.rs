@@ -90,6 +90,8 @@ pub(crate) trait Endpoint: Send {
     fn peer_addr(&self) -> SocketAddr;
 
     /// Returns how many bytes can be sent inline. An error names the step that failed.
+    ///
+    /// This and [`accept`](Self::accept) may block: call them within [`Device::set_up`].
     fn create_queue_pair(&mut self, depths: Depths) -> Result<usize, Error>;
 
     /// Sends the connection request, with receiver-not-ready configured as an error. The outcome
@@ -159,12 +161,12 @@ pub(crate) async fn resolve(peer: &Address, config: &Config) -> Result<Box<dyn E
 }
 
 /// Listens on a numeric address.
-pub(crate) fn listen(local: &Address, config: &Config) -> Result<Box<dyn Acceptor>, Error> {
+pub(crate) async fn listen(local: &Address, config: &Config) -> Result<Box<dyn Acceptor>, Error> {
     match local.scheme() {
         Scheme::Mem => sim::listen(local.host()),
         Scheme::Tcp => tcp::listen(socket(local)?, config),
         #[cfg(has_verbs)]
-        scheme => verbs::listen(scheme, socket(local)?, config),
+        scheme => verbs::listen(scheme, socket(local)?, config).await,
         #[cfg(not(has_verbs))]
         _ => Err(no_verbs()),
     }

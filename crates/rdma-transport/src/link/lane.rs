@@ -141,7 +141,8 @@ impl Lane {
 
     /// The key for `bytes`, or `None` if they cannot be registered and so must be copied.
     pub fn poll_key(&self, cx: &Context<'_>, bytes: &[u8]) -> Poll<Option<LaneKey>> {
-        self.device.poll_key(cx, bytes).map(|key| key.map(LaneKey))
+        let key = self.device.poll_key(cx, bytes, warn_of_copying);
+        key.map(|key| key.map(LaneKey))
     }
 
     /// How many more receives can be posted now.
@@ -308,6 +309,13 @@ impl Lane {
             None => Poll::Pending,
         }
     }
+}
+
+/// Warns once: under a tight limit this happens with every large buffer.
+fn warn_of_copying(device: &str, error: &Error) {
+    static FIRST: std::sync::Once = std::sync::Once::new();
+    FIRST.call_once(|| tracing::warn!(device, %error, "unregistered buffers will be copied"));
+    tracing::debug!(device, %error, "a buffer could not be registered");
 }
 
 fn on_lane(error: Error) -> Error {

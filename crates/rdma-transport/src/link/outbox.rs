@@ -1,12 +1,15 @@
 //! Packs frames into send slots, and posts them within the credits and the send queue.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    task::{Context, Poll, Waker},
+};
 
 use super::credits::Credits;
 use crate::{
     Error,
     fabric::{Endpoint, Payload},
-    memory::{Device, Key, Purpose, Slot},
+    memory::{Buffer, Device, Key, Slot},
     stats::Counters,
     wire::packet::{self, FRAME_HEADER, HEADER, Header},
 };
@@ -35,6 +38,8 @@ pub(super) struct Outbox {
     borrowed: usize,
     loan_size: usize,
     loan_pause: u16,
+    /// The memory for a loan, while it is being registered in the background.
+    coming_loan: Option<Buffer>,
     /// The packet being filled, and how far.
     open: Option<Slot>,
     filled: usize,
@@ -69,6 +74,7 @@ impl Outbox {
             borrowed: 0,
             loan_size: peer_receives.min(own_receives).saturating_sub(OWN_SLOTS),
             loan_pause: 0,
+            coming_loan: None,
             open: None,
             filled: HEADER,
             sealed: Vec::new(),
@@ -126,24 +132,37 @@ impl Outbox {
             self.loan_pause -= 1;
             return;
         }
-        match self
-            .device
-            .slots(self.loan_size, self.slot_size, Purpose::Optional)
-        {
-            Ok(slots) => {
-                self.borrowed = slots.len();
-                self.free = slots;
+        let block = match self.coming_loan.take() {
+            Some(block) => Ok(block),
+            None => self.device.slot_block(self.loan_size * self.slot_size),
+        };
+        let Ok(block) = block else {
+            self.loan_pause = LOAN_PAUSE;
+            return;
+        };
+        // Nothing waits for a loan, so it needs no wake-up: the connection's own slots keep it
+        // going, and the next shortage looks again.
+        let cx = Context::from_waker(Waker::noop());
+        let refused = |device: &str, error: &Error| {
+            tracing::debug!(device, %error, "sending on with the connection's own slots");
+        };
+        match self.device.poll_key(&cx, &block, refused) {
+            Poll::Ready(Some(key)) => {
+                self.borrowed = self.loan_size;
+                self.free.extend(Slot::cut(block, &key, self.slot_size));
             }
-            Err(error) => {
-                tracing::debug!(%error, "sending on with the connection's own slots");
-                self.loan_pause = LOAN_PAUSE;
-            }
+            Poll::Ready(None) => self.loan_pause = LOAN_PAUSE,
+            Poll::Pending => self.coming_loan = Some(block),
         }
     }
 
-    /// Gives borrowed slots back to the pool, if none is in use.
+    /// Gives borrowed slots back to the pool, if none is in use. That includes a loan that has come
+    /// too late to be needed.
     #[inline]
     pub(super) fn return_loan(&mut self) {
+        if self.coming_loan.is_some() {
+            self.borrow();
+        }
         if self.borrowed == 0 {
             return;
         }

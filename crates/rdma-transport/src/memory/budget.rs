@@ -1,4 +1,4 @@
-//! How much memory may be registered.
+//! How much memory may be locked, by registrations and by queues.
 
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
@@ -8,23 +8,28 @@ use crate::{Error, ErrorKind, sync::lock};
 /// Optional registrations leave half the budget, up to this much, to new connections.
 const HEADROOM: usize = 256 << 20;
 
-/// What a registration is for.
+/// What locked memory is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
     /// The slots that a connection cannot do without.
     Connection,
+    /// The rings of a connection's queue pair and completion queue.
+    #[cfg_attr(not(any(has_verbs, test)), expect(dead_code))]
+    Queues,
     /// Memory that only makes things faster.
     Optional,
 }
 
-/// The registered memory of this process.
+/// The locked memory of this process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
-    /// Bytes registered with RDMA devices.
+    /// Bytes registered with RDMA devices, in whole pages.
     pub registered_bytes: usize,
-    /// The most that may be, if there is a limit.
+    /// The most that registrations and queues may lock together, if there is a limit.
     pub limit: Option<usize>,
+    /// An estimate of the bytes that the cards' queues lock.
+    pub queue_bytes: usize,
 }
 
 /// How much memory this process has registered with RDMA devices, and may.
@@ -32,7 +37,7 @@ pub fn usage() -> Usage {
     Budget::process().usage()
 }
 
-/// Sets how much memory this process may register. The default is its locked-memory limit.
+/// Sets how much memory this process's registrations and queues may lock. The default is its locked-memory limit.
 pub fn set_limit(bytes: usize) {
     Budget::process().set_limit(bytes);
 }
@@ -49,10 +54,10 @@ struct Books {
 
 /// Bytes taken from a budget until this is dropped.
 #[derive(Debug)]
-pub(super) struct Charge {
+pub(crate) struct Charge {
     budget: Arc<Budget>,
     bytes: usize,
-    optional: usize,
+    purpose: Purpose,
 }
 
 impl Budget {
@@ -91,41 +96,54 @@ impl Budget {
         bytes: usize,
         purpose: Purpose,
     ) -> Result<Charge, Error> {
-        let optional = match purpose {
-            Purpose::Connection => 0,
-            Purpose::Optional => bytes,
-        };
         let mut books = lock(&self.0);
+        let Usage {
+            registered_bytes,
+            queue_bytes,
+            ..
+        } = books.usage;
         if let Some(limit) = books.usage.limit
-            && (books.usage.registered_bytes + bytes > limit
-                || optional > 0 && books.optional + optional > limit - HEADROOM.min(limit / 2))
+            && (registered_bytes + queue_bytes + bytes > limit
+                || purpose == Purpose::Optional
+                    && books.optional + bytes > limit - HEADROOM.min(limit / 2))
         {
             return Err(exhausted(bytes, books.usage));
         }
-        books.usage.registered_bytes += bytes;
-        books.optional += optional;
+        books.adjust(purpose, |count| count + bytes);
         Ok(Charge {
             budget: self.clone(),
             bytes,
-            optional,
+            purpose,
         })
+    }
+}
+
+impl Books {
+    fn adjust(&mut self, purpose: Purpose, change: impl Fn(usize) -> usize) {
+        let count = match purpose {
+            Purpose::Queues => &mut self.usage.queue_bytes,
+            Purpose::Connection | Purpose::Optional => &mut self.usage.registered_bytes,
+        };
+        *count = change(*count);
+        if purpose == Purpose::Optional {
+            self.optional = change(self.optional);
+        }
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        let mut books = lock(&self.budget.0);
-        books.usage.registered_bytes -= self.bytes;
-        books.optional -= self.optional;
+        lock(&self.budget.0).adjust(self.purpose, |count| count - self.bytes);
     }
 }
 
 fn exhausted(wanted: usize, usage: Usage) -> Error {
     let text = format!(
-        "too little locked memory: wanted {wanted} B more with {} B registered, and the limit is \
-         {} B; raise it with `ulimit -l`, LimitMEMLOCK= in a systemd unit, or \
+        "too little locked memory: wanted {wanted} B more with {} B registered and {} B in \
+         queues, and the limit is {} B; raise it with `ulimit -l`, LimitMEMLOCK= in a systemd unit, or \
          `--ulimit memlock=-1` for a container",
         usage.registered_bytes,
+        usage.queue_bytes,
         usage.limit.unwrap_or(usize::MAX),
     );
     Error::new(ErrorKind::OutOfMemory, text)
@@ -134,13 +152,18 @@ fn exhausted(wanted: usize, usage: Usage) -> Error {
 /// The soft limit, unless there is none or `CAP_IPC_LOCK` lifts it.
 fn locked_memory_limit() -> Option<usize> {
     const CAP_IPC_LOCK: u64 = 1 << 14;
+    /// The kernel fixes this number, as `PROC_USER_INIT_INO`.
+    const FIRST_USER_NAMESPACE: &str = "user:[4026531837]";
     let field = |file: &str, label: &str| {
         let text = std::fs::read_to_string(file).ok()?;
         let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
         Some(rest.split_whitespace().next()?.to_owned())
     };
     let capabilities = u64::from_str_radix(&field("/proc/self/status", "CapEff:")?, 16).ok()?;
-    if capabilities & CAP_IPC_LOCK != 0 {
+    // The kernel asks for it in the first user namespace, so a rootless container's does not count.
+    let namespace = std::fs::read_link("/proc/self/ns/user");
+    let nested = namespace.is_ok_and(|name| name.as_os_str() != FIRST_USER_NAMESPACE);
+    if capabilities & CAP_IPC_LOCK != 0 && !nested {
         return None;
     }
     field("/proc/self/limits", "Max locked memory")?
@@ -158,12 +181,21 @@ mod tests {
         budget.set_limit(1000);
         let half = budget.charge(500, Purpose::Optional).unwrap();
         assert!(budget.charge(1, Purpose::Optional).is_err());
-        let rest = budget.charge(500, Purpose::Connection).unwrap();
+        let queues = budget.charge(100, Purpose::Queues).unwrap();
+        let rest = budget.charge(400, Purpose::Connection).unwrap();
         let error = budget.charge(7, Purpose::Connection).unwrap_err();
-        for part in ["wanted 7 B", "limit is 1000 B", "ulimit -l"] {
+        for part in [
+            "wanted 7 B",
+            "100 B in queues",
+            "limit is 1000 B",
+            "ulimit -l",
+        ] {
             assert!(error.to_string().contains(part), "{error}");
         }
-        drop((half, rest));
-        assert_eq!(budget.usage().registered_bytes, 0);
+        drop((half, queues, rest));
+        assert_eq!(
+            budget.usage().registered_bytes + budget.usage().queue_bytes,
+            0
+        );
     }
 }

@@ -1,10 +1,8 @@
 //! What the connections on one device share: its limits, registrations and pool of slots.
 
 use std::{
-    any::Any,
     collections::BTreeMap,
     mem,
-    ptr::NonNull,
     sync::{Arc, Mutex},
     task::{Context, Poll, Waker},
     time::Duration,
@@ -13,19 +11,17 @@ use std::{
 use tokio::time::Instant;
 
 use super::{
-    Budget, Buffer, BufferPool, PoolStats, Purpose,
-    budget::Charge,
-    region::{Memory, Region},
+    Budget, Buffer, BufferPool, Key, Pinned, PoolStats, Purpose, Registrar, region::Region,
 };
-use crate::{Error, ErrorKind, sync::lock};
+use crate::{
+    Error, ErrorKind,
+    sync::{lock, offloaded},
+};
 
 /// Slot memory kept registered for the next connections.
 const MAX_IDLE_SLOT_BYTES: usize = 2 << 20;
 /// How long a refusal is remembered, and an optional registration is safe from its like.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
-
-/// A fabric's proof that some memory is registered. Dropping the last clone deregisters it.
-pub(crate) type Key = Arc<dyn Any + Send + Sync>;
 
 /// A buffer with the key that covers it.
 pub(crate) struct Slot {
@@ -33,28 +29,16 @@ pub(crate) struct Slot {
     pub(crate) key: Key,
 }
 
-/// Keeps memory allocated, and charged to the budget, for as long as it is registered.
-pub(crate) struct Pinned {
-    memory: Arc<Memory>,
-    _charge: Charge,
-}
-
-impl Pinned {
-    /// The range to register. It is stable while `self` lives, but not ours to read or write.
-    pub(crate) fn range(&self) -> NonNull<[u8]> {
-        self.memory.bytes()
+impl Slot {
+    /// Cuts a block into slots of `size`. It returns to its pool with the last of them.
+    pub(crate) fn cut(mut block: Buffer, key: &Key, size: usize) -> Vec<Self> {
+        let count = block.len() / size;
+        let next = |_| Self {
+            buffer: block.split_to(size),
+            key: key.clone(),
+        };
+        (0..count).map(next).collect()
     }
-}
-
-/// A fabric's way to register memory: its protection domain.
-pub(crate) trait Registrar: Send + Sync {
-    /// Registers for local access only. The key must hold `pinned` until it has deregistered.
-    ///
-    /// Dropping a key of up to 16 MiB deregisters at once, because eviction needs the budget back.
-    fn register(&self, pinned: Pinned) -> Result<Key, Error>;
-
-    /// Runs a job that may block, off the async runtime.
-    fn offload(&self, job: Box<dyn FnOnce() + Send>);
 }
 
 /// What a device allows, and how it is best driven.
@@ -69,6 +53,8 @@ pub(crate) struct Limits {
     pub(crate) spin: Option<Duration>,
     /// Whether a second queue pair can move attachments in place.
     pub(crate) lanes: bool,
+    /// A registration locks every page that it touches.
+    pub(crate) page_size: usize,
 }
 
 pub(crate) struct Device {
@@ -128,36 +114,61 @@ impl Device {
         self.slot_pool.stats()
     }
 
-    /// `count` registered slots, cut from one block that returns to the pool with the last.
-    pub(crate) fn slots(
-        self: &Arc<Self>,
-        count: usize,
-        size: usize,
-        purpose: Purpose,
-    ) -> Result<Vec<Slot>, Error> {
-        let mut block = self.slot_pool.get(count * size)?;
+    /// Runs a step of making a connection, which may block, off the async runtime.
+    pub(crate) async fn set_up<T: Send + 'static>(
+        &self,
+        step: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Error> {
+        let registrar = self.registrar()?;
+        Ok(offloaded(|job| registrar.offload_setup(job), step).await)
+    }
+
+    /// Memory for slots, which may or may not be registered yet.
+    pub(crate) fn slot_block(&self, len: usize) -> Result<Buffer, Error> {
+        self.slot_pool.get(len)
+    }
+
+    /// `count` registered slots for a new connection. This blocks.
+    pub(crate) fn slots(self: &Arc<Self>, count: usize, size: usize) -> Result<Vec<Slot>, Error> {
+        let block = self.slot_block(count * size)?;
         let region = Region::containing(&block).expect("a pool's buffer lies in a region");
         let cached = lock(&self.state).key(region.address());
         let key = match cached {
             Some(key) => key,
             None => {
                 let now = Instant::now();
-                let key = self.register(&region, purpose, now)?;
+                let key = self.register(&region, Purpose::Connection, now)?;
                 self.record(&region, Some(key.clone()), now);
                 key
             }
         };
-        let cut = |_| Slot {
-            buffer: block.split_to(size),
-            key: key.clone(),
-        };
-        Ok((0..count).map(cut).collect())
+        Ok(Slot::cut(block, &key, size))
+    }
+
+    /// Calls `create` to make queues that lock `bytes`, which count until the charge is dropped.
+    /// This blocks.
+    #[cfg(has_verbs)]
+    pub(crate) fn queues<T>(
+        &self,
+        bytes: usize,
+        create: impl Fn() -> Result<T, Error>,
+    ) -> Result<(T, super::Charge), Error> {
+        self.making_room(Purpose::Queues, Instant::now(), || {
+            let charge = self.budget.charge(bytes, Purpose::Queues)?;
+            Ok((create()?, charge))
+        })
     }
 
     /// The key that covers `bytes`, registering their region in the background if need be.
     ///
-    /// `None` means that they must be copied: they are ordinary memory, or over the budget.
-    pub(crate) fn poll_key(self: &Arc<Self>, cx: &Context<'_>, bytes: &[u8]) -> Poll<Option<Key>> {
+    /// `None` means that they are ordinary memory, or were refused. `on_refusal` is then told the
+    /// device's name and why.
+    pub(crate) fn poll_key(
+        self: &Arc<Self>,
+        cx: &Context<'_>,
+        bytes: &[u8],
+        on_refusal: fn(&str, &Error),
+    ) -> Poll<Option<Key>> {
         let Some(region) = Region::containing(bytes) else {
             return Poll::Ready(None);
         };
@@ -189,27 +200,42 @@ impl Device {
             let started = std::time::Instant::now();
             let key = device.register(&region, Purpose::Optional, now);
             if let Err(error) = &key {
-                warn_of_copying(&device.name, error);
+                on_refusal(&device.name, error);
             }
             device.record(&region, key.ok(), now + started.elapsed());
         }));
         Poll::Pending
     }
 
-    fn register(&self, region: &Region, purpose: Purpose, now: Instant) -> Result<Key, Error> {
-        let registrar = lock(&self.state).registrar.clone().ok_or_else(|| {
+    fn registrar(&self) -> Result<Arc<dyn Registrar>, Error> {
+        lock(&self.state).registrar.clone().ok_or_else(|| {
             let text = format!("the device {} was removed", self.name);
             Error::new(ErrorKind::DeviceRemoved, text)
-        })?;
-        let attempt = || {
+        })
+    }
+
+    fn register(&self, region: &Region, purpose: Purpose, now: Instant) -> Result<Key, Error> {
+        let (registrar, page) = (self.registrar()?, self.limits.page_size);
+        let bytes = (region.address() % page + region.len()).next_multiple_of(page);
+        self.making_room(purpose, now, || {
             registrar.register(Pinned {
                 memory: region.memory.clone(),
-                _charge: self.budget.charge(region.len(), purpose)?,
+                _charge: self.budget.charge(bytes, purpose)?,
             })
-        };
+        })
+    }
+
+    /// Tries again after evicting idle registrations, whatever the refusal was: a lack of locked
+    /// memory or of regions has no one errno, and some providers give none.
+    fn making_room<T>(
+        &self,
+        purpose: Purpose,
+        now: Instant,
+        attempt: impl Fn() -> Result<T, Error>,
+    ) -> Result<T, Error> {
         attempt().or_else(|error| {
             let mut evicted = false;
-            if error.kind() == ErrorKind::OutOfMemory {
+            if error.kind() != ErrorKind::DeviceRemoved {
                 for device in self.budget.devices() {
                     evicted |= device.evict_idle(purpose, now);
                 }
@@ -223,7 +249,7 @@ impl Device {
         let evictable = |_: &usize, registration: &mut Registration| match registration {
             Registration::Done { key, used } => {
                 Arc::strong_count(key) == 1
-                    && (purpose == Purpose::Connection || now - *used >= SETTLING_TIME)
+                    && (purpose != Purpose::Optional || now - *used >= SETTLING_TIME)
             }
             _ => false,
         };
@@ -272,45 +298,75 @@ impl Registration {
     }
 }
 
-/// Warns once: under a tight limit this happens with every large buffer.
-fn warn_of_copying(device: &str, error: &Error) {
-    static FIRST: std::sync::Once = std::sync::Once::new();
-    FIRST.call_once(|| tracing::warn!(device, %error, "unregistered buffers will be copied"));
-    tracing::debug!(device, %error, "a buffer could not be registered");
-}
-
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
     use super::*;
+    use crate::memory::Unregistered;
 
-    struct Anything;
-
-    impl Registrar for Anything {
-        fn register(&self, pinned: Pinned) -> Result<Key, Error> {
-            Ok(Arc::new(pinned))
-        }
-
-        fn offload(&self, job: Box<dyn FnOnce() + Send>) {
-            job();
-        }
-    }
-
-    #[test]
-    fn what_is_idle_on_one_device_makes_room_on_another() {
-        let budget = Arc::new(Budget::default());
-        budget.set_limit(4096);
+    fn device(
+        budget: &Arc<Budget>,
+        page_size: usize,
+        registrar: impl Registrar + 'static,
+    ) -> Arc<Device> {
         let limits = Limits {
             max_queue_depth: 16,
             max_completions: 32,
             default_slot_size: 4096,
             spin: None,
             lanes: false,
+            page_size,
         };
-        let [first, second] =
-            ["a", "b"].map(|name| Device::new(name, limits, budget.clone(), Arc::new(Anything)));
-        let in_use = first.slots(1, 4096, Purpose::Connection).unwrap();
-        assert!(second.slots(1, 4096, Purpose::Connection).is_err());
+        Device::new("test", limits, budget.clone(), Arc::new(registrar))
+    }
+
+    #[test]
+    fn what_is_idle_on_one_device_makes_room_on_another() {
+        let budget = Arc::new(Budget::default());
+        budget.set_limit(4096);
+        let [first, second] = [(); 2].map(|()| device(&budget, 4096, Unregistered));
+        let in_use = first.slots(1, 4096).unwrap();
+        assert!(second.slots(1, 4096).is_err());
         drop(in_use);
-        assert!(second.slots(1, 4096, Purpose::Connection).is_ok());
+        assert!(second.slots(1, 4096).is_ok());
+    }
+
+    #[test]
+    fn a_registration_counts_every_page_that_it_touches() {
+        let (budget, page) = (Arc::new(Budget::default()), 64 << 10);
+        let slots = device(&budget, page, Unregistered).slots(19, 8192).unwrap();
+        let first = slots[0].buffer.as_ptr().addr();
+        let pages = (first + 19 * 8192 - 1) / page - first / page + 1;
+        assert_eq!(budget.usage().registered_bytes, pages * page);
+    }
+
+    #[test]
+    fn idle_registrations_give_way_to_any_refusal() {
+        /// A card with room for one region, which does not say that this is what it lacks.
+        #[derive(Default)]
+        struct OneRegion(Arc<AtomicBool>);
+        struct Taken(Arc<AtomicBool>);
+
+        impl Registrar for OneRegion {
+            fn register(&self, pinned: Pinned) -> Result<Key, Error> {
+                match self.0.swap(true, Relaxed) {
+                    true => Err(Error::new(ErrorKind::Io, "no")),
+                    false => Ok(Arc::new((Taken(self.0.clone()), pinned))),
+                }
+            }
+        }
+
+        impl Drop for Taken {
+            fn drop(&mut self) {
+                self.0.store(false, Relaxed);
+            }
+        }
+
+        let device = device(&Arc::default(), 4096, OneRegion::default());
+        let in_use = device.slots(1, 4096).unwrap();
+        assert!(device.slots(2, 4096).is_err());
+        drop(in_use);
+        assert!(device.slots(2, 4096).is_ok());
     }
 }

@@ -9,12 +9,18 @@ mod buffer;
 mod device;
 mod pool;
 mod region;
+mod registrar;
 
+#[cfg(has_verbs)]
+pub(crate) use budget::Charge;
 pub(crate) use budget::{Budget, Purpose};
 pub use budget::{Usage, set_limit, usage};
 pub use buffer::{Buffer, Returned};
-pub(crate) use device::{Device, Key, Limits, Pinned, Registrar, Slot};
+pub(crate) use device::{Device, Limits, Slot};
 pub use pool::{BufferPool, PoolStats};
+#[cfg(has_verbs)]
+pub(crate) use registrar::Job;
+pub(crate) use registrar::{Key, Pinned, Registrar, Unregistered};
 
 /// The alignment of every buffer from a [`BufferPool`], which suits `O_DIRECT`.
 pub const ALIGNMENT: usize = 4096;

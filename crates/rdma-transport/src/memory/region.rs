@@ -46,7 +46,29 @@ impl Memory {
         let start = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(refused)?;
         // SAFETY: the global allocator returned `size` initialised bytes with this layout.
         let vec = unsafe { Vec::from_raw_parts(start.as_ptr(), size, size) };
-        Ok(Self::new(Box::new(Aligned { vec, len })))
+        let memory = Self::new(Box::new(Aligned { vec, len }));
+        #[cfg(all(target_os = "linux", not(miri)))]
+        memory.advise_huge_pages();
+        Ok(memory)
+    }
+
+    /// Huge pages are quicker to pin, and a card needs fewer translations for them. The advice has
+    /// to come before the pages are touched, and a kernel that does not take it loses nothing.
+    #[cfg(all(target_os = "linux", not(miri)))]
+    fn advise_huge_pages(&self) {
+        const HUGE_PAGE: usize = 2 << 20;
+        let skip = self.bytes.addr().get().wrapping_neg() % HUGE_PAGE;
+        let len = self.bytes.len().saturating_sub(skip) / HUGE_PAGE * HUGE_PAGE;
+        if len > 0 {
+            // SAFETY: the range lies within our bytes, and the advice changes none of them.
+            unsafe {
+                libc::madvise(
+                    self.bytes.byte_add(skip).as_ptr().cast(),
+                    len,
+                    libc::MADV_HUGEPAGE,
+                )
+            };
+        }
     }
 
     pub(super) fn bytes(&self) -> NonNull<[u8]> {

@@ -106,7 +106,9 @@ async fn connect_past_stale(
 async fn connect(address: &Address, config: &Arc<Config>, limit: Duration) -> Result<Link, Error> {
     let reach = async {
         let mut endpoint = fabric::resolve(address, config).await?;
-        let prepared = Prepared::new(&mut *endpoint, config)?;
+        let (device, config) = (endpoint.device().clone(), config.clone());
+        let prepare = move || Prepared::new(&mut *endpoint, &config).map(|it| (endpoint, it));
+        let (endpoint, prepared) = device.set_up(prepare).await??;
         let request = PrivateData::Queue(prepared.receives).encode();
         let (port, answer) = established(endpoint.connect(request).await?, Side::Active).await?;
         match PrivateData::decode(&answer)? {

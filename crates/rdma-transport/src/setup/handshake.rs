@@ -15,7 +15,7 @@ use crate::{
         outbox::{Bounds, OWN_SLOTS},
         port::Port,
     },
-    memory::{Purpose, Slot},
+    memory::Slot,
     wire::{greeting::Greeting, packet::kind, private_data::Receives},
 };
 
@@ -28,7 +28,7 @@ pub(super) struct Prepared {
 }
 
 impl Prepared {
-    /// Sizes the queues to the device, reserves the slots and posts the receives.
+    /// Sizes the queues to the device, reserves the slots and posts the receives. This blocks.
     pub(super) fn new(endpoint: &mut dyn Endpoint, config: &Config) -> Result<Self, Error> {
         let device = endpoint.device().clone();
         let limits = device.limits;
@@ -48,7 +48,7 @@ impl Prepared {
                 .min(limits.max_completions - slots),
         };
         let mut receive_slots = device
-            .slots(slots + OWN_SLOTS, slot_size, Purpose::Connection)
+            .slots(slots + OWN_SLOTS, slot_size)
             .map_err(|error| error.context("cannot register the connection's slots"))?;
         let send_slots = receive_slots.split_off(slots);
         let inline = endpoint.create_queue_pair(depths)?;

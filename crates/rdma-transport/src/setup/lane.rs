@@ -19,7 +19,7 @@ use crate::{
         lifecycle::Side,
         port::Port,
     },
-    memory::{Device, Purpose, Slot},
+    memory::{Device, Slot},
     sync::lock,
     wire::{Token, private_data::PrivateData},
 };
@@ -102,10 +102,15 @@ impl Issuer {
         let limit = config.handshake_timeout;
         let port = async move {
             let closed = |_| Error::new(ErrorKind::NotListening, "the listener has closed");
-            let mut endpoint = request.await.map_err(closed)?;
+            let endpoint = request.await.map_err(closed)?;
             drop(claim);
-            let hello = prepare(&mut *endpoint, &device)?;
-            endpoint.accept(&PrivateData::Lane(token).encode())?;
+            let (mut endpoint, hello) = prepare(endpoint, &device).await?;
+            let accept = move || {
+                endpoint
+                    .accept(&PrivateData::Lane(token).encode())
+                    .map(|()| endpoint)
+            };
+            let endpoint = device.set_up(accept).await??;
             within(
                 limit,
                 COMPLAINT,
@@ -127,8 +132,8 @@ pub(super) fn connect(
     let settings = config.clone();
     let port = async move {
         let open = async {
-            let mut endpoint = fabric::resolve(&address, &config).await?;
-            let hello = prepare(&mut *endpoint, &device)?;
+            let endpoint = fabric::resolve(&address, &config).await?;
+            let (endpoint, hello) = prepare(endpoint, &device).await?;
             let endpoint = endpoint.connect(PrivateData::Lane(token).encode()).await?;
             exchange_hellos(endpoint, Side::Active, hello).await
         };
@@ -150,18 +155,25 @@ fn origin(
 }
 
 /// Posts the receive for the peer's HELLO, and returns ours.
-fn prepare(endpoint: &mut dyn Endpoint, device: &Arc<Device>) -> Result<Slot, Error> {
+async fn prepare(
+    mut endpoint: Box<dyn Endpoint>,
+    device: &Arc<Device>,
+) -> Result<(Box<dyn Endpoint>, Slot), Error> {
     // Keys belong to one device, and the route may have changed since the first queue pair.
     if !Arc::ptr_eq(endpoint.device(), device) {
         let text = "the second queue pair would be on another device";
         return Err(Error::new(ErrorKind::Unreachable, text));
     }
-    let mut slots = device.slots(2, HELLO.len(), Purpose::Connection)?;
-    let mut hello = slots.swap_remove(0);
-    hello.buffer.copy_from_slice(HELLO);
-    endpoint.create_queue_pair(depths(&device.limits))?;
-    endpoint.post_receives(&mut slots)?;
-    Ok(hello)
+    let depths = depths(&device.limits);
+    let step = move || {
+        let mut slots = endpoint.device().slots(2, HELLO.len())?;
+        let mut hello = slots.swap_remove(0);
+        hello.buffer.copy_from_slice(HELLO);
+        endpoint.create_queue_pair(depths)?;
+        endpoint.post_receives(&mut slots)?;
+        Ok((endpoint, hello))
+    };
+    device.set_up(step).await?
 }
 
 async fn exchange_hellos(

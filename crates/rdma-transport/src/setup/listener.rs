@@ -2,7 +2,8 @@
 
 use std::{fmt, future::poll_fn, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep_until};
+use futures::future::BoxFuture;
+use tokio::time::sleep;
 use tracing::Instrument;
 
 use super::{
@@ -25,8 +26,8 @@ const REBIND_PAUSE: Duration = Duration::from_millis(250);
 
 /// Listens on one address. Dropping it frees the address and leaves its connections open.
 pub struct Listener {
-    /// While the device is away, when to try for it again.
-    acceptor: Result<Box<dyn Acceptor>, Instant>,
+    /// While the device is away, the attempts to listen again. They outlive a cancelled `accept`.
+    acceptor: Result<Box<dyn Acceptor>, BoxFuture<'static, Box<dyn Acceptor>>>,
     address: Address,
     config: Arc<Config>,
     tokens: Tokens,
@@ -40,7 +41,7 @@ impl Listener {
         let wanted = address.to_address()?;
         let mut failure = None;
         for address in wanted.lookup().await? {
-            match fabric::listen(&address, &config) {
+            match fabric::listen(&address, &config).await {
                 Ok(acceptor) => {
                     return Ok(Self {
                         address: address.at(acceptor.local_addr()),
@@ -64,19 +65,14 @@ impl Listener {
 
     /// Waits for a peer that speaks this protocol; others are rejected with a reason.
     ///
-    /// If the device is removed, this logs a warning and listens again when it returns.
-    /// Cancelling it loses no request.
+    /// If the device is removed, this logs a warning and listens again when it returns. If the
+    /// address moves to another device, the listener follows. Cancelling it loses no request.
     pub async fn accept(&mut self) -> Incoming {
         loop {
             let acceptor = match &mut self.acceptor {
                 Ok(acceptor) => acceptor,
-                Err(next_try) => {
-                    sleep_until(*next_try).await;
-                    let again = fabric::listen(&self.address, &self.config);
-                    self.acceptor = again.map_err(|_| Instant::now() + REBIND_PAUSE);
-                    if self.acceptor.is_ok() {
-                        tracing::info!(address = %self.address, "listening again");
-                    }
+                Err(again) => {
+                    self.acceptor = Ok(again.await);
                     continue;
                 }
             };
@@ -87,7 +83,8 @@ impl Listener {
                 },
                 Err(error) => {
                     tracing::warn!(address = %self.address, %error, "not listening for now");
-                    self.acceptor = Err(Instant::now() + REBIND_PAUSE);
+                    let again = listen_again(self.address.clone(), self.config.clone());
+                    self.acceptor = Err(Box::pin(again));
                 }
             }
         }
@@ -121,6 +118,16 @@ impl Listener {
         tracing::info!(peer = %socket, %error, "rejected a connection");
         reject(endpoint, RejectReason::Version);
         None
+    }
+}
+
+async fn listen_again(address: Address, config: Arc<Config>) -> Box<dyn Acceptor> {
+    loop {
+        sleep(REBIND_PAUSE).await;
+        if let Ok(acceptor) = fabric::listen(&address, &config).await {
+            tracing::info!(%address, "listening again");
+            return acceptor;
+        }
     }
 }
 
@@ -167,18 +174,21 @@ impl Incoming {
         }
     }
 
-    async fn establish(mut self) -> Result<Link, Error> {
-        let prepared = match Prepared::new(&mut *self.endpoint, &self.config) {
-            Ok(prepared) => prepared,
+    async fn establish(self) -> Result<Link, Error> {
+        let (mut endpoint, config) = (self.endpoint, self.config.clone());
+        let device = endpoint.device().clone();
+        let answer = move || match Prepared::new(&mut *endpoint, &config) {
+            Ok(prepared) => {
+                endpoint.accept(&PrivateData::Queue(prepared.receives).encode())?;
+                Ok((endpoint, prepared))
+            }
             Err(error) => {
-                reject(self.endpoint, RejectReason::Busy);
-                return Err(error);
+                reject(endpoint, RejectReason::Busy);
+                Err(error)
             }
         };
-        let device = self.endpoint.device().clone();
-        let answer = PrivateData::Queue(prepared.receives).encode();
-        self.endpoint.accept(&answer)?;
-        let (port, _) = established(self.endpoint, Side::Passive).await?;
+        let (endpoint, prepared) = device.set_up(answer).await??;
+        let (port, _) = established(endpoint, Side::Passive).await?;
         let socket = self.peer.socket;
         let mut link = Link::new(
             prepared.establish(port, self.receives),

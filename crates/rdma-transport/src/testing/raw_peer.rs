@@ -6,7 +6,6 @@ use crate::{
     Address, Config, Error,
     fabric::{self, Completion, Depths, Payload},
     link::{lifecycle::Side, port::Port},
-    memory::Purpose,
     setup::established,
 };
 
@@ -37,9 +36,7 @@ impl RawPeer {
         private_data: &[u8],
     ) -> Result<Self, Error> {
         let mut endpoint = fabric::resolve(address, config).await?;
-        let mut slots = endpoint
-            .device()
-            .slots(SLOTS, SLOT_SIZE, Purpose::Connection)?;
+        let mut slots = endpoint.device().slots(SLOTS, SLOT_SIZE)?;
         endpoint.create_queue_pair(Depths {
             send: 1,
             receive: SLOTS,
@@ -56,7 +53,7 @@ impl RawPeer {
     /// Posts one SEND, and waits for it to complete.
     pub async fn send(&mut self, packet: &[u8]) -> Result<(), Error> {
         let (device, len) = (self.port.endpoint.device(), packet.len());
-        let mut slot = device.slots(1, len, Purpose::Connection)?.remove(0);
+        let mut slot = device.slots(1, len)?.remove(0);
         slot.buffer.copy_from_slice(packet);
         let payloads = &mut vec![Payload::Slot { slot, len }];
         self.port.endpoint.post_sends(payloads, true)?;

@@ -192,7 +192,12 @@ async fn broken_connections_give_everything_back(fabric: Fabric) {
         let server = async { listener.accept().await.accept().link().await };
         let (mut client, server) = tokio::try_join!(client.link(), server).unwrap();
         for _ in 0..32 {
-            let len = client.room(1000).expect("32 credits are in hand").len();
+            // The slots beyond its own three are registered in the background.
+            eventually("32 slots and credits are in hand", || {
+                client.room(1000).is_some()
+            })
+            .await;
+            let len = client.room(1000).unwrap().len();
             client.commit(len);
         }
         client.flush();

@@ -1,54 +1,63 @@
 //! What only real verbs can show.
 
-use std::{net::IpAddr, process::Command, time::Duration};
+use std::{net::IpAddr, time::Duration};
 
 use futures::TryStreamExt;
 use rdma_transport::{
-    Address, Config, Connection, Connector, ErrorKind, Listener, RejectReason,
+    Address, Config, Connection, Connector, Error, ErrorKind, Listener, ToAddress,
     memory::{self, BufferPool},
     testing::{Fabric, eventually},
 };
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::support::*;
-
-fn variable(name: &str) -> String {
-    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run scripts/test"))
-}
+use crate::{guest::*, support::*};
 
 fn at(text: impl AsRef<str>) -> Address {
     text.as_ref().parse().unwrap()
 }
 
-async fn bind_error(address: &str) -> rdma_transport::Error {
+async fn bind_error(address: &str) -> Error {
     Listener::bind(address, Config::new()).await.unwrap_err()
 }
 
-async fn connect_error(address: &str) -> rdma_transport::Error {
+async fn connect_error(address: &str) -> Error {
     Connector::new(Config::new())
         .connect(address)
         .await
         .unwrap_err()
 }
 
-/// Runs `rdma` while the test's tasks carry on.
-async fn rdma(arguments: &str) -> String {
-    let mut command = Command::new("rdma");
-    command.args(arguments.split(' '));
-    let (sender, output) = tokio::sync::oneshot::channel();
-    // Not the runtime's blocking pool, whose shutdown would turn a failure into a hang.
-    std::thread::spawn(move || sender.send(command.output().unwrap()));
-    let output = tokio::time::timeout(Duration::from_secs(20), output).await;
-    let output = output.expect("`rdma` did not return").unwrap();
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
+type Servers = UnboundedReceiver<Result<Connection, Error>>;
+
+/// Accepts in a task, until the result is dropped.
+fn serve(mut listener: Listener) -> Servers {
+    let (accepted, servers) = unbounded_channel();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                incoming = listener.accept() => drop(accepted.send(incoming.accept().await)),
+                () = accepted.closed() => break,
+            }
+        }
+    });
+    servers
+}
+
+async fn connect_in_the_end(address: impl ToAddress) -> Connection {
+    loop {
+        match Connector::new(Config::new()).connect(&address).await {
+            Ok(client) => return client,
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
 }
 
 /// Takes the device away for the duration of `meanwhile`.
 async fn without_the_device(meanwhile: impl Future<Output = ()>) {
     let driver = variable("RDMA_TEST_DRIVER");
-    rdma("link del rdma0").await;
+    run("rdma link del rdma0").await;
     meanwhile.await;
-    rdma(&format!("link add rdma0 type {driver} netdev eth0")).await;
+    run(&format!("rdma link add rdma0 type {driver} netdev eth0")).await;
 }
 
 async fn until_it_ends(connection: &mut Connection) -> ErrorKind {
@@ -149,17 +158,13 @@ async fn listeners_and_connectors_recover_when_the_device_returns() {
     let host = variable("RDMA_TEST_HOST");
     let test = async {
         for local in [host.as_str(), "0.0.0.0"] {
-            let mut listener = listen(at(format!("rdma://{local}:0")), Config::new()).await;
+            let listener = listen(at(format!("rdma://{local}:0")), Config::new()).await;
             let address = format!("rdma://{host}:{}", listener.local_address().port());
-            let (accepted, mut servers) = tokio::sync::mpsc::unbounded_channel();
-            let serving = tokio::spawn(async move {
-                while accepted
-                    .send(listener.accept().await.accept().await)
-                    .is_ok()
-                {}
-            });
-            let connector = Connector::new(Config::new());
-            let client = connector.connect(&address).await.unwrap();
+            let mut servers = serve(listener);
+            let client = Connector::new(Config::new())
+                .connect(&address)
+                .await
+                .unwrap();
             let mut old = (client, servers.recv().await.unwrap().unwrap());
             exchange_both_ways(&mut old, &[100]).await;
             let mut held = BufferPool::global().get(1 << 20).unwrap();
@@ -184,15 +189,9 @@ async fn listeners_and_connectors_recover_when_the_device_returns() {
             })
             .await;
 
-            let client = loop {
-                match connector.connect(&address).await {
-                    Ok(client) => break client,
-                    Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-                }
-            };
+            let client = connect_in_the_end(&address).await;
             let mut new = (client, servers.recv().await.unwrap().unwrap());
             exchange_both_ways(&mut new, &[100, 8000]).await;
-            serving.abort();
         }
     };
     // Not `Fabric::run`: the counters that it compares start again with the device.
@@ -208,7 +207,7 @@ async fn warm_registrations_do_not_hold_up_a_removal() {
     exchange_both_ways(&mut pair(fabric.address(), Config::new()).await, &[100]).await;
     eventually("the connection is gone", || fabric.connections() == (0, 0)).await;
     assert!(memory::usage().registered_bytes > 0);
-    without_the_device(async { assert_eq!(rdma("link show").await, "") }).await;
+    without_the_device(async { assert_eq!(run("rdma link show").await, "") }).await;
     let again = async {
         exchange_both_ways(&mut pair(fabric.address(), Config::new()).await, &[100]).await
     };
@@ -220,7 +219,7 @@ async fn warm_registrations_do_not_hold_up_a_removal() {
 async fn two_hundred_connections_work_and_leave_nothing() {
     /// Everything but registrations, some of which are kept for reuse.
     async fn resources() -> String {
-        let summary = rdma("resource show").await;
+        let summary = run("rdma resource show").await;
         let words: Vec<_> = summary.split_whitespace().skip(2).collect();
         let counts = words.chunks(2).filter(|count| count[0] != "mr");
         counts
@@ -260,98 +259,97 @@ async fn two_hundred_connections_work_and_leave_nothing() {
     fabric.run(test).await;
 }
 
-/// In the parent, runs the named test again as `nobody` under a locked-memory limit, and returns
-/// false. In that child, returns true.
-fn is_unprivileged_child(test: &str, limit: usize) -> bool {
-    const MARK: &str = "RDMA_TEST_UNPRIVILEGED";
-    if std::env::var_os(MARK).is_some() {
-        assert_eq!(memory::usage().limit, Some(limit));
-        return true;
-    }
-    // udev does this on a real host.
-    let opened = Command::new("chmod")
-        .args(["-R", "a+rwX", "/dev/infiniband"])
-        .status();
-    assert!(opened.unwrap().success());
-    let output = Command::new("prlimit")
-        .arg(format!("--memlock={limit}"))
-        .args([
-            "setpriv",
-            "--reuid=65534",
-            "--regid=65534",
-            "--clear-groups",
-        ])
-        // The folders above the test binary may be closed to that user.
-        .arg("/proc/self/fd/0")
-        .stdin(std::fs::File::open(std::env::current_exe().unwrap()).unwrap())
-        .args(["--ignored", "--exact", &format!("device::{test}")])
-        .env(MARK, "1")
-        .output()
-        .unwrap();
-    let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    assert!(text.contains("1 passed"), "{text}");
-    false
-}
-
 #[tokio::test]
 #[ignore = "needs an RDMA device: run scripts/test"]
-async fn a_64_kib_limit_is_explained_and_small_slots_fit_it() {
-    if !is_unprivileged_child(
-        "a_64_kib_limit_is_explained_and_small_slots_fit_it",
-        64 << 10,
-    ) {
-        return;
-    }
-    let fabric = Fabric::Device;
-    let test = async {
-        let mut listener = listen(fabric.address(), Config::new()).await;
-        // First our own budget refuses, and then, with that lifted, the kernel.
-        for budget in [64 << 10, usize::MAX] {
-            memory::set_limit(budget);
-            let error = try_connect(&mut listener, Config::new()).await.unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
-            for part in ["155648", "65536", "ulimit -l"] {
-                assert_says(&error, part);
-            }
-        }
-        let small = Config::new().slots(4).slot_size(2048);
-        exchange_both_ways(&mut pair(fabric.address(), small).await, &[2000; 20]).await;
+async fn a_listener_follows_its_address_to_another_device_and_back() {
+    let spare = SpareDevice::add("moved0").await;
+    let address_on = async |change: &str, interface: &str| {
+        run(&format!(
+            "ip address {change} 203.0.113.1/24 dev {interface}"
+        ))
+        .await
     };
-    fabric.run(test).await;
-}
-
-#[tokio::test]
-#[ignore = "needs an RDMA device: run scripts/test"]
-async fn an_8_mib_limit_refuses_the_excess_and_recovers() {
-    if !is_unprivileged_child("an_8_mib_limit_refuses_the_excess_and_recovers", 8 << 20) {
-        return;
-    }
-    let fabric = Fabric::Device;
+    address_on("add", "eth0").await;
     let test = async {
-        let mut listener = listen(fabric.address(), Config::new()).await;
-        let mut pairs = Vec::new();
-        let error = loop {
-            match try_connect(&mut listener, Config::new()).await {
-                Ok(ends) => pairs.push(ends),
-                Err(error) => break error,
+        // The device learns of the address a moment later.
+        let listener = loop {
+            match Listener::bind("rdma://203.0.113.1:0", Config::new()).await {
+                Ok(listener) => break listener,
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
-            assert!(pairs.len() < 30, "the limit had no effect");
         };
-        assert!(pairs.len() >= 25, "only {} pairs fit: {error}", pairs.len());
-        let busy = ErrorKind::Rejected(RejectReason::Busy);
-        assert!(
-            [ErrorKind::OutOfMemory, busy].contains(&error.kind()),
-            "{error}"
-        );
-        for ends in &mut pairs {
-            exchange_both_ways(ends, &[8000]).await;
-        }
-        drop(pairs);
-        eventually("the memory is back", || {
-            memory::usage().registered_bytes < 4 << 20
-        })
-        .await;
-        exchange_both_ways(&mut connect(&mut listener, Config::new()).await, &[8000]).await;
+        let address = listener.local_address().clone();
+        let mut servers = serve(listener);
+        let reach = async |servers: &mut Servers, device: &str| {
+            let client = connect_in_the_end(&address).await;
+            // On iWARP an attempt that is ahead of the move arrives, and cannot be accepted.
+            let mut ends = loop {
+                if let Ok(server) = servers.recv().await.unwrap() {
+                    break (client, server);
+                }
+            };
+            assert_eq!(ends.1.peer().device(), device);
+            exchange_both_ways(&mut ends, &[100, 8000]).await;
+        };
+        reach(&mut servers, "rdma0").await;
+
+        address_on("del", "eth0").await;
+        // Long enough for the listener to find its address on no device.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        address_on("add", &spare.interface).await;
+        reach(&mut servers, "moved0").await;
+
+        address_on("add", "eth0").await;
+        address_on("del", &spare.interface).await;
+        reach(&mut servers, "rdma0").await;
     };
-    fabric.run(test).await;
+    let outcome = tokio::time::timeout(Duration::from_secs(60), test).await;
+    spare.remove().await;
+    outcome.expect("no client could connect");
+    address_on("del", "eth0").await;
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+async fn link_local_addresses_work_with_a_scope_and_ask_for_one() {
+    let ip: IpAddr = "fe80::7471".parse().unwrap();
+    run(&format!("ip address add {ip}/64 dev eth0 nodad")).await;
+    let index = std::fs::read_to_string("/sys/class/net/eth0/ifindex").unwrap();
+    let test = async {
+        let from = Config::new().source(ip);
+        for scheme in ["tcp", "rdma"] {
+            for config in [
+                from.clone(),
+                from.clone().source_scope(index.trim().parse().unwrap()),
+            ] {
+                let mut ends = pair(at(format!("{scheme}://[{ip}%eth0]:0")), config).await;
+                assert_eq!(ends.1.peer().socket_addr().ip(), ip);
+                exchange_both_ways(&mut ends, &[1, 5000]).await;
+            }
+        }
+        let bare = format!("rdma://[{ip}]:7471");
+        for error in [bind_error(&bare).await, connect_error(&bare).await] {
+            assert_says(&error, "needs its interface");
+        }
+    };
+    Fabric::Device.run(test).await;
+    run(&format!("ip address del {ip}/64 dev eth0")).await;
+}
+
+#[test]
+#[ignore = "needs the lab's kernel, which has huge pages: run scripts/test"]
+fn a_large_buffer_asks_for_huge_pages() {
+    let buffer = BufferPool::new(0).get(8 << 20).unwrap();
+    let middle = buffer[4 << 20..].as_ptr().addr();
+    let covers_it = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let number = |text| usize::from_str_radix(text, 16).ok();
+        Some((number(start)?..number(end)?).contains(&middle))
+    };
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let mut mapping = maps
+        .lines()
+        .skip_while(|line| covers_it(line) != Some(true));
+    let flags = mapping.find(|line| line.starts_with("VmFlags")).unwrap();
+    assert!(flags.contains(" hg"), "{flags}");
 }

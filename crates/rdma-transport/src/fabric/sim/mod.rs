@@ -65,6 +65,8 @@ impl Network {
             default_slot_size: 8192,
             spin: None,
             lanes: state.hardware.lanes,
+            // Where the allocator puts a buffer must not change how a seed runs.
+            page_size: 1,
         };
         let device = state.device.get_or_insert_with(|| {
             let registrar = Arc::new(SimRegistrar {
@@ -111,10 +113,6 @@ impl Registrar for SimRegistrar {
             generation: self.generation,
             _pinned: pinned,
         }))
-    }
-
-    fn offload(&self, job: Box<dyn FnOnce() + Send>) {
-        job();
     }
 }
 

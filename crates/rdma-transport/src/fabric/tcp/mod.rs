@@ -26,7 +26,7 @@ use self::endpoint::TcpEndpoint;
 use super::{Acceptor, Endpoint, Request};
 use crate::{
     Config, Error, ErrorKind, RejectReason,
-    memory::{Device, Key, Limits, Pinned, Registrar},
+    memory::{Device, Limits, Unregistered},
     wire::private_data::PrivateData,
 };
 
@@ -44,21 +44,10 @@ static DEVICE: LazyLock<Arc<Device>> = LazyLock::new(|| {
         default_slot_size: 64 << 10,
         spin: None,
         lanes: false,
+        page_size: 1,
     };
     Device::new("tcp", limits, Arc::default(), Arc::new(Unregistered))
 });
-
-struct Unregistered;
-
-impl Registrar for Unregistered {
-    fn register(&self, pinned: Pinned) -> Result<Key, Error> {
-        Ok(Arc::new(pinned))
-    }
-
-    fn offload(&self, job: Box<dyn FnOnce() + Send>) {
-        job();
-    }
-}
 
 fn socket(address: SocketAddr, config: &Config) -> io::Result<TcpSocket> {
     let socket = match address {
@@ -77,8 +66,8 @@ fn socket(address: SocketAddr, config: &Config) -> io::Result<TcpSocket> {
 pub(super) async fn resolve(peer: SocketAddr, config: &Config) -> Result<Box<dyn Endpoint>, Error> {
     let connect = async {
         let socket = socket(peer, config)?;
-        if let Some(source) = config.source {
-            socket.bind(SocketAddr::new(source, 0))?;
+        if let Some(source) = config.source_for(peer) {
+            socket.bind(source)?;
         }
         TcpEndpoint::new(socket.connect(peer).await?)
     };

@@ -13,8 +13,8 @@ use super::errors::convert;
 use crate::{
     Error, ErrorKind,
     fabric::Payload,
-    memory::{Budget, Device, Key, Limits, Pinned, Registrar, Slot},
-    sync::lock,
+    memory::{Budget, Device, Job, Key, Limits, Pinned, Registrar, Slot},
+    sync::{lock, offloaded},
 };
 
 const SLOT_SIZE: usize = 8192;
@@ -33,23 +33,19 @@ pub(super) struct Domain {
 }
 
 impl Domain {
-    pub(super) fn of(card: &rdma::Device) -> Result<Self, Error> {
+    pub(super) async fn of(card: &rdma::Device) -> Result<Self, Error> {
         retire_removed();
-        let mut domains = lock(&DOMAINS);
-        if let Some(known) = domains
-            .iter()
-            .find(|known| known.protection.device() == card)
-        {
-            return Ok(known.clone());
+        if let Some(known) = Self::find(&lock(&DOMAINS), card) {
+            return Ok(known);
         }
-        // `convert` may take the lock.
-        let protection = match ProtectionDomain::new(card) {
-            Ok(protection) => protection,
-            Err(error) => {
-                drop(domains);
-                return Err(convert(error));
-            }
-        };
+        let new = card.clone();
+        let protection = offloaded(rdma::offload_setup, move || ProtectionDomain::new(&new));
+        let protection = protection.await.map_err(convert)?;
+        let mut domains = lock(&DOMAINS);
+        // Another connection may have been quicker.
+        if let Some(known) = Self::find(&domains, card) {
+            return Ok(known);
+        }
         let limits = Limits {
             max_queue_depth: card.limits().max_queue_depth,
             max_completions: card.limits().max_completions,
@@ -60,12 +56,19 @@ impl Domain {
                 SPIN
             }),
             lanes: true,
+            // SAFETY: the call takes an integer.
+            page_size: unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize,
         };
         let registrar = Arc::new(protection.clone());
         let device = Device::new(card.name(), limits, Budget::process().clone(), registrar);
         let domain = Self { protection, device };
         domains.push(domain.clone());
         Ok(domain)
+    }
+
+    fn find(domains: &[Self], card: &rdma::Device) -> Option<Self> {
+        let is_on_it = |known: &&Self| known.protection.device() == card;
+        domains.iter().find(is_on_it).cloned()
     }
 }
 
@@ -86,8 +89,12 @@ impl Registrar for ProtectionDomain {
         Ok(Arc::new(region.map_err(convert)?))
     }
 
-    fn offload(&self, job: Box<dyn FnOnce() + Send>) {
+    fn offload(&self, job: Job) {
         rdma::offload(job);
+    }
+
+    fn offload_setup(&self, job: Job) {
+        rdma::offload_setup(job);
     }
 }
 

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     Error, ErrorKind,
     fabric::{Completion, Depths, Endpoint, Event, Payload},
-    memory::{Device, Slot},
+    memory::{Charge, Device, Slot},
 };
 
 /// Devices that allow less grant less.
@@ -41,23 +41,27 @@ pub(super) struct VerbsEndpoint {
     stage: Stage,
     /// The queue pair, until a connection takes it over.
     unconnected: Option<QueuePair>,
+    /// What its rings lock. They go a moment after this, on another thread.
+    rings: Option<Charge>,
     domain: Domain,
     peer: SocketAddr,
     device_failure: Fuse<BoxFuture<'static, Error>>,
 }
 
 impl VerbsEndpoint {
-    pub(super) fn active(route: rdma::Route) -> Result<Self, Error> {
+    pub(super) async fn active(route: rdma::Route) -> Result<Self, Error> {
+        let domain = Domain::of(route.device()).await?;
         Ok(Self::new(
-            Domain::of(route.device())?,
+            domain,
             route.peer_address(),
             Stage::Resolved(route),
         ))
     }
 
-    pub(super) fn passive(request: rdma::Request) -> Result<Self, Error> {
+    pub(super) async fn passive(request: rdma::Request) -> Result<Self, Error> {
+        let domain = Domain::of(request.device()).await?;
         Ok(Self::new(
-            Domain::of(request.device())?,
+            domain,
             request.peer_address(),
             Stage::Requested(request),
         ))
@@ -67,6 +71,7 @@ impl VerbsEndpoint {
         Self {
             stage,
             unconnected: None,
+            rings: None,
             peer: to_socket(peer),
             device_failure: device_failure(domain.protection.device()).boxed().fuse(),
             domain,
@@ -131,7 +136,11 @@ impl Endpoint for VerbsEndpoint {
             .send_depth(depths.send)
             .recv_depth(depths.receive)
             .inline(WANTED_INLINE);
-        let queue_pair = QueuePair::new(&self.domain.protection, &config).map_err(convert)?;
+        let Domain { protection, device } = &self.domain;
+        let create = || QueuePair::new(protection, &config).map_err(convert);
+        let (queue_pair, charge) =
+            device.queues(config.locked_bytes(protection.device()), create)?;
+        self.rings = Some(charge);
         Ok(self.unconnected.insert(queue_pair).max_inline())
     }
 

@@ -9,7 +9,8 @@ use crate::{Error, ErrorKind, RejectReason};
 pub(super) fn convert(error: rdma::Error) -> Error {
     use rdma::Error::*;
     let kind = match &error {
-        LibraryMissing | NoDevice | UnknownDevice(_) | NoInfiniBand => ErrorKind::NoDevice,
+        LibraryMissing | LibraryTooOld(_) | NoDevice | UnknownDevice(_) | Unusable(_)
+        | NoInfiniBand => ErrorKind::NoDevice,
         DeviceRemoved(_) => {
             domain::retire_removed();
             ErrorKind::DeviceRemoved
@@ -27,6 +28,11 @@ pub(super) fn convert(error: rdma::Error) -> Error {
         LockedMemory { .. }
         | Os {
             errno: libc::ENOMEM,
+            ..
+        }
+        | Os {
+            call: "ibv_create_cq",
+            errno: libc::EIO,
             ..
         } => ErrorKind::OutOfMemory,
         OutOfRange { .. } | Invalid(_) => ErrorKind::InvalidInput,

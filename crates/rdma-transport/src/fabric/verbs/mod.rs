@@ -7,13 +7,15 @@ mod errors;
 use std::{
     net::{IpAddr, Ipv6Addr, SocketAddr},
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
+use futures::{FutureExt, future::BoxFuture};
 use rdma_core_rs as rdma;
 
 use self::endpoint::VerbsEndpoint;
 use super::{Acceptor, Endpoint, Request};
-use crate::{Config, Error, ErrorKind, Scheme};
+use crate::{Config, Error, ErrorKind, Scheme, sync::offloaded};
 
 /// For `Scheme::Ib` the IPv6 address is a GID.
 pub(super) async fn resolve(
@@ -25,52 +27,66 @@ pub(super) async fn resolve(
     let ip = peer.ip().to_canonical();
     if ip.is_loopback() || ip.is_unspecified() {
         let why = "RDMA reaches this host only through the address of a device";
-        return Err(unusable(peer, why));
+        return Err(offloaded(rdma::offload_setup, move || unusable(peer, why)).await);
     }
     // The caller's own timeout is what ends the attempt.
     let mut options = rdma::ResolveOptions::new().timeout(config.connect_timeout);
-    if let Some(source) = config.source {
-        options = options.source(to_rdma(scheme, SocketAddr::new(source, 0))?);
+    if let Some(source) = config.source_for(peer) {
+        options = options.source(to_rdma(scheme, source, config)?);
     }
     if let Some(class) = config.traffic_class {
         options = options.tos(class);
     }
-    let route = rdma::Route::resolve(to_rdma(scheme, peer)?, &options).await;
-    Ok(Box::new(VerbsEndpoint::active(
-        route.map_err(errors::convert)?,
-    )?))
+    if let Some(timeout) = config.ack_timeout {
+        options = options.ack_timeout(to_exponent(timeout)?);
+    }
+    let route = rdma::Route::resolve(to_rdma(scheme, peer, config)?, &options).await;
+    Ok(Box::new(
+        VerbsEndpoint::active(route.map_err(errors::convert)?).await?,
+    ))
 }
 
-pub(super) fn listen(
+pub(super) async fn listen(
     scheme: Scheme,
     local: SocketAddr,
     config: &Config,
 ) -> Result<Box<dyn Acceptor>, Error> {
     domain::retire_removed();
-    if local.ip().to_canonical().is_loopback() {
-        let why = "an RDMA listener on loopback would be reachable from the whole fabric";
-        return Err(unusable(local, why));
-    }
     let mut options = rdma::ListenOptions::new();
     if let Some(class) = config.traffic_class {
         options = options.tos(class);
     }
-    match rdma::Listener::bind(to_rdma(scheme, local)?, &options) {
-        Ok(listener) => Ok(Box::new(VerbsAcceptor(listener))),
-        Err(error @ rdma::Error::AddressNotAvailable(_)) if scheme == Scheme::Rdma => {
-            Err(unusable(local, &error.to_string()))
-        }
-        Err(error) => Err(errors::convert(error)),
+    if let Some(timeout) = config.ack_timeout {
+        options = options.ack_timeout(to_exponent(timeout)?);
     }
+    let address = to_rdma(scheme, local, config)?;
+    let bind = move || {
+        if local.ip().to_canonical().is_loopback() {
+            let why = "an RDMA listener on loopback would be reachable from the whole fabric";
+            return Err(unusable(local, why));
+        }
+        rdma::Listener::bind(address, &options).map_err(|error| match error {
+            rdma::Error::AddressNotAvailable(_) if scheme == Scheme::Rdma => {
+                unusable(local, &error.to_string())
+            }
+            error => errors::convert(error),
+        })
+    };
+    Ok(Box::new(VerbsAcceptor {
+        listener: offloaded(rdma::offload_setup, bind).await?,
+        arriving: None,
+    }))
 }
 
-/// Refuses an address, and names those that would work.
+/// The shortest of a card's waits, 4.096 µs × 2^n, that is not below `timeout`.
+fn to_exponent(timeout: Duration) -> Result<rdma::AckTimeout, Error> {
+    let units = timeout.as_nanos().div_ceil(4096).next_power_of_two();
+    rdma::AckTimeout::new(units.ilog2() as u8).map_err(errors::convert)
+}
+
+/// Refuses an address, and names those that would work. This blocks.
 fn unusable(address: SocketAddr, why: &str) -> Error {
-    let usable = match rdma::Device::all() {
-        Ok(devices) if devices.is_empty() => Err(rdma::Error::NoDevice),
-        Ok(_) => rdma::local_addresses(),
-        Err(error) => Err(error),
-    };
+    let usable = rdma::Device::need_one().and_then(|()| rdma::local_addresses());
     let name = |(ip, device): &(IpAddr, rdma::Device)| {
         format!(
             "rdma://{} ({})",
@@ -89,13 +105,20 @@ fn unusable(address: SocketAddr, why: &str) -> Error {
     Error::new(ErrorKind::InvalidAddress, format!("{why}; {advice}"))
 }
 
-fn to_rdma(scheme: Scheme, socket: SocketAddr) -> Result<rdma::Address, Error> {
+fn to_rdma(scheme: Scheme, socket: SocketAddr, config: &Config) -> Result<rdma::Address, Error> {
     match (scheme, socket.ip()) {
         (Scheme::Ib, IpAddr::V6(gid)) => {
-            Ok(rdma::IbAddress::new(gid.octets().into(), socket.port()).into())
+            let mut address = rdma::IbAddress::new(gid.octets().into(), socket.port());
+            address.pkey = config.partition_key.unwrap_or(address.pkey);
+            Ok(address.into())
         }
         (Scheme::Ib, ip) => {
             let text = format!("ib:// needs a GID, and {ip} is not one");
+            Err(Error::new(ErrorKind::InvalidAddress, text))
+        }
+        _ if config.partition_key.is_some() => {
+            let text = "partition_key is for ib://; with rdma://, use the IP address of the \
+                        partition's IPoIB interface, such as ib0.8001";
             Err(Error::new(ErrorKind::InvalidAddress, text))
         }
         _ => Ok(socket.into()),
@@ -110,27 +133,34 @@ fn to_socket(address: rdma::Address) -> SocketAddr {
     }
 }
 
-struct VerbsAcceptor(rdma::Listener);
+struct VerbsAcceptor {
+    listener: rdma::Listener,
+    /// A request that waits for its device's protection domain to be made.
+    arriving: Option<BoxFuture<'static, Result<Request, Error>>>,
+}
 
 impl Acceptor for VerbsAcceptor {
     fn local_addr(&self) -> SocketAddr {
-        to_socket(self.0.local_address())
+        to_socket(self.listener.local_address())
     }
 
     fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {
         loop {
-            let request = ready!(self.0.poll_request(cx)).map_err(errors::convert)?;
-            let private_data = request.private_data().to_vec();
-            match VerbsEndpoint::passive(request) {
-                Ok(endpoint) => {
-                    let endpoint = Box::new(endpoint);
-                    return Poll::Ready(Ok(Request {
-                        endpoint,
-                        private_data,
-                    }));
+            if let Some(arriving) = &mut self.arriving {
+                let request = ready!(arriving.poll_unpin(cx));
+                self.arriving = None;
+                match request {
+                    Ok(request) => return Poll::Ready(Ok(request)),
+                    Err(error) => tracing::warn!(%error, "rejected a connection"),
                 }
-                Err(error) => tracing::warn!(%error, "rejected a connection"),
             }
+            let request = ready!(self.listener.poll_request(cx)).map_err(errors::convert)?;
+            self.arriving = Some(Box::pin(async move {
+                Ok(Request {
+                    private_data: request.private_data().to_vec(),
+                    endpoint: Box::new(VerbsEndpoint::passive(request).await?),
+                })
+            }));
         }
     }
 }
@@ -141,11 +171,37 @@ mod tests {
 
     #[test]
     fn a_gid_reads_as_an_ipv6_address_and_back() {
-        let socket = "[fe80::2:c903:0:1]:7471".parse().unwrap();
-        let address = to_rdma(Scheme::Ib, socket).unwrap();
+        let (socket, config) = ("[fe80::2:c903:0:1]:7471".parse().unwrap(), Config::new());
+        let address = to_rdma(Scheme::Ib, socket, &config).unwrap();
         assert_eq!(address.to_string(), "GID [fe80::2:c903:0:1]:7471");
         assert_eq!(to_socket(address), socket);
-        assert_eq!(to_rdma(Scheme::Rdma, socket).unwrap(), socket.into());
-        assert!(to_rdma(Scheme::Ib, "192.0.2.1:0".parse().unwrap()).is_err());
+        assert_eq!(
+            to_rdma(Scheme::Rdma, socket, &config).unwrap(),
+            socket.into()
+        );
+        assert!(to_rdma(Scheme::Ib, "192.0.2.1:0".parse().unwrap(), &config).is_err());
+    }
+
+    #[test]
+    fn a_partition_key_reaches_ib_addresses_and_is_never_dropped_silently() {
+        let socket = "[fe80::2:c903:0:1]:7471".parse().unwrap();
+        let key = |config| match to_rdma(Scheme::Ib, socket, &config) {
+            Ok(rdma::Address::Ib(address)) => address.pkey,
+            other => panic!("{other:?}"),
+        };
+        let partitioned = Config::new().partition_key(0x8001);
+        assert_eq!(
+            [key(Config::new()), key(partitioned.clone())],
+            [0xffff, 0x8001]
+        );
+        let error = to_rdma(Scheme::Rdma, socket, &partitioned).unwrap_err();
+        assert!(error.to_string().contains("IPoIB"), "{error}");
+    }
+
+    #[test]
+    fn an_ack_timeout_is_rounded_up_and_never_means_for_ever() {
+        let exponent = |nanos| to_exponent(Duration::from_nanos(nanos)).unwrap().exponent();
+        let nanos = [8000, 8192, 8193, 67_000_000, 60_000_000_000];
+        assert_eq!(nanos.map(exponent), [1, 1, 2, 14, 24]);
     }
 }

@@ -1,0 +1,101 @@
+//! What the providers do differently, and do not report.
+//!
+//! All of it was read from their source, in rdma-core and Linux 6.12. Only rxe and siw have been
+//! seen running. A card that is not listed is taken to follow the manual pages.
+
+use std::ops::RangeInclusive;
+
+/// The habits of one family of devices.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Provider {
+    pub(crate) name: &'static str,
+    /// It works on the host's CPUs.
+    pub(crate) software: bool,
+    /// It grants inline data and then ignores the flag, reading the bytes later and by their key.
+    pub(crate) ignores_inline: bool,
+    /// `None` if its queues do not count against the locked-memory limit.
+    rings: Option<Rings>,
+}
+
+/// The sizes behind a queue pair's locked memory, with a few hundred bytes of inline data.
+#[derive(Clone, Copy, Debug)]
+struct Rings {
+    send_entry: usize,
+    /// Doorbell records and shadow areas, beside the three rings.
+    extra_pages: usize,
+}
+
+/// A receive of one buffer, or a completion.
+const SMALL_ENTRY: usize = 64;
+
+/// Mellanox's ConnectX-3, the last family before mlx5.
+const MLX4_PARTS: RangeInclusive<u32> = 0x1002..=0x1010;
+
+impl Provider {
+    pub(super) fn of(vendor_id: u32, part_id: u32) -> Self {
+        let card = |name, send_entry, extra_pages| Self {
+            name,
+            software: false,
+            ignores_inline: false,
+            rings: Some(Rings {
+                send_entry,
+                extra_pages,
+            }),
+        };
+        let unpinned = |name, software| Self {
+            name,
+            software,
+            ignores_inline: false,
+            rings: None,
+        };
+        match vendor_id {
+            0x02c9 | 0x15b3 if MLX4_PARTS.contains(&part_id) => card("mlx4", 512, 0),
+            0x02c9 | 0x15b3 => card("mlx5", 512, 0),
+            0x8086 => card("irdma", 512, 2),
+            0x14e4 => card("bnxt_re", 512, 5),
+            0x1ded => card("erdma", 128, 0),
+            0x1425 => unpinned("cxgb4", false),
+            // In Linux 6.12 it is the one driver that leaves the vendor at 0.
+            0x1414 | 0 => Self {
+                ignores_inline: true,
+                ..card("mana", 512, 0)
+            },
+            0xff_ffff => unpinned("rxe", true),
+            0x62_6d74 => unpinned("siw", true),
+            _ => card("unknown", 512, 2),
+        }
+    }
+
+    /// An estimate of what a queue pair and its completion queue lock. Each ring is a power of two,
+    /// and the kernel counts whole pages.
+    pub(crate) fn queue_bytes(&self, sends: usize, receives: usize, page: usize) -> usize {
+        let ring = |entries: usize, entry| {
+            let bytes = entries.saturating_mul(entry).max(page);
+            bytes.checked_next_power_of_two().unwrap_or(bytes)
+        };
+        self.rings.map_or(0, |rings| {
+            let completions = sends.saturating_add(receives).saturating_add(1);
+            ring(sends, rings.send_entry)
+                .saturating_add(ring(receives, SMALL_ENTRY))
+                .saturating_add(ring(completions, SMALL_ENTRY))
+                .saturating_add(rings.extra_pages * page)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn queues_lock_whole_pages() {
+        let kib = |vendor, page| Provider::of(vendor, 0).queue_bytes(32, 16, page) >> 10;
+        let vendors = [0x02c9, 0x8086, 0x14e4, 0x1ded, 0x1425, 0, 0xff_ffff];
+        assert_eq!(vendors.map(|it| kib(it, 4096)), [24, 32, 44, 12, 0, 24, 0]);
+        assert_eq!(kib(0x02c9, 65_536), 192);
+        assert_eq!(
+            Provider::of(0, 0).queue_bytes(usize::MAX, 1, 4096),
+            usize::MAX
+        );
+    }
+}
