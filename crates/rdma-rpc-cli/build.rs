@@ -1,4 +1,4 @@
-//! Generates the echo service, and names the condition under which verbs are compiled.
+//! Generates the services, and names the condition under which verbs are compiled.
 
 use std::env::var;
 
@@ -9,5 +9,6 @@ fn main() -> Result<(), rdma_rpc_build::Error> {
         println!("cargo::rustc-cfg=has_verbs");
     }
     // Only the tests use notes.proto.
-    rdma_rpc_build::compile_protos(&["proto/echo.proto", "proto/notes.proto"], &["proto"])
+    let protos = ["echo", "check", "notes"].map(|name| format!("proto/{name}.proto"));
+    rdma_rpc_build::compile_protos(&protos, &["proto"])
 }

@@ -3,8 +3,10 @@
 #![forbid(unsafe_code)]
 
 mod call;
+mod check;
 mod doctor;
 mod echo;
+mod health;
 mod list;
 mod logging;
 mod options;
@@ -50,6 +52,10 @@ enum Command {
     List(list::List),
     /// Call any method with JSON, through reflection, and print each reply as a line of JSON
     Call(call::Call),
+    /// Test the path to a host that runs serve, and print a report. Status 1 on any fault
+    Check(check::Check),
+    /// Ask a server's health service. Status 0 only for SERVING
+    Health(health::Health),
     /// Check whether rdma:// can work on this host, with a remedy for each fault
     Doctor,
 }
@@ -94,6 +100,8 @@ fn run(Arguments { command, link, .. }: Arguments) -> Result<ExitCode> {
             Command::Perf(perf) => perf.run(&link).await,
             Command::List(list) => list.run(&link).await,
             Command::Call(call) => call.run(&link).await,
+            Command::Check(check) => check.run(&link).await,
+            Command::Health(health) => health.run(&link).await,
             Command::Doctor => doctor::run(&link).await,
         }
     });

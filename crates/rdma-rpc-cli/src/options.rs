@@ -54,6 +54,12 @@ impl Link {
         }
     }
 
+    /// How long a peer may be silent before it is given up.
+    pub(crate) fn keepalive(&self) -> Duration {
+        let given = self.keepalive.map(|(interval, timeout)| interval + timeout);
+        given.unwrap_or(Duration::from_secs(5 + 10))
+    }
+
     fn wait(&self) -> Wait {
         match self.wait {
             Waiting::Sleep => Wait::Sleep,

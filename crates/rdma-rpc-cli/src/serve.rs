@@ -7,6 +7,7 @@ use clap::{Args, value_parser};
 use rdma_rpc::{Address, health::health_reporter};
 
 use crate::{
+    check::CheckService,
     echo::{Echo, EchoServer},
     options::Link,
     output,
@@ -36,6 +37,7 @@ impl Serve {
         let server = link
             .server()
             .add_service(EchoServer::new(Echo))
+            .add_service(CheckService::server(link.keepalive()))
             .add_service(health_service)
             .add_reflection();
         let server = tokio::select! {

@@ -1,11 +1,11 @@
-//! The server that `list` and `call` talk to, and what their requests carry.
+//! The server that `list`, `call` and `health` talk to, and what their requests carry.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
 use rdma_rpc::{
-    Address,
+    Address, Channel,
     metadata::{self, MetadataMap},
     raw,
 };
@@ -31,19 +31,30 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    pub(crate) async fn open(&self, link: &Link) -> Result<Reflection> {
-        let (address, timeout) = (&self.address, self.timeout.unwrap_or(DEFAULT_TIMEOUT));
-        let channel = tokio::time::timeout(timeout, link.connect(address)).await;
-        let late = || format!("cannot reach {address} within {timeout:?}");
-        let channel = channel.ok().with_context(late)??;
+    pub(crate) fn limit(&self) -> Duration {
+        self.timeout.unwrap_or(DEFAULT_TIMEOUT)
+    }
+
+    pub(crate) fn metadata(&self) -> MetadataMap {
         let mut metadata = MetadataMap::new();
         for (key, value) in &self.metadata {
             metadata.append(key, value.as_str().into());
         }
+        metadata
+    }
+
+    pub(crate) async fn connect(&self, link: &Link) -> Result<Channel> {
+        let (address, timeout) = (&self.address, self.limit());
+        let channel = tokio::time::timeout(timeout, link.connect(address)).await;
+        let late = || format!("cannot reach {address} within {timeout:?}");
+        channel.ok().with_context(late)?
+    }
+
+    pub(crate) async fn open(&self, link: &Link) -> Result<Reflection> {
         Ok(Reflection {
-            client: raw::Client::new(channel),
-            metadata,
-            timeout,
+            client: raw::Client::new(self.connect(link).await?),
+            metadata: self.metadata(),
+            timeout: self.limit(),
         })
     }
 }

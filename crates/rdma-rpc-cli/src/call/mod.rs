@@ -68,10 +68,7 @@ impl Call {
             Some(text) => (input::from_text(text, &kind)?, Duration::MAX),
             None if io::stdin().is_terminal() => (stream::empty().boxed(), Duration::MAX),
             // Nobody asked for this read, and the pipe may be one that never closes.
-            None => {
-                let patience = self.target.timeout.unwrap_or(DEFAULT_TIMEOUT);
-                (input::from_stdin(kind.clone())?, patience)
-            }
+            None => (input::from_stdin(kind.clone())?, self.target.limit()),
         };
         if method.is_client_streaming() {
             let parts = messages

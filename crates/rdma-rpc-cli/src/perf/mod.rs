@@ -174,3 +174,25 @@ impl Perf {
             .await
     }
 }
+
+/// A second of load on one channel: its calls a second, and its median round trip.
+pub(crate) async fn sample(
+    channel: &Channel,
+    in_flight: usize,
+    size: usize,
+    attached: bool,
+) -> Result<(f64, Duration)> {
+    let caller = |_| Caller::new(EchoClient::new(channel.clone()), size, attached);
+    let mut callers = (0..in_flight).map(caller).collect::<Result<Vec<_>>>()?;
+    let mut run = async |phase: Phase| {
+        let mut outcome = phase.run(&mut callers).await?;
+        outcome.first_error.take().map_or(Ok(outcome), Err)
+    };
+    run(Phase::warm_up(Duration::from_millis(200), None)).await?;
+    let outcome = run(Phase::measure(Duration::from_secs(1), None)).await?;
+    let median = Duration::from_nanos(outcome.nanos.value_at_quantile(0.5));
+    Ok((
+        outcome.nanos.len() as f64 / outcome.elapsed.as_secs_f64(),
+        median,
+    ))
+}

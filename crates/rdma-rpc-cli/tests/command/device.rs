@@ -6,6 +6,7 @@ use std::{
 };
 
 use crate::{
+    check::passing_report,
     serve::ping_across_a_restart,
     support::{BINARY, Process, run, serve},
 };
@@ -45,6 +46,23 @@ fn perf_names_the_device_and_moves_attachments_uncopied() {
     assert!(json["registered_bytes"].as_u64().unwrap() > 0, "{json}");
     let json = run(&format!("{perf} --calls 4 --size 1MiB --attachment")).json();
     assert_eq!(json["client"]["direct_bytes"], 8 << 20, "{json}");
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn check_passes_and_describes_both_devices() {
+    let report = passing_report(&any_port());
+    let driver = std::env::var("RDMA_TEST_DRIVER").unwrap();
+    for side in ["client", "server"] {
+        let device = &report[side]["device"];
+        assert_eq!(device["provider"], *driver, "{report:#}");
+        assert_eq!(device["mtu"], 4096, "{report:#}");
+        assert!(device["max_inline"].as_u64().unwrap() >= 64, "{report:#}");
+    }
+    assert!(
+        report.to_string().contains("moved with no copy"),
+        "{report:#}"
+    );
 }
 
 #[test]

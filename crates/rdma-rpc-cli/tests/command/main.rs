@@ -2,8 +2,10 @@
 #![cfg(unix)]
 
 mod call;
+mod check;
 #[cfg(has_verbs)]
 mod device;
+mod health;
 mod mock;
 mod perf;
 mod serve;
