@@ -15,19 +15,22 @@ list_device_tests() {
   done <<<"$binaries"
 }
 
-# run_device_tests "DRIVER..." SECONDS FILTER CARGO_ARG...
+# run_device_tests "DEVICE..." SECONDS FILTER CARGO_ARG...: a DEVICE is a driver, or a card profile
+# to impose on rxe.
 run_device_tests() {
-  local drivers=$1 limit=$2 filter=$3 plan driver name failed=() pass_on=()
+  local devices=$1 limit=$2 filter=$3 plan device choice name failed=() pass_on=()
   need_packages jq
   plan=$(list_device_tests "$filter" "${@:4}") || exit
   [[ $plan ]] || die "found no device test${filter:+ whose name contains \"$filter\"}"
   for name in RUST_BACKTRACE RUST_LOG RUST_TEST_NOCAPTURE; do
     [[ ! -v $name ]] || pass_on+=(--env "$name=${!name}")
   done
-  for driver in $drivers; do
-    say "device tests on $driver"
-    "${root:?}/scripts/lab" --driver "$driver" --timeout "$limit" "${pass_on[@]}" -- \
-      "$root/scripts/lib/guest-run-tests" "$plan" "$filter" || failed+=("$driver")
+  for device in $devices; do
+    say "device tests on $device"
+    choice=--card
+    [[ $device != @(rxe|siw) ]] || choice=--driver
+    "${root:?}/scripts/lab" "$choice" "$device" --timeout "$limit" "${pass_on[@]}" -- \
+      "$root/scripts/lib/guest-run-tests" "$plan" "$filter" || failed+=("$device")
   done
   ((${#failed[@]} == 0)) || die "device tests failed on: ${failed[*]}"
 }

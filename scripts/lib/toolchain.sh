@@ -24,6 +24,9 @@ need_verbs_build() {
   choose_libclang
 }
 
+# The tests of our own binding check it against the headers with both compilers.
+need_header_tests() { need_packages libibverbs-dev librdmacm-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross; }
+
 # Prints "MAJOR FOLDER" for each libclang, oldest first.
 list_libclangs() {
   local library
@@ -46,28 +49,6 @@ choose_libclang() {
   newest=$(list_libclangs | tail -n 1)
   [[ $usable ]] || die "rdma-sys needs libclang 15 or older; install one and set LIBCLANG_PATH to its folder"
   [[ ${usable%% *} == "${newest%% *}" ]] || export LIBCLANG_PATH=${usable#* }
-}
-
-# Selects libclang 19 for the rest of the shell. It is unpacked into the cache: once installed, it
-# would break every plain `cargo build` of rdma-sys on the machine.
-use_libclang_19() {
-  local folder=${cache:?}/libclang-19
-  on_debian_12 || die "libclang 19 is fetched only on Debian 12"
-  need_packages libedit2 libffi8 libxml2 libz3-4 libzstd1
-  build_once "$folder" unpack_libclang_19
-  export LIBCLANG_PATH=$folder/lib LD_LIBRARY_PATH=$folder/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-  export BINDGEN_EXTRA_CLANG_ARGS="-resource-dir '$folder/resources'"
-  # bindgen would otherwise add the built-in headers of whichever clang is installed.
-  export CLANG_PATH=/bin/false
-}
-
-unpack_libclang_19() {
-  say "unpacking libclang 19 into ${cache:?}; nothing is installed"
-  unpack_packages tree libclang1-19 libllvm19 libclang-common-19-dev
-  mkdir out/lib out/resources
-  cp --dereference tree/usr/lib/*/libclang-19.so.19 out/lib/libclang-19.so
-  cp --dereference tree/usr/lib/*/libLLVM.so.19.1 out/lib/
-  cp --recursive --dereference tree/usr/lib/llvm-19/lib/clang/19/include out/resources/
 }
 
 # build_binary PACKAGE NAME: builds it, and prints its path.
