@@ -91,7 +91,7 @@ pub(crate) trait Endpoint: Send {
 
     /// Returns how many bytes can be sent inline. An error names the step that failed.
     ///
-    /// This and [`accept`](Self::accept) may block: call them within [`Device::set_up`].
+    /// This may block: call it within [`Device::set_up`].
     fn create_queue_pair(&mut self, depths: Depths) -> Result<usize, Error>;
 
     /// Sends the connection request, with receiver-not-ready configured as an error. The outcome

@@ -240,6 +240,13 @@ impl Link {
         true
     }
 
+    /// Has the next flush send a packet that asks for one in return.
+    pub(crate) fn ping(&mut self) {
+        if let Some(live) = self.working() {
+            live.outbox.urgent = Some(packet::PING);
+        }
+    }
+
     /// Posts the committed frames, and whatever credits and pings are due.
     #[inline]
     pub fn flush(&mut self) {

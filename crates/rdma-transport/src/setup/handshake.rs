@@ -2,8 +2,12 @@
 
 use std::{
     future::poll_fn,
+    pin::pin,
     task::{Poll, ready},
+    time::Duration,
 };
+
+use tokio::time::sleep;
 
 use crate::{
     Config, Error, ErrorKind,
@@ -18,6 +22,10 @@ use crate::{
     memory::Slot,
     wire::{greeting::Greeting, packet::kind, private_data::Receives},
 };
+
+/// siw answers a connect before it starts to read the socket, and overlooks a HELLO that arrives in
+/// between until more data follows. So a client that has no answer after this long sends a ping.
+const NUDGE: Duration = Duration::from_millis(500);
 
 /// A queue pair with its receives posted, ready to connect or accept.
 pub(super) struct Prepared {
@@ -108,9 +116,14 @@ pub(super) async fn greet(link: &mut Link, side: Side, own: &Greeting) -> Result
     };
     let mut sent = false;
     let mut heard = None;
+    let mut nudge = pin!(sleep(NUDGE));
     poll_fn(|cx| {
         loop {
             link.receive(cx);
+            while side == Side::Active && nudge.as_mut().poll(cx).is_ready() {
+                nudge.set(sleep(NUDGE));
+                link.ping();
+            }
             while heard.is_none()
                 && let Some((kind, content)) = link.next_of_any_kind()?
             {

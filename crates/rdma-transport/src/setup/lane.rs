@@ -105,12 +105,8 @@ impl Issuer {
             let endpoint = request.await.map_err(closed)?;
             drop(claim);
             let (mut endpoint, hello) = prepare(endpoint, &device).await?;
-            let accept = move || {
-                endpoint
-                    .accept(&PrivateData::Lane(token).encode())
-                    .map(|()| endpoint)
-            };
-            let endpoint = device.set_up(accept).await??;
+            // Not offloaded: this HELLO cannot be nudged, so on siw it must not race the accept.
+            endpoint.accept(&PrivateData::Lane(token).encode())?;
             within(
                 limit,
                 COMPLAINT,

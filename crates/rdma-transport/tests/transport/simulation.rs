@@ -354,3 +354,14 @@ async fn a_listener_returns_with_its_device_though_every_accept_is_cancelled() {
     assert_eq!(sim.resources().ids, 1);
     connect(&mut listener, Config::new()).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_overlooked_hello_is_nudged_even_without_keepalive() {
+    let sim = Sim::new();
+    sim.faults(|faults| faults.overlook_hello = true);
+    let started = tokio::time::Instant::now();
+    let mut ends = pair(sim.address(), Config::new().no_keepalive()).await;
+    assert_eq!(started.elapsed().as_millis(), 500);
+    exchange_both_ways(&mut ends, &[100]).await;
+    sim.assert_lawful();
+}

@@ -12,6 +12,8 @@ pub struct Faults {
     pub hold_send_completions: bool,
     /// SENDs from users' own buffers, on the second queue pair, do not arrive.
     pub hold_pieces: bool,
+    /// A HELLO is overlooked until another SEND follows it, as can happen on siw.
+    pub overlook_hello: bool,
     /// SENDs towards this side do not arrive.
     pub hold_towards: Option<Side>,
     /// Ends `hold_towards` after that side has polled, armed or slept this many more times.

@@ -230,7 +230,9 @@ impl State {
         let [Some(from), mut to] = ends.pair(id, peer) else {
             return;
         };
-        let held = faults.partition || faults.hold_towards.is_some_and(|side| side != from.side);
+        let held = faults.partition
+            || faults.hold_towards.is_some_and(|side| side != from.side)
+            || faults.overlook_hello && from.side == Side::Active && from.sends_posted == 1;
         let is_piece = |send: &Send| matches!(send.payload, Some(Payload::Shared { .. }));
         while !held
             && !from.broken
