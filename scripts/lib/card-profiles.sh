@@ -19,7 +19,8 @@ need_card_layer() {
 # released code cannot work on two of these cards, and must be seen to fail there and nowhere else.
 check_profiles_bite() {
   local card said
-  local -A faults=([bnxt_re]='ibv_create_qp failed' [mana]='refused access to a local buffer')
+  # Under mana, the HELLO's missing key stops the queue pair, whose receives are flushed first.
+  local -A faults=([bnxt_re]='ibv_create_qp failed' [mana]='the peer disconnected')
   for card in "${cards[@]}"; do
     said=$("$root/scripts/lab" --card "$card" -- "$1" perf rdma://192.0.2.1:0 --serve --calls 10 2>&1) || true
     [[ $said == *"${faults[$card]:-, 0 errors}"* ]] || die "the released command under $card said: $said"
