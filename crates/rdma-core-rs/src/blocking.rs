@@ -1,7 +1,7 @@
 //! Threads for calls that can block.
 //!
-//! Work is split into lanes, each with its own few threads, so a call that is stuck holds up only
-//! its own kind. A thread ends when its lane is empty.
+//! Work is split into pools, each with its own few threads, so a call that is stuck holds up only
+//! its own kind. A thread ends when its pool is empty.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::oneshot;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Lane {
+pub(crate) enum BlockingPool {
     Destroy,
     Memory,
     /// Opening devices and making queues. On a card each is one or more firmware commands.
@@ -29,7 +29,7 @@ pub(crate) enum Lane {
     Abandon(SocketAddr),
 }
 
-impl Lane {
+impl BlockingPool {
     fn max_threads(self) -> usize {
         match self {
             Self::Destroy | Self::Memory | Self::Setup => 4,
@@ -47,11 +47,11 @@ struct Queue {
     threads: usize,
 }
 
-static LANES: Mutex<BTreeMap<Lane, Queue>> = Mutex::new(BTreeMap::new());
+static POOLS: Mutex<BTreeMap<BlockingPool, Queue>> = Mutex::new(BTreeMap::new());
 
 thread_local! {
-    /// The lane that this thread serves, if any.
-    static SERVING: Cell<Option<Lane>> = const { Cell::new(None) };
+    /// The pool that this thread serves, if any.
+    static SERVING: Cell<Option<BlockingPool>> = const { Cell::new(None) };
 }
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.
@@ -59,43 +59,43 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn submit(lane: Lane, work: impl FnOnce() + Send + 'static) -> Job {
+fn submit(pool: BlockingPool, work: impl FnOnce() + Send + 'static) -> Job {
     let job: Job = Arc::new(Mutex::new(Some(Box::new(work))));
-    let mut lanes = lock(&LANES);
-    let queue = lanes.entry(lane).or_default();
+    let mut pools = lock(&POOLS);
+    let queue = pools.entry(pool).or_default();
     queue.jobs.push_back(job.clone());
-    if queue.threads < lane.max_threads() {
+    if queue.threads < pool.max_threads() {
         queue.threads += 1;
-        drop(lanes);
+        drop(pools);
         let thread = std::thread::Builder::new().name("rdma-blocking".into());
-        if thread.spawn(move || drain(lane)).is_err() {
+        if thread.spawn(move || drain(pool)).is_err() {
             // Blocking the caller is better than never running the job.
-            drain(lane);
+            drain(pool);
         }
     }
     job
 }
 
-fn drain(lane: Lane) {
-    let outer = SERVING.replace(Some(lane));
-    while let Some(job) = next_job(lane) {
+fn drain(pool: BlockingPool) {
+    let outer = SERVING.replace(Some(pool));
+    while let Some(job) = next_job(pool) {
         let work = lock(&job).take();
         if let Some(work) = work {
-            // A buffer's destructor is foreign code, and must not take the lane with it.
+            // A buffer's destructor is foreign code, and must not take the pool with it.
             let _ = catch_unwind(AssertUnwindSafe(work));
         }
     }
     SERVING.set(outer);
 }
 
-fn next_job(lane: Lane) -> Option<Job> {
-    let mut lanes = lock(&LANES);
-    let queue = lanes.get_mut(&lane)?;
+fn next_job(pool: BlockingPool) -> Option<Job> {
+    let mut pools = lock(&POOLS);
+    let queue = pools.get_mut(&pool)?;
     let job = queue.jobs.pop_front();
     if job.is_none() {
         queue.threads -= 1;
         if queue.threads == 0 {
-            lanes.remove(&lane);
+            pools.remove(&pool);
         }
     }
     job
@@ -106,63 +106,66 @@ fn next_job(lane: Lane) -> Option<Job> {
 /// It is for `rdma-transport`, and no stable API. The threads are few, so the job must not wait
 /// for anything else.
 pub fn offload(job: impl FnOnce() + Send + 'static) {
-    submit(Lane::Memory, job);
+    submit(BlockingPool::Memory, job);
 }
 
 /// Like [`offload`], for a job that opens a device or makes a connection's queues. It does not wait
 /// behind large registrations.
 pub fn offload_setup(job: impl FnOnce() + Send + 'static) {
-    submit(Lane::Setup, job);
+    submit(BlockingPool::Setup, job);
 }
 
 /// Withdraws a job that has not started.
-struct Withdraw(Lane, Job);
+struct Withdraw(BlockingPool, Job);
 
 impl Drop for Withdraw {
     fn drop(&mut self) {
         let work = lock(&self.1).take();
         if work.is_some()
-            && let Some(queue) = lock(&LANES).get_mut(&self.0)
+            && let Some(queue) = lock(&POOLS).get_mut(&self.0)
         {
             queue.jobs.retain(|job| !Arc::ptr_eq(job, &self.1));
         }
     }
 }
 
-/// Runs `work` in a lane. If the future is dropped, work that has not started never does, and the
+/// Runs `work` in a pool. If the future is dropped, work that has not started never does, and the
 /// result of work that has is dropped.
 pub(crate) async fn run<T: Send + 'static>(
-    lane: Lane,
+    pool: BlockingPool,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> T {
     let (sender, receiver) = oneshot::channel();
     let span = tracing::Span::current();
-    let job = submit(lane, move || {
+    let job = submit(pool, move || {
         drop(sender.send(span.in_scope(|| catch_unwind(AssertUnwindSafe(work)))))
     });
-    let _withdraw = Withdraw(lane, job);
+    let _withdraw = Withdraw(pool, job);
     let result = receiver.await.expect("only this future withdraws the job");
     result.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
-/// A value whose destructor can block, and so runs in `lane`, if there is one.
+/// A value whose destructor can block, and so runs in `pool`, if there is one.
 #[derive(Debug)]
 pub(crate) struct Deferred<T: Send + 'static> {
     value: ManuallyDrop<T>,
-    pub(crate) lane: Option<Lane>,
+    pub(crate) pool: Option<BlockingPool>,
 }
 
 impl<T: Send> Deferred<T> {
-    pub(crate) fn new(value: T, lane: Option<Lane>) -> Self {
+    pub(crate) fn new(value: T, pool: Option<BlockingPool>) -> Self {
         Self {
             value: ManuallyDrop::new(value),
-            lane,
+            pool,
         }
     }
 
     /// Drops the value and waits until that is done.
     pub(crate) async fn destroy(self) {
-        run(self.lane.unwrap_or(Lane::Destroy), move || drop(self)).await;
+        run(self.pool.unwrap_or(BlockingPool::Destroy), move || {
+            drop(self)
+        })
+        .await;
     }
 }
 
@@ -184,11 +187,11 @@ impl<T: Send> Drop for Deferred<T> {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let value = unsafe { ManuallyDrop::take(&mut self.value) };
-        match (self.lane, SERVING.get()) {
-            (None, _) | (_, Some(Lane::Destroy | Lane::Abandon(_))) => drop(value),
+        match (self.pool, SERVING.get()) {
+            (None, _) | (_, Some(BlockingPool::Destroy | BlockingPool::Abandon(_))) => drop(value),
             // A job that releases memory to make room needs that room next.
-            (Some(Lane::Memory), Some(_)) => drop(value),
-            (Some(lane), _) => drop(submit(lane, move || drop(value))),
+            (Some(BlockingPool::Memory), Some(_)) => drop(value),
+            (Some(pool), _) => drop(submit(pool, move || drop(value))),
         }
     }
 }
@@ -204,25 +207,25 @@ mod tests {
 
     const LONG: Duration = Duration::from_secs(10);
 
-    fn peer(port: u16) -> Lane {
-        Lane::Connect(([192, 0, 2, 1], port).into())
+    fn peer(port: u16) -> BlockingPool {
+        BlockingPool::Connect(([192, 0, 2, 1], port).into())
     }
 
-    /// Blocks every thread of `lane` until the result is dropped.
-    fn jam(lane: Lane) -> Vec<mpsc::Sender<()>> {
+    /// Blocks every thread of `pool` until the result is dropped.
+    fn jam(pool: BlockingPool) -> Vec<mpsc::Sender<()>> {
         let block = |_| {
             let (release, wait) = mpsc::channel();
-            submit(lane, move || assert!(wait.recv().is_err()));
+            submit(pool, move || assert!(wait.recv().is_err()));
             release
         };
-        (0..lane.max_threads()).map(block).collect()
+        (0..pool.max_threads()).map(block).collect()
     }
 
     #[tokio::test]
-    async fn a_stuck_peer_holds_up_no_other_lane() {
+    async fn a_stuck_peer_holds_up_no_other_pool() {
         let _jam = jam(peer(1));
         assert_eq!(timeout(LONG, run(peer(2), || 2)).await, Ok(2));
-        assert_eq!(timeout(LONG, run(Lane::Destroy, || 3)).await, Ok(3));
+        assert_eq!(timeout(LONG, run(BlockingPool::Destroy, || 3)).await, Ok(3));
     }
 
     #[tokio::test]
@@ -245,8 +248,10 @@ mod tests {
             }
         }
         let (report, reports) = mpsc::channel();
-        let inner = Deferred::new(Report(report), Some(Lane::Memory));
-        Deferred::new(inner, Some(Lane::Destroy)).destroy().await;
+        let inner = Deferred::new(Report(report), Some(BlockingPool::Memory));
+        Deferred::new(inner, Some(BlockingPool::Destroy))
+            .destroy()
+            .await;
         assert_eq!(reports.try_recv(), Ok(Some("rdma-blocking".into())));
     }
 }

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use super::id::{Ends, Id, RawEvent, ends_accessors};
 use super::{Address, ConnectParams, Failure, FailureEvent};
-use crate::blocking::{Deferred, Lane};
+use crate::blocking::{BlockingPool, Deferred};
 use crate::error::{check, in_range};
 use crate::queue::State;
 use crate::sys::{self, ibv_qp_state::*, rdma_cm_event_type::*};
@@ -80,7 +80,7 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
             params.max_reads.into(),
             0..=ends.device.limits().max_reads.into(),
         )?;
-        let parts = Deferred::new(Parts { id, queue_pair }, Some(Lane::Destroy));
+        let parts = Deferred::new(Parts { id, queue_pair }, Some(BlockingPool::Destroy));
         let mut events = ends.device.fatal_events();
         let removal = async move { while events.next().await != DeviceEvent::Removed {} };
         let mut connection = Self {
@@ -114,7 +114,7 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
             return Err(Failure::new(event, -errno, Some(self.ends.fabric), Vec::new()).into());
         }
         if let (Fabric::Iwarp, Address::Ip(peer)) = (self.ends.fabric, self.ends.peer) {
-            self.parts.lane = Some(Lane::Abandon(peer));
+            self.parts.pool = Some(BlockingPool::Abandon(peer));
         }
         Ok(self)
     }
@@ -200,7 +200,7 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
         if std::mem::replace(&mut self.ended, true) {
             return;
         }
-        let pending = matches!(self.parts.lane, Some(Lane::Abandon(_)));
+        let pending = matches!(self.parts.pool, Some(BlockingPool::Abandon(_)));
         let Parts { id, queue_pair } = &mut *self.parts;
         queue_pair.control().state = State::Closed;
         // iWARP closes in order and then flushes by itself. Stopping it first would reset the
@@ -230,7 +230,9 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
             RDMA_CM_EVENT_ADDR_CHANGE => return Some(Event::AddressChanged),
             RDMA_CM_EVENT_CONNECT_RESPONSE | RDMA_CM_EVENT_ESTABLISHED if self.ended => {
                 // `disconnect` could do nothing while an iWARP connect was pending.
-                if let Some(Lane::Abandon(_)) = self.parts.lane.replace(Lane::Destroy) {
+                if let Some(BlockingPool::Abandon(_)) =
+                    self.parts.pool.replace(BlockingPool::Destroy)
+                {
                     self.ended = false;
                     self.disconnect();
                 }
@@ -270,7 +272,7 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
             RDMA_CM_EVENT_DEVICE_REMOVAL => self.removal.take().map(|_| Event::DeviceRemoved)?,
             _ => Event::Failed(event.into_failure(fabric)?),
         };
-        self.parts.lane = Some(Lane::Destroy);
+        self.parts.pool = Some(BlockingPool::Destroy);
         let control = self.queue_pair().control();
         match event {
             Event::Established { .. } if control.state == State::Connecting => {

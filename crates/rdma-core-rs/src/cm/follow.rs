@@ -6,7 +6,7 @@ use tokio::sync::watch;
 
 use super::Address;
 use super::id::Id;
-use crate::blocking::{self, Lane};
+use crate::blocking::{self, BlockingPool};
 use crate::{Device, Result};
 
 /// Between tries while an address is on no device. A device that this process has not opened
@@ -38,10 +38,10 @@ pub(super) async fn until_it_works<T: Send + 'static>(
     attempt: impl Fn() -> Result<T> + Clone + Send + 'static,
 ) -> T {
     loop {
-        match blocking::run(Lane::Follow, attempt.clone()).await {
+        match blocking::run(BlockingPool::Follow, attempt.clone()).await {
             Ok(value) => return value,
             Err(error) => tracing::debug!(%error, "a listener's address cannot be used yet"),
         }
-        blocking::run(Lane::Follow, || std::thread::sleep(PAUSE)).await;
+        blocking::run(BlockingPool::Follow, || std::thread::sleep(PAUSE)).await;
     }
 }

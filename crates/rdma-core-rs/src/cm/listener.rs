@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 
 use super::id::{Id, RawEvent};
 use super::{AckTimeout, Address, Request, follow};
-use crate::blocking::{self, Lane};
+use crate::blocking::{self, BlockingPool};
 use crate::error::in_range;
 use crate::sys::{self, rdma_cm_event_type::*};
 use crate::{Device, Error, Result, device};
@@ -234,7 +234,7 @@ impl Listener {
                 let timeout = self.options.ack_timeout;
                 let take_in =
                     move || Request::new(child?, event.private_data, event.max_reads, timeout);
-                self.arriving = Some(Box::pin(blocking::run(Lane::Setup, take_in)));
+                self.arriving = Some(Box::pin(blocking::run(BlockingPool::Setup, take_in)));
             }
             // A bond has failed over. The device may be the same, and its port or interface not.
             (RDMA_CM_EVENT_ADDR_CHANGE, ..) => self.listen_again(),

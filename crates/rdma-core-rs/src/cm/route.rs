@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::id::{Ends, Id, ends_accessors};
 use super::params::Message;
 use super::{AckTimeout, Address, ConnectParams, Connection, Failure, FailureEvent};
-use crate::blocking::{self, Lane};
+use crate::blocking::{self, BlockingPool};
 use crate::error::in_range;
 use crate::sys::{self, rdma_cm_event_type::*};
 use crate::{Error, Fabric, QueuePair, RecvBuffer, Result, SendBuffer, device};
@@ -126,7 +126,7 @@ impl Route {
             let started = id.resolve_address(address, millis);
             Ok::<_, Error>((id, started))
         };
-        let (mut id, started) = blocking::run(Lane::Setup, begin).await?;
+        let (mut id, started) = blocking::run(BlockingPool::Setup, begin).await?;
         finish(&mut id, started, FailureEvent::AddressError, None).await?;
 
         let go_on = move || {
@@ -134,7 +134,7 @@ impl Route {
             let started = id.resolve_route(millis);
             Ok::<_, Error>((Self { id, ends }, started))
         };
-        let (mut route, started) = blocking::run(Lane::Resolve, go_on).await?;
+        let (mut route, started) = blocking::run(BlockingPool::Resolve, go_on).await?;
         let ends = Some(&route.ends);
         finish(&mut route.id, started, FailureEvent::RouteError, ends).await?;
         Ok(route)
@@ -164,12 +164,12 @@ impl Route {
             Message::Connect
         };
         message.check(fabric, private_data)?;
-        let lane = match (fabric, peer) {
-            (Fabric::Iwarp, Address::Ip(peer)) => Lane::Connect(peer),
-            _ => Lane::Setup,
+        let pool = match (fabric, peer) {
+            (Fabric::Iwarp, Address::Ip(peer)) => BlockingPool::Connect(peer),
+            _ => BlockingPool::Setup,
         };
         let (params, private_data) = (params.clone(), private_data.to_vec());
-        blocking::run(lane, move || {
+        blocking::run(pool, move || {
             Connection::new(self.id, self.ends, queue_pair, &params)?
                 .connect(&params, &private_data)
         })
@@ -202,5 +202,5 @@ async fn finish(
             }
         },
     };
-    Err(blocking::run(Lane::Setup, || device::root_cause(failure.into())).await)
+    Err(blocking::run(BlockingPool::Setup, || device::root_cause(failure.into())).await)
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{ProtectionDomain, StableMemory};
-use crate::blocking::{self, Deferred, Lane};
+use crate::blocking::{self, BlockingPool, Deferred};
 use crate::error::{check, created, in_range};
 use crate::{Error, Result, sys};
 
@@ -161,8 +161,8 @@ impl ProtectionDomain {
         let flags = flags | sys::ibv_access_flags(sys::ACCESS_RELAXED_ORDERING);
         // SAFETY: these flags let no peer in.
         let registration = unsafe { Registration::new(self, Box::new(owner), flags) }?;
-        let lane = (registration.len > LARGE).then_some(Lane::Memory);
-        Ok(MemoryRegion(Arc::new(Deferred::new(registration, lane))))
+        let pool = (registration.len > LARGE).then_some(BlockingPool::Memory);
+        Ok(MemoryRegion(Arc::new(Deferred::new(registration, pool))))
     }
 
     /// Like [`register`](Self::register), on one of this crate's threads.
@@ -174,7 +174,7 @@ impl ProtectionDomain {
         access: LocalAccess,
     ) -> Result<MemoryRegion> {
         let domain = self.clone();
-        blocking::run(Lane::Memory, move || domain.register(owner, access)).await
+        blocking::run(BlockingPool::Memory, move || domain.register(owner, access)).await
     }
 }
 

@@ -19,7 +19,7 @@ use lifecycle::Queues;
 pub(crate) use lifecycle::State;
 use staging::{Gathered, Rules};
 
-use crate::blocking::{Deferred, Lane};
+use crate::blocking::{BlockingPool, Deferred};
 use crate::error::in_range;
 use crate::sys::{self, Plain};
 use crate::{Error, MemoryRegion, ProtectionDomain, RecvBuffer, RemoteAddress, Result, SendBuffer};
@@ -66,7 +66,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
     pub fn new(domain: &ProtectionDomain, config: &QueueConfig) -> Result<Self> {
         Ok(Self(Deferred::new(
             Queues::new(domain, config)?,
-            Some(Lane::Destroy),
+            Some(BlockingPool::Destroy),
         )))
     }
 
