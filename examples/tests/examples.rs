@@ -168,3 +168,48 @@ fn prometheus_gets_every_kind_of_metric() {
     assert_eq!(value("rdma_rpc_pool_in_use_bytes"), 0.0);
     value("rdma_rpc_registered_bytes");
 }
+
+/// The recorder is a user's code, so it runs under no lock and its panics fail no call.
+#[cfg(feature = "metrics")]
+#[tokio::test(flavor = "multi_thread")]
+async fn prometheus_or_any_recorder_may_call_back_and_panic() {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, SharedString, Unit};
+    use rdma_rpc::{Channel, Server, server::ServerHandle};
+    use rdma_rpc_examples::{
+        Hello, hello,
+        pb::{greeter_client::GreeterClient, greeter_server::GreeterServer},
+    };
+
+    static CALLS_COUNTED: AtomicUsize = AtomicUsize::new(0);
+    struct Careless(Channel, ServerHandle);
+    impl metrics::Recorder for Careless {
+        fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> Counter {
+            drop((self.0.stats(), self.1.stats()));
+            CALLS_COUNTED.fetch_add(usize::from(key.name() == "rdma_rpc_calls_total"), Relaxed);
+            std::panic::resume_unwind(Box::new("a test"))
+        }
+        fn register_gauge(&self, _: &Key, _: &Metadata<'_>) -> Gauge {
+            Gauge::noop()
+        }
+        fn register_histogram(&self, _: &Key, _: &Metadata<'_>) -> Histogram {
+            Histogram::noop()
+        }
+    }
+
+    let server = Server::builder().add_service(GreeterServer::new(Hello));
+    let server = server.bind("mem://recorder").await.unwrap();
+    let channel = Channel::builder("mem://recorder").lazy();
+    assert!(metrics::set_global_recorder(Careless(channel.clone(), server.handle())).is_ok());
+    tokio::spawn(server.serve());
+    for _ in 0..10 {
+        let client = GreeterClient::new(channel.clone());
+        client.say_hello(hello("Ada")).await.unwrap();
+    }
+    assert_eq!(channel.stats().connections_made, 1);
+    assert!(CALLS_COUNTED.load(Relaxed) >= 10);
+}

@@ -38,12 +38,12 @@ install_semver_checks() {
     cargo install --quiet --locked cargo-semver-checks --version "$semver_checks_version" --root out
 }
 
-# Every published library's items and features, with the default binding.
+# check_public_items CRATE...: their items and features, with the default binding.
 check_public_items() {
   local tool=$cache/cargo-semver-checks-$semver_checks_version crate
   local -A features=([rdma-rpc]=metrics [rdma-rpc-tonic]=remote-addr)
   build_once "$tool" install_semver_checks
-  for crate in rdma-core-rs rdma-transport rdma-rpc rdma-rpc-build rdma-rpc-tonic; do
+  for crate; do
     # A minor release may add to the API, and that is all.
     "$tool/bin/cargo-semver-checks" semver-checks --package "$crate" --release-type minor \
       --baseline-root "$release/source" --default-features ${features[$crate]:+--features "${features[$crate]}"} ||

@@ -1,13 +1,14 @@
 //! Bulk data that travels beside a message, aligned and uncopied.
 
-use std::{collections::VecDeque, fmt};
+use std::fmt;
 
 use bytes::Bytes;
 
 use crate::{
     Status,
+    conn::Offered,
     memory::{Buffer, BufferPool},
-    session::{Offered, scatter},
+    proto::Destination,
 };
 
 /// Bulk data beside a message.
@@ -62,13 +63,13 @@ impl Attachment {
     ///
     /// On a server it first waits for room in the memory budget. Cancelling it refuses the rest.
     pub async fn receive(self) -> Result<Buffer, Status> {
-        let reservation = match &*self.0 {
+        let permit = match &*self.0 {
             Place::WithSender(offer) => offer.reserve().await?,
             Place::Here(_) => None,
         };
         let buffer = BufferPool::global().get(self.len())?;
         let mut filled = self.receive_into([buffer]).await?;
-        reservation.into_iter().for_each(|held| held.keep());
+        permit.into_iter().for_each(|permit| permit.keep());
         Ok(filled.swap_remove(0))
     }
 
@@ -80,7 +81,7 @@ impl Attachment {
         self,
         segments: impl IntoIterator<Item = Buffer>,
     ) -> Result<Vec<Buffer>, Status> {
-        let mut segments: VecDeque<_> = segments.into_iter().collect();
+        let mut segments: Vec<_> = segments.into_iter().collect();
         let (len, room) = (self.len(), segments.iter().map(|buffer| buffer.len()).sum());
         if len > room {
             let text = format!("an attachment of {len} B does not fit segments of {room} B");
@@ -89,8 +90,8 @@ impl Attachment {
         let returns: Vec<_> = segments.iter_mut().map(Buffer::on_return).collect();
         match *self.0 {
             Place::Here(parts) => {
-                parts.iter().for_each(|part| scatter(part, &mut segments));
-                drop(segments);
+                let mut destination = Destination::new(segments);
+                parts.iter().for_each(|part| destination.fill(part));
             }
             Place::WithSender(offer) => offer.fetch(segments).await?,
         }
@@ -102,11 +103,18 @@ impl Attachment {
     }
 
     /// The data, unless it is still with its sender.
-    pub(crate) fn segments(&self) -> Option<&[Bytes]> {
+    fn segments(&self) -> Option<&[Bytes]> {
         match &*self.0 {
             Place::Here(segments) => Some(segments),
             Place::WithSender(_) => None,
         }
+    }
+
+    /// The data of an attachment that was [brought here](Self::bring_here).
+    #[inline]
+    pub(crate) fn segments_to_send(attachment: &Option<Self>) -> Option<&[Bytes]> {
+        let segments = attachment.as_ref()?.segments();
+        Some(segments.expect("the attachment was brought here"))
     }
 
     pub(crate) fn try_clone(&self) -> Option<Self> {

@@ -10,7 +10,7 @@ use std::{
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 
-use crate::{Attachment, Status, metadata::MetadataMap, server::budget::Reservation};
+use crate::{Attachment, Status, admission::Reservation, metadata::MetadataMap};
 
 /// One message or a stream of them, of any type, encoded or not yet.
 ///
@@ -52,12 +52,14 @@ enum Content {
 }
 
 trait Encode: Send + Sync {
-    fn encode(&self, target: &mut [u8]);
+    /// Returns how many bytes of `target` are left unwritten.
+    fn encode(&self, target: &mut [u8]) -> usize;
 }
 
 impl<M: prost::Message> Encode for M {
-    fn encode(&self, mut target: &mut [u8]) {
+    fn encode(&self, mut target: &mut [u8]) -> usize {
         self.encode_raw(&mut target);
+        target.len()
     }
 }
 
@@ -92,20 +94,23 @@ impl Payload {
             Content::Counted(counted) => counted.0,
             Content::Message(message, len) => {
                 let mut bytes = vec![0; len];
-                message.encode(&mut bytes);
+                let unwritten = message.encode(&mut bytes);
+                bytes.truncate(len - unwritten);
                 bytes.into()
             }
         }
     }
 
-    /// Fills `target`, which has the length of this payload.
+    /// Fills `target`, which has the length of this payload. Returns false if a message falls short
+    /// of the length that it gave.
     #[inline]
-    pub(crate) fn write(&self, target: &mut [u8]) {
+    pub(crate) fn write(&self, target: &mut [u8]) -> bool {
         match &self.0 {
             Content::Bytes(bytes) => target.copy_from_slice(bytes),
-            Content::Message(message, _) => message.encode(target),
+            Content::Message(message, _) => return message.encode(target) == 0,
             Content::Counted(counted) => target.copy_from_slice(&counted.0),
         }
+        true
     }
 
     pub(crate) fn counted(self, reservation: Arc<Reservation>) -> Self {

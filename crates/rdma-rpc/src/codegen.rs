@@ -14,8 +14,9 @@ pub type Reply = BoxFuture<'static, Result<Response<Body>, Status>>;
 /// The typed request of a method that takes one message.
 #[inline]
 pub async fn single_request<T: Message + Default>(
-    request: Request<Body>,
+    mut request: Request<Body>,
 ) -> Result<Request<T>, Status> {
+    request.head.enter_handler();
     let Request { message, head } = request.into_unary().await?;
     let message = decode(message)?;
     Ok(Request { message, head })
@@ -23,6 +24,7 @@ pub async fn single_request<T: Message + Default>(
 
 /// The typed request of a method that takes a stream.
 pub fn stream_request<T: Message + Default>(mut request: Request<Body>) -> Request<Streaming<T>> {
+    request.head.enter_handler();
     let attachment = request.take_attachment();
     request.map(|body| Streaming::new(body.with_attachment(attachment)))
 }

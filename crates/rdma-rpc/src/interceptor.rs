@@ -18,7 +18,7 @@ use crate::{Body, Request, Response, RpcService, Status};
 ///
 /// Any closure from `Request<()>` to `Result<Request<()>, Status>` is one. On a server it runs
 /// before a large message or an attachment has been taken from the client. A deadline that it sets
-/// there only informs the handler; to cut handlers off, use tower's `Timeout`.
+/// there ends the call like the client's own, if it is the earlier of the two.
 pub trait Interceptor {
     /// Sees one request, without its message.
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status>;
@@ -88,11 +88,12 @@ impl<S: RpcService, I: Interceptor> Service<Request<Body>> for InterceptedServic
         let (body, mut head) = request.split();
         // An interceptor that makes a new request must not lose these.
         let (method, attachment) = (head.method().clone(), head.take_attachment());
-        let peer = head.head.peer.clone();
+        let origin = head.head.origin.clone();
         match self.interceptor.call(head) {
             Ok(mut head) => {
                 head.head.attachment = head.take_attachment().or(attachment);
-                head.head.peer = peer;
+                head.head.origin.restore(origin);
+                head.head.enforce_deadline();
                 let future = self.inner.call(head.map(|()| body).with_method(method));
                 Either::Left(future.map_err(Status::from_error as _))
             }

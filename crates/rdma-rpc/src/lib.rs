@@ -36,26 +36,30 @@
 // The generated code of the standard services names this crate as any other would.
 extern crate self as rdma_rpc;
 
+mod admission;
 mod attachment;
 pub mod body;
 pub mod channel;
 #[doc(hidden)]
 pub mod codegen;
+mod conn;
 pub mod health;
 pub mod interceptor;
 pub mod metadata;
 mod method;
+mod proto;
 pub mod raw;
 pub mod reflection;
 mod request;
 mod response;
 pub mod server;
-mod session;
 mod settings;
 mod stats;
 mod status;
 mod streaming;
+mod sync;
 mod telemetry;
+mod user_code;
 mod wire;
 
 pub use attachment::{Attached, Attachment};
@@ -63,6 +67,8 @@ pub use body::Body;
 pub use channel::Channel;
 pub use http::Extensions;
 pub use method::Method;
+#[cfg(feature = "test-util")]
+pub use rdma_transport::test_util;
 pub use rdma_transport::{
     Address, Error, ErrorKind, Peer, RejectReason, Scheme, ToAddress, Wait, memory,
 };

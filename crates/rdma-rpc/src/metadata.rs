@@ -27,27 +27,28 @@ pub(crate) const ENTRY_OVERHEAD: usize = 32;
 /// ```
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct MetadataMap {
-    pub(crate) entries: Vec<(Box<str>, MetadataValue)>,
+    /// `None` if there are none. Most maps are empty, and stay cheap to move and to drop.
+    entries: Option<Box<Entries>>,
 }
+
+type Entries = Vec<(Box<str>, MetadataValue)>;
 
 impl MetadataMap {
     /// An empty map, which allocates nothing.
     #[inline]
     pub const fn new() -> Self {
-        Self {
-            entries: Vec::new(),
-        }
+        Self { entries: None }
     }
 
     /// The number of values.
     pub fn len(&self) -> usize {
-        self.entries.len()
+        self.entries.as_ref().map_or(0, |entries| entries.len())
     }
 
     /// Whether there are no values.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.entries.is_none()
     }
 
     /// The first value of `key`.
@@ -76,26 +77,34 @@ impl MetadataMap {
 
     /// Adds a value to those of `key`.
     pub fn append(&mut self, key: impl AsRef<str>, value: MetadataValue) {
-        self.entries
-            .push((key.as_ref().to_ascii_lowercase().into(), value));
+        self.push(key.as_ref().to_ascii_lowercase().into(), value);
+    }
+
+    pub(crate) fn push(&mut self, key: Box<str>, value: MetadataValue) {
+        self.entries.get_or_insert_default().push((key, value));
     }
 
     /// Removes every value of `key`, and returns the first.
     pub fn remove(&mut self, key: impl AsRef<str>) -> Option<MetadataValue> {
         let first = self.get(&key).cloned();
-        self.entries
-            .retain(|(name, _)| !name.eq_ignore_ascii_case(key.as_ref()));
+        self.entries.take_if(|entries| {
+            entries.retain(|(name, _)| !name.eq_ignore_ascii_case(key.as_ref()));
+            entries.is_empty()
+        });
         first
     }
 
     /// Appends every entry of `other`.
     pub fn merge(&mut self, other: MetadataMap) {
-        self.entries.extend(other.entries);
+        if let Some(more) = other.entries {
+            self.entries.get_or_insert_default().extend(*more);
+        }
     }
 
     /// Every key and value.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &MetadataValue)> {
-        self.entries.iter().map(|(key, value)| (&**key, value))
+        let entries = self.entries.as_deref().map_or(&[][..], Vec::as_slice);
+        entries.iter().map(|(key, value)| (&**key, value))
     }
 
     pub(crate) fn size(&self) -> usize {

@@ -6,44 +6,56 @@ use std::{fmt, sync::Arc};
 ///
 /// Only the path travels to the server.
 #[derive(Clone)]
-pub struct Method {
-    path: Path,
+pub struct Method(Path);
+
+/// The flags are in each variant, where they take no space beside the tag. That keeps a request
+/// small enough to be moved without a call to `memcpy`.
+#[derive(Clone)]
+enum Path {
+    Static(Flags, &'static str),
+    Shared(Flags, Arc<str>),
+}
+
+#[derive(Clone, Copy)]
+struct Flags {
     idempotent: bool,
     server_streaming: bool,
 }
 
-#[derive(Clone)]
-enum Path {
-    Static(&'static str),
-    Shared(Arc<str>),
-}
+const PLAIN: Flags = Flags {
+    idempotent: false,
+    server_streaming: false,
+};
 
 impl Method {
     /// A method that is not idempotent, and has one reply.
     #[inline]
     pub const fn from_static(path: &'static str) -> Self {
-        Self::at(Path::Static(path))
+        Self(Path::Static(PLAIN, path))
     }
 
     /// The same, for a path that is known only at run time.
     pub fn new(path: impl Into<Arc<str>>) -> Self {
-        Self::at(Path::Shared(path.into()))
+        Self(Path::Shared(PLAIN, path.into()))
     }
 
     #[inline]
-    const fn at(path: Path) -> Self {
-        Self {
-            path,
-            idempotent: false,
-            server_streaming: false,
-        }
+    fn flags(&self) -> Flags {
+        let (Path::Static(flags, _) | Path::Shared(flags, _)) = &self.0;
+        *flags
+    }
+
+    #[inline]
+    const fn flags_mut(&mut self) -> &mut Flags {
+        let (Path::Static(flags, _) | Path::Shared(flags, _)) = &mut self.0;
+        flags
     }
 
     /// Lets a channel send a call again when it may already have run.
     #[must_use]
     #[inline]
     pub const fn idempotent(mut self) -> Self {
-        self.idempotent = true;
+        self.flags_mut().idempotent = true;
         self
     }
 
@@ -51,16 +63,16 @@ impl Method {
     #[must_use]
     #[inline]
     pub const fn server_streaming(mut self) -> Self {
-        self.server_streaming = true;
+        self.flags_mut().server_streaming = true;
         self
     }
 
     /// `/package.Service/Method`
     #[inline]
     pub fn path(&self) -> &str {
-        match &self.path {
-            Path::Static(path) => path,
-            Path::Shared(path) => path,
+        match &self.0 {
+            Path::Static(_, path) => path,
+            Path::Shared(_, path) => path,
         }
     }
 
@@ -76,13 +88,13 @@ impl Method {
 
     /// Whether [`idempotent`](Self::idempotent) was set.
     pub fn is_idempotent(&self) -> bool {
-        self.idempotent
+        self.flags().idempotent
     }
 
     /// Whether [`server_streaming`](Self::server_streaming) was set.
     #[inline]
     pub fn is_server_streaming(&self) -> bool {
-        self.server_streaming
+        self.flags().server_streaming
     }
 
     fn parts(&self) -> (&str, &str) {

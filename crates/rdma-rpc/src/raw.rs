@@ -65,9 +65,10 @@ impl<T: RpcService> Client<T> {
 
 async fn through<T: RpcService>(
     stack: Arc<Mutex<T>>,
-    request: Request<Body>,
+    mut request: Request<Body>,
 ) -> Result<Response<Body>, Status> {
     const IN_LAYERS: &str = "in the client's layers";
+    request.head.origin.detach();
     let deadline = request.head.deadline;
     let enter = async {
         let mut service = stack.lock().await;
@@ -126,7 +127,8 @@ where
         self.0.poll_ready(cx).map_err(Status::from_error)
     }
 
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        request.head.enter_handler();
         // The instance that was made ready is the one that must take the call.
         let unready = self.0.clone();
         let mut service = std::mem::replace(&mut self.0, unready);

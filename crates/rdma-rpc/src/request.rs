@@ -1,11 +1,14 @@
 //! A request, with all that travels beside its message.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use crate::{Attachment, Body, Extensions, Method, Peer, Status, metadata::MetadataMap};
+use crate::{
+    Attachment, Body, Extensions, Method, Peer, Status, conn::Connection, metadata::MetadataMap,
+    proto::Key,
+};
 
 /// A message with its method, deadline, metadata, extensions and attachment.
 #[derive(Debug)]
@@ -20,8 +23,76 @@ pub(crate) struct Head {
     pub(crate) deadline: Option<Instant>,
     pub(crate) metadata: MetadataMap,
     pub(crate) extensions: Extensions,
-    pub(crate) peer: Option<Arc<Peer>>,
+    pub(crate) origin: Origin,
     pub(crate) attachment: Option<Attachment>,
+}
+
+/// Ties a server's request to its call, so that a layer can shorten the call's deadline.
+///
+/// Setting a deadline cannot act on the call by itself: a handler may set one to send the request
+/// on, and must not cut itself off. So it only leaves a mark. Routing and interceptors enforce a
+/// marked deadline, and the tie is cut where the handler takes over.
+#[derive(Clone, Default)]
+pub(crate) struct Origin {
+    connection: Option<Arc<Connection>>,
+    call: Option<Key>,
+    deadline_was_set: bool,
+}
+
+impl Origin {
+    #[inline]
+    pub(crate) fn served(connection: Arc<Connection>, call: Key) -> Self {
+        Self {
+            connection: Some(connection),
+            call: Some(call),
+            deadline_was_set: false,
+        }
+    }
+
+    fn peer(&self) -> Option<&Peer> {
+        Some(&self.connection.as_ref()?.peer)
+    }
+
+    /// Restores the tie of a request that an interceptor may have made anew.
+    pub(crate) fn restore(&mut self, earlier: Self) {
+        let deadline_was_set = self.deadline_was_set || earlier.deadline_was_set;
+        *self = Self {
+            deadline_was_set,
+            ..earlier
+        };
+    }
+
+    /// No later deadline of this request concerns the call that it came with.
+    #[inline]
+    pub(crate) fn detach(&mut self) {
+        self.call = None;
+    }
+}
+
+impl fmt::Debug for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.peer().fmt(f)
+    }
+}
+
+impl Head {
+    /// Holds a server's call to the deadline that a layer has set.
+    #[inline]
+    pub(crate) fn enforce_deadline(&mut self) {
+        if std::mem::take(&mut self.origin.deadline_was_set)
+            && let (Some(connection), Some(call)) = (&self.origin.connection, self.origin.call)
+            && let Some(deadline) = self.deadline
+        {
+            connection.tighten_deadline(call, deadline.into_std());
+        }
+    }
+
+    /// The last layer has seen the request.
+    #[inline]
+    pub(crate) fn enter_handler(&mut self) {
+        self.enforce_deadline();
+        self.origin.detach();
+    }
 }
 
 impl<T> Request<T> {
@@ -33,7 +104,7 @@ impl<T> Request<T> {
             deadline: None,
             metadata: MetadataMap::new(),
             extensions: Extensions::new(),
-            peer: None,
+            origin: Origin::default(),
             attachment: None,
         };
         Self { message, head }
@@ -110,14 +181,20 @@ impl<T> Request<T> {
 
     /// Sets the deadline, which covers every wait of the call, to the end of its streams.
     ///
-    /// It binds the channel that sends the request. A server keeps the one that the client sent.
+    /// It binds the channel that sends the request. On a server, a layer or an interceptor can
+    /// shorten the client's deadline with it, but not extend it. One that a handler sets does not
+    /// affect its own call. A deadline over thirty years away is none.
     pub fn set_deadline(&mut self, deadline: std::time::Instant) {
-        self.head.deadline = Some(deadline.into());
+        let deadline = Instant::from_std(deadline);
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        self.head.deadline = is_finite(&timeout).then_some(deadline);
+        self.head.origin.deadline_was_set = true;
     }
 
     /// Sets the deadline to `timeout` from now.
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.head.deadline = deadline_in(timeout);
+        self.head.deadline = is_finite(&timeout).then(|| Instant::now() + timeout);
+        self.head.origin.deadline_was_set = true;
     }
 
     /// [`set_timeout`](Self::set_timeout), by value.
@@ -129,7 +206,7 @@ impl<T> Request<T> {
 
     /// On a server, the caller.
     pub fn peer(&self) -> Option<&Peer> {
-        self.head.peer.as_deref()
+        self.head.origin.peer()
     }
 
     /// On a server, the caller's IP address and port.
@@ -156,8 +233,8 @@ impl<T> Request<T> {
 }
 
 /// A timeout of over thirty years is none, which keeps the arithmetic on deadlines safe.
-pub(crate) fn deadline_in(timeout: Duration) -> Option<Instant> {
-    (timeout.as_secs() < 1 << 30).then(|| Instant::now() + timeout)
+pub(crate) fn is_finite(timeout: &Duration) -> bool {
+    timeout.as_secs() < 1 << 30
 }
 
 /// Ends `wait` at the deadline, saying `when` that was.
@@ -193,7 +270,7 @@ impl Request<Body> {
             deadline: self.head.deadline,
             metadata: self.head.metadata.clone(),
             extensions: self.head.extensions.clone(),
-            peer: self.head.peer.clone(),
+            origin: self.head.origin.clone(),
             attachment,
         };
         let message = self.message.try_clone()?;

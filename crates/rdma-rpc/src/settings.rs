@@ -1,6 +1,8 @@
 //! The settings that channels and servers have in common.
 
-use rdma_transport::{Config, Error};
+use std::{fmt::Debug, ops::RangeInclusive};
+
+use rdma_transport::{Config, Error, ErrorKind};
 
 use crate::wire::limits::Limits;
 
@@ -17,6 +19,19 @@ impl Settings {
         self.transport.validate()?;
         Ok(self.transport.clone().greeting(self.limits.encode()))
     }
+}
+
+/// Refuses a setting outside its range, naming both.
+pub(crate) fn check_range<T: PartialOrd + Debug>(
+    name: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<(), Error> {
+    let (low, high) = (range.start(), range.end());
+    range.contains(&value).then_some(()).ok_or_else(|| {
+        let text = format!("{name} is {value:?}, but must be from {low:?} to {high:?}");
+        Error::new(ErrorKind::InvalidInput, text)
+    })
 }
 
 /// The setters of a builder that has a `settings` field.

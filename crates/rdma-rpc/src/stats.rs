@@ -6,9 +6,8 @@ use std::{
 };
 
 pub use rdma_transport::Stats as TransportStats;
-use rdma_transport::internal::lock;
 
-use crate::{Peer, session::Session};
+use crate::{Peer, conn::Connection, sync::lock};
 
 /// What a channel or a server has done since it was made.
 #[derive(Clone, Debug, Default)]
@@ -48,28 +47,28 @@ pub struct ConnectionStats {
 
 /// The open connections of one channel or server, and the totals of those that have ended.
 #[derive(Default)]
-pub(crate) struct Ledger(Mutex<Books>);
+pub(crate) struct ConnectionRegistry(Mutex<Inner>);
 
 #[derive(Default)]
-struct Books {
+struct Inner {
     past: Stats,
-    open: BTreeMap<u64, Arc<Session>>,
+    open: BTreeMap<u64, Arc<Connection>>,
 }
 
-/// Keeps a connection in its ledger until dropped.
-pub(crate) struct Entry {
-    ledger: Arc<Ledger>,
+/// Keeps a connection in its registry until dropped.
+pub(crate) struct Registration {
+    registry: Arc<ConnectionRegistry>,
     number: u64,
 }
 
-impl Ledger {
-    pub(crate) fn enter(self: &Arc<Self>, session: &Arc<Session>) -> Entry {
-        let mut books = lock(&self.0);
-        books.past.connections_made += 1;
-        let number = books.past.connections_made;
-        books.open.insert(number, session.clone());
-        Entry {
-            ledger: self.clone(),
+impl ConnectionRegistry {
+    pub(crate) fn register(self: &Arc<Self>, connection: &Arc<Connection>) -> Registration {
+        let mut inner = lock(&self.0);
+        inner.past.connections_made += 1;
+        let number = inner.past.connections_made;
+        inner.open.insert(number, connection.clone());
+        Registration {
+            registry: self.clone(),
             number,
         }
     }
@@ -79,10 +78,9 @@ impl Ledger {
     }
 
     pub(crate) fn snapshot(&self) -> Stats {
-        let books = lock(&self.0);
-        let mut stats = books.past.clone();
-        for session in books.open.values() {
-            let connection = session.stats();
+        let inner = lock(&self.0);
+        let mut stats = inner.past.clone();
+        for connection in inner.open.values().map(|open| open.stats()) {
             stats.add(&connection);
             stats.connections.push(connection);
         }
@@ -97,11 +95,11 @@ impl Stats {
     }
 }
 
-impl Drop for Entry {
+impl Drop for Registration {
     fn drop(&mut self) {
-        let mut books = lock(&self.ledger.0);
-        if let Some(session) = books.open.remove(&self.number) {
-            books.past.add(&session.stats());
+        let mut inner = lock(&self.registry.0);
+        if let Some(connection) = inner.open.remove(&self.number) {
+            inner.past.add(&connection.stats());
         }
     }
 }

@@ -1,72 +1,107 @@
-//! Reports to the `metrics` crate. Without that feature, all of this compiles to nothing.
+//! Reports to the `metrics` crate. Without that feature, none of this is on a call's path.
 
 #![cfg_attr(not(feature = "metrics"), expect(unused_variables))]
 
-use rdma_transport::internal::Counters;
+use std::time::Duration;
 
-use crate::{Code, Error, Method, session::Role};
+use rdma_transport::link::Counters;
+
+use crate::{
+    Code, Error, Method,
+    proto::{Report, Side},
+};
 
 #[cfg(feature = "metrics")]
-fn side(role: Role) -> &'static str {
-    match role {
-        Role::Client => "client",
-        Role::Server => "server",
+fn label(side: Side) -> &'static str {
+    match side {
+        Side::Client => "client",
+        Side::Server => "server",
     }
 }
 
-/// Times one call on one connection, from its start to its last frame.
+/// The recorder is the user's code, and no call or connection depends on it.
+#[cfg(feature = "metrics")]
+fn record(measure: impl FnOnce()) {
+    let _ = crate::user_code::run("the metrics recorder", measure);
+}
+
+/// Times each call of one connection, from its start to its last frame.
 #[derive(Default)]
-pub(crate) struct CallMeter(#[cfg(feature = "metrics")] Option<(Method, std::time::Instant)>);
+pub(crate) struct CallMeters(Vec<Option<(Method, std::time::Instant)>>);
 
-impl CallMeter {
-    #[inline]
-    pub(crate) fn start(&mut self, method: &Method) {
-        #[cfg(feature = "metrics")]
-        self.0.replace((method.clone(), std::time::Instant::now()));
+/// Something to tell the recorder, once no lock is held.
+pub(crate) enum Measurement {
+    Call(Method, Code, Duration),
+    TurnedAway(Method, Code),
+    AttachmentCopied,
+}
+
+impl CallMeters {
+    pub(crate) fn on_report(&mut self, report: Report) -> Option<Measurement> {
+        match report {
+            Report::Began(key, method) => {
+                self.0.resize(self.0.len().max(key.index() + 1), None);
+                self.0[key.index()] = Some((method, std::time::Instant::now()));
+                None
+            }
+            Report::Ended(key, code) => {
+                let (method, began) = self.0.get_mut(key.index())?.take()?;
+                Some(Measurement::Call(method, code, began.elapsed()))
+            }
+            Report::TurnedAway(method, code) => Some(Measurement::TurnedAway(method, code)),
+            Report::AttachmentCopied => Some(Measurement::AttachmentCopied),
+        }
     }
+}
 
-    #[inline]
-    pub(crate) fn finish(&mut self, role: Role, code: Code) {
-        #[cfg(feature = "metrics")]
-        if let Some((method, started)) = self.0.take() {
-            let (side, method) = (side(role), count_call(role, &method, code));
-            metrics::histogram!("rdma_rpc_call_seconds", "side" => side, "method" => method)
-                .record(started.elapsed());
+impl Measurement {
+    pub(crate) fn record(self, side: Side) {
+        match self {
+            Self::Call(method, code, time) => {
+                #[cfg(feature = "metrics")]
+                record(|| {
+                    let (side, method) = (label(side), count_call(side, &method, code));
+                    metrics::histogram!("rdma_rpc_call_seconds", "side" => side, "method" => method)
+                        .record(time);
+                });
+            }
+            Self::TurnedAway(method, code) => call_turned_away(side, &method, code),
+            Self::AttachmentCopied => fallback("attachment"),
         }
     }
 }
 
 /// A call has failed without ever having a place on a connection, so it has no time.
 #[cold]
-pub(crate) fn call_turned_away(role: Role, method: &Method, code: Code) {
+pub(crate) fn call_turned_away(side: Side, method: &Method, code: Code) {
     #[cfg(feature = "metrics")]
-    count_call(role, method, code);
+    record(|| drop(count_call(side, method, code)));
 }
 
 /// Returns the method's label.
 #[cfg(feature = "metrics")]
-fn count_call(role: Role, method: &Method, code: Code) -> std::sync::Arc<str> {
-    let (side, label) = (side(role), method_label(role, method, code));
-    let (method, code) = (label.clone(), code.to_string());
+fn count_call(side: Side, method: &Method, code: Code) -> std::sync::Arc<str> {
+    let (side, name) = (label(side), method_label(side, method, code));
+    let (method, code) = (name.clone(), code.to_string());
     metrics::counter!("rdma_rpc_calls_total", "side" => side, "method" => method, "code" => code)
         .increment(1);
-    label
+    name
 }
 
 /// A client chooses the names that a server sees, so a server labels only methods that have
 /// succeeded, and only so many.
 #[cfg(feature = "metrics")]
-fn method_label(role: Role, method: &Method, code: Code) -> std::sync::Arc<str> {
+fn method_label(side: Side, method: &Method, code: Code) -> std::sync::Arc<str> {
     use std::{
         collections::BTreeSet,
         sync::{Arc, Mutex},
     };
     static KNOWN: Mutex<BTreeSet<Arc<str>>> = Mutex::new(BTreeSet::new());
-    let mut known = rdma_transport::internal::lock(&KNOWN);
+    let mut known = crate::sync::lock(&KNOWN);
     if let Some(label) = known.get(method.path()) {
         return label.clone();
     }
-    if known.len() >= 1024 || role == Role::Server && code != Code::Ok {
+    if known.len() >= 1024 || side == Side::Server && code != Code::Ok {
         return "other".into();
     }
     let label = Arc::<str>::from(method.path());
@@ -85,8 +120,8 @@ impl ConnectionMeter {
     #[inline]
     pub(crate) fn update(&mut self, counters: &Counters, last: bool) {
         #[cfg(feature = "metrics")]
-        {
-            const PAUSE: std::time::Duration = std::time::Duration::from_millis(100);
+        record(|| {
+            const PAUSE: Duration = Duration::from_millis(100);
             if !last && self.0.is_some_and(|(_, at)| at.elapsed() < PAUSE) {
                 return;
             }
@@ -115,19 +150,21 @@ impl ConnectionMeter {
             );
             set("rdma_rpc_pool_in_use_bytes", pool.bytes_in_use);
             set("rdma_rpc_pool_idle_bytes", pool.bytes_idle);
-        }
+        });
     }
 }
 
 /// A channel is about to connect again because of `cause`.
 pub(crate) fn reconnect(cause: &Error) {
     #[cfg(feature = "metrics")]
-    metrics::counter!("rdma_rpc_reconnects_total", "cause" => format!("{:?}", cause.kind()))
-        .increment(1);
+    record(|| {
+        let cause = format!("{:?}", cause.kind());
+        metrics::counter!("rdma_rpc_reconnects_total", "cause" => cause).increment(1);
+    });
 }
 
 /// Something took the slower way: `"address"` for a channel, or `"attachment"`.
 pub(crate) fn fallback(kind: &'static str) {
     #[cfg(feature = "metrics")]
-    metrics::counter!("rdma_rpc_fallbacks_total", "kind" => kind).increment(1);
+    record(|| metrics::counter!("rdma_rpc_fallbacks_total", "kind" => kind).increment(1));
 }

@@ -184,12 +184,6 @@ impl Config {
         self
     }
 
-    /// The value of [`connect_timeout`](Self::connect_timeout).
-    #[doc(hidden)]
-    pub fn get_connect_timeout(&self) -> Duration {
-        self.connect_timeout
-    }
-
     /// Checks every setting against its range.
     pub fn validate(&self) -> Result<(), Error> {
         check_range("slots", self.slots, SLOTS)?;
@@ -226,7 +220,7 @@ impl Config {
 }
 
 /// Refuses a setting outside its range, naming both.
-pub fn check_range<T: PartialOrd + Debug>(
+fn check_range<T: PartialOrd + Debug>(
     name: &str,
     value: T,
     range: RangeInclusive<T>,

@@ -16,6 +16,7 @@ use tracing::Instrument;
 
 use crate::{
     Error, ErrorKind, Peer, Stats,
+    foreign::drop_contained,
     link::Link,
     stats::Counters,
     sync::lock,
@@ -82,6 +83,12 @@ impl Backlog {
     }
 }
 
+impl Drop for Backlog {
+    fn drop(&mut self) {
+        self.frames.drain(..).for_each(drop_contained);
+    }
+}
+
 fn wake(waker: &mut Option<Waker>) -> bool {
     waker.take().map(Waker::wake).is_some()
 }
@@ -96,8 +103,8 @@ impl Connection {
         let connection = Self {
             shared: Arc::default(),
             peer: link.peer().clone(),
-            greeting: link.greeting().clone(),
-            max_frame: link.max_frame(),
+            greeting: link.peer_greeting().clone(),
+            max_frame: link.max_frame_size(),
             counters: link.counters().clone(),
             stream_ended: false,
         };
@@ -105,6 +112,7 @@ impl Connection {
         let driver = Driver {
             link,
             shared: connection.shared.clone(),
+            written: Vec::new(),
         };
         tokio::spawn(driver.run(close_timeout).instrument(span));
         connection
@@ -218,6 +226,8 @@ impl fmt::Debug for Connection {
 struct Driver {
     link: Link,
     shared: Arc<Mutex<Shared>>,
+    /// Frames to drop outside the lock, since their owners are the user's.
+    written: Vec<Bytes>,
 }
 
 impl Driver {
@@ -250,13 +260,14 @@ impl Driver {
             while let Some(frame) = shared.outgoing.frames.front()
                 && self.link.write(kind::DATA, frame)
             {
-                shared.outgoing.pop();
+                self.written.extend(shared.outgoing.pop());
                 woke |= wake(&mut shared.writer);
             }
             let finished = done(&shared);
             shared.driver = Some(cx.waker().clone());
             drop(shared);
             self.link.flush();
+            self.written.drain(..).for_each(drop_contained);
             if finished || self.link.failure().is_some() {
                 self.publish_failure();
                 return Poll::Ready(());

@@ -5,7 +5,9 @@
 //! so that receiver-not-ready never occurs, finds dead peers, and keeps registered memory within
 //! the locked-memory limit. It uses SEND and RECV only, so a peer never holds a key to our memory.
 //!
-//! The same code runs on every [`Address`]: `rdma://`, `ib://`, `tcp://` and `mem://`.
+//! The same code runs on every [`Address`]: `rdma://`, `ib://`, `tcp://` and `mem://`. To
+//! build a protocol of your own without a task in between, or to move bulk data in place, drive
+//! a [`Link`](link::Link).
 //!
 //! ```
 //! use bytes::Bytes;
@@ -26,15 +28,21 @@
 #![deny(unsafe_code)]
 
 mod address;
+mod bulk;
 mod config;
 mod connection;
 mod error;
 mod fabric;
-mod link;
+mod foreign;
+pub mod link;
 pub mod memory;
+mod packet;
+mod peer;
 mod setup;
 mod stats;
 mod sync;
+#[cfg(feature = "test-util")]
+pub mod test_util;
 #[doc(hidden)]
 pub mod testing;
 mod wire;
@@ -43,20 +51,9 @@ pub use address::{Address, Scheme, ToAddress};
 pub use config::{Config, Wait};
 pub use connection::Connection;
 pub use error::{Error, ErrorKind, RejectReason};
-pub use link::Peer;
+pub use peer::Peer;
 pub use setup::{Connecting, Connector, Incoming, Listener};
 pub use stats::Stats;
-
-/// What `rdma-rpc` builds on. Not a stable API: the two crates are released together.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::{
-        config::check_range,
-        link::{LANE_DEPTH, Lane, LaneKey, LaneState, Link, MAX_PIECE, defer},
-        stats::Counters,
-        sync::lock,
-    };
-}
 
 /// Property tests draw from a fixed seed, so that a failure repeats.
 #[cfg(test)]

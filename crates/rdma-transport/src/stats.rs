@@ -22,7 +22,7 @@ macro_rules! counters {
             $($(#[$doc])* pub $name: u64,)*
         }
 
-        /// The live counters behind [`Stats`].
+        /// The counters behind [`Stats`], which any thread can read while the link runs.
         #[derive(Debug, Default)]
         pub struct Counters {
             $(pub(crate) $name: Counter,)*

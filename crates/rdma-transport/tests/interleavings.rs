@@ -1,8 +1,8 @@
-//! Every interleaving of the alarm, under loom. It is the one wake-up that is made by hand and not
+//! Every interleaving of the wake flag, under loom. It is the one wake-up that is made by hand and not
 //! from a mutex or one of tokio's types.
 
-#[path = "../src/link/alarm.rs"]
-mod alarm;
+#[path = "../src/link/wake_flag.rs"]
+mod wake_flag;
 
 mod sync {
     pub(crate) use loom::sync::atomic::AtomicBool;
@@ -14,26 +14,26 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use alarm::Alarm;
 use loom::{future::block_on, sync::atomic::AtomicUsize, thread};
+use wake_flag::WakeFlag;
 
-/// Unoptimised, `will_wake` knows only a clone of a clone, and any other waker rings the alarm.
-fn take(alarm: &mut Alarm, task: &Waker) -> Option<Waker> {
-    alarm.take(&Context::from_waker(&task.clone()))
+/// Unoptimised, `will_wake` knows only a clone of a clone, and any other waker raises the flag.
+fn take(flag: &mut WakeFlag, task: &Waker) -> Option<Waker> {
+    flag.take(&Context::from_waker(&task.clone()))
 }
 
-/// A ring that is lost leaves the task asleep, which loom reports as a deadlock.
+/// A wake-up that is lost leaves the task asleep, which loom reports as a deadlock.
 #[test]
-fn the_task_sees_what_each_source_did_before_it_rang() {
+fn the_task_sees_what_each_source_did_before_it_woke_it() {
     const SOURCES: usize = 2;
     loom::model(|| {
-        let (mut alarm, mut started) = (Alarm::new(), false);
+        let (mut flag, mut started) = (WakeFlag::new(), false);
         let events = Arc::new(AtomicUsize::new(0));
         block_on(poll_fn(|cx| {
-            let Some(waker) = take(&mut alarm, cx.waker()) else {
+            let Some(waker) = take(&mut flag, cx.waker()) else {
                 return Poll::Pending;
             };
-            assert!(started || take(&mut alarm, cx.waker()).is_none());
+            assert!(started || take(&mut flag, cx.waker()).is_none());
             for _ in (0..SOURCES).filter(|_| !started) {
                 let (events, waker) = (events.clone(), waker.clone());
                 thread::spawn(move || {
@@ -51,13 +51,13 @@ fn the_task_sees_what_each_source_did_before_it_rang() {
 }
 
 #[test]
-fn each_ring_is_taken_once() {
+fn each_wake_up_is_taken_once() {
     loom::model(|| {
-        let mut alarm = Alarm::new();
+        let mut flag = WakeFlag::new();
         for _ in 0..2 {
-            assert!(take(&mut alarm, Waker::noop()).is_some());
-            assert!(take(&mut alarm, Waker::noop()).is_none());
-            alarm.ring();
+            assert!(take(&mut flag, Waker::noop()).is_some());
+            assert!(take(&mut flag, Waker::noop()).is_none());
+            flag.raise();
         }
     });
 }

@@ -15,7 +15,7 @@ use rdma_rpc::{
 };
 use rdma_rpc_tests::{
     Client, Probe, Rig, assert_fails, echoed, order,
-    pb::{Order, probe_server::ProbeServer},
+    pb::{Fate, Order, probe_server::ProbeServer},
     settle,
 };
 use rdma_transport::{
@@ -238,5 +238,47 @@ async fn the_dns_the_source_address_and_the_traffic_class_are_used() {
             1,
         )
         .await;
+    }
+}
+
+/// Calls that end on the driver's turn, with no later step of a caller's, must be counted out too.
+#[tokio::test(start_paused = true)]
+async fn a_server_gets_its_share_again_however_its_calls_ended() {
+    let (short, long) = (Duration::from_secs(1), Duration::from_secs(9));
+    // The call's deadline, when its caller gives up, and its fate after two seconds.
+    let endings = [
+        (short, long, Fate::Succeed),
+        (long, short, Fate::Succeed),
+        (long, long, Fate::Fail),
+        (long, long, Fate::Panic),
+    ];
+    for (deadline, give_up, fate) in endings {
+        let rigs = [
+            Rig::start(&Sim::new().address()).await,
+            Rig::start(&Sim::new().address()).await,
+        ];
+        let endpoints = Endpoints::new([&rigs[0].address]).unwrap();
+        let client = Client::new(Channel::balance(endpoints.clone()).connect().await.unwrap());
+        let slow = Order {
+            delay_ms: 2000,
+            fate: fate.into(),
+            ..Order::default()
+        };
+        let call = |_| client.run(rdma_rpc::Request::new(slow.clone()).with_timeout(deadline));
+        join_all(
+            (0..200)
+                .map(call)
+                .map(|call| tokio::time::timeout(give_up, call)),
+        )
+        .await;
+        endpoints
+            .set(rigs.each_ref().map(|rig| &rig.address))
+            .unwrap();
+        tokio::time::sleep(short).await;
+        for id in 1..=200 {
+            echoed(&client, id, 0).await;
+        }
+        let share: usize = (1..=200).map(|id| rigs[0].record.runs(id)).sum();
+        assert!((50..150).contains(&share), "{share} of 200 after {fate:?}");
     }
 }

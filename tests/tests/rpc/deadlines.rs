@@ -3,14 +3,18 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use rdma_rpc::{Address, Channel, Code, Error, Request, RpcService, Server, channel::Resolver};
+use rdma_rpc::{
+    Address, Body, Channel, Code, Error, Request, Response, RpcService, Server, Status,
+    channel::Resolver, interceptor::InterceptedService, raw,
+};
 use rdma_rpc_tests::{
-    Client, Rig, assert_fails, echoed, order,
-    pb::{Fate, Order, probe_client::ProbeClient},
+    Client, Probe, Rig, assert_fails, echoed, order,
+    pb::{Fate, Order, probe_client::ProbeClient, probe_server::ProbeServer},
     settle,
 };
 use rdma_transport::testing::{Side, Sim};
 use tokio::time::Instant;
+use tower::{ServiceExt, util::MapRequestLayer};
 
 /// Returns whether the call may have run.
 async fn expires_on_time<T: RpcService>(client: &ProbeClient<T>, order: Order) -> bool {
@@ -124,4 +128,65 @@ async fn the_server_keeps_the_deadline_when_the_cancel_cannot_reach_it() {
     );
     settle().await;
     assert_eq!(rig.record.running(), 0);
+}
+
+fn with_timeout(millis: u64) -> impl Fn(Request<()>) -> Result<Request<()>, Status> + Clone {
+    move |_| Ok(Request::new(()).with_timeout(Duration::from_millis(millis)))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_servers_layer_can_shorten_the_deadline_but_not_extend_it() {
+    let endless = Order {
+        fate: Fate::Hang.into(),
+        ..order(1, 1)
+    };
+    for (millis, ends_after) in [(0, 0), (30, 30), (900, 100)] {
+        let probe = Probe::default();
+        let service = || ProbeServer::new(probe.clone());
+        let set = move |request: Request<Body>| request.with_timeout(Duration::from_millis(millis));
+        let address = || Sim::new().address();
+        let whole_server = Server::builder()
+            .layer(MapRequestLayer::new(set))
+            .add_service(service());
+        let one_service =
+            Server::builder().add_named_service("probe.v1.Probe", service().map_request(set));
+        let intercepted =
+            Server::builder().add_service(InterceptedService::new(service(), with_timeout(millis)));
+        let rigs = [
+            Rig::serve(whole_server.bind(address()).await.unwrap(), &probe),
+            Rig::serve(one_service.bind(address()).await.unwrap(), &probe),
+            Rig::serve(intercepted.bind(address()).await.unwrap(), &probe),
+        ];
+        for rig in rigs {
+            let ((client, channel), started) = (rig.connect().await, Instant::now());
+            let request = Request::new(endless.clone()).with_timeout(Duration::from_millis(100));
+            assert_fails(
+                client.run(request).await,
+                Code::DeadlineExceeded,
+                "deadline",
+            );
+            assert_eq!(started.elapsed().as_millis(), ends_after);
+            rig.assert_idle(&channel).await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deadline_for_a_request_that_is_sent_on_does_not_cut_its_handler_off() {
+    let nowhere = Channel::builder(Sim::new().address()).lazy();
+    let onward = raw::Client::new(InterceptedService::new(nowhere, with_timeout(10)));
+    let proxy = tower::service_fn(move |request: Request<Body>| {
+        let outcome = onward.call(request.with_timeout(Duration::from_millis(20)));
+        async {
+            assert_fails(outcome.await, Code::DeadlineExceeded, "");
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            Ok::<_, Status>(Response::new(Body::from_message(order(5, 5))))
+        }
+    });
+    let server = Server::builder()
+        .fallback_service(proxy)
+        .bind(Sim::new().address());
+    let rig = Rig::serve(server.await.unwrap(), &Probe::default());
+    let reply = rig.connect().await.0.run(order(1, 1)).await;
+    assert_eq!(reply.unwrap().into_inner(), order(5, 5));
 }

@@ -6,12 +6,15 @@ mod broken_peers;
 mod clusters;
 mod conformance;
 mod deadlines;
+mod extremes;
 mod generated;
 mod layers;
 mod overload;
 mod reconnect;
+mod runtimes;
 mod shutdown;
 mod streams;
+mod user_code;
 
 use rdma_transport::testing::{Fabric, Sim};
 

@@ -158,3 +158,36 @@ async fn a_replacement_can_listen_while_the_old_server_drains_and_grace_is_exact
     );
     assert!(endless.is_err() && started.elapsed().as_millis() == 1001);
 }
+
+/// The calls are queued behind `max_calls` when their server goes, gracefully or not.
+#[tokio::test(start_paused = true)]
+async fn the_limit_on_waiting_calls_fails_only_new_ones() {
+    for graceful in [true, false] {
+        let address = Sim::new().address();
+        let rig = Rig::start_with(&address, Server::builder().max_calls(2)).await;
+        let client = Client::new(rig.builder().max_waiting_calls(5).connect().await.unwrap());
+        let slow = |id| Order {
+            delay_ms: 100,
+            ..order(id, 1)
+        };
+        let calls = join_all((1..=50).map(|id| client.run_again(slow(id))));
+        let restart = async {
+            settle().await;
+            match graceful {
+                true => rig.shut_down().await,
+                false => drop(rig.kill().await),
+            }
+            settle().await;
+            assert_fails(
+                client.run(order(99, 1)).await,
+                Code::ResourceExhausted,
+                "max_waiting_calls",
+            );
+            Rig::start(&address).await
+        };
+        let (outcomes, _rig) = tokio::join!(calls, restart);
+        for (id, outcome) in (1..).zip(outcomes) {
+            assert_eq!(outcome.unwrap().into_inner().id, id);
+        }
+    }
+}

@@ -28,9 +28,9 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     let config = config.greeting(visit.await.unwrap().peer_greeting().clone());
     let front = Sim::new();
     // The relay does not pass on what a second queue pair carries, so those attachments stall.
-    let lanes = rng.u8(..4) == 0;
+    let bulk = rng.u8(..4) == 0;
     for sim in [&front, &world.sim] {
-        sim.hardware(|hardware| hardware.lanes = lanes);
+        sim.hardware(|hardware| hardware.bulk = bulk);
     }
     let listener = Listener::bind(front.address(), config.clone()).await;
     let relay = relay(listener.unwrap(), config, &server.address, rng.fork());

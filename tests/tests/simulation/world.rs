@@ -36,7 +36,7 @@ impl World {
             hardware.max_queue_depth = pick(rng, [3, 8, 1024]);
             hardware.max_completions = pick(rng, [8, 64, 4096]);
             hardware.inline = pick(rng, [0, 80, 256]);
-            hardware.lanes = rng.u8(..5) > 0;
+            hardware.bulk = rng.u8(..5) > 0;
         });
         sim.limit_locked_memory(LOCKED_MEMORY);
         sim.faults(|faults| {

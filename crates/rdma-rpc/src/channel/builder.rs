@@ -7,16 +7,18 @@ use std::{
     time::Duration,
 };
 
-use rdma_transport::{Config, Connector, internal::check_range};
+use rdma_transport::{Config, Connector};
 
 use super::{
-    Channel, ChannelState, Dns, Policy, Resolver, Shared, Task, backoff::Backoff, pool::Pool,
-    resolver::AnyResolver, supervisor::Plan,
+    Channel, ChannelState, Dns, Policy, Resolver, Shared, Task, backoff::Backoff, picker::Picker,
+    resolve::AnyResolver, supervisor::Plan,
 };
 use crate::{
     Address, Error, ToAddress,
-    settings::{Settings, common_setters},
+    settings::{Settings, check_range, common_setters},
 };
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Settings for a [`Channel`], from [`Channel::builder`].
 #[derive(Clone)]
@@ -36,7 +38,8 @@ pub struct ChannelBuilder {
 
 impl ChannelBuilder {
     pub(super) fn new(target: Result<Address, Error>) -> Self {
-        let settings = Settings::default();
+        let mut settings = Settings::default();
+        settings.transport = settings.transport.connect_timeout(CONNECT_TIMEOUT);
         Self {
             target,
             fallback: None,
@@ -47,7 +50,7 @@ impl ChannelBuilder {
             connections: 1,
             backoff: Backoff::new(Duration::from_millis(20), Duration::from_secs(5)),
             policy: Policy {
-                patience: settings.transport.get_connect_timeout(),
+                connect_timeout: CONNECT_TIMEOUT,
                 max_waiting: 16_384,
                 max_retries: 3,
                 fail_fast: false,
@@ -64,7 +67,7 @@ impl ChannelBuilder {
     /// for a connection. Default 10 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.settings.transport = self.settings.transport.connect_timeout(timeout);
-        self.policy.patience = timeout;
+        self.policy.connect_timeout = timeout;
         self
     }
 
@@ -135,7 +138,7 @@ impl ChannelBuilder {
     }
 
     /// The most calls that wait for a connection, default 16,384. Further ones fail at once
-    /// with `ResourceExhausted`.
+    /// with `ResourceExhausted`. A call that a connection had taken is never failed by this.
     pub fn max_waiting_calls(mut self, calls: usize) -> Self {
         self.policy.max_waiting = calls;
         self
@@ -150,13 +153,13 @@ impl ChannelBuilder {
     /// Connects now, and fails if the first attempt on every address does.
     pub async fn connect(self) -> Result<Channel, Error> {
         let channel = self.lazy();
-        let pool = &channel.shared.pool;
+        let picker = &channel.shared.picker;
         channel.shared.wake_up();
-        let outcome = || match pool.state() {
+        let outcome = || match picker.state() {
             ChannelState::Ready(_) => Some(Ok(())),
-            _ => pool.failure().map(Err),
+            _ => picker.failure().map(Err),
         };
-        pool.until(outcome).await?;
+        picker.until(outcome).await?;
         Ok(channel)
     }
 
@@ -164,17 +167,23 @@ impl ChannelBuilder {
     ///
     /// With a malformed address or setting, the channel is closed and each call says why.
     pub fn lazy(self) -> Channel {
-        let pool = Arc::new(Pool::new(self.fallback.is_some()));
-        let policy = self.policy;
+        let picker = Arc::new(Picker::new(self.fallback.is_some()));
+        let mut policy = self.policy;
         let task = match self.plan() {
             Ok(plan) => Task::NotStarted(Box::new(plan)),
             Err(error) => {
-                pool.close(error);
+                // It may be the setting that is out of range, and no call will wait anyway.
+                policy.connect_timeout = Duration::ZERO;
+                picker.close(error);
                 Task::Stopped
             }
         };
         let task = Mutex::new(task);
-        Channel::new(Arc::new(Shared { pool, policy, task }))
+        Channel::new(Arc::new(Shared {
+            picker,
+            policy,
+            task,
+        }))
     }
 
     fn plan(self) -> Result<Plan, Error> {
@@ -195,7 +204,7 @@ impl ChannelBuilder {
             target: self.target?,
             fallback: self.fallback.transpose()?,
             resolver: self.resolver,
-            resolve_timeout: self.policy.patience,
+            resolve_timeout: self.policy.connect_timeout,
             refresh: self.balance.then_some(self.refresh),
             connections: self.connections,
             backoff: self.backoff,

@@ -12,15 +12,16 @@ use std::{
 };
 
 use futures::future::BoxFuture;
-use rdma_transport::internal::lock;
 use tokio::time::{Instant, timeout_at};
 use tracing::{Instrument, Span};
 
 use super::Shared;
 use crate::{
     Attachment, Body, Error, Request, Response, Status,
+    conn::RecvStream,
+    proto::{Failure, Record, Retry, Side},
     request::until,
-    session::{Failure, Reader, Record, Retry, Role},
+    sync::lock,
     telemetry,
 };
 
@@ -33,7 +34,7 @@ pub struct ResponseFuture {
 
 enum Stage {
     /// It found a connection at once.
-    Sent(Outgoing, Reader),
+    Sent(Outgoing, RecvStream),
     Slow(BoxFuture<'static, Result<Response<Body>, Status>>),
     Done,
 }
@@ -110,25 +111,26 @@ impl Outgoing {
 
     /// Queues the request on a connection, if there is one.
     #[inline]
-    fn send(&self, span: &Span) -> Result<Option<Reader>, Status> {
+    fn send(&self, span: &Span) -> Result<Option<RecvStream>, Status> {
         let head = &self.request.head;
-        while let Some(session) = self.channel.pool.pick() {
+        while let Some(connection) = self.channel.picker.pick() {
             let mut record = Record::default();
             if let Some(payload) = self.request.message.as_single() {
-                record =
-                    Record::message(&session.terms, payload.clone(), head.attachment.as_ref())?;
+                let segments = Attachment::segments_to_send(&head.attachment);
+                record = Record::message(&connection.terms, payload.clone(), segments)?;
                 record.set_end();
             }
-            record.set_headers(&session.terms, &head.metadata)?;
-            match Reader::start(session, head.method.clone(), head.deadline, record) {
+            record.set_headers(&connection.terms, &head.metadata)?;
+            let deadline = head.deadline.map(Instant::into_std);
+            match RecvStream::start(connection, head.method.clone(), deadline, record) {
                 Ok(reader) => {
                     if let Some(upload) = self.upload.clone() {
-                        let upload = reader.writer().upload(move || lock(&upload).take());
+                        let upload = reader.sender().upload(move || lock(&upload).take());
                         tokio::spawn(upload.instrument(span.clone()));
                     }
                     return Ok(Some(reader));
                 }
-                Err(session) => self.channel.pool.discard(&session),
+                Err(connection) => self.channel.picker.discard(&connection),
             }
         }
         Ok(None)
@@ -137,14 +139,14 @@ impl Outgoing {
     #[inline]
     fn poll_response(
         &self,
-        reader: &mut Reader,
-        cx: &Context<'_>,
+        reader: &mut RecvStream,
+        cx: &mut Context<'_>,
     ) -> Poll<Result<Response<Body>, Failure>> {
         reader.poll_response(cx, self.request.method().is_server_streaming())
     }
 
     fn turned_away(&self, status: Status) -> Status {
-        telemetry::call_turned_away(Role::Client, self.request.method(), status.code());
+        telemetry::call_turned_away(Side::Client, self.request.method(), status.code());
         status
     }
 
@@ -164,15 +166,14 @@ impl Outgoing {
     async fn persist(mut self, mut failed: Option<Failure>) -> Result<Response<Body>, Status> {
         let policy = self.channel.policy;
         let mut retries = 0;
-        let mut connect_by = Instant::now() + policy.patience;
-        let bring = Attachment::bring_here(&mut self.request.head.attachment);
-        let brought = until(
-            self.request.head.deadline,
-            "while its attachment arrived",
-            bring,
-        )
-        .await;
-        brought.map_err(|status| status.ran(false))?;
+        let mut was_accepted = failed.is_some();
+        let mut connect_by = Instant::now() + policy.connect_timeout;
+        let head = &mut self.request.head;
+        if Attachment::is_away(&head.attachment) {
+            let bring = Attachment::bring_here(&mut head.attachment);
+            let brought = until(head.deadline, "while its attachment arrived", bring).await;
+            brought.map_err(|status| status.ran(false))?;
+        }
         loop {
             if let Some(Failure { status, retry }) = failed.take() {
                 let allowed = match retry {
@@ -192,11 +193,12 @@ impl Outgoing {
                 tracing::debug!(%status, "sending the call again");
                 if retry == Retry::IfIdempotent {
                     retries += 1;
-                    connect_by = Instant::now() + policy.patience;
+                    connect_by = Instant::now() + policy.connect_timeout;
                 }
             }
-            let sent = self.send_when_connected(connect_by).await;
+            let sent = self.send_when_connected(connect_by, was_accepted).await;
             let mut reader = sent.map_err(|status| self.turned_away(status).ran(retries > 0))?;
+            was_accepted = true;
             let sent_at = Instant::now();
             match poll_fn(|cx| self.poll_response(&mut reader, cx)).await {
                 Ok(response) => return Ok(response),
@@ -207,34 +209,44 @@ impl Outgoing {
         }
     }
 
-    async fn send_when_connected(&self, connect_by: Instant) -> Result<Reader, Status> {
-        let Shared { pool, policy, .. } = &*self.channel;
+    /// A call that some connection has already accepted waits whatever the limit on waiting calls.
+    async fn send_when_connected(
+        &self,
+        connect_by: Instant,
+        was_accepted: bool,
+    ) -> Result<RecvStream, Status> {
+        let Shared { picker, policy, .. } = &*self.channel;
         let deadline = self.request.head.deadline;
         let mut place = None;
         self.channel.wake_up();
         loop {
-            let change = pool.next_change();
+            let change = picker.next_change();
             if let Some(reader) = self.send(&Span::current())? {
                 return Ok(reader);
             }
             let hopeless = match policy.fail_fast {
-                true => pool.failure(),
-                false => pool.lasting_failure(),
+                true => picker.failure(),
+                false => picker.lasting_failure(),
             };
             if let Some(error) = hopeless {
                 return Err(unavailable("not connected", Some(error)));
             }
             if place.is_none() {
-                place = Some(Place::take(&pool.waiting_calls, policy.max_waiting)?);
+                let limit = if was_accepted {
+                    usize::MAX
+                } else {
+                    policy.max_waiting
+                };
+                place = Some(Place::take(&picker.waiting_calls, limit)?);
             }
             if timeout_at(deadline.unwrap_or(connect_by), change)
                 .await
                 .is_err()
             {
-                let error = pool.last_error();
+                let error = picker.last_error();
                 return Err(match deadline {
                     None => unavailable(
-                        &format!("no connection within {:?}", policy.patience),
+                        &format!("no connection within {:?}", policy.connect_timeout),
                         error,
                     ),
                     Some(_) => {

@@ -3,9 +3,9 @@
 mod backoff;
 mod builder;
 mod call;
-mod keeper;
-mod pool;
-mod resolver;
+mod picker;
+mod resolve;
+mod subchannel;
 mod supervisor;
 
 use std::{
@@ -18,12 +18,12 @@ use std::{
 
 pub use builder::ChannelBuilder;
 pub use call::ResponseFuture;
-use rdma_transport::internal::lock;
-pub use resolver::{Dns, Endpoints, Resolver};
-use tokio::{sync::futures::OwnedNotified, task::AbortHandle};
+use futures::future::{AbortHandle, Abortable};
+pub use resolve::{Dns, Endpoints, Resolver};
+use tokio::sync::futures::OwnedNotified;
 
-use self::{pool::Pool, supervisor::Plan};
-use crate::{Body, Error, Peer, Request, Response, Stats, Status, ToAddress};
+use self::{picker::Picker, supervisor::Plan};
+use crate::{Body, Error, Peer, Request, Response, Stats, Status, ToAddress, sync::lock};
 
 /// The way to a server, or to a set of servers. Clones share its connections.
 ///
@@ -52,7 +52,7 @@ pub struct Channel {
 }
 
 struct Shared {
-    pool: Arc<Pool>,
+    picker: Arc<Picker>,
     policy: Policy,
     task: Mutex<Task>,
 }
@@ -66,7 +66,7 @@ enum Task {
 /// What becomes of calls while there is no connection.
 #[derive(Clone, Copy, Debug)]
 struct Policy {
-    patience: Duration,
+    connect_timeout: Duration,
     max_waiting: usize,
     max_retries: u32,
     fail_fast: bool,
@@ -106,7 +106,7 @@ impl Channel {
 
     /// What the channel is doing now.
     pub fn state(&self) -> ChannelState {
-        self.shared.pool.state()
+        self.shared.picker.state()
     }
 
     /// Waits for a state that `wanted` accepts, or for `Closed`. A lazy channel starts connecting.
@@ -114,12 +114,12 @@ impl Channel {
         self.shared.wake_up();
         let is_final = |state: &ChannelState| matches!(state, ChannelState::Closed(_));
         let look = || Some(self.state()).filter(|state| wanted(state) || is_final(state));
-        self.shared.pool.until(look).await
+        self.shared.picker.until(look).await
     }
 
     /// What the channel has done, and its open connections.
     pub fn stats(&self) -> Stats {
-        self.shared.pool.ledger.snapshot()
+        self.shared.picker.registry.snapshot()
     }
 
     /// Closes the channel for every clone. Calls on a connection go on to their end; those that
@@ -137,23 +137,27 @@ impl Channel {
 impl Shared {
     /// Starts connecting, unless that has begun.
     fn wake_up(&self) {
-        let task = &mut *lock(&self.task);
-        *task = match std::mem::replace(task, Task::Stopped) {
-            Task::NotStarted(plan) => {
-                let supervisor = supervisor::run(Arc::from(plan), self.pool.clone());
-                Task::Running(tokio::spawn(supervisor).abort_handle())
-            }
-            other => other,
-        };
+        let (handle, registration) = AbortHandle::new_pair();
+        let mut task = lock(&self.task);
+        // The plan holds the user's resolver, and a runtime that is shutting down drops it at once.
+        if let Task::NotStarted(_) = *task
+            && let Task::NotStarted(plan) = std::mem::replace(&mut *task, Task::Running(handle))
+        {
+            drop(task);
+            let supervisor = supervisor::run(Arc::from(plan), self.picker.clone());
+            tokio::spawn(Abortable::new(supervisor, registration));
+        }
     }
 
     fn stop(&self) {
-        self.pool.close(Error::new(
+        self.picker.close(Error::new(
             crate::ErrorKind::Closed,
             "the channel was closed",
         ));
-        if let Task::Running(task) = std::mem::replace(&mut *lock(&self.task), Task::Stopped) {
-            task.abort();
+        let task = std::mem::replace(&mut *lock(&self.task), Task::Stopped);
+        match task {
+            Task::Running(task) => task.abort(),
+            unstarted => crate::user_code::discard(unstarted),
         }
     }
 }
@@ -177,7 +181,7 @@ impl tower::Service<Request<Body>> for Channel {
             return Poll::Ready(Ok(()));
         }
         loop {
-            let change = self.shared.pool.next_change();
+            let change = self.shared.picker.next_change();
             if let ChannelState::Ready(_) | ChannelState::Closed(_) = self.state() {
                 self.change = None;
                 return Poll::Ready(Ok(()));

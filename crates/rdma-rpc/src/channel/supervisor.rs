@@ -17,9 +17,9 @@ use tokio::{
 use super::{
     Dns,
     backoff::Backoff,
-    keeper::keep_connected,
-    pool::{Member, Pool, Tier},
-    resolver::{AnyResolver, no_endpoints},
+    picker::{Picker, Subchannel, Tier},
+    resolve::{AnyResolver, no_endpoints},
+    subchannel::keep_connected,
 };
 use crate::{Address, Error, ErrorKind, telemetry, wire::limits::Limits};
 
@@ -42,8 +42,8 @@ pub(super) struct Plan {
     pub(super) backoff: Backoff,
 }
 
-/// Closes the pool if the supervisor is stopped from outside, as when its runtime ends.
-struct CloseOnDrop(Arc<Pool>);
+/// Closes the picker if the supervisor is stopped from outside, as when its runtime ends.
+struct CloseOnDrop(Arc<Picker>);
 
 impl Drop for CloseOnDrop {
     fn drop(&mut self) {
@@ -52,20 +52,21 @@ impl Drop for CloseOnDrop {
     }
 }
 
-pub(super) fn run(plan: Arc<Plan>, pool: Arc<Pool>) -> impl Future<Output = ()> {
-    let guard = CloseOnDrop(pool);
+pub(super) fn run(plan: Arc<Plan>, picker: Arc<Picker>) -> impl Future<Output = ()> {
+    let guard = CloseOnDrop(picker);
     async move {
-        let pool = &guard.0;
+        let picker = &guard.0;
         let main = async {
             let Some(refresh) = plan.refresh else {
-                let _keepers = keepers(&plan, pool, Tier::Main, &plan.resolver, &plan.target);
+                let _subchannels =
+                    start_subchannels(&plan, picker, Tier::Main, &plan.resolver, &plan.target);
                 return pending().await;
             };
-            follow_resolver(&plan, pool, refresh).await
+            follow_resolver(&plan, picker, refresh).await
         };
         let fallback = async {
             if let Some(address) = &plan.fallback {
-                stand_in(&plan, pool, address).await;
+                use_fallback(&plan, picker, address).await;
             }
         };
         tokio::join!(biased; main, fallback);
@@ -73,28 +74,29 @@ pub(super) fn run(plan: Arc<Plan>, pool: Arc<Pool>) -> impl Future<Output = ()> 
 }
 
 /// The tasks that keep the connections to one address. Dropping them drains the connections.
-fn keepers(
+fn start_subchannels(
     plan: &Arc<Plan>,
-    pool: &Arc<Pool>,
+    picker: &Arc<Picker>,
     tier: Tier,
     resolver: &Arc<dyn AnyResolver>,
     address: &Address,
 ) -> JoinSet<()> {
-    let members: Vec<_> = (0..plan.connections).map(|_| pool.join(tier)).collect();
-    let keep = |member| keep_connected(plan.clone(), resolver.clone(), address.clone(), member);
-    members.into_iter().map(keep).collect()
+    let subchannels: Vec<_> = (0..plan.connections).map(|_| picker.join(tier)).collect();
+    let keep =
+        |subchannel| keep_connected(plan.clone(), resolver.clone(), address.clone(), subchannel);
+    subchannels.into_iter().map(keep).collect()
 }
 
 /// Keeps connections to just the servers that the resolver gives.
-async fn follow_resolver(plan: &Arc<Plan>, pool: &Arc<Pool>, refresh: Duration) {
+async fn follow_resolver(plan: &Arc<Plan>, picker: &Arc<Picker>, refresh: Duration) {
     let dns: Arc<dyn AnyResolver> = Arc::new(Dns);
     let mut servers = BTreeMap::new();
     let mut known = Vec::new();
     let mut backoff = plan.backoff;
-    // Stands in the pool while there is no server, to say why.
-    let mut excuse = None::<Member>;
+    // Stands in the picker while there is no server, to say why.
+    let mut placeholder = None::<Subchannel>;
     loop {
-        let failures = pool.main_tier(|_, _| true).await;
+        let failures = picker.main_tier(|_, _| true).await;
         let answer = timeout(plan.resolve_timeout, plan.resolver.resolve(&plan.target)).await;
         let silent = |_| {
             Err(Error::new(
@@ -107,7 +109,7 @@ async fn follow_resolver(plan: &Arc<Plan>, pool: &Arc<Pool>, refresh: Duration) 
             Ok(addresses) => {
                 let wanted: BTreeSet<_> = addresses.iter().collect();
                 for &address in &wanted {
-                    let start = || keepers(plan, pool, Tier::Main, &dns, address);
+                    let start = || start_subchannels(plan, picker, Tier::Main, &dns, address);
                     servers.entry(address.clone()).or_insert_with(start);
                 }
                 servers.retain(|address, _| wanted.contains(address));
@@ -121,8 +123,8 @@ async fn follow_resolver(plan: &Arc<Plan>, pool: &Arc<Pool>, refresh: Duration) 
         }
         if failure.is_some() || servers.is_empty() {
             if servers.is_empty() {
-                let member = excuse.get_or_insert_with(|| pool.join(Tier::Main));
-                member.failed(failure.clone().unwrap_or_else(no_endpoints), false);
+                let subchannel = placeholder.get_or_insert_with(|| picker.join(Tier::Main));
+                subchannel.failed(failure.clone().unwrap_or_else(no_endpoints), false);
             }
             let delay = backoff.next_delay();
             match failure {
@@ -131,33 +133,39 @@ async fn follow_resolver(plan: &Arc<Plan>, pool: &Arc<Pool>, refresh: Duration) 
             }
             continue;
         }
-        excuse = None;
+        placeholder = None;
         backoff.reset();
         tokio::select! {
             biased;
             () = plan.resolver.changed(&known) => tokio::task::yield_now().await,
             () = sleep(refresh) => {}
-            _ = async { tokio::join!(pool.main_tier(|_, now| now > failures), sleep(MIN_REFRESH)) } => {}
+            _ = async { tokio::join!(picker.main_tier(|_, now| now > failures), sleep(MIN_REFRESH)) } => {}
         }
     }
 }
 
 /// Keeps connections to the fallback for as long as the main tier has none.
-async fn stand_in(plan: &Arc<Plan>, pool: &Arc<Pool>, address: &Address) {
+async fn use_fallback(plan: &Arc<Plan>, picker: &Arc<Picker>, address: &Address) {
     let dns: Arc<dyn AnyResolver> = Arc::new(Dns);
     let mut failures = 0;
     loop {
-        let outcome = pool.main_tier(move |up, now| up || now > failures);
+        let outcome = picker.main_tier(move |up, now| up || now > failures);
         let _ = timeout(HEAD_START, outcome).await;
-        let mut standing_in = None;
-        if pool.main_tier(|up, _| up).now_or_never().is_none() {
+        let mut subchannels = None;
+        if picker.main_tier(|up, _| up).now_or_never().is_none() {
             tracing::warn!(main = %plan.target, fallback = %address, "turning to the fallback");
             telemetry::fallback("address");
-            pool.ledger.note(|stats| stats.fallbacks += 1);
-            standing_in = Some(keepers(plan, pool, Tier::Fallback, &dns, address));
+            picker.registry.note(|stats| stats.fallbacks += 1);
+            subchannels = Some(start_subchannels(
+                plan,
+                picker,
+                Tier::Fallback,
+                &dns,
+                address,
+            ));
         }
-        failures = pool.main_tier(|up, _| up).await;
-        drop(standing_in);
-        pool.main_tier(|up, _| !up).await;
+        failures = picker.main_tier(|up, _| up).await;
+        drop(subchannels);
+        picker.main_tier(|up, _| !up).await;
     }
 }

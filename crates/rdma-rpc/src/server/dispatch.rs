@@ -1,48 +1,46 @@
-//! Handing one connection's calls to the service, and running their handlers.
+//! Handing one connection's calls to the service.
 
 use std::{
     collections::VecDeque,
-    panic::{AssertUnwindSafe, catch_unwind},
-    pin::Pin,
     sync::Arc,
     task::{Context, Poll, Waker},
 };
 
-use futures::future::BoxFuture;
-use pin_project_lite::pin_project;
-use tower::BoxError;
-use tracing::{Instrument, Span};
+use tracing::Instrument;
 
-use super::routes::boxed;
+use super::{call::Handler, routes::boxed};
 use crate::{
-    Body, Response, RpcService, Status,
-    session::{Arrival, Dispatch, Session, Writer, is_single_threaded},
+    RpcService, Status,
+    conn::{Connection, Dispatch, is_single_threaded},
+    proto::IncomingCall,
+    user_code,
     wire::frame::Verdict,
 };
 
 pub(super) struct Dispatcher<S> {
     service: S,
-    session: Arc<Session>,
+    connection: Arc<Connection>,
     /// The service has been asked for readiness, and not called since.
     waiting: bool,
-    aborts_seen: u64,
+    failures_seen: u64,
     single_threaded: bool,
 }
 
 impl<S: RpcService + Clone> Dispatcher<S> {
-    pub(super) fn new(service: S, session: Arc<Session>) -> Self {
+    pub(super) fn new(service: S, connection: Arc<Connection>) -> Self {
         Self {
             service,
-            session,
+            connection,
             waiting: false,
-            aborts_seen: 0,
+            failures_seen: 0,
             single_threaded: is_single_threaded(),
         }
     }
 
     /// Lets go of whatever `poll_ready` has reserved, and of a service that has failed.
     fn renew_service(&mut self) {
-        self.service = self.service.clone();
+        // If it cannot be cloned, the old one is all there is.
+        let _ = user_code::run("a layer", || self.service = self.service.clone());
         self.waiting = false;
     }
 
@@ -51,21 +49,21 @@ impl<S: RpcService + Clone> Dispatcher<S> {
     fn poll_start(
         &mut self,
         cx: &mut Context<'_>,
-        arrivals: &mut VecDeque<Arrival>,
+        calls: &mut VecDeque<IncomingCall>,
     ) -> Poll<Result<usize, Status>> {
         self.waiting = true;
         std::task::ready!(self.service.poll_ready(cx)).map_err(Status::from_error)?;
         self.waiting = false;
-        let Some(arrival) = arrivals.pop_front() else {
+        let Some(call) = calls.pop_front() else {
             return Poll::Ready(Ok(0));
         };
-        let (request, mut writer) = arrival.open(&self.session);
+        let (request, mut sender) = self.connection.accept(call);
         let span = tracing::debug_span!("call", method = %request.method());
         let entered = span.enter();
         let future = self.service.call(request);
         if !self.single_threaded {
             drop(entered);
-            tokio::spawn(Handler::new(future, writer, span));
+            tokio::spawn(Handler::new(future, sender, span));
             return Poll::Ready(Ok(1));
         }
         // With one thread a task gains nothing for a handler that never waits. One that does is
@@ -75,13 +73,13 @@ impl<S: RpcService + Clone> Dispatcher<S> {
             .as_mut()
             .poll(&mut Context::from_waker(Waker::noop()))
         {
-            Poll::Ready(outcome) => match writer.respond(outcome) {
+            Poll::Ready(outcome) => match sender.respond(outcome) {
                 Some(response) => drop(tokio::spawn(
-                    writer.stream(response).instrument(span.clone()),
+                    sender.stream(response).instrument(span.clone()),
                 )),
                 None => return Poll::Ready(Ok(0)),
             },
-            Poll::Pending => drop(tokio::spawn(Handler::new(future, writer, span.clone()))),
+            Poll::Pending => drop(tokio::spawn(Handler::new(future, sender, span.clone()))),
         }
         Poll::Ready(Ok(1))
     }
@@ -91,29 +89,29 @@ impl<S: RpcService + Clone> Dispatch for Dispatcher<S> {
     fn dispatch(
         &mut self,
         cx: &mut Context<'_>,
-        arrivals: &mut VecDeque<Arrival>,
+        calls: &mut VecDeque<IncomingCall>,
         draining: bool,
-        aborts: u64,
+        failures: u64,
     ) -> usize {
-        if draining || std::mem::replace(&mut self.aborts_seen, aborts) != aborts {
-            for arrival in std::mem::take(arrivals) {
-                if draining || arrival.is_over(&self.session) {
+        if draining || std::mem::replace(&mut self.failures_seen, failures) != failures {
+            for call in std::mem::take(calls) {
+                if draining || self.connection.is_over(&call) {
                     let verdict = if draining {
                         Verdict::Draining
                     } else {
                         Verdict::Refused
                     };
                     let status = Status::unavailable("the server is shutting down");
-                    arrival.refuse(&self.session, status, verdict);
+                    self.connection.refuse(call, status, verdict);
                 } else {
-                    arrivals.push_back(arrival);
+                    calls.push_back(call);
                 }
             }
         }
         let mut started = 0;
-        while !arrivals.is_empty() {
-            // A panic fails one call, whose writer is dropped, and not the connection.
-            let outcome = catch_unwind(AssertUnwindSafe(|| self.poll_start(cx, arrivals)));
+        while !calls.is_empty() {
+            // A panic fails one call, whose sender is dropped, and not the connection.
+            let outcome = user_code::run("a layer or a handler", || self.poll_start(cx, calls));
             let failure = match outcome {
                 Ok(Poll::Pending) => return started,
                 Ok(Poll::Ready(Ok(tasks))) => {
@@ -124,9 +122,9 @@ impl<S: RpcService + Clone> Dispatch for Dispatcher<S> {
                 Err(_) => Status::internal("a layer panicked"),
             };
             if self.waiting
-                && let Some(arrival) = arrivals.pop_front()
+                && let Some(call) = calls.pop_front()
             {
-                arrival.refuse(&self.session, failure, Verdict::Refused);
+                self.connection.refuse(call, failure, Verdict::Refused);
             }
             self.renew_service();
         }
@@ -134,58 +132,5 @@ impl<S: RpcService + Clone> Dispatch for Dispatcher<S> {
             self.renew_service();
         }
         started
-    }
-}
-
-pin_project! {
-    /// The task of one call. The writer is dropped last: a call counts until its handler is gone.
-    struct Handler<F> {
-        #[pin]
-        future: Option<F>,
-        stream: Option<BoxFuture<'static, ()>>,
-        writer: Option<Writer>,
-        span: Span,
-    }
-}
-
-impl<F> Handler<F> {
-    fn new(future: F, writer: Writer, span: Span) -> Self {
-        Self {
-            future: Some(future),
-            stream: None,
-            writer: Some(writer),
-            span,
-        }
-    }
-}
-
-impl<F, E> Future for Handler<F>
-where
-    F: Future<Output = Result<Response<Body>, E>>,
-    E: Into<BoxError>,
-{
-    type Output = ();
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let mut this = self.project();
-        let _entered = this.span.enter();
-        if let (Some(future), Some(writer)) = (this.future.as_mut().as_pin_mut(), &mut *this.writer)
-        {
-            let Poll::Ready(outcome) = future.poll(cx) else {
-                std::task::ready!(writer.poll_over(cx));
-                this.future.set(None);
-                writer.abandon();
-                return Poll::Ready(());
-            };
-            this.future.set(None);
-            if let Some(response) = writer.respond(outcome.map_err(Status::from_error))
-                && let Some(writer) = this.writer.take()
-            {
-                *this.stream = Some(Box::pin(writer.stream(response)));
-            }
-        }
-        this.stream
-            .as_mut()
-            .map_or(Poll::Ready(()), |stream| stream.as_mut().poll(cx))
     }
 }

@@ -1,14 +1,14 @@
 //! Serving calls.
 
-pub(crate) mod budget;
+mod call;
 mod dispatch;
-mod listening;
+mod listen;
 mod routes;
 
 use std::{fmt, sync::Arc, time::Duration};
 
-pub use listening::{Listening, ServerHandle};
-use rdma_transport::{Listener, internal::check_range};
+pub use listen::{Listening, ServerHandle};
+use rdma_transport::Listener;
 pub use routes::{NamedService, Routes};
 use tower::{
     Layer,
@@ -17,7 +17,7 @@ use tower::{
 
 use crate::{
     Error, ErrorKind, Peer, RpcService, ToAddress,
-    settings::{Settings, common_setters},
+    settings::{Settings, check_range, common_setters},
 };
 
 /// Builds a server: its settings, its layers and its services.
@@ -149,7 +149,7 @@ impl<L> Server<L> {
         self
     }
 
-    /// Rejects as not allowed each peer for which `allow` returns false.
+    /// Rejects as not allowed each peer for which `allow` returns false, or panics.
     pub fn accept_filter(mut self, allow: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Self {
         self.policy.filter = Some(Arc::new(allow));
         self
@@ -157,7 +157,8 @@ impl<L> Server<L> {
 
     /// How long running calls may go on after a shutdown begins. Default 30 s.
     pub fn shutdown_grace(mut self, grace: Duration) -> Self {
-        self.policy.shutdown_grace = grace;
+        // Thirty years stand for any longer time, which the clock could not add.
+        self.policy.shutdown_grace = grace.min(Duration::from_secs(1 << 30));
         self
     }
 }

@@ -8,7 +8,6 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use rdma_transport::internal::lock;
 use tower::Service;
 
 use crate::{Body, Error, ErrorKind, Request, Response, RpcService, Status, codegen::Reply};
@@ -36,7 +35,9 @@ struct Route {
     /// `None` takes every call that no other route does, and comes last.
     name: Option<Arc<str>>,
     descriptors: &'static [u8],
-    prototype: Arc<Mutex<Box<dyn Erased>>>,
+    /// A service need not be `Sync`, so connections take turns to clone it. Its `clone` is the
+    /// user's code, so one that finds another at it waits without blocking its thread.
+    prototype: Arc<tokio::sync::Mutex<Box<dyn Erased>>>,
 }
 
 trait Erased: Send {
@@ -97,7 +98,7 @@ impl Routes {
         table.push(Route {
             name: name.map(Arc::from),
             descriptors,
-            prototype: Arc::new(Mutex::new(Box::new(service))),
+            prototype: Arc::new(tokio::sync::Mutex::new(Box::new(service))),
         });
         table.sort_by_key(|route| route.name.is_none());
     }
@@ -137,7 +138,8 @@ impl Service<Request<Body>> for Routes {
     }
 
     #[inline]
-    fn call(&mut self, request: Request<Body>) -> Reply {
+    fn call(&mut self, mut request: Request<Body>) -> Reply {
+        request.head.enforce_deadline();
         let path = request.method().path().as_bytes();
         let serves = |route: &Route| {
             route.name.as_ref().is_none_or(|name| {
@@ -151,14 +153,30 @@ impl Service<Request<Body>> for Routes {
         if self.instances.is_empty() {
             self.instances.resize_with(self.table.len(), || None);
         }
-        let instance = self.instances[index]
-            .get_or_insert_with(|| Mutex::new(lock(&self.table[index].prototype).duplicate()));
+        let instance = match &mut self.instances[index] {
+            Some(instance) => instance,
+            none => {
+                let prototype = &self.table[index].prototype;
+                let Ok(free) = prototype.try_lock() else {
+                    return Box::pin(serve_in_turn(prototype.clone(), request));
+                };
+                none.insert(Mutex::new(free.duplicate()))
+            }
+        };
         // The mutex only makes `Routes` `Sync`.
         instance
             .get_mut()
             .unwrap_or_else(|poisoned| poisoned.into_inner())
             .serve(request)
     }
+}
+
+async fn serve_in_turn(
+    prototype: Arc<tokio::sync::Mutex<Box<dyn Erased>>>,
+    request: Request<Body>,
+) -> Result<Response<Body>, Status> {
+    let mut service = prototype.lock().await.duplicate();
+    service.serve(request).await
 }
 
 impl Clone for Routes {

@@ -10,6 +10,8 @@ use super::violation;
 use crate::{Code, Error, method::is_valid_path};
 
 pub(crate) const HEADER: usize = 8;
+/// The most bytes of a record's first frame before its sections.
+pub(crate) const MAX_PREFIX: usize = HEADER + 8 + 256 + 4 * 3 + 10;
 /// The method number of a call whose name is not to be remembered.
 pub(crate) const UNNUMBERED: u16 = u16::MAX;
 /// Fits the smallest frame.
@@ -50,7 +52,7 @@ pub(crate) mod flag {
 
 /// What a record holds. A size is zero unless its flag is set.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Shape {
+pub(crate) struct RecordHeader {
     pub(crate) flags: u8,
     pub(crate) metadata: u32,
     pub(crate) message: u32,
@@ -87,7 +89,7 @@ pub(crate) enum Verdict {
 
 /// A small frame that is not held back by windows or by other calls.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Signal {
+pub(crate) enum ControlFrame {
     Window { call: u32, bytes: u32 },
     Grant { call: u32 },
     Cancel { call: u32 },
@@ -104,12 +106,12 @@ pub(crate) enum Frame {
     Open {
         call: u32,
         opening: Opening<Box<str>>,
-        shape: Shape,
+        header: RecordHeader,
         data: Bytes,
     },
     Data {
         call: u32,
-        shape: Shape,
+        header: RecordHeader,
         data: Bytes,
     },
     More {
@@ -120,12 +122,12 @@ pub(crate) enum Frame {
         offer: u32,
         data: Bytes,
     },
-    Signal(Signal),
+    Control(ControlFrame),
     Unknown,
 }
 
 #[inline]
-pub(crate) fn header(kind: u8, flags: u8, method: u16, id: u32) -> [u8; HEADER] {
+pub(crate) fn frame_header(kind: u8, flags: u8, method: u16, id: u32) -> [u8; HEADER] {
     let fields = u64::from(kind) | u64::from(flags) << 8 | u64::from(method) << 16;
     (fields | u64::from(id) << 32).to_le_bytes()
 }
@@ -150,7 +152,7 @@ fn get<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     Some(*front)
 }
 
-impl Shape {
+impl RecordHeader {
     #[inline]
     pub(crate) fn has(&self, flags: u8) -> bool {
         self.flags & flags != 0
@@ -193,12 +195,12 @@ impl Shape {
     #[inline]
     pub(crate) fn encode(&self, call: u32, opening: Option<&Opening<&str>>, space: &mut &mut [u8]) {
         match opening {
-            None => put(space, header(kind::DATA, self.flags, 0, call)),
+            None => put(space, frame_header(kind::DATA, self.flags, 0, call)),
             Some(opening) => {
                 let flags = self.flags
                     | opening.timeout_micros.map_or(0, |_| flag::TIMEOUT)
                     | opening.name.map_or(0, |_| flag::NAME);
-                put(space, header(kind::OPEN, flags, opening.method, call));
+                put(space, frame_header(kind::OPEN, flags, opening.method, call));
                 if let Some(micros) = opening.timeout_micros {
                     put(space, micros.to_le_bytes());
                 }
@@ -230,7 +232,7 @@ impl Shape {
             0 => Some(0),
             _ => get(bytes).map(u32::from_le_bytes),
         };
-        let mut shape = Self {
+        let mut header = Self {
             flags: flags & !(flag::TIMEOUT | flag::NAME),
             metadata: size(flag::METADATA)?,
             message: size(flag::MESSAGE | flag::ANNOUNCE)?,
@@ -238,17 +240,17 @@ impl Shape {
             offer: size(flag::ATTACHMENT)?,
             ..Self::default()
         };
-        if shape.has(flag::ATTACHMENT) {
-            shape.segments = u16::from_le_bytes(get(bytes)?);
+        if header.has(flag::ATTACHMENT) {
+            header.segments = u16::from_le_bytes(get(bytes)?);
         }
-        if shape.has(flag::STATUS) {
-            shape.status = u32::from_le_bytes(get(bytes)?);
+        if header.has(flag::STATUS) {
+            header.status = u32::from_le_bytes(get(bytes)?);
         }
-        let senseless = shape.has(flag::ANNOUNCE) && shape.has(flag::MESSAGE | flag::END)
-            || shape.has(flag::ATTACHMENT) && !shape.has(flag::MESSAGE)
-            || shape.has(flag::STATUS) && !shape.has(flag::END)
-            || bytes.len() as u64 > shape.body_len();
-        (!senseless).then_some(shape)
+        let senseless = header.has(flag::ANNOUNCE) && header.has(flag::MESSAGE | flag::END)
+            || header.has(flag::ATTACHMENT) && !header.has(flag::MESSAGE)
+            || header.has(flag::STATUS) && !header.has(flag::END)
+            || bytes.len() as u64 > header.body_len();
+        (!senseless).then_some(header)
     }
 }
 
@@ -285,7 +287,7 @@ impl Reset {
     }
 }
 
-impl Signal {
+impl ControlFrame {
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Window { .. } | Self::Ready { .. } => HEADER + 4,
@@ -310,7 +312,7 @@ impl Signal {
             Self::Decline { offer } => (kind::DECLINE, 0, offer),
             Self::Withdraw { offer } => (kind::WITHDRAW, 0, offer),
         };
-        space.put_slice(&header(kind, flags, 0, id));
+        space.put_slice(&frame_header(kind, flags, 0, id));
         match self {
             Self::Window { bytes, .. } | Self::Ready { bytes, .. } => space.put_u32_le(*bytes),
             Self::Reset { reset, .. } => {
@@ -368,21 +370,21 @@ impl Frame {
             kind::OPEN => {
                 let method = u16::from_le_bytes([m0, m1]);
                 let opening = Opening::decode(flags, method, &mut rest).ok_or_else(malformed)?;
-                let shape = Shape::decode(flags, &mut rest).ok_or_else(malformed)?;
+                let header = RecordHeader::decode(flags, &mut rest).ok_or_else(malformed)?;
                 data.advance(data.len() - rest.len());
                 Ok(Self::Open {
                     call: id,
                     opening,
-                    shape,
+                    header,
                     data,
                 })
             }
             kind::DATA => {
-                let shape = Shape::decode(flags, &mut rest).ok_or_else(malformed)?;
+                let header = RecordHeader::decode(flags, &mut rest).ok_or_else(malformed)?;
                 data.advance(data.len() - rest.len());
                 Ok(Self::Data {
                     call: id,
-                    shape,
+                    header,
                     data,
                 })
             }
@@ -395,8 +397,8 @@ impl Frame {
                 data: data.split_off(HEADER),
             }),
             kind::FIRST_OPTIONAL.. => Ok(Self::Unknown),
-            _ => Signal::decode(kind, flags, id, rest)
-                .map(Self::Signal)
+            _ => ControlFrame::decode(kind, flags, id, rest)
+                .map(Self::Control)
                 .ok_or_else(malformed),
         }
     }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{
-    frame::{Frame, Opening, Shape},
+    frame::{Frame, Opening, RecordHeader},
     limits::Limits,
     sections::{decode_metadata, decode_status, encode_metadata, encode_status},
 };
@@ -27,7 +27,7 @@ pub fn parse_frame(input: &[u8]) {
         Frame::Open {
             call,
             opening,
-            shape,
+            header,
             data,
         } => {
             let opening = Opening {
@@ -35,12 +35,12 @@ pub fn parse_frame(input: &[u8]) {
                 name: opening.name.as_deref(),
                 timeout_micros: opening.timeout_micros,
             };
-            encode_record(*call, Some(&opening), shape, data)
+            encode_record(*call, Some(&opening), header, data)
         }
-        Frame::Data { call, shape, data } => encode_record(*call, None, shape, data),
-        Frame::Signal(signal) => {
-            let mut bytes = vec![0; signal.len()];
-            signal.encode(&mut bytes);
+        Frame::Data { call, header, data } => encode_record(*call, None, header, data),
+        Frame::Control(control) => {
+            let mut bytes = vec![0; control.len()];
+            control.encode(&mut bytes);
             bytes
         }
         Frame::More { .. } | Frame::Chunk { .. } | Frame::Unknown => return,
@@ -51,11 +51,11 @@ pub fn parse_frame(input: &[u8]) {
 pub(super) fn encode_record(
     call: u32,
     opening: Option<&Opening<&str>>,
-    shape: &Shape,
+    header: &RecordHeader,
     data: &[u8],
 ) -> Vec<u8> {
-    let mut bytes = vec![0; shape.prefix_len(opening)];
-    shape.encode(call, opening, &mut &mut bytes[..]);
+    let mut bytes = vec![0; header.prefix_len(opening)];
+    header.encode(call, opening, &mut &mut bytes[..]);
     bytes.extend(data);
     bytes
 }

@@ -9,10 +9,10 @@ fn decode(bytes: &[u8]) -> Frame {
     Frame::decode(Bytes::copy_from_slice(bytes)).unwrap()
 }
 
-fn prefix(shape: Shape, opening: Option<&Opening<&str>>) -> Vec<u8> {
-    let mut bytes = vec![0; shape.prefix_len(opening)];
+fn prefix(header: RecordHeader, opening: Option<&Opening<&str>>) -> Vec<u8> {
+    let mut bytes = vec![0; header.prefix_len(opening)];
     let space = &mut &mut bytes[..];
-    shape.encode(7, opening, space);
+    header.encode(7, opening, space);
     assert!(space.is_empty());
     bytes
 }
@@ -28,10 +28,10 @@ fn greeting() {
 
 #[test]
 fn open() {
-    let shape = Shape {
+    let header = RecordHeader {
         flags: flag::MESSAGE | flag::END,
         message: 2,
-        ..Shape::default()
+        ..RecordHeader::default()
     };
     let cases: [(_, _, &[u8]); 2] = [
         (None, None, b"\x01\x03\x05\0\x07\0\0\0\x02\0\0\0"),
@@ -45,7 +45,7 @@ fn open() {
         let method = 5;
         assert_eq!(
             prefix(
-                shape,
+                header,
                 Some(&Opening {
                     method,
                     name,
@@ -65,7 +65,7 @@ fn open() {
             Frame::Open {
                 call: 7,
                 opening,
-                shape,
+                header,
                 data
             }
         );
@@ -74,7 +74,7 @@ fn open() {
 
 #[test]
 fn data() {
-    let everything = Shape {
+    let everything = RecordHeader {
         flags: flag::MESSAGE | flag::END | flag::METADATA | flag::STATUS | flag::ATTACHMENT,
         metadata: 1,
         message: 2,
@@ -83,13 +83,13 @@ fn data() {
         segments: 5,
         status: 6,
     };
-    let announcement = Shape {
+    let announcement = RecordHeader {
         flags: flag::ANNOUNCE,
         message: 1 << 20,
-        ..Shape::default()
+        ..RecordHeader::default()
     };
     let cases: [(_, &[u8], _); 3] = [
-        (Shape::default(), b"\x02\0\0\0\x07\0\0\0", 0),
+        (RecordHeader::default(), b"\x02\0\0\0\x07\0\0\0", 0),
         (announcement, b"\x02\x20\0\0\x07\0\0\0\0\0\x10\0", 0),
         (
             everything,
@@ -97,16 +97,16 @@ fn data() {
             29,
         ),
     ];
-    for (shape, golden, body_len) in cases {
+    for (header, golden, body_len) in cases {
         assert_eq!(
-            (prefix(shape, None), shape.body_len()),
+            (prefix(header, None), header.body_len()),
             (golden.to_vec(), body_len)
         );
         assert_eq!(
             decode(golden),
             Frame::Data {
                 call: 7,
-                shape,
+                header,
                 data: Bytes::new()
             }
         );
@@ -116,8 +116,8 @@ fn data() {
 #[test]
 fn continuations_and_optional_frames() {
     let data = Bytes::from("xy");
-    assert_eq!(header(kind::MORE, 0, 0, 7), *b"\x03\0\0\0\x07\0\0\0");
-    assert_eq!(header(kind::CHUNK, 0, 0, 7), *b"\x0e\0\0\0\x07\0\0\0");
+    assert_eq!(frame_header(kind::MORE, 0, 0, 7), *b"\x03\0\0\0\x07\0\0\0");
+    assert_eq!(frame_header(kind::CHUNK, 0, 0, 7), *b"\x0e\0\0\0\x07\0\0\0");
     assert_eq!(
         decode(b"\x03\0\0\0\x07\0\0\0xy"),
         Frame::More {
@@ -133,36 +133,36 @@ fn continuations_and_optional_frames() {
 }
 
 #[test]
-fn signals() {
+fn controls() {
     let (call, offer, bytes) = (7, 9, 258);
-    let reset = |verdict| Signal::Reset {
+    let reset = |verdict| ControlFrame::Reset {
         call,
         reset: Reset::new(verdict, Code::Unavailable, "no"),
     };
     let cases: [(_, &[u8]); 11] = [
         (
-            Signal::Window { call, bytes },
+            ControlFrame::Window { call, bytes },
             b"\x04\0\0\0\x07\0\0\0\x02\x01\0\0",
         ),
-        (Signal::Grant { call }, b"\x05\0\0\0\x07\0\0\0"),
-        (Signal::Cancel { call }, b"\x06\0\0\0\x07\0\0\0"),
+        (ControlFrame::Grant { call }, b"\x05\0\0\0\x07\0\0\0"),
+        (ControlFrame::Cancel { call }, b"\x06\0\0\0\x07\0\0\0"),
         (reset(Verdict::MayHaveRun), b"\x07\0\0\0\x07\0\0\0\x0eno"),
         (reset(Verdict::Refused), b"\x08\0\0\0\x07\0\0\0\x0eno"),
         (reset(Verdict::Draining), b"\x08\x01\0\0\x07\0\0\0\x0eno"),
-        (Signal::GoAway, b"\x09\0\0\0\0\0\0\0"),
+        (ControlFrame::GoAway, b"\x09\0\0\0\0\0\0\0"),
         (
-            Signal::Ready { offer, bytes },
+            ControlFrame::Ready { offer, bytes },
             b"\x0a\0\0\0\x09\0\0\0\x02\x01\0\0",
         ),
-        (Signal::Pull { offer }, b"\x0b\0\0\0\x09\0\0\0"),
-        (Signal::Decline { offer }, b"\x0c\0\0\0\x09\0\0\0"),
-        (Signal::Withdraw { offer }, b"\x0d\0\0\0\x09\0\0\0"),
+        (ControlFrame::Pull { offer }, b"\x0b\0\0\0\x09\0\0\0"),
+        (ControlFrame::Decline { offer }, b"\x0c\0\0\0\x09\0\0\0"),
+        (ControlFrame::Withdraw { offer }, b"\x0d\0\0\0\x09\0\0\0"),
     ];
-    for (signal, golden) in cases {
-        let mut encoded = vec![0; signal.len()];
-        signal.encode(&mut encoded);
+    for (control, golden) in cases {
+        let mut encoded = vec![0; control.len()];
+        control.encode(&mut encoded);
         assert_eq!(encoded, golden);
-        assert_eq!(decode(golden), Frame::Signal(signal));
+        assert_eq!(decode(golden), Frame::Control(control));
     }
 }
 

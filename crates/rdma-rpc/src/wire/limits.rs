@@ -1,10 +1,9 @@
 //! What each side will accept, announced in its greeting.
 
 use bytes::{Buf, BufMut, Bytes};
-use rdma_transport::internal::check_range;
 
 use super::violation;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, settings::check_range};
 
 const MAGIC: &[u8; 4] = b"CALL";
 /// None is defined, and unknown ones are ignored.

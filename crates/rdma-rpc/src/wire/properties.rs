@@ -4,12 +4,12 @@ use bytes::Bytes;
 use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
 
 use super::{
-    frame::{Frame, Opening, Shape, flag},
+    frame::{Frame, Opening, RecordHeader, flag},
     fuzzing::{encode_record, parse_frame},
 };
 
 /// Any record that a lawful peer could send.
-fn shapes() -> impl Strategy<Value = Shape> {
+fn shapes() -> impl Strategy<Value = RecordHeader> {
     let body = prop::sample::select(vec![
         0,
         flag::ANNOUNCE,
@@ -22,7 +22,7 @@ fn shapes() -> impl Strategy<Value = Shape> {
         let end = if body == flag::ANNOUNCE { 0 } else { end };
         let flags = (u8::from(headers) * flag::METADATA) | body | end;
         let size = |index: usize, wanted: u8| sizes[index] * u32::from(flags & wanted != 0);
-        Shape {
+        RecordHeader {
             flags,
             metadata: size(0, flag::METADATA),
             message: size(1, flag::MESSAGE | flag::ANNOUNCE),
@@ -43,27 +43,27 @@ proptest! {
 
     #[test]
     fn a_record_reads_back_as_written_and_never_from_a_part_of_its_prefix(
-        (call, shape) in (any::<u32>(), shapes()),
+        (call, header) in (any::<u32>(), shapes()),
         opening in option::of((any::<u16>(), option::of(0..255usize), any::<Option<u64>>())),
         mut data in vec(any::<u8>(), 0..100),
     ) {
-        data.truncate(shape.body_len().min(100) as usize);
+        data.truncate(header.body_len().min(100) as usize);
         let path = format!("/{}", "x".repeat(254));
         let opening = opening.map(|(method, len, timeout_micros)| Opening {
             method,
             name: len.map(|len| &path[..=len]),
             timeout_micros,
         });
-        let encoded = Bytes::from(encode_record(call, opening.as_ref(), &shape, &data));
+        let encoded = Bytes::from(encode_record(call, opening.as_ref(), &header, &data));
         for len in 0..encoded.len() - data.len() {
             prop_assert!(Frame::decode(encoded.slice(..len)).is_err());
         }
         let data = data.into();
         let expected = match opening {
-            None => Frame::Data { call, shape, data },
+            None => Frame::Data { call, header, data },
             Some(Opening { method, name, timeout_micros }) => {
                 let opening = Opening { method, name: name.map(Box::from), timeout_micros };
-                Frame::Open { call, opening, shape, data }
+                Frame::Open { call, opening, header, data }
             }
         };
         prop_assert_eq!(Frame::decode(encoded).unwrap(), expected);

@@ -63,7 +63,7 @@ pub(crate) fn decode_metadata(mut bytes: Bytes, limit: usize) -> Result<Metadata
         over_limit("metadata", size, limit)?;
         let key = String::from_utf8_lossy(&key);
         check_entry(&key, &value).map_err(|why| malformed(&why))?;
-        metadata.entries.push((key.into(), value.into()));
+        metadata.push(key.into(), value.into());
     }
     Ok(metadata)
 }

@@ -1,86 +1,118 @@
-//! An established connection, driven by polling from one task.
+//! A connection with no task of its own, to build a protocol on.
+//!
+//! A [`Link`] does nothing unless its owner polls it, from one task, in a loop:
+//!
+//! 1. [`receive`](Link::receive) takes in what has happened. Read it with
+//!    [`next_bulk_event`](Link::next_bulk_event) and [`next_frame`](Link::next_frame).
+//! 2. [`reserve_frame`](Link::reserve_frame) and [`commit_frame`](Link::commit_frame) write a frame
+//!    straight into registered memory, and [`flush`](Link::flush) posts what was written.
+//! 3. [`poll_wait`](Link::poll_wait) waits until there may be more to do.
+//!
+//! ```
+//! use std::{future::poll_fn, task::{Poll, ready}};
+//!
+//! use futures::{SinkExt, TryStreamExt};
+//! use rdma_transport::{Config, Connector, Error, Listener, link::Link};
+//!
+//! /// Sends every frame back, until the link ends.
+//! async fn echo(mut link: Link) -> Result<(), Error> {
+//!     let mut unanswered = None;
+//!     poll_fn(|cx| loop {
+//!         link.receive(cx);
+//!         while let Some(frame) = unanswered.take().map_or_else(|| link.next_frame(), |it| Ok(Some(it)))? {
+//!             let Some(space) = link.reserve_frame(frame.len()) else {
+//!                 // `next_frame` is not called while this waits, so look for the end here.
+//!                 link.failure().cloned().map_or(Ok(()), Err)?;
+//!                 unanswered = Some(frame);
+//!                 break;
+//!             };
+//!             space[..frame.len()].copy_from_slice(&frame);
+//!             link.commit_frame(frame.len());
+//!         }
+//!         link.flush();
+//!         ready!(link.poll_wait(cx));
+//!     })
+//!     .await
+//! }
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Error> {
+//! let mut listener = Listener::bind("mem://link", Config::new()).await?;
+//! tokio::spawn(async move { echo(listener.accept().await.accept().link().await?).await });
+//! let mut client = Connector::new(Config::new()).connect("mem://link").await?;
+//! client.send("hello".into()).await?;
+//! assert_eq!(client.try_next().await?.unwrap(), "hello");
+//! # Ok(()) }
+//! ```
+//!
+//! # Bulk transfers
+//!
+//! A transfer moves bytes from the sender's [`Buffer`]s into the receiver's, without a copy, on a
+//! second queue pair. It goes in pieces, and a piece may be sent only once its receive is posted.
+//! The link keeps the pieces in order. Your protocol carries the news between the two sides, in
+//! frames of its own design, and names each transfer by an id of its choice:
+//!
+//! | Sender | Your frame | Receiver |
+//! |---|---|---|
+//! | [`prepare_send`](Link::prepare_send), then [`SendPrepared`](BulkEvent::SendPrepared) | the sizes of the segments → | [`receive_into`](Link::receive_into) |
+//! | [`send_piece`](Link::send_piece) | ← the size of a piece | each [`Posted`](BulkEvent::Posted), in order |
+//! | | | [`Received`](BulkEvent::Received) |
+//! | [`cancel_send`](Link::cancel_send) | ← no more is wanted | [`cancel_receive`](Link::cancel_receive), then [`ReceiveCancelled`](BulkEvent::ReceiveCancelled) |
+//!
+//! A posted receive cannot be taken back, and receives are filled in order. So **every `Posted` must
+//! reach the sender and be answered with `send_piece`**, in order, even for a cancelled transfer.
+//! Otherwise the next transfer's bytes land in this one's buffers.
+//!
+//! Either side may find that it cannot move the data in place, as on `tcp://` or with ordinary
+//! memory. The data then has to go in frames.
 
-mod alarm;
-mod credits;
-mod inbox;
-mod keepalive;
-pub(crate) mod lane;
+mod active;
+pub(crate) mod armed_queue;
 pub(crate) mod lifecycle;
-mod live;
-pub(crate) mod outbox;
-pub(crate) mod port;
 mod spin;
+mod wake_flag;
 
 use std::{
-    fmt, mem,
-    net::SocketAddr,
+    collections::VecDeque,
+    fmt,
     sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
 use bytes::Bytes;
-pub use lane::{LANE_DEPTH, Lane, LaneKey, LaneState, MAX_PIECE};
-pub use spin::defer;
 use tracing::Span;
 
-use self::{inbox::Inbox, live::Live, outbox::Bounds, port::Port};
+use self::{active::ActiveLink, armed_queue::ArmedQueue};
 use crate::{
-    Address, Config, Error, ErrorKind,
-    memory::Slot,
-    stats::Counters,
+    Config, Error, ErrorKind, Peer,
+    bulk::{Bulk, queue_pair::Opener},
+    memory::{Buffer, Slot},
+    packet::{recv::Inbox, send::Bounds},
     wire::packet::{self, FRAME_HEADER, HEADER, kind},
 };
-
-/// The other end of a connection.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Peer {
-    pub(crate) address: Address,
-    pub(crate) socket: SocketAddr,
-    pub(crate) device: Arc<str>,
-}
-
-impl Peer {
-    /// Its numeric address, whose scheme shows the fabric in use.
-    pub fn address(&self) -> &Address {
-        &self.address
-    }
-
-    /// Its IP address and port. A GID reads as an IPv6 address, and `mem://` as loopback.
-    pub fn socket_addr(&self) -> SocketAddr {
-        self.socket
-    }
-
-    /// The local device that reaches it, such as `mlx5_0`; or `tcp`, or `sim`.
-    pub fn device(&self) -> &str {
-        &self.device
-    }
-}
+pub use crate::{bulk::BulkEvent, stats::Counters};
 
 /// A queue pair that has seen ESTABLISHED. Nothing else can become a [`Link`], and nothing but
 /// a link can send frames.
 pub(crate) struct Established {
     /// May hold receives that completed ahead of the event.
-    pub(crate) port: Port,
+    pub(crate) queue: ArmedQueue,
     pub(crate) send_slots: Vec<Slot>,
     pub(crate) own_receives: usize,
     pub(crate) peer_receives: usize,
     pub(crate) bounds: Bounds,
 }
 
-/// A connection with no task of its own. Its owner loops over:
+/// An established connection that its owner drives, as the [module](self) describes.
 ///
-/// 1. [`receive`](Self::receive), then [`next_frame`](Self::next_frame) until there is none;
-/// 2. [`room`](Self::room) and [`commit`](Self::commit) for each frame, then [`flush`](Self::flush);
-/// 3. [`poll_wait`](Self::poll_wait).
-///
-/// Any failure is reported by `next_frame`, after the frames that arrived before it.
+/// Get one from [`Connecting::link`](crate::Connecting::link). Dropping it disconnects at once,
+/// without blocking, and its buffers are released when the card has finished with them.
 pub struct Link {
-    live: Option<Box<Live>>,
+    /// Gone once the link has failed, unless the peer can still be told why.
+    active: Option<Box<ActiveLink>>,
     failure: Option<Error>,
     inbox: Inbox,
-    /// What had landed on the lane when the link failed.
-    landed: usize,
+    bulk_events: VecDeque<BulkEvent>,
     max_frame: usize,
     peer: Peer,
     pub(crate) greeting: Bytes,
@@ -93,10 +125,10 @@ impl Link {
         let counters = Arc::<Counters>::default();
         Self {
             max_frame: parts.bounds.packet - HEADER - FRAME_HEADER,
-            live: Some(Box::new(Live::new(parts, config, counters.clone()))),
+            active: Some(Box::new(ActiveLink::new(parts, config, counters.clone()))),
             failure: None,
             inbox: Inbox::default(),
-            landed: 0,
+            bulk_events: VecDeque::new(),
             peer,
             greeting: Bytes::new(),
             counters,
@@ -110,75 +142,72 @@ impl Link {
     }
 
     /// What the peer set with [`Config::greeting`].
-    pub fn greeting(&self) -> &Bytes {
+    pub fn peer_greeting(&self) -> &Bytes {
         &self.greeting
     }
 
-    /// The largest frame that can be sent.
+    /// The largest frame that can be sent. It never changes.
     #[inline]
-    pub fn max_frame(&self) -> usize {
+    pub fn max_frame_size(&self) -> usize {
         self.max_frame
     }
 
-    /// This connection's counters.
+    /// This connection's counters, which outlive it.
     pub fn counters(&self) -> &Arc<Counters> {
         &self.counters
     }
 
-    /// The span of this connection.
+    /// The span that this connection's events are logged in.
     pub fn span(&self) -> &Span {
         &self.span
     }
 
-    /// Declares that both sides always read, so a peer that stops returning credits is dead.
+    /// Declares that your protocol reads every frame as it comes, on both sides. Keepalive then
+    /// gives up a peer that answers pings but has stopped reading.
     pub fn require_reading(&mut self) {
-        if let Some(live) = &mut self.live {
-            live.peer_always_reads = true;
+        if let Some(active) = &mut self.active {
+            active.peer_always_reads = true;
         }
     }
 
-    /// The second queue pair, unless the link has failed.
-    #[inline]
-    pub fn lane(&mut self) -> Option<&mut Lane> {
-        self.working().map(|live| &mut live.lane)
-    }
-
-    /// How many more receives on the lane have been filled, even if the link then failed.
-    #[inline]
-    pub fn take_landed(&mut self) -> usize {
-        let live = self.live.as_mut().map(|live| &mut live.lane.landed);
-        mem::take(&mut self.landed) + live.map_or(0, mem::take)
-    }
-
-    pub(crate) fn offer_lane(&mut self, origin: lane::Origin) {
-        if let Some(lane) = self.lane() {
-            lane.offer(origin);
+    pub(crate) fn allow_bulk(&mut self, opener: Opener) {
+        if let Some(active) = self.working() {
+            active.bulk.queue_pair.allow(opener);
         }
     }
 
     #[inline]
-    fn working(&mut self) -> Option<&mut Live> {
-        self.live.as_deref_mut().filter(|_| self.failure.is_none())
+    fn working(&mut self) -> Option<&mut ActiveLink> {
+        self.active
+            .as_deref_mut()
+            .filter(|_| self.failure.is_none())
     }
 
-    /// Takes in completions, events and timers.
+    /// Takes in completions, events and timers, and moves bulk transfers on.
     #[inline]
     pub fn receive(&mut self, cx: &Context<'_>) {
-        if let (Some(live), None) = (&mut self.live, &self.failure)
-            && let Err(error) = live.receive(cx, &mut self.inbox)
+        if let (Some(active), None) = (&mut self.active, &self.failure)
+            && let Err(error) = active.receive(cx, &mut self.inbox, &mut self.bulk_events)
         {
             self.fail(error);
         }
     }
 
-    /// The next frame that has arrived.
+    /// The next frame that has arrived. While frames are left unread, the peer is held up.
+    ///
+    /// The link's failure is reported here, after the frames that arrived before it. An orderly
+    /// close has the kind [`Closed`](ErrorKind::Closed).
     #[inline]
     pub fn next_frame(&mut self) -> Result<Option<Bytes>, Error> {
         loop {
             match self.next_of_any_kind()? {
                 None => return Ok(None),
                 Some((kind::DATA, content)) => return Ok(Some(content)),
-                Some((kind::NO_LANE, _)) => self.lane().into_iter().for_each(Lane::on_peer_failure),
+                Some((kind::NO_BULK, _)) => {
+                    if let Some(active) = self.working() {
+                        active.bulk.on_peer_failure();
+                    }
+                }
                 Some((kind::FIRST_OPTIONAL.., _)) => {}
                 Some((kind, _)) => self.abort(Error::protocol(format_args!(
                     "a transport frame of kind {kind}"
@@ -194,8 +223,8 @@ impl Link {
                 return self.failure.clone().map_or(Ok(None), Err);
             };
             self.inbox.current = packet;
-            if let Some(live) = &mut self.live {
-                live.outbox.credits.release();
+            if let Some(active) = &mut self.active {
+                active.outbox.credits.release();
             }
         }
         let frame = packet::split_frame(&mut self.inbox.current);
@@ -204,62 +233,76 @@ impl Link {
             .inspect_err(|error| self.abort(error.clone()))
     }
 
-    /// Why the link has failed, if it has. Frames may still be waiting.
-    pub(crate) fn failure(&self) -> Option<&Error> {
+    /// Why the link has failed, if it has. Frames may still be waiting to be read.
+    pub fn failure(&self) -> Option<&Error> {
         self.failure.as_ref()
     }
 
-    /// Registered memory to write one frame into, of at least `min` bytes, if a slot and a
-    /// credit are in hand. `min` must not exceed [`max_frame`](Self::max_frame).
+    /// Space to write one frame into: at least `min` bytes, or the largest frame if that is less.
+    ///
+    /// `None` means that the link has failed, or that it has no room until after a flush and a
+    /// wait. Until the next commit or flush, the same `min` gives the same bytes again. They start
+    /// out as leftovers of earlier frames, so overwrite all that you commit.
     #[inline]
-    pub fn room(&mut self, min: usize) -> Option<&mut [u8]> {
-        debug_assert!(min <= self.max_frame);
-        self.working()?.outbox.room(min)
+    pub fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]> {
+        let min = min.min(self.max_frame);
+        self.working()?.outbox.reserve_frame(min)
     }
 
-    /// Makes a frame of the first `len` bytes of the last [`room`](Self::room).
+    /// Makes a frame of the first `len` reserved bytes. Committing more than was reserved fails
+    /// the link.
     #[inline]
-    pub fn commit(&mut self, len: usize) {
+    pub fn commit_frame(&mut self, len: usize) {
         self.commit_as(kind::DATA, len);
     }
 
     #[inline]
-    pub(crate) fn commit_as(&mut self, kind: u8, len: usize) {
-        if let Some(live) = &mut self.live {
-            live.outbox.commit(kind, len);
+    fn commit_as(&mut self, kind: u8, len: usize) {
+        if let Some(active) = self.working()
+            && !active.outbox.commit_frame(kind, len)
+        {
+            self.fail_overcommitted(len);
         }
+    }
+
+    #[cold]
+    fn fail_overcommitted(&mut self, len: usize) {
+        let text = format!("a frame of {len} B was committed, and less was reserved");
+        self.fail(Error::new(ErrorKind::InvalidInput, text));
     }
 
     /// Copies a whole frame in. Returns false if it has to wait.
     pub(crate) fn write(&mut self, kind: u8, content: &[u8]) -> bool {
-        let Some(room) = self.room(content.len()) else {
+        let Some(space) = self.reserve_frame(content.len()) else {
             return false;
         };
-        room[..content.len()].copy_from_slice(content);
+        space[..content.len()].copy_from_slice(content);
         self.commit_as(kind, content.len());
         true
     }
 
     /// Has the next flush send a packet that asks for one in return.
     pub(crate) fn ping(&mut self) {
-        if let Some(live) = self.working() {
-            live.outbox.urgent = Some(packet::PING);
+        if let Some(active) = self.working() {
+            active.outbox.urgent = Some(packet::PING);
         }
     }
 
     /// Posts the committed frames, and whatever credits and pings are due.
     #[inline]
     pub fn flush(&mut self) {
-        if let Some(Err(error)) = self.working().map(Live::flush) {
+        if let Some(Err(error)) = self.working().map(ActiveLink::flush) {
             self.fail(error);
         }
     }
 
-    /// Spins or sleeps. Ready means that the loop should go round again at once.
+    /// Spins or sleeps, as [`Config::wait`] says. Ready means that the loop should go round again
+    /// at once, as it always does once the link has failed.
     #[inline]
     pub fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if let Some(live) = self.working()
-            && let Err(error) = ready!(live.poll_wait(cx))
+        if self.bulk_events.is_empty()
+            && let Some(active) = self.working()
+            && let Err(error) = ready!(active.poll_wait(cx))
         {
             self.fail(error);
         }
@@ -275,35 +318,104 @@ impl Link {
 
     #[cold]
     fn fail(&mut self, mut error: Error) {
-        if let Some(mut live) = self.live.take() {
+        if let Some(mut active) = self.active.take() {
             if !matches!(error.kind(), ErrorKind::Protocol | ErrorKind::Closed) {
-                error = live.salvage(&mut self.inbox).err().unwrap_or(error);
+                error = active.salvage(&mut self.inbox).err().unwrap_or(error);
             }
-            let _ = live.lane.reap();
-            self.landed = mem::take(&mut live.lane.landed);
+            // A transfer that was complete before the end still counts.
+            let _ = active.bulk.reap(&mut self.bulk_events);
             // A peer at fault is still there, and can be told why.
-            self.live = (error.kind() == ErrorKind::Protocol).then_some(live);
+            self.active = (error.kind() == ErrorKind::Protocol).then_some(active);
         }
         tracing::debug!(parent: &self.span, %error, "the connection ended");
         self.failure = Some(error);
     }
 
     /// Tells the peer why the connection ends, after the committed frames, and waits for up to
-    /// `limit` for it to have heard.
+    /// `limit` for it to have heard. An empty `reason` makes it an orderly close.
     pub async fn close(&mut self, reason: &str, limit: Duration) -> Result<(), Error> {
         let closed = || Error::new(ErrorKind::Closed, "the connection was closed on this side");
         let failure = self.failure.get_or_insert_with(closed);
-        let Some(mut live) = self.live.take() else {
+        let Some(mut active) = self.active.take() else {
             return match failure.kind() {
                 ErrorKind::Closed => Ok(()),
                 _ => Err(failure.clone()),
             };
         };
-        let outcome = tokio::time::timeout(limit, live.say_goodbye(reason)).await;
+        let outcome = tokio::time::timeout(limit, active.say_goodbye(reason)).await;
         outcome.unwrap_or_else(|_| {
             let text = format!("the peer did not confirm the close within {limit:?}");
             Err(Error::new(ErrorKind::TimedOut, text))
         })
+    }
+}
+
+/// [Bulk transfers](self#bulk-transfers). Sends and receives have separate ids. Once the link has
+/// failed, these drop what they are given.
+impl Link {
+    /// Gets `segments` ready to be sent, and answers with [`BulkEvent::SendPrepared`].
+    ///
+    /// It fails if a segment is empty, or if `id` is in use.
+    pub fn prepare_send(&mut self, id: u64, segments: Vec<Bytes>) -> Result<(), Error> {
+        let segments = crate::bulk::contain(segments);
+        self.bulk()
+            .map_or(Ok(()), |bulk| bulk.prepare_send(id, segments))
+    }
+
+    /// Sends the next `len` bytes of a prepared transfer, for which the peer has posted a receive.
+    /// With its last piece the transfer ends, and its id is free.
+    ///
+    /// It fails with [`Protocol`](ErrorKind::Protocol) if no lawful peer could have asked for it.
+    pub fn send_piece(&mut self, id: u64, len: usize) -> Result<(), Error> {
+        self.bulk().map_or(Ok(()), |bulk| bulk.send_piece(id, len))
+    }
+
+    /// Drops what is left of a transfer for which the peer will post no more receives.
+    pub fn cancel_send(&mut self, id: u64) {
+        if let Some(bulk) = self.bulk() {
+            bulk.cancel_send(id);
+        }
+    }
+
+    /// Receives a transfer whose segments have these `sizes` into the front of `buffers`. Each
+    /// buffer is dropped when the card has finished with it: see [`Buffer::on_return`].
+    ///
+    /// It fails if the buffers are too small, if there is no segment or an empty one, or if `id` is
+    /// in use.
+    pub fn receive_into(
+        &mut self,
+        id: u64,
+        sizes: Vec<usize>,
+        buffers: Vec<Buffer>,
+    ) -> Result<(), Error> {
+        self.bulk()
+            .map_or(Ok(()), |bulk| bulk.receive_into(id, sizes, buffers))
+    }
+
+    /// Posts no more receives for a transfer, and answers with [`BulkEvent::ReceiveCancelled`].
+    pub fn cancel_receive(&mut self, id: u64) {
+        if let Some(bulk) = self.bulk() {
+            bulk.cancel_receive(id);
+            self.bulk_events
+                .push_back(BulkEvent::ReceiveCancelled { id });
+        }
+    }
+
+    /// The next thing that has happened to a transfer. Read these ahead of frames: a transfer may
+    /// have been completed before the link failed.
+    #[inline]
+    pub fn next_bulk_event(&mut self) -> Option<BulkEvent> {
+        self.bulk_events.pop_front()
+    }
+
+    /// Whether no piece is on its way and no event is unread, so that closing would cut none off.
+    pub fn is_bulk_idle(&self) -> bool {
+        let active = self.active.as_ref().filter(|_| self.failure.is_none());
+        self.bulk_events.is_empty() && active.is_none_or(|active| active.bulk.queue_pair.is_idle())
+    }
+
+    fn bulk(&mut self) -> Option<&mut Bulk> {
+        self.working().map(|active| &mut active.bulk)
     }
 }
 

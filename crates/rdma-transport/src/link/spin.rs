@@ -71,6 +71,6 @@ impl Spinner {
 }
 
 /// Has the task polled again after the other ready tasks, without waking another worker thread.
-pub fn defer(cx: &mut Context<'_>) {
+pub(super) fn defer(cx: &mut Context<'_>) {
     let _ = pin!(tokio::task::yield_now()).poll(cx);
 }

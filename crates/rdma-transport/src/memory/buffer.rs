@@ -76,7 +76,7 @@ impl Buffer {
     /// All of it is registered with a device, once, when a connection on that device first
     /// moves a part of it. If the locked-memory limit does not allow that, its bytes are copied
     /// instead and a warning is logged. `memory` is dropped when the last piece is, perhaps by a
-    /// connection that holds its lock: it must not own a call, a stream or an attachment.
+    /// connection's task, so dropping it should not block.
     pub fn register(memory: impl AsMut<[u8]> + Send + 'static) -> Self {
         let region = Region::new(Memory::new(Box::new(memory)));
         // SAFETY: the region is new, so no buffer refers to it.

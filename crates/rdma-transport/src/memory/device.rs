@@ -52,7 +52,7 @@ pub(crate) struct Limits {
     /// How long to spin for a completion before sleeping; `None` if spinning cannot help.
     pub(crate) spin: Option<Duration>,
     /// Whether a second queue pair can move attachments in place.
-    pub(crate) lanes: bool,
+    pub(crate) bulk: bool,
     /// A registration locks every page that it touches.
     pub(crate) page_size: usize,
 }
@@ -315,7 +315,7 @@ mod tests {
             max_completions: 32,
             default_slot_size: 4096,
             spin: None,
-            lanes: false,
+            bulk: false,
             page_size,
         };
         Device::new("test", limits, budget.clone(), Arc::new(registrar))

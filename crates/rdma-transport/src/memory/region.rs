@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{ALIGNMENT, Device};
-use crate::{Error, ErrorKind, sync::lock};
+use crate::{Error, ErrorKind, foreign::drop_contained, sync::lock};
 
 type Owner = dyn AsMut<[u8]> + Send;
 
@@ -79,7 +79,7 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         // SAFETY: `new` leaked this box, and every buffer that borrowed from it is gone.
-        drop(unsafe { Box::from_raw(self.owner.as_ptr()) });
+        drop_contained(unsafe { Box::from_raw(self.owner.as_ptr()) });
     }
 }
 

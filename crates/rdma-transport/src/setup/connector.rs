@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use tracing::Instrument;
 
 use super::{
-    Connecting,
+    Connecting, bulk, connect_limit,
     handshake::{Prepared, established, greet},
-    lane, turns, within,
+    within,
 };
 use crate::{
     Address, Config, Error, ErrorKind, Peer, Scheme, ToAddress, fabric,
@@ -42,8 +42,8 @@ impl Connector {
         self.connect_resolved(async move { address?.lookup().await })
     }
 
-    /// Tries in turn each numeric address that `lookup` gives.
-    #[doc(hidden)]
+    /// Like [`connect`](Self::connect), with a look-up of your own. It has the connect timeout to
+    /// give numeric addresses, such as those from [`Address::lookup`].
     pub fn connect_resolved(
         &self,
         lookup: impl Future<Output = Result<Vec<Address>, Error>> + Send + 'static,
@@ -83,11 +83,11 @@ async fn connect_past_stale(
     limit: Duration,
 ) -> Result<Link, Error> {
     // The attempt has its whole time after this wait, or the last in line would be wasted.
-    let _turn = match address.scheme() {
+    let _permit = match address.scheme() {
         Scheme::Rdma | Scheme::Ib => {
             let complaint = "this process's other attempts on it are still under way";
-            let turn = async { Ok(turns::take(address).await) };
-            Some(within(limit, complaint, turn).await?)
+            let permit = async { Ok(connect_limit::acquire(address).await) };
+            Some(within(limit, complaint, permit).await?)
         }
         Scheme::Tcp | Scheme::Mem => None,
     };
@@ -110,9 +110,9 @@ async fn connect(address: &Address, config: &Arc<Config>, limit: Duration) -> Re
         let prepare = move || Prepared::new(&mut *endpoint, &config).map(|it| (endpoint, it));
         let (endpoint, prepared) = device.set_up(prepare).await??;
         let request = PrivateData::Queue(prepared.receives).encode();
-        let (port, answer) = established(endpoint.connect(request).await?, Side::Active).await?;
+        let (queue, answer) = established(endpoint.connect(request).await?, Side::Active).await?;
         match PrivateData::decode(&answer)? {
-            PrivateData::Queue(receives) => Ok(prepared.establish(port, receives)),
+            PrivateData::Queue(receives) => Ok(prepared.establish(queue, receives)),
             _ => Err(Error::protocol(
                 "it accepted with the wrong kind of handshake",
             )),
@@ -120,23 +120,23 @@ async fn connect(address: &Address, config: &Arc<Config>, limit: Duration) -> Re
     };
     let complaint = "no answer; check that the host is up and that the fabric reaches it";
     let parts = within(limit, complaint, reach).await?;
-    let device = parts.port.endpoint.device().clone();
+    let device = parts.queue.endpoint.device().clone();
     let peer = Peer {
         address: address.clone(),
-        socket: parts.port.endpoint.peer_addr(),
+        socket: parts.queue.endpoint.peer_addr(),
         device: device.name.clone(),
     };
     let mut link = Link::new(parts, peer, config);
     let own = Greeting {
-        lanes: device.limits.lanes,
+        bulk: device.limits.bulk,
         token: Token::default(),
         application: config.greeting.clone(),
     };
     let complaint = "the server accepted, but did not answer our greeting";
     let greeting = greet(&mut link, Side::Active, &own);
     let theirs = within(config.handshake_timeout, complaint, greeting).await?;
-    if own.lanes && theirs.lanes {
-        link.offer_lane(lane::connect(
+    if own.bulk && theirs.bulk {
+        link.allow_bulk(bulk::connect(
             address.clone(),
             config.clone(),
             device,

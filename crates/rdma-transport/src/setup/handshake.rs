@@ -15,11 +15,11 @@ use crate::{
     fabric::{Depths, Endpoint},
     link::{
         Established, Link,
+        armed_queue::ArmedQueue,
         lifecycle::{self, Side},
-        outbox::{Bounds, OWN_SLOTS},
-        port::Port,
     },
     memory::Slot,
+    packet::send::{Bounds, OWN_SLOTS},
     wire::{greeting::Greeting, packet::kind, private_data::Receives},
 };
 
@@ -69,9 +69,9 @@ impl Prepared {
         })
     }
 
-    pub(super) fn establish(self, port: Port, peer: Receives) -> Established {
+    pub(super) fn establish(self, queue: ArmedQueue, peer: Receives) -> Established {
         Established {
-            port,
+            queue,
             send_slots: self.send_slots,
             own_receives: self.receives.slots,
             peer_receives: peer.slots,
@@ -84,28 +84,28 @@ impl Prepared {
     }
 }
 
-/// Waits for ESTABLISHED, and returns its private data. Early receives stay in the port.
+/// Waits for ESTABLISHED, and returns its private data. Early receives stay in the queue.
 pub(crate) async fn established(
     endpoint: Box<dyn Endpoint>,
     side: Side,
-) -> Result<(Port, Vec<u8>), Error> {
-    let mut port = Port::new(endpoint);
+) -> Result<(ArmedQueue, Vec<u8>), Error> {
+    let mut queue = ArmedQueue::new(endpoint);
     let event = poll_fn(|cx| {
         loop {
-            if let Poll::Ready(event) = port.endpoint.poll_event(cx) {
+            if let Poll::Ready(event) = queue.endpoint.poll_event(cx) {
                 return Poll::Ready(Ok::<_, Error>(event));
             }
-            if side == Side::Active || !port.completions.is_empty() {
+            if side == Side::Active || !queue.completions.is_empty() {
                 return Poll::Pending;
             }
-            ready!(port.poll_completions(cx))?;
+            ready!(queue.poll_completions(cx))?;
             tracing::debug!("data arrived ahead of ESTABLISHED");
-            port.endpoint.notify_established();
+            queue.endpoint.notify_established();
         }
     });
     let private_data = lifecycle::while_connecting(side, event.await?)?;
     tracing::debug!(?side, "established");
-    Ok((port, private_data))
+    Ok((queue, private_data))
 }
 
 /// Exchanges HELLO and SETTINGS. The active side speaks first, as iWARP requires.

@@ -8,8 +8,8 @@ use tracing::Instrument;
 
 use super::{
     Connecting,
+    bulk::{Issuer, Tokens},
     handshake::{Prepared, established, greet},
-    lane::{Issuer, Tokens},
     within,
 };
 use crate::{
@@ -108,7 +108,7 @@ impl Listener {
                     issuer: self.tokens.issuer(),
                 });
             }
-            Ok(PrivateData::Lane(token)) => {
+            Ok(PrivateData::Bulk(token)) => {
                 self.tokens.redeem(token, endpoint);
                 return None;
             }
@@ -188,25 +188,25 @@ impl Incoming {
             }
         };
         let (endpoint, prepared) = device.set_up(answer).await??;
-        let (port, _) = established(endpoint, Side::Passive).await?;
+        let (queue, _) = established(endpoint, Side::Passive).await?;
         let socket = self.peer.socket;
         let mut link = Link::new(
-            prepared.establish(port, self.receives),
+            prepared.establish(queue, self.receives),
             self.peer,
             &self.config,
         );
-        let lanes = device.limits.lanes;
-        let issued = lanes.then(|| self.issuer.issue(socket, device, &self.config));
-        let (token, lane) = issued.flatten().unzip();
+        let bulk = device.limits.bulk;
+        let issued = bulk.then(|| self.issuer.issue(socket, device, &self.config));
+        let (token, opener) = issued.flatten().unzip();
         let own = Greeting {
-            lanes: lane.is_some(),
+            bulk: opener.is_some(),
             token: token.unwrap_or_default(),
             application: self.config.greeting.clone(),
         };
-        if greet(&mut link, Side::Passive, &own).await?.lanes
-            && let Some(lane) = lane
+        if greet(&mut link, Side::Passive, &own).await?.bulk
+            && let Some(opener) = opener
         {
-            link.offer_lane(lane);
+            link.allow_bulk(opener);
         }
         Ok(link)
     }

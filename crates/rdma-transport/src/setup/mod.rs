@@ -1,10 +1,10 @@
 //! Making connections: from an address to a [`Link`] that has exchanged greetings.
 
+mod bulk;
+mod connect_limit;
 mod connector;
 mod handshake;
-mod lane;
 mod listener;
-mod turns;
 
 use std::{
     fmt,
@@ -48,8 +48,7 @@ pub struct Connecting {
 }
 
 impl Connecting {
-    /// The connection without a task to drive it.
-    #[doc(hidden)]
+    /// Waits for the connection as a bare [`Link`], which the caller drives.
     pub async fn link(self) -> Result<Link, Error> {
         self.link.await
     }

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, fmt, future::poll_fn, task::Poll};
 use crate::{
     Address, Config, Error,
     fabric::{self, Completion, Depths, Payload},
-    link::{lifecycle::Side, port::Port},
+    link::{armed_queue::ArmedQueue, lifecycle::Side},
     setup::established,
 };
 
@@ -14,7 +14,7 @@ const SLOT_SIZE: usize = 8192;
 
 /// A queue pair with 16 receives of 8 KiB, whose every byte a test chooses.
 pub struct RawPeer {
-    port: Port,
+    queue: ArmedQueue,
     packets: VecDeque<Vec<u8>>,
     unsent: usize,
 }
@@ -44,7 +44,7 @@ impl RawPeer {
         endpoint.post_receives(&mut slots)?;
         let endpoint = endpoint.connect(private_data.to_vec()).await?;
         Ok(Self {
-            port: established(endpoint, Side::Active).await?.0,
+            queue: established(endpoint, Side::Active).await?.0,
             packets: VecDeque::new(),
             unsent: 0,
         })
@@ -52,11 +52,11 @@ impl RawPeer {
 
     /// Posts one SEND, and waits for it to complete.
     pub async fn send(&mut self, packet: &[u8]) -> Result<(), Error> {
-        let (device, len) = (self.port.endpoint.device(), packet.len());
+        let (device, len) = (self.queue.endpoint.device(), packet.len());
         let mut slot = device.slots(1, len)?.remove(0);
         slot.buffer.copy_from_slice(packet);
         let payloads = &mut vec![Payload::Slot { slot, len }];
-        self.port.endpoint.post_sends(payloads, true)?;
+        self.queue.endpoint.post_sends(payloads, true)?;
         self.unsent += 1;
         self.until(|peer| peer.unsent == 0).await
     }
@@ -70,9 +70,9 @@ impl RawPeer {
     async fn until(&mut self, done: fn(&Self) -> bool) -> Result<(), Error> {
         poll_fn(|cx| {
             while !done(self) {
-                let polled = self.port.poll_completions(cx);
+                let polled = self.queue.poll_completions(cx);
                 let mut reposts = Vec::new();
-                for completion in self.port.completions.drain(..) {
+                for completion in self.queue.completions.drain(..) {
                     match completion {
                         Completion::Sent(_) => self.unsent -= 1,
                         Completion::Received { slot, len } => {
@@ -82,10 +82,10 @@ impl RawPeer {
                     }
                 }
                 match polled {
-                    Poll::Ready(Ok(())) => self.port.endpoint.post_receives(&mut reposts)?,
+                    Poll::Ready(Ok(())) => self.queue.endpoint.post_receives(&mut reposts)?,
                     Poll::Ready(Err(error)) if !done(self) => return Poll::Ready(Err(error)),
                     Poll::Ready(Err(_)) => {}
-                    Poll::Pending => return self.port.poll_ended(cx).map(Err),
+                    Poll::Pending => return self.queue.poll_ended(cx).map(Err),
                 }
             }
             Poll::Ready(Ok(()))

@@ -6,11 +6,11 @@ use super::Token;
 use crate::Error;
 
 /// The sender can use a second queue pair. Unknown feature bits are ignored.
-const LANES: u32 = 1;
+const BULK: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Greeting {
-    pub(crate) lanes: bool,
+    pub(crate) bulk: bool,
     /// Zero in HELLO.
     pub(crate) token: Token,
     pub(crate) application: Bytes,
@@ -19,7 +19,7 @@ pub(crate) struct Greeting {
 impl Greeting {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
-        out.put_u32_le(if self.lanes { LANES } else { 0 });
+        out.put_u32_le(if self.bulk { BULK } else { 0 });
         out.put_slice(&self.token);
         out.put_slice(&self.application);
         out
@@ -31,7 +31,7 @@ impl Greeting {
         let mut token = Token::default();
         bytes.try_copy_to_slice(&mut token).map_err(short)?;
         Ok(Self {
-            lanes: features & LANES != 0,
+            bulk: features & BULK != 0,
             token,
             application: Bytes::copy_from_slice(bytes),
         })
@@ -45,7 +45,7 @@ mod tests {
     #[test]
     fn golden_bytes_and_unknown_features() {
         let greeting = Greeting {
-            lanes: true,
+            bulk: true,
             token: *b"0123456789abcdef",
             application: Bytes::from_static(b"hi"),
         };

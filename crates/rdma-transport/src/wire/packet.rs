@@ -18,7 +18,7 @@ pub(crate) mod kind {
     pub(crate) const HELLO: u8 = 1;
     pub(crate) const SETTINGS: u8 = 2;
     /// The connector could not open the second queue pair.
-    pub(crate) const NO_LANE: u8 = 3;
+    pub(crate) const NO_BULK: u8 = 3;
     /// Unknown kinds from here up are skipped.
     pub(crate) const FIRST_OPTIONAL: u8 = 0x80;
 }
@@ -85,7 +85,7 @@ mod tests {
         assert_eq!(frame_header(kind::DATA, 0x03_0201), [1, 2, 3, 0]);
         assert_eq!(frame_header(kind::HELLO, 20), [20, 0, 0, 1]);
         assert_eq!(frame_header(kind::SETTINGS, 20), [20, 0, 0, 2]);
-        assert_eq!(frame_header(kind::NO_LANE, 0), [0, 0, 0, 3]);
+        assert_eq!(frame_header(kind::NO_BULK, 0), [0, 0, 0, 3]);
     }
 
     proptest! {

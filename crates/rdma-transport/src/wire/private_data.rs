@@ -14,7 +14,7 @@ const VERSION: u8 = 1;
 const LEN: usize = 32;
 
 const QUEUE: u8 = 1;
-const LANE: u8 = 2;
+const BULK: u8 = 2;
 const REJECT: u8 = 3;
 
 const REASONS: [RejectReason; 5] = [
@@ -35,7 +35,7 @@ pub(crate) struct Receives {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PrivateData {
     Queue(Receives),
-    Lane(Token),
+    Bulk(Token),
     Reject(RejectReason),
 }
 
@@ -49,8 +49,8 @@ impl PrivateData {
                 out.put_u16_le(receives.slots as u16);
                 out.put_u32_le(receives.slot_size as u32);
             }
-            Self::Lane(token) => {
-                out.put_u64_le(LANE.into());
+            Self::Bulk(token) => {
+                out.put_u64_le(BULK.into());
                 out.put_slice(&token);
             }
             Self::Reject(reason) => {
@@ -92,10 +92,10 @@ impl PrivateData {
                 "it offers {} slots of {} B",
                 receives.slots, receives.slot_size
             ))),
-            LANE => {
+            BULK => {
                 let mut token = Token::default();
                 fields.copy_to_slice(&mut token);
-                Ok(Self::Lane(token))
+                Ok(Self::Bulk(token))
             }
             _ => Err(Error::protocol(format_args!("handshake kind {kind}"))),
         }
@@ -116,7 +116,7 @@ mod tests {
         let golden: [(PrivateData, &[u8]); 7] = [
             (DEFAULTS, b"\x01\0\x10\0\0\x20\0\0"),
             (
-                PrivateData::Lane(*b"0123456789abcdef"),
+                PrivateData::Bulk(*b"0123456789abcdef"),
                 b"\x02\0\0\0\0\0\0\x000123456789abcdef",
             ),
             (PrivateData::Reject(RejectReason::Unspecified), b"\x03\0"),

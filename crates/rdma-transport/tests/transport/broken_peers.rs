@@ -28,7 +28,7 @@ fn packet(credits: u8, flags: u8, frames: &[(u8, &[u8])]) -> Vec<u8> {
     bytes
 }
 
-/// Shakes hands, offering every feature there will ever be. Returns the lane's token too.
+/// Shakes hands, offering every feature there will ever be. Returns the second queue pair's token too.
 async fn greeted(listener: &mut Listener) -> (RawPeer, Connection, Vec<u8>) {
     let address = listener.local_address().clone();
     let client = async {
@@ -116,7 +116,7 @@ async fn half_a_handshake_times_out(fabric: Fabric) {
     assert!(peer.unwrap().receive().await.is_err());
 }
 
-fn lane_request(token: &[u8]) -> Vec<u8> {
+fn bulk_request(token: &[u8]) -> Vec<u8> {
     [b"\0\0RRPC\x01\x01\x02\0\0\0\0\0\0\0", token].concat()
 }
 
@@ -126,18 +126,18 @@ async fn a_token_opens_nothing_unless_it_was_issued(fabric: Fabric) {
     let (_peer, _server, token) = greeted(&mut listener).await;
     let serving = tokio::spawn(async move { listener.accept().await });
     let refused = async |token: &[u8]| {
-        let error = RawPeer::connect(&address, &lane_request(token))
+        let error = RawPeer::connect(&address, &bulk_request(token))
             .await
             .unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Rejected(RejectReason::NotAllowed));
     };
     refused(&[7; 16]).await;
     if !matches!(fabric, Fabric::Tcp) {
-        let mut lane = RawPeer::connect(&address, &lane_request(&token))
+        let mut second = RawPeer::connect(&address, &bulk_request(&token))
             .await
             .unwrap();
-        lane.send(b"RRPCLANE").await.unwrap();
-        assert_eq!(lane.receive().await.unwrap(), b"RRPCLANE");
+        second.send(b"RRPCLANE").await.unwrap();
+        assert_eq!(second.receive().await.unwrap(), b"RRPCLANE");
     }
     refused(&token).await;
     serving.abort();
@@ -150,12 +150,12 @@ async fn a_stolen_token_is_useless_from_another_host() {
     let (_peer, _server, token) = greeted(&mut listener).await;
     tokio::spawn(async move { listener.accept().await });
     let elsewhere = Config::new().source([127, 0, 0, 9].into());
-    let error = RawPeer::connect_with(&sim.address(), &elsewhere, &lane_request(&token)).await;
+    let error = RawPeer::connect_with(&sim.address(), &elsewhere, &bulk_request(&token)).await;
     assert_eq!(
         error.unwrap_err().kind(),
         ErrorKind::Rejected(RejectReason::NotAllowed)
     );
-    RawPeer::connect(&sim.address(), &lane_request(&token))
+    RawPeer::connect(&sim.address(), &bulk_request(&token))
         .await
         .unwrap();
 }

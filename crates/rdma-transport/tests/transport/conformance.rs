@@ -194,11 +194,11 @@ async fn broken_connections_give_everything_back(fabric: Fabric) {
         for _ in 0..32 {
             // The slots beyond its own three are registered in the background.
             eventually("32 slots and credits are in hand", || {
-                client.room(1000).is_some()
+                client.reserve_frame(1000).is_some()
             })
             .await;
-            let len = client.room(1000).unwrap().len();
-            client.commit(len);
+            let len = client.reserve_frame(1000).unwrap().len();
+            client.commit_frame(len);
         }
         client.flush();
         drop((client, server));

@@ -8,6 +8,7 @@ mod conformance;
 mod device;
 #[cfg(has_verbs)]
 mod guest;
+mod link;
 #[cfg(has_verbs)]
 mod locked_memory;
 mod simulation;

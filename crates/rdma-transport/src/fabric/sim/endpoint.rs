@@ -4,6 +4,7 @@ use std::{
     net::SocketAddr,
     sync::{Arc, MutexGuard},
     task::{Context, Poll, Waker},
+    time::Duration,
 };
 
 use futures::future::BoxFuture;
@@ -96,9 +97,27 @@ impl SimEndpoint {
         Ok(())
     }
 
+    #[cold]
+    fn delay_next_send(&self, state: &mut State, delay: Duration) {
+        state.end(self.id).delayed += 1;
+        let (network, id) = (Arc::downgrade(&self.network), self.id);
+        let arrival = tokio::time::sleep(delay);
+        tokio::spawn(async move {
+            arrival.await;
+            let network = network.upgrade()?;
+            let mut state = lock(&network.state);
+            state.ends.get_mut(id)?.delayed -= 1;
+            state.deliver(id);
+            Some(())
+        });
+    }
+
     /// Checks one SEND, and puts it on the wire.
     fn enqueue(&self, state: &mut State, send: Send) -> Result<(), Error> {
         let fail_send = state.faults.fail_send;
+        if let Some(delay) = state.faults.delay {
+            self.delay_next_send(state, delay);
+        }
         let end = state.end(self.id);
         let registered = send.payload.as_ref().is_none_or(|payload| {
             let (Payload::Slot {

@@ -1,5 +1,7 @@
 //! What a test can make go wrong.
 
+use std::time::Duration;
+
 use crate::{Error, ErrorKind, link::lifecycle::Side};
 
 /// The faults in force on a simulated network. None by default.
@@ -8,6 +10,8 @@ use crate::{Error, ErrorKind, link::lifecycle::Side};
 pub struct Faults {
     /// CM packets are lost, and SENDs wait until it is over.
     pub partition: bool,
+    /// Each SEND takes this long to arrive.
+    pub delay: Option<Duration>,
     /// SENDs arrive, but their completions are held back.
     pub hold_send_completions: bool,
     /// SENDs from users' own buffers, on the second queue pair, do not arrive.
@@ -105,7 +109,7 @@ pub struct Hardware {
     /// Bytes that can be sent inline.
     pub inline: usize,
     /// Whether a connection can have a second queue pair.
-    pub lanes: bool,
+    pub bulk: bool,
 }
 
 impl Default for Hardware {
@@ -114,7 +118,7 @@ impl Default for Hardware {
             max_queue_depth: 1 << 14,
             max_completions: 1 << 15,
             inline: 256,
-            lanes: true,
+            bulk: true,
         }
     }
 }

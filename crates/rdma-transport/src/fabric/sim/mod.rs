@@ -64,7 +64,7 @@ impl Network {
             max_completions: state.hardware.max_completions,
             default_slot_size: 8192,
             spin: None,
-            lanes: state.hardware.lanes,
+            bulk: state.hardware.bulk,
             // Where the allocator puts a buffer must not change how a seed runs.
             page_size: 1,
         };

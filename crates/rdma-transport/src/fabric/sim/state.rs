@@ -64,6 +64,8 @@ pub(crate) struct End {
     pub(super) receives: VecDeque<Slot>,
     pub(super) receives_outstanding: usize,
     pub(super) on_the_wire: VecDeque<Send>,
+    /// How many of the last SENDs on the wire are still being delayed.
+    pub(super) delayed: usize,
     pub(super) delivered: VecDeque<Send>,
     pub(super) sends_outstanding: usize,
     pub(super) sends_posted: usize,
@@ -152,6 +154,7 @@ impl State {
             receives: VecDeque::new(),
             receives_outstanding: 0,
             on_the_wire: VecDeque::new(),
+            delayed: 0,
             delivered: VecDeque::new(),
             sends_outstanding: 0,
             sends_posted: 0,
@@ -236,6 +239,7 @@ impl State {
         let is_piece = |send: &Send| matches!(send.payload, Some(Payload::Shared { .. }));
         while !held
             && !from.broken
+            && from.on_the_wire.len() > from.delayed
             && let Some(send) = from
                 .on_the_wire
                 .pop_front_if(|send| !(faults.hold_pieces && is_piece(send)))

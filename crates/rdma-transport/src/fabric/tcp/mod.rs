@@ -43,7 +43,7 @@ static DEVICE: LazyLock<Arc<Device>> = LazyLock::new(|| {
         max_completions: 1 << 17,
         default_slot_size: 64 << 10,
         spin: None,
-        lanes: false,
+        bulk: false,
         page_size: 1,
     };
     Device::new("tcp", limits, Arc::default(), Arc::new(Unregistered))

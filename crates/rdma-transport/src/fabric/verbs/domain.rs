@@ -55,7 +55,7 @@ impl Domain {
             } else {
                 SPIN
             }),
-            lanes: true,
+            bulk: true,
             // SAFETY: the call takes an integer.
             page_size: unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize,
         };

@@ -1,0 +1,118 @@
+//! What all of a server's connections may use together, and each one's share of it.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::Status;
+
+/// Memory is counted in these units, so that any size fits a semaphore.
+const UNIT: usize = 4096;
+/// Handlers may wait on each other while they hold memory, so a wait for it has to end.
+const MEMORY_WAIT: Duration = Duration::from_secs(30);
+
+pub(crate) struct Budget {
+    max_calls: usize,
+    calls: AtomicUsize,
+    units: usize,
+    memory: Arc<Semaphore>,
+}
+
+/// One connection's count of calls against the budget.
+pub(crate) struct CallQuota {
+    budget: Arc<Budget>,
+    calls: usize,
+}
+
+/// One connection's share of the budget's memory.
+pub(crate) struct MemoryShare {
+    budget: Arc<Budget>,
+    units: usize,
+    memory: Arc<Semaphore>,
+}
+
+/// Memory set aside until this is dropped.
+pub(crate) struct Reservation {
+    _permits: [OwnedSemaphorePermit; 2],
+}
+
+impl Budget {
+    pub(crate) fn new(max_calls: usize, bytes: usize) -> Arc<Self> {
+        let units = bytes.div_ceil(UNIT).min(u32::MAX as usize);
+        Arc::new(Self {
+            max_calls,
+            calls: AtomicUsize::new(0),
+            units,
+            memory: Arc::new(Semaphore::new(units)),
+        })
+    }
+
+    /// A connection gets a quarter of the memory, or one larger thing at a time.
+    pub(crate) fn share(self: &Arc<Self>) -> (CallQuota, Arc<MemoryShare>) {
+        let (budget, units) = (self.clone(), self.units.div_ceil(4));
+        let memory = MemoryShare {
+            budget: self.clone(),
+            units,
+            memory: Arc::new(Semaphore::new(units)),
+        };
+        (CallQuota { budget, calls: 0 }, Arc::new(memory))
+    }
+}
+
+impl CallQuota {
+    /// A connection may have four times as many calls as are still free, so that however greedy
+    /// some are, a newcomer finds room.
+    #[inline]
+    pub(crate) fn begin_call(&mut self) -> Result<(), Status> {
+        let (budget, own) = (&self.budget, self.calls);
+        let running = budget.calls.fetch_add(1, Relaxed);
+        if own < 4 * budget.max_calls.saturating_sub(running) {
+            self.calls += 1;
+            return Ok(());
+        }
+        budget.calls.fetch_sub(1, Relaxed);
+        Err(Status::resource_exhausted(format!(
+            "the server is overloaded: it has {running} calls, {own} of them this connection's, \
+             and a max_total_calls limit of {}",
+            budget.max_calls
+        )))
+    }
+
+    #[inline]
+    pub(crate) fn end_call(&mut self) {
+        self.calls -= 1;
+        self.budget.calls.fetch_sub(1, Relaxed);
+    }
+}
+
+impl MemoryShare {
+    /// Waits in line for `bytes`. More than the whole budget takes all of it.
+    pub(crate) async fn reserve(self: Arc<Self>, bytes: usize) -> Result<Reservation, Status> {
+        let take = |memory: &Arc<Semaphore>, most: usize| {
+            memory
+                .clone()
+                .acquire_many_owned(bytes.div_ceil(UNIT).min(most) as u32)
+        };
+        let both = async {
+            let own = take(&self.memory, self.units).await.ok()?;
+            let shared = take(&self.budget.memory, self.budget.units).await.ok()?;
+            Some(Reservation {
+                _permits: [own, shared],
+            })
+        };
+        let reservation = tokio::time::timeout(MEMORY_WAIT, both).await;
+        reservation.ok().flatten().ok_or_else(|| {
+            Status::resource_exhausted(format!(
+                "the server found no room for {bytes} B within {MEMORY_WAIT:?}: its memory_budget \
+                 limit of {} B is in use",
+                self.budget.units * UNIT
+            ))
+        })
+    }
+}

@@ -1,0 +1,276 @@
+//! How each of a channel's connections is doing, and which one takes the next call.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, atomic::AtomicUsize},
+};
+
+use tokio::sync::{Notify, futures::OwnedNotified};
+
+use super::ChannelState;
+use crate::{Error, Peer, conn::Connection, stats::ConnectionRegistry, sync::lock};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Tier {
+    Main,
+    Fallback,
+}
+
+pub(super) struct Picker {
+    inner: Mutex<Inner>,
+    changes: Arc<Notify>,
+    pub(super) registry: Arc<ConnectionRegistry>,
+    pub(super) waiting_calls: AtomicUsize,
+    has_fallback: bool,
+}
+
+#[derive(Default)]
+struct Inner {
+    subchannels: BTreeMap<u64, Health>,
+    last_number: u64,
+    /// For each tier, the connections that take calls, in the order of their subchannels' numbers.
+    up: [Vec<(u64, Arc<Connection>)>; 2],
+    /// Counts the failures of the main tier.
+    failures: u64,
+    closed: Option<Error>,
+}
+
+struct Health {
+    tier: Tier,
+    /// Why the last attempt failed, until one succeeds.
+    error: Option<Error>,
+    /// Whether the next attempt will most likely fail in the same way.
+    lasting: bool,
+    backing_off: bool,
+}
+
+/// One connection after another, to one address. Dropping it drains the last.
+pub(super) struct Subchannel {
+    pub(super) picker: Arc<Picker>,
+    pub(super) tier: Tier,
+    number: u64,
+}
+
+impl Picker {
+    pub(super) fn new(has_fallback: bool) -> Self {
+        Self {
+            inner: Mutex::default(),
+            changes: Arc::default(),
+            registry: Arc::default(),
+            waiting_calls: AtomicUsize::new(0),
+            has_fallback,
+        }
+    }
+
+    /// The less busy of two connections drawn at random.
+    #[inline]
+    pub(super) fn pick(&self) -> Option<Arc<Connection>> {
+        match lock(&self.inner).usable() {
+            [] => None,
+            [(_, only)] => Some(only.clone()),
+            many => {
+                let first = fastrand::usize(..many.len());
+                let second = (first + fastrand::usize(1..many.len())) % many.len();
+                let drawn = [&many[first].1, &many[second].1];
+                drawn
+                    .into_iter()
+                    .min_by_key(|connection| connection.load())
+                    .cloned()
+            }
+        }
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
+        let result = change(&mut lock(&self.inner));
+        self.changes.notify_waiters();
+        result
+    }
+
+    pub(super) fn join(self: &Arc<Self>, tier: Tier) -> Subchannel {
+        let number = self.update(|inner| {
+            inner.last_number += 1;
+            let health = Health {
+                tier,
+                error: None,
+                lasting: false,
+                backing_off: false,
+            };
+            inner.subchannels.insert(inner.last_number, health);
+            inner.last_number
+        });
+        let picker = self.clone();
+        Subchannel {
+            picker,
+            tier,
+            number,
+        }
+    }
+
+    /// Takes out a connection that has turned a call away, ahead of its subchannel.
+    pub(super) fn discard(&self, connection: &Arc<Connection>) {
+        // The caller's reference outlives the lock, so this drops no connection.
+        self.update(|inner| {
+            for tier in &mut inner.up {
+                tier.retain(|(_, own)| !Arc::ptr_eq(own, connection));
+            }
+        });
+    }
+
+    pub(super) fn close(&self, cause: Error) {
+        self.update(|inner| _ = inner.closed.get_or_insert(cause));
+    }
+
+    pub(super) fn state(&self) -> ChannelState {
+        let inner = lock(&self.inner);
+        if let Some(cause) = &inner.closed {
+            return ChannelState::Closed(cause.clone());
+        } else if let Some((_, connection)) = inner.usable().first() {
+            return ChannelState::Ready(Peer::clone(&connection.peer));
+        }
+        let all_back_off = inner
+            .subchannels
+            .values()
+            .all(|subchannel| subchannel.backing_off);
+        let error = all_back_off.then(|| inner.last_error()).flatten();
+        error.map_or(ChannelState::Connecting, ChannelState::BackingOff)
+    }
+
+    /// Ends at the first change after this call, so call it before looking.
+    pub(super) fn next_change(&self) -> OwnedNotified {
+        self.changes.clone().notified_owned()
+    }
+
+    /// Waits until `look` finds something, asking it after each change.
+    pub(super) async fn until<T>(&self, mut look: impl FnMut() -> Option<T>) -> T {
+        loop {
+            let change = self.next_change();
+            if let Some(found) = look() {
+                return found;
+            }
+            change.await;
+        }
+    }
+
+    /// The errors of the last attempts, if any has failed.
+    pub(super) fn last_error(&self) -> Option<Error> {
+        lock(&self.inner).last_error()
+    }
+
+    /// Why there is no connection, if the channel is closed or every address has failed.
+    pub(super) fn failure(&self) -> Option<Error> {
+        self.failure_where(|_| true)
+    }
+
+    /// The same, if waiting is unlikely to help.
+    pub(super) fn lasting_failure(&self) -> Option<Error> {
+        self.failure_where(|subchannel| subchannel.lasting)
+    }
+
+    fn failure_where(&self, counts: fn(&Health) -> bool) -> Option<Error> {
+        let inner = lock(&self.inner);
+        let failed = |subchannel: &Health| subchannel.error.is_some() && counts(subchannel);
+        let all_failed = inner.subchannels.values().all(failed)
+            && (!self.has_fallback || inner.of(Tier::Fallback).next().is_some());
+        let closed = inner.closed.clone();
+        closed.or_else(|| all_failed.then(|| inner.last_error()).flatten())
+    }
+
+    /// Waits until `wanted` accepts whether the main tier is up, and its count of failures.
+    pub(super) async fn main_tier(&self, wanted: impl Fn(bool, u64) -> bool) -> u64 {
+        self.until(|| {
+            let inner = lock(&self.inner);
+            let up = !inner.up[Tier::Main as usize].is_empty();
+            wanted(up, inner.failures).then_some(inner.failures)
+        })
+        .await
+    }
+}
+
+impl Inner {
+    /// The connections of the best tier that has any.
+    #[inline]
+    fn usable(&self) -> &[(u64, Arc<Connection>)] {
+        match &self.up {
+            _ if self.closed.is_some() => &[],
+            [main, fallback] if main.is_empty() => fallback,
+            [main, _] => main,
+        }
+    }
+
+    /// Returns the connection that the subchannel had.
+    fn replace_connection(
+        &mut self,
+        subchannel: &Subchannel,
+        connection: Option<Arc<Connection>>,
+    ) -> Option<Arc<Connection>> {
+        let up = &mut self.up[subchannel.tier as usize];
+        let place = up.partition_point(|(number, _)| *number < subchannel.number);
+        let had_one = up
+            .get(place)
+            .is_some_and(|(own, _)| *own == subchannel.number);
+        let old = had_one.then(|| up.remove(place).1);
+        if let Some(connection) = connection {
+            up.insert(place, (subchannel.number, connection));
+        }
+        old
+    }
+
+    fn of(&self, tier: Tier) -> impl Iterator<Item = &Health> {
+        self.subchannels
+            .values()
+            .filter(move |subchannel| subchannel.tier == tier)
+    }
+
+    fn last_error(&self) -> Option<Error> {
+        let of = |tier| {
+            self.of(tier)
+                .find_map(|subchannel| subchannel.error.clone())
+        };
+        match (of(Tier::Main), of(Tier::Fallback)) {
+            (Some(main), Some(fallback)) => Some(Error::new(
+                main.kind(),
+                format!("{main}; and the fallback: {fallback}"),
+            )),
+            (main, fallback) => main.or(fallback),
+        }
+    }
+}
+
+impl Subchannel {
+    fn set(&self, connection: Option<Arc<Connection>>, change: impl FnOnce(&mut Health, &mut u64)) {
+        self.picker.update(|inner| {
+            if let Some(health) = inner.subchannels.get_mut(&self.number) {
+                change(health, &mut inner.failures);
+            }
+            inner.replace_connection(self, connection)
+        });
+    }
+
+    pub(super) fn connecting(&self) {
+        self.set(None, |health, _| health.backing_off = false);
+    }
+
+    pub(super) fn ready(&self, connection: Arc<Connection>) {
+        self.set(Some(connection), |health, _| health.error = None);
+    }
+
+    pub(super) fn failed(&self, error: Error, lasting: bool) {
+        self.set(None, |health, failures| {
+            (health.error, health.lasting) = (Some(error), lasting);
+            health.backing_off = true;
+            *failures += u64::from(self.tier == Tier::Main);
+        });
+    }
+}
+
+impl Drop for Subchannel {
+    fn drop(&mut self) {
+        let last = self.picker.update(|inner| {
+            inner.subchannels.remove(&self.number);
+            inner.replace_connection(self, None)
+        });
+        if let Some(connection) = last {
+            connection.drain();
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The rendezvous by which a large attachment moves.
+//!
+//! Its record carries only an offer. The data stays with the sender until the receiver has memory
+//! for it and answers in one of three ways:
+//!
+//! - READY, once for each piece whose receive it has posted. The piece then moves in place.
+//! - PULL, if it cannot receive in place. The data comes in CHUNK frames.
+//! - DECLINE, at any point, if it wants no more.
+//!
+//! A posted receive cannot be taken back, and the next piece on the connection fills it, whichever
+//! attachment that belongs to. Two rules keep each piece in its own buffer:
+//!
+//! 1. The sender answers every READY. One may be on its way at any time, so the sender never just
+//!    drops an offer: it sends WITHDRAW, and keeps the data until DECLINE comes.
+//! 2. The receiver sends a READY for every receive that it posts, and DECLINE only after the last
+//!    of them. So it waits for the link to confirm a cancel before it declines.
+
+mod destination;
+mod recv;
+mod send;
+
+pub(crate) use destination::Destination;
+pub(super) use recv::IncomingAttachments;
+pub(crate) use recv::Ticket;
+pub(super) use send::OutgoingAttachments;
+
+/// Offers that one side may have unanswered on a connection.
+pub(super) const MAX_OFFERS: usize = 1024;
+/// Data in more segments than this is copied.
+const MAX_SEGMENTS: usize = 1024;

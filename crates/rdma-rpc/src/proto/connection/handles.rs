@@ -1,0 +1,211 @@
+//! What callers, handlers and streams do with a call.
+//!
+//! Whatever finds that it has to wait marks the call, so that the next change gives an
+//! [`Event`](crate::proto::Event).
+
+use std::{mem, time::Instant};
+
+use super::Connection;
+use crate::{
+    Code, Status,
+    metadata::MetadataMap,
+    proto::{Key, Message, Record, Retry, call_state::CallState, deadline_passed, timers::Timer},
+    wire::frame::{ControlFrame, Verdict},
+};
+
+/// How a response begins.
+pub(crate) enum Answer {
+    /// One message, with any headers and trailers. The call is released.
+    Whole(Message, Option<Box<(MetadataMap, MetadataMap)>>),
+    /// The headers. The rest is to be [`read`](Connection::read).
+    Stream(MetadataMap),
+    /// The call is released.
+    Failed(Failure),
+}
+
+pub(crate) struct Failure {
+    pub(crate) status: Status,
+    pub(crate) retry: Retry,
+}
+
+/// What a stream has next.
+pub(crate) enum Read {
+    Message(Message),
+    End(Result<MetadataMap, Status>),
+    /// A message of this size waits for a [`grant`](Connection::grant).
+    Announced(usize),
+    /// A message is on its way.
+    Arriving,
+    Nothing,
+}
+
+/// What a sender waits for.
+#[derive(Clone, Copy)]
+pub(crate) enum Wanted {
+    /// That the call has left, and so can no longer move to another connection.
+    Opened,
+    Room,
+    /// Nothing but the call's end.
+    Nothing,
+}
+
+impl Connection {
+    /// Takes a response's headers if it is `streaming`, and otherwise all of it.
+    #[inline]
+    pub(crate) fn answer(&mut self, key: Key, streaming: bool) -> Option<Answer> {
+        let call = self.calls.get(key).expect("a call is kept for its owner");
+        let recv = &mut call.recv;
+        let (unread, announced) = (recv.unread(), recv.window.announced().is_some());
+        let answer = match &mut recv.end {
+            Some(Ok(trailers)) if unread == 1 => {
+                let headers = recv.headers.take().unwrap_or_default();
+                let any = !headers.is_empty() || !trailers.is_empty();
+                let metadata = any.then(|| Box::new((headers, mem::take(trailers))));
+                Answer::Whole(recv.pop()?, metadata)
+            }
+            Some(Err(status)) if !streaming || recv.headers.is_none() => {
+                let (mut status, retry) = (status.clone(), call.retry);
+                let headers = recv.headers.take().unwrap_or_default();
+                status.metadata_mut().merge(headers);
+                Answer::Failed(Failure { status, retry })
+            }
+            // A second message to a unary call could fill the window, so it too is handed over.
+            end if end.is_some()
+                || streaming && recv.headers.is_some()
+                || unread + usize::from(announced) > 1 =>
+            {
+                let headers = recv.headers.replace(MetadataMap::new());
+                return Some(Answer::Stream(headers.unwrap_or_default()));
+            }
+            _ => {
+                recv.wait();
+                if announced {
+                    self.grant(key);
+                }
+                return None;
+            }
+        };
+        self.release(key);
+        Some(answer)
+    }
+
+    pub(crate) fn read(&mut self, key: Key) -> Read {
+        let Some(call) = self.calls.get(key) else {
+            let over = || Status::cancelled("the call is over, so its request cannot be read");
+            return Read::End(Err(self.loss().unwrap_or_else(over)));
+        };
+        let recv = &mut call.recv;
+        if let Some(message) = recv.pop() {
+            if let (CallState::Open { id }, None) = (call.state, &recv.end)
+                && let Some(bytes) = recv.window.on_read(message.cost, self.own.window)
+            {
+                let bytes = bytes as u32;
+                self.output.send(ControlFrame::Window { call: id, bytes });
+            }
+            return Read::Message(message);
+        }
+        match &mut recv.end {
+            Some(Ok(trailers)) => return Read::End(Ok(mem::take(trailers))),
+            Some(Err(status)) => return Read::End(Err(status.clone())),
+            None => recv.wait(),
+        }
+        match recv.window.announced() {
+            Some(len) => Read::Announced(len),
+            None if recv.is_between_messages() => Read::Nothing,
+            None => Read::Arriving,
+        }
+    }
+
+    /// Lets the announced message come. Returns false if the call no longer has one.
+    pub(crate) fn grant(&mut self, key: Key) -> bool {
+        if let Some(call) = self.calls.get(key)
+            && let CallState::Open { id } = call.state
+            && call.recv.window.grant()
+        {
+            self.output.send(ControlFrame::Grant { call: id });
+            return true;
+        }
+        false
+    }
+
+    /// Queues a record of a stream. Returns whether there is room for another.
+    pub(crate) fn send(&mut self, key: Key, record: Record) -> bool {
+        let Some(call) = self.calls.live(key) else {
+            self.output.discard(record);
+            return false;
+        };
+        call.send.push(record, self.peer.window);
+        let has_room = call.send.has_room();
+        self.schedule(key);
+        self.output.want_driver();
+        has_room
+    }
+
+    /// Queues the last record of a response, and releases the call.
+    #[inline]
+    pub(crate) fn respond(&mut self, key: Key, record: Record, code: Code) {
+        let Some(call) = self.calls.live(key) else {
+            self.output.discard(record);
+            return self.release(key);
+        };
+        (call.has_owner, call.code) = (false, code);
+        call.send.push(record, self.peer.window);
+        if call.send.schedule() {
+            self.scheduler.add_record(key);
+        }
+        self.output.want_driver();
+    }
+
+    /// Ends and releases a server's call that no service has seen.
+    pub(crate) fn refuse(&mut self, key: Key, status: Status, verdict: Verdict) {
+        self.abort(key, status);
+        if let Some(call) = self.calls.get(key) {
+            call.has_owner = false;
+        }
+        self.reset_unless_owned(key, verdict);
+        self.release(key);
+    }
+
+    /// True once `wanted` holds, false once the call is over, and until then `None`.
+    pub(crate) fn check_send(&mut self, key: Key, wanted: Wanted) -> Option<bool> {
+        let Some(call) = self.calls.live(key) else {
+            return Some(false);
+        };
+        let holds = match wanted {
+            Wanted::Opened => call.state.is_known_to_peer(),
+            Wanted::Room => call.send.has_room(),
+            Wanted::Nothing => false,
+        };
+        if !holds {
+            call.send.wait();
+        }
+        holds.then_some(true)
+    }
+
+    pub(crate) fn is_over(&mut self, key: Key) -> bool {
+        self.calls.live(key).is_none()
+    }
+
+    pub(crate) fn deadline(&mut self, key: Key) -> Option<Instant> {
+        self.calls.get(key)?.deadline
+    }
+
+    /// Brings a call's deadline forward. A later one changes nothing.
+    pub(crate) fn tighten_deadline(&mut self, key: Key, at: Instant, now: Instant) {
+        let is_later = |call: &&mut super::Call| call.deadline.is_none_or(|old| old > at);
+        if at <= now {
+            self.abort(key, deadline_passed());
+        } else if let Some(call) = self.calls.live(key).filter(is_later) {
+            let timer = Timer::Deadline(key);
+            self.timers.cancel(call.deadline.replace(at), timer);
+            self.timers.set(Some(at), timer);
+            self.output.want_driver();
+        }
+    }
+
+    /// Asks for [`Event::Forgotten`](crate::proto::Event::Forgotten). Returns false if it is too late.
+    pub(crate) fn watch(&mut self, key: Key) -> bool {
+        let call = self.calls.get(key);
+        call.map(|call| call.is_watched = true).is_some()
+    }
+}

@@ -1,0 +1,460 @@
+//! The parts of the state machine, tied together. This file has a call's life from its beginning to
+//! being forgotten, and the life of the connection.
+
+mod attachments;
+mod handles;
+mod receive;
+mod transmit;
+
+use std::time::{Duration, Instant};
+
+pub(crate) use self::{
+    handles::{Answer, Failure, Read, Wanted},
+    receive::IncomingCall,
+    transmit::FrameSink,
+};
+use super::{
+    BulkCommand, Event, Key, ReceivedAttachment, Record, Report, Retry, Side, Unusable,
+    attachment::{IncomingAttachments, OutgoingAttachments},
+    call_state::CallState,
+    calls::{Call, Calls},
+    deadline_passed,
+    output::Output,
+    role::{Client, Role, Server},
+    scheduler::Scheduler,
+    timers::{Timer, Timers},
+};
+use crate::{
+    Error, ErrorKind, Method, RejectReason, Status,
+    admission::CallQuota,
+    wire::{
+        frame::{ControlFrame, Reset, Verdict},
+        limits::Limits,
+    },
+};
+
+/// A server refuses a call whose first record gains less than `STALL_BYTES` in this time. Until
+/// that record is whole, the call holds memory and has no handler to end it.
+const STALL_TIME: Duration = Duration::from_secs(30);
+const STALL_BYTES: u64 = 4096;
+
+enum Phase {
+    Open,
+    /// It takes no more calls, and goes on with those that it has.
+    Draining,
+    /// With what its calls failed with.
+    Closed(Status),
+}
+
+/// One side of one connection.
+pub(crate) struct Connection {
+    role: Role,
+    phase: Phase,
+    own: Limits,
+    peer: Limits,
+    calls: Calls,
+    scheduler: Scheduler,
+    outgoing: OutgoingAttachments,
+    incoming: IncomingAttachments,
+    timers: Timers,
+    output: Output,
+    failures: u64,
+}
+
+/// What a connection has done and holds.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Counts {
+    pub(crate) calls_begun: u64,
+    pub(crate) calls: usize,
+    pub(crate) attachments: usize,
+    pub(crate) unread_bytes: usize,
+}
+
+impl Connection {
+    /// A server's side if it has a `quota`, and otherwise a client's.
+    pub(crate) fn new(own: Limits, peer: Limits, quota: Option<CallQuota>, reports: bool) -> Self {
+        Self {
+            role: match quota {
+                Some(quota) => Role::Server(Server::new(quota)),
+                None => Role::Client(Client::default()),
+            },
+            phase: Phase::Open,
+            own,
+            peer,
+            calls: Calls::default(),
+            scheduler: Scheduler::default(),
+            outgoing: OutgoingAttachments::default(),
+            incoming: IncomingAttachments::default(),
+            timers: Timers::default(),
+            output: Output::new(reports),
+            failures: 0,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_events(&self) -> bool {
+        self.output.has_events()
+    }
+
+    #[inline]
+    pub(crate) fn next_event(&mut self) -> Option<Event> {
+        self.output.next_event()
+    }
+
+    #[inline]
+    pub(crate) fn take_bulk_commands(&mut self, into: &mut Vec<BulkCommand>) {
+        self.output.take_commands(into);
+    }
+
+    /// Whether, since this was last asked, there may be a frame to write, a command to run, an
+    /// earlier timeout or a failed call.
+    #[inline]
+    pub(crate) fn take_wants_driver(&mut self) -> bool {
+        self.output.take_wants_driver()
+    }
+
+    /// Has `value` come back as an [`Event::Discard`].
+    pub(crate) fn discard(&mut self, value: impl Send + 'static) {
+        self.output.discard(value);
+    }
+
+    /// The calls that the peer has, or has yet to be given.
+    #[inline]
+    pub(crate) fn in_flight(&self) -> usize {
+        self.calls.in_flight()
+    }
+
+    /// Grows with each call that fails on this side.
+    #[inline]
+    pub(crate) fn failures(&self) -> u64 {
+        self.failures
+    }
+
+    pub(crate) fn counts(&self) -> Counts {
+        let unread = self.calls.iter().map(|(_, call)| call.recv.unread_bytes());
+        Counts {
+            calls_begun: self.calls.begun(),
+            calls: self.calls.len(),
+            attachments: self.outgoing.len() + self.incoming.len(),
+            unread_bytes: unread.sum(),
+        }
+    }
+
+    #[inline(always)]
+    fn begin(
+        &mut self,
+        state: CallState,
+        method: Method,
+        deadline: Option<Instant>,
+    ) -> (Key, &mut Call) {
+        let (key, call) = self.calls.insert(state);
+        self.output.report(|| Report::Began(key, method.clone()));
+        self.timers.set(deadline, Timer::Deadline(key));
+        (call.method, call.deadline) = (Some(method), deadline);
+        (key, call)
+    }
+
+    /// Begins a client's call with its first record, unless the connection takes no more.
+    #[inline]
+    pub(crate) fn start(
+        &mut self,
+        method: Method,
+        deadline: Option<Instant>,
+        record: Record,
+    ) -> Option<Key> {
+        let (Role::Client(client), Phase::Open) = (&mut self.role, &self.phase) else {
+            self.output.discard(record);
+            return None;
+        };
+        let id = client.ids.take(&mut self.calls, self.peer.max_calls);
+        let state = id.map_or(CallState::Waiting, |id| CallState::Queued { id });
+        let window = self.peer.window;
+        let (key, call) = self.begin(state, method, deadline);
+        call.has_owner = true;
+        call.send.push(record, window);
+        if id.is_some() && call.send.schedule() {
+            self.scheduler.add_record(key);
+        } else if let Role::Client(client) = &mut self.role {
+            client.ids.wait(key, &mut self.calls);
+        }
+        self.output.want_driver();
+        Some(key)
+    }
+
+    /// Puts a call in line to write its next record, if it has one and is not in line.
+    #[inline]
+    fn schedule(&mut self, key: Key) {
+        if let Some(call) = self.calls.get(key)
+            && call.state.id().is_some()
+            && call.send.schedule()
+        {
+            self.scheduler.add_record(key);
+        }
+    }
+
+    /// Fails a call on this side, and tells the peer if it knows of it.
+    #[cold]
+    pub(crate) fn abort(&mut self, key: Key, status: Status) {
+        self.abort_as(key, status, Verdict::MayHaveRun);
+    }
+
+    /// `verdict` is what a server tells the client, if the call has no handler to wait for.
+    fn abort_as(&mut self, key: Key, status: Status, verdict: Verdict) {
+        let Some(call) = self.calls.live(key) else {
+            return self.output.discard(status);
+        };
+        self.output.want_driver();
+        call.code = status.code();
+        call.recv.end = Some(Err(status.ran(call.state.is_known_to_peer())));
+        let Some(id) = call.state.fail() else {
+            return self.close_call(key);
+        };
+        self.failures += 1;
+        self.stop_transfers(key);
+        match self.role.side() {
+            Side::Client => {
+                // A server's offers stand, since the client may have their messages.
+                self.withdraw_attachments_of(key);
+                self.output.send(ControlFrame::Cancel { call: id });
+            }
+            Side::Server => self.reset_unless_owned(key, verdict),
+        }
+    }
+
+    /// Sends the last frame of a server's failed call, once its handler is gone.
+    fn reset_unless_owned(&mut self, key: Key, verdict: Verdict) {
+        if let Some(call) = self.calls.get(key).filter(|call| !call.has_owner)
+            && let (CallState::Failed { id }, Some(Err(status))) = (call.state, &call.recv.end)
+        {
+            let reset = Reset::new(verdict, status.code(), status.message());
+            self.output.send(ControlFrame::Reset { call: id, reset });
+            self.close_call(key);
+        }
+    }
+
+    /// Gives up what a call had to send, and the record that it was receiving.
+    #[inline(never)]
+    fn stop_transfers(&mut self, key: Key) {
+        let Some(call) = self.calls.get(key) else {
+            return;
+        };
+        call.send.stop(key, &mut self.output);
+        call.recv.notify(key, &mut self.output);
+        let (unoffered, unseen) = (call.send.take_unoffered(), call.recv.stop());
+        if let Some(id) = unoffered {
+            self.remove_outgoing(id);
+        }
+        self.decline_unseen(unseen);
+    }
+
+    /// Ends a call's time on the wire. What it has received stays, until its owner lets go.
+    #[inline]
+    fn close_call(&mut self, key: Key) {
+        let call = self.calls.get(key);
+        let Some(call) = call.filter(|call| call.state != CallState::Closed) else {
+            return;
+        };
+        self.output.report(|| Report::Ended(key, call.code));
+        self.timers.cancel(call.deadline, Timer::Deadline(key));
+        let (has_owner, id) = (call.has_owner, call.state.close());
+        if !call.send.is_stopped() || !call.recv.is_stopped() {
+            self.stop_transfers(key);
+        }
+        self.calls.on_closed(id);
+        match (id, &mut self.role) {
+            (Some(id), Role::Client(client)) => {
+                if let Some(next) = client.ids.give_back(id, &mut self.calls) {
+                    self.schedule(next);
+                    self.output.want_driver();
+                }
+            }
+            (Some(_), Role::Server(server)) => server.quota.end_call(),
+            (None, _) => {}
+        }
+        if !has_owner {
+            self.forget(key);
+        }
+    }
+
+    /// The reader of a client's call, or the handler of a server's, is gone.
+    #[inline]
+    pub(crate) fn release(&mut self, key: Key) {
+        let Some(call) = self.calls.get(key) else {
+            return;
+        };
+        call.has_owner = false;
+        match (call.state, self.role.side()) {
+            (CallState::Closed, _) => self.forget(key),
+            (_, Side::Server) => self.reset_unless_owned(key, Verdict::MayHaveRun),
+            (_, Side::Client) => {
+                self.discard_messages(key);
+                self.abort(key, Status::cancelled("the caller gave the call up"));
+            }
+        }
+    }
+
+    #[inline]
+    fn forget(&mut self, key: Key) {
+        let is_plain = |call: &mut Call| {
+            call.recv.unread() == 0 && !matches!(call.recv.end, Some(Err(_))) && !call.is_watched
+        };
+        if !self.calls.get(key).is_some_and(is_plain) {
+            self.clear_leftovers(key);
+        }
+        self.calls.remove(key);
+    }
+
+    #[inline(never)]
+    fn clear_leftovers(&mut self, key: Key) {
+        self.discard_messages(key);
+        if let Some(call) = self.calls.get(key) {
+            // A failure may be the user's, from a request stream.
+            self.output.discard(call.recv.end.take());
+            if call.is_watched {
+                self.output.event(Event::Forgotten(key));
+            }
+        }
+    }
+
+    fn discard_messages(&mut self, key: Key) {
+        while let Some(message) = self.calls.get(key).and_then(|call| call.recv.pop()) {
+            if let Some(ReceivedAttachment::Offer { ticket, .. }) = message.attachment.as_deref() {
+                self.release_attachment(*ticket);
+            }
+        }
+    }
+
+    /// When to call [`handle_timeout`](Self::handle_timeout).
+    #[inline]
+    pub(crate) fn next_timeout(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+
+    pub(crate) fn handle_timeout(&mut self, now: Instant) {
+        while let Some(timer) = self.timers.pop_due(now) {
+            match timer {
+                Timer::Deadline(key) => self.abort(key, deadline_passed()),
+                Timer::OutgoingAttachment(id) => self.outgoing.withdraw(id, &mut self.output),
+                Timer::IncomingAttachment(id) => {
+                    self.incoming
+                        .abandon(id, &mut self.timers, &mut self.output);
+                }
+                Timer::StalledCalls => self.refuse_stalled_calls(now),
+            }
+        }
+    }
+
+    /// One timer serves all of a connection's calls, so that a call does not pay for its own.
+    fn check_for_stalls(&mut self, now: impl Fn() -> Instant) {
+        if let Role::Server(server) = &mut self.role
+            && !std::mem::replace(&mut server.checks_for_stalls, true)
+        {
+            self.timers
+                .set(Some(now() + STALL_TIME), Timer::StalledCalls);
+        }
+    }
+
+    fn refuse_stalled_calls(&mut self, now: Instant) {
+        if let Role::Server(server) = &mut self.role {
+            server.checks_for_stalls = false;
+        }
+        let is_arriving = |state| matches!(state, CallState::Arriving { .. });
+        for key in self.calls.keys_where(is_arriving) {
+            let call = self.calls.get(key);
+            if call.is_some_and(|call| call.recv.has_stalled(STALL_BYTES)) {
+                let text =
+                    format!("the request's first record stopped arriving for {STALL_TIME:?}");
+                self.abort_as(key, Status::deadline_exceeded(text), Verdict::Refused);
+            } else {
+                self.check_for_stalls(|| now);
+            }
+        }
+    }
+
+    /// Takes no more calls. A server tells its client so.
+    pub(crate) fn drain(&mut self) {
+        if let Phase::Open = self.phase {
+            self.phase = Phase::Draining;
+            if self.role.side() == Side::Server {
+                self.output.send(ControlFrame::GoAway);
+            }
+        }
+        self.output.want_driver();
+    }
+
+    #[inline]
+    pub(crate) fn is_draining(&self) -> bool {
+        matches!(self.phase, Phase::Draining)
+    }
+
+    /// Whether a client that takes no more calls has nothing left to do. A server waits for the
+    /// client to close, since a call may be crossing its GOAWAY.
+    #[inline]
+    pub(crate) fn has_drained(&self) -> bool {
+        self.is_draining()
+            && self.role.side() == Side::Client
+            && self.calls.in_flight() == 0
+            && self.outgoing.len() == 0
+            && self.incoming.are_all_complete()
+            && self.output.backlog() == (0, 0)
+    }
+
+    /// The server is shutting down. Calls that have not left go to the next one.
+    fn on_go_away(&mut self) {
+        let kind = ErrorKind::Rejected(RejectReason::Draining);
+        let cause = Error::new(kind, "the server is shutting down");
+        self.drain();
+        let has_not_left = |state| matches!(state, CallState::Waiting | CallState::Queued { .. });
+        self.fail_calls(&Status::from(cause.clone()), has_not_left);
+        self.report_unusable(cause);
+    }
+
+    /// The connection is gone.
+    pub(crate) fn close(&mut self, cause: &Error) {
+        if let Phase::Closed(_) = self.phase {
+            return;
+        }
+        let status = Status::unavailable(format!("the connection was lost: {cause}"));
+        let status = status.caused_by(cause.clone());
+        self.phase = Phase::Closed(status.clone());
+        self.output.close();
+        self.fail_calls(&status, |state| state != CallState::Closed);
+        for id in self.outgoing.ids_where(|_| true) {
+            self.remove_outgoing(id);
+        }
+        self.incoming
+            .abandon_all(&mut self.timers, &mut self.output);
+        self.timers = Timers::default();
+        self.report_unusable(cause.clone());
+    }
+
+    fn fail_calls(&mut self, status: &Status, chosen: fn(CallState) -> bool) {
+        for key in self.calls.keys_where(chosen) {
+            if let Some(call) = self.calls.live(key) {
+                let may_have_run = call.state.is_known_to_peer();
+                call.code = status.code();
+                call.recv.end = Some(Err(status.clone().ran(may_have_run)));
+                call.retry = match may_have_run {
+                    true => Retry::IfIdempotent,
+                    false => Retry::Safe,
+                };
+            }
+            self.close_call(key);
+        }
+    }
+
+    fn report_unusable(&mut self, cause: Error) {
+        if let Role::Client(Client { answered, .. }) = self.role {
+            let unusable = Box::new(Unusable { cause, answered });
+            self.output.event(Event::Unusable(unusable));
+        }
+    }
+
+    /// Why the connection is gone, if it is.
+    fn loss(&self) -> Option<Status> {
+        match &self.phase {
+            Phase::Closed(status) => Some(status.clone()),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Flow control of one direction of one call.
+//!
+//! The receiver allows a window of unread bytes, and gives it back with WINDOW once half of it has
+//! been read. So up to half of it always comes free, and no more can be waited for: a larger
+//! message is announced instead, and sent only when its reader asks for it with GRANT. A granted
+//! message takes nothing from the window.
+
+use crate::{
+    Error,
+    wire::{
+        frame::{RecordHeader, flag},
+        violation,
+    },
+};
+
+/// What each message takes from the window beside its bytes, so that empty ones count too.
+const MESSAGE_OVERHEAD: usize = 64;
+
+/// Where a message above half the window stands, with its size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Large {
+    #[default]
+    None,
+    Announced(u32),
+    Granted(u32),
+}
+
+/// What a record takes from the window, unless it was granted.
+#[inline]
+fn cost(header: &RecordHeader) -> usize {
+    let inline = match header.offer {
+        0 => header.attachment as usize,
+        _ => 0,
+    };
+    match header.has(flag::MESSAGE) {
+        true => MESSAGE_OVERHEAD + header.message as usize + inline,
+        false => 0,
+    }
+}
+
+#[inline]
+pub(super) fn must_be_announced(header: &RecordHeader, window: usize) -> bool {
+    cost(header) > window / 2
+}
+
+#[derive(Default)]
+pub(super) struct SendWindow {
+    /// Bytes that have been sent and not given back.
+    used: usize,
+    large: Large,
+}
+
+/// What sending one record does to the window.
+#[derive(Clone, Copy)]
+pub(super) enum Charge {
+    Bytes(u32),
+    Announces(u32),
+}
+
+impl SendWindow {
+    /// `None` if the record has to wait.
+    #[inline]
+    pub(super) fn charge_for(&self, header: &RecordHeader, window: usize) -> Option<Charge> {
+        let cost = cost(header);
+        match self.large {
+            Large::None if header.has(flag::ANNOUNCE) => Some(Charge::Announces(header.message)),
+            Large::None => (self.used + cost <= window).then_some(Charge::Bytes(cost as u32)),
+            Large::Announced(_) => None,
+            Large::Granted(_) => Some(Charge::Bytes(0)),
+        }
+    }
+
+    #[inline]
+    pub(super) fn spend(&mut self, charge: Charge) {
+        match charge {
+            Charge::Bytes(bytes) => {
+                (self.used, self.large) = (self.used + bytes as usize, Large::None)
+            }
+            Charge::Announces(len) => self.large = Large::Announced(len),
+        }
+    }
+
+    pub(super) fn on_window(&mut self, bytes: usize) -> Result<(), Error> {
+        let used = self.used.checked_sub(bytes);
+        self.used = used.ok_or_else(|| violation("it gave back more window than was used"))?;
+        Ok(())
+    }
+
+    pub(super) fn on_grant(&mut self) -> Result<(), Error> {
+        let Large::Announced(len) = self.large else {
+            return Err(violation("it granted a message that was not announced"));
+        };
+        self.large = Large::Granted(len);
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct RecvWindow {
+    /// Bytes that the peer has used and not been given back, and the part of them already read.
+    used: usize,
+    read: usize,
+    large: Large,
+}
+
+impl RecvWindow {
+    /// Checks that the peer may send this record, and returns what it takes from the window.
+    #[inline]
+    pub(super) fn admit(&mut self, header: &RecordHeader, window: usize) -> Result<usize, Error> {
+        let cost = cost(header);
+        match self.large {
+            Large::None if self.used + cost <= window => {
+                self.used += cost;
+                Ok(cost)
+            }
+            Large::Granted(len) if header.has(flag::MESSAGE) && header.message == len => {
+                self.large = Large::None;
+                Ok(0)
+            }
+            // A response may fail instead of sending the message that it announced.
+            _ if header.flags == flag::END | flag::STATUS => Ok(0),
+            _ => Err(violation(
+                "it sent a message beyond its window, or not as announced",
+            )),
+        }
+    }
+
+    /// Returns how many bytes to give back, if it is time to.
+    #[inline]
+    pub(super) fn on_read(&mut self, cost: usize, window: usize) -> Option<usize> {
+        self.read += cost;
+        (self.read >= window / 2).then(|| {
+            self.used -= self.read;
+            std::mem::take(&mut self.read)
+        })
+    }
+
+    pub(super) fn on_announce(&mut self, len: u32) {
+        self.large = Large::Announced(len);
+    }
+
+    /// The size of the message that waits for a grant.
+    #[inline]
+    pub(super) fn announced(&self) -> Option<usize> {
+        match self.large {
+            Large::Announced(len) => Some(len as usize),
+            _ => None,
+        }
+    }
+
+    pub(super) fn expects_large(&self) -> bool {
+        self.large != Large::None
+    }
+
+    /// Returns false if no message waits for a grant.
+    pub(super) fn grant(&mut self) -> bool {
+        let Large::Announced(len) = self.large else {
+            return false;
+        };
+        self.large = Large::Granted(len);
+        true
+    }
+}

@@ -1,0 +1,78 @@
+//! The numbers that stand for methods on one connection. A method's first call names it, and gives
+//! it the next number.
+
+use std::collections::HashMap;
+
+use crate::{
+    Error, Method, Status,
+    method::is_valid_path,
+    wire::{frame::UNNUMBERED, violation},
+};
+
+/// The most methods that get a number. Any others are named in every call.
+const MAX_METHODS: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct ClientMethods {
+    by_number: Vec<Method>,
+    by_path: HashMap<Box<str>, u16>,
+    last_used: u16,
+}
+
+impl ClientMethods {
+    /// The number to send, and whether the name has to go with it.
+    #[inline]
+    pub(super) fn number(&mut self, method: &Method) -> Result<(u16, bool), Status> {
+        match self.by_number.get(usize::from(self.last_used)) {
+            // A static path that was used last is found without hashing it.
+            Some(last) if std::ptr::eq(last.path(), method.path()) => Ok((self.last_used, false)),
+            _ => self.look_up(method.path()),
+        }
+    }
+
+    fn look_up(&mut self, path: &str) -> Result<(u16, bool), Status> {
+        if let Some(&number) = self.by_path.get(path) {
+            self.last_used = number;
+            return Ok((number, false));
+        } else if !is_valid_path(path.as_bytes()) {
+            return Err(Status::invalid_argument(format!(
+                "the method {path:?} is not a path like /package.Service/Method \
+                 of at most 255 printable characters"
+            )));
+        }
+        Ok(match self.by_number.len() {
+            MAX_METHODS.. => (UNNUMBERED, true),
+            next => (next as u16, true),
+        })
+    }
+
+    /// A frame that names `method` has been written, so the server now knows its number.
+    pub(super) fn on_named(&mut self, method: Method) {
+        if self.by_number.len() < MAX_METHODS {
+            self.last_used = self.by_number.len() as u16;
+            self.by_path.insert(method.path().into(), self.last_used);
+            self.by_number.push(method);
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct ServerMethods(Vec<Method>);
+
+impl ServerMethods {
+    #[inline]
+    pub(super) fn resolve(&mut self, number: u16, name: Option<Box<str>>) -> Result<Method, Error> {
+        let (known, index) = (&mut self.0, usize::from(number));
+        match name.map(Method::new) {
+            None if index < known.len() => Ok(known[index].clone()),
+            Some(method) if number == UNNUMBERED => Ok(method),
+            Some(method) if index == known.len() && index < MAX_METHODS => {
+                known.push(method.clone());
+                Ok(method)
+            }
+            _ => Err(violation(format_args!(
+                "the method number {number} is unknown or out of turn"
+            ))),
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! The protocol of one connection's calls, as a state machine.
+//!
+//! It has no lock, waker, clock or task, and does no I/O. Its owner, [`conn`](crate::conn), gives a
+//! [`Connection`] frames, news of bulk transfers, what callers and handlers do, and the time. In
+//! return it writes frames into a [`FrameSink`], and gives [`Event`]s, [`BulkCommand`]s and its next
+//! timeout.
+//!
+//! It never runs a user's code, since its owner holds a lock. A message that has to be encoded is
+//! handed out as a reserved frame, and a value that has to be dropped as
+//! [`Event::Discard`].
+//!
+//! Each module here is one part that owns its fields and knows nothing of the whole. Only
+//! [`connection`] ties them together.
+
+mod attachment;
+mod call_state;
+mod calls;
+mod connection;
+mod flow;
+mod methods;
+mod output;
+mod parts;
+mod record;
+mod recv;
+mod role;
+mod scheduler;
+mod send;
+#[cfg(test)]
+mod tests;
+mod timers;
+
+pub(crate) use attachment::{Destination, Ticket};
+pub(crate) use calls::{Key, Retry};
+pub(crate) use connection::{Answer, Connection, Failure, FrameSink, IncomingCall, Read, Wanted};
+pub(crate) use output::{BulkCommand, Event, Report, Unusable};
+pub(crate) use record::{Record, Terms};
+pub(crate) use recv::{Message, ReceivedAttachment};
+pub(crate) use role::Side;
+
+use crate::Status;
+
+pub(crate) fn deadline_passed() -> Status {
+    Status::deadline_exceeded("the deadline passed")
+}

@@ -1,0 +1,148 @@
+//! What the state machine has to say to its owner, to the link and to the peer.
+
+use std::collections::VecDeque;
+
+use super::{Key, Ticket, parts::Parts};
+use crate::{Code, Error, Method, memory::Buffer, wire::frame::ControlFrame};
+
+/// Something for the owner to do once it has let go of its lock.
+pub(crate) enum Event {
+    /// A read that found nothing should be tried again.
+    Readable(Key),
+    /// A sender that had to wait should look again.
+    Writable(Key),
+    /// An incoming attachment has arrived, or never will.
+    AttachmentSettled(Ticket),
+    /// A call that was [watched](super::Connection::watch) is no longer remembered.
+    Forgotten(Key),
+    /// Dropping this may run a user's code.
+    Discard(Box<dyn Send>),
+    Unusable(Box<Unusable>),
+    Report(Box<Report>),
+}
+
+/// Why a client's connection takes no more calls.
+pub(crate) struct Unusable {
+    pub(crate) cause: Error,
+    /// Whether the server ever saw a call through on it.
+    pub(crate) answered: bool,
+}
+
+/// What the metrics count.
+#[derive(Debug)]
+pub(crate) enum Report {
+    Began(Key, Method),
+    Ended(Key, Code),
+    TurnedAway(Method, Code),
+    AttachmentCopied,
+}
+
+/// A call to make on the link, in order. Each is named after its method there.
+pub(crate) enum BulkCommand {
+    PrepareSend(u64, Parts),
+    SendPiece(u64, usize),
+    CancelSend(u64),
+    ReceiveInto(u64, Vec<usize>, Vec<Buffer>),
+    CancelReceive(u64),
+}
+
+#[derive(Default)]
+pub(crate) struct Output {
+    events: VecDeque<Event>,
+    /// Written before anything else. That keeps one for an old call ahead of its id's next OPEN.
+    control: VecDeque<ControlFrame>,
+    commands: Vec<BulkCommand>,
+    wants_driver: bool,
+    wants_reports: bool,
+    closed: bool,
+}
+
+impl Output {
+    pub(crate) fn new(wants_reports: bool) -> Self {
+        Self {
+            wants_reports,
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub(crate) fn event(&mut self, event: Event) {
+        self.events.push_back(event);
+    }
+
+    pub(crate) fn discard(&mut self, value: impl Send + 'static) {
+        self.event(Event::Discard(Box::new(value)));
+    }
+
+    #[inline]
+    pub(crate) fn report(&mut self, report: impl FnOnce() -> Report) {
+        if self.wants_reports {
+            self.event(Event::Report(Box::new(report())));
+        }
+    }
+
+    pub(crate) fn send(&mut self, frame: ControlFrame) {
+        if !self.closed {
+            self.control.push_back(frame);
+            self.wants_driver = true;
+        }
+    }
+
+    pub(crate) fn command(&mut self, command: BulkCommand) {
+        match self.closed {
+            true => self.discard(command),
+            false => self.commands.push(command),
+        }
+        self.wants_driver = true;
+    }
+
+    #[inline]
+    pub(crate) fn want_driver(&mut self) {
+        self.wants_driver = true;
+    }
+
+    #[inline]
+    pub(crate) fn take_wants_driver(&mut self) -> bool {
+        std::mem::take(&mut self.wants_driver)
+    }
+
+    #[inline]
+    pub(crate) fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    #[inline]
+    pub(crate) fn take_commands(&mut self, into: &mut Vec<BulkCommand>) {
+        if !self.commands.is_empty() {
+            into.append(&mut self.commands);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn next_control_frame(&self) -> Option<&ControlFrame> {
+        self.control.front()
+    }
+
+    pub(crate) fn control_frame_written(&mut self) {
+        self.control.pop_front();
+    }
+
+    /// Control frames and commands that have yet to be carried out.
+    #[inline]
+    pub(crate) fn backlog(&self) -> (usize, usize) {
+        (self.control.len(), self.commands.len())
+    }
+
+    /// Nothing more reaches the link or the peer.
+    pub(crate) fn close(&mut self) {
+        self.closed = true;
+        self.control.clear();
+        let commands = std::mem::take(&mut self.commands);
+        self.discard(commands);
+    }
+}

@@ -1,0 +1,273 @@
+//! One step of a call, checked against the peer's limits and ready to be written.
+//!
+//! A record is made, and in the end dropped, outside the connection's lock.
+
+use bytes::Bytes;
+
+use super::parts::Parts;
+use crate::{
+    Code, Status,
+    body::Payload,
+    metadata::MetadataMap,
+    user_code,
+    wire::{
+        frame::{MAX_PREFIX, RecordHeader, claim, flag},
+        limits::Limits,
+        sections::{encode_metadata, encode_status},
+    },
+};
+
+/// An attachment of up to this size travels with its message.
+pub(super) const INLINE_ATTACHMENT: usize = 16 << 10;
+/// Stands for the id of an offer that has not been made.
+const SOME_OFFER: u32 = u32::MAX;
+
+/// What the peer will take.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms {
+    pub(crate) limits: Limits,
+    pub(crate) max_frame: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Record {
+    flags: u8,
+    /// The size of the message that it holds or announces.
+    len: u32,
+    /// Already encoded, unless the record is sure to fit one frame.
+    payload: Option<Payload>,
+    sections: Option<Box<Sections>>,
+}
+
+#[derive(Default)]
+struct Sections {
+    metadata: Bytes,
+    /// The data, or for an offer the sizes of its segments.
+    attachment: Parts,
+    attachment_len: usize,
+    /// The id of the offer and the number of sizes, once it is prepared.
+    offer: Option<(u32, u16)>,
+    status: Bytes,
+}
+
+impl Record {
+    /// A record of one message, with the segments of its attachment.
+    #[inline(always)]
+    pub(crate) fn message(
+        terms: &Terms,
+        payload: Payload,
+        attachment: Option<&[Bytes]>,
+    ) -> Result<Self, Status> {
+        let (len, limit) = (payload.len(), terms.limits.max_message);
+        if len > limit {
+            return Err(Status::over_limit("a message", len, "max_message", limit));
+        }
+        let mut record = Self {
+            flags: flag::MESSAGE,
+            len: len as u32,
+            payload: Some(payload),
+            sections: None,
+        };
+        if let Some(segments) = attachment {
+            record.attach(terms, segments)?;
+        } else if len + MAX_PREFIX > terms.max_frame {
+            record.encode_if_chunked(terms)?;
+        }
+        Ok(record)
+    }
+
+    fn attach(&mut self, terms: &Terms, segments: &[Bytes]) -> Result<(), Status> {
+        let len = segments.iter().map(Bytes::len).sum();
+        let limit = terms.limits.max_attachment;
+        if len > limit {
+            let what = "an attachment";
+            return Err(Status::over_limit(what, len, "max_attachment", limit));
+        }
+        let sections = self.sections.get_or_insert_default();
+        (sections.attachment, sections.attachment_len) = (Parts::new(segments.to_vec()), len);
+        self.flags |= flag::ATTACHMENT;
+        self.encode_if_chunked(terms)
+    }
+
+    /// Chunks are written under the lock, so a message that may need them is encoded now. Call this
+    /// whenever the record grows.
+    fn encode_if_chunked(&mut self, terms: &Terms) -> Result<(), Status> {
+        let sections = self.sections.as_ref();
+        let sizes = sections.map_or(0, |sections| 4 * sections.attachment.all().len());
+        let longest = MAX_PREFIX + self.header().body_len() as usize + sizes;
+        if longest > terms.max_frame
+            && let Some(payload) = self.payload.take()
+        {
+            let encoded = user_code::run("a message's encoder", || payload.into_bytes());
+            let encoded = encoded.map_err(|_| unencodable())?;
+            if encoded.len() != self.len as usize {
+                return Err(unencodable());
+            }
+            self.payload = Some(encoded.into());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn set_headers(
+        &mut self,
+        terms: &Terms,
+        headers: &MetadataMap,
+    ) -> Result<(), Status> {
+        if headers.is_empty() {
+            return Ok(());
+        }
+        let encoded = encode_metadata(headers, terms.limits.max_metadata)?;
+        self.sections.get_or_insert_default().metadata = encoded;
+        self.flags |= flag::METADATA;
+        self.encode_if_chunked(terms)
+    }
+
+    /// Makes this the last record of its direction.
+    #[inline]
+    pub(crate) fn set_end(&mut self) {
+        self.flags |= flag::END;
+    }
+
+    pub(crate) fn set_trailers(
+        &mut self,
+        terms: &Terms,
+        trailers: MetadataMap,
+    ) -> Result<(), Status> {
+        if trailers.is_empty() {
+            return Ok(());
+        }
+        let mut clean = Status::new(Code::Ok, "");
+        *clean.metadata_mut() = trailers;
+        self.set_status(encode_status(&clean, terms.limits.max_metadata)?);
+        self.encode_if_chunked(terms)
+    }
+
+    fn set_status(&mut self, encoded: Bytes) {
+        self.sections.get_or_insert_default().status = encoded;
+        self.flags |= flag::STATUS | flag::END;
+    }
+
+    /// The last record of a response that failed. A status that cannot be sent says why not.
+    pub(crate) fn failure(terms: &Terms, status: &Status) -> Self {
+        if status.code() == Code::Ok {
+            let status = Status::unknown("the handler failed with the code Ok");
+            return Self::failure(terms, &status);
+        }
+        match encode_status(status, terms.limits.max_metadata) {
+            Ok(encoded) => {
+                let mut record = Self::default();
+                record.set_status(encoded);
+                record
+            }
+            Err(unsendable) => Self::failure(terms, &unsendable),
+        }
+    }
+
+    #[inline]
+    pub(super) fn header(&self) -> RecordHeader {
+        let mut header = RecordHeader {
+            flags: self.flags,
+            message: self.len,
+            ..RecordHeader::default()
+        };
+        if let Some(sections) = &self.sections {
+            header.metadata = sections.metadata.len() as u32;
+            header.attachment = sections.attachment_len as u32;
+            if sections.attachment_len > INLINE_ATTACHMENT {
+                (header.offer, header.segments) = sections.offer.unwrap_or((SOME_OFFER, 0));
+            }
+            header.status = sections.status.len() as u32;
+        }
+        header
+    }
+
+    /// What it counts towards the backlog at which a stream's sender is held up.
+    #[inline]
+    pub(super) fn backlog_cost(&self) -> usize {
+        let attachment = self.sections.as_ref().map_or(0, |it| it.attachment_len);
+        match self.payload {
+            Some(_) => size_of::<Self>() + self.len as usize + attachment,
+            None => 0,
+        }
+    }
+
+    /// Splits off the record that goes ahead of a large message: the headers and its size.
+    pub(super) fn announcement(&mut self) -> Self {
+        let flags = flag::ANNOUNCE | self.flags & flag::METADATA;
+        self.flags &= !flag::METADATA;
+        let sections = self.sections.as_mut().map(|sections| {
+            Box::new(Sections {
+                metadata: std::mem::take(&mut sections.metadata),
+                ..Sections::default()
+            })
+        });
+        Self {
+            flags,
+            len: self.len,
+            payload: None,
+            sections,
+        }
+    }
+
+    /// Whether it has a large attachment, and no offer for it yet.
+    #[inline]
+    pub(super) fn lacks_offer(&self) -> bool {
+        let lacks = |it: &Sections| it.attachment_len > INLINE_ATTACHMENT && it.offer.is_none();
+        self.sections.as_deref().is_some_and(lacks)
+    }
+
+    pub(super) fn take_attachment(&mut self) -> Parts {
+        std::mem::take(&mut self.sections.get_or_insert_default().attachment)
+    }
+
+    /// Puts an offer in the place of the attachment that was taken. With no `sizes`, the peer can
+    /// ask for it only in chunks.
+    pub(super) fn set_offer(&mut self, id: u32, sizes: &[Bytes]) {
+        let sections = self.sections.get_or_insert_default();
+        sections.offer = Some((id, sizes.len() as u16));
+        if !sizes.is_empty() {
+            let size = |segment: &Bytes| (segment.len() as u32).to_le_bytes();
+            sections.attachment = Parts::new(vec![sizes.iter().flat_map(size).collect()]);
+        }
+    }
+
+    /// Writes every section into `space`, which runs the user's encoder. Returns false if that fails.
+    #[inline]
+    pub(super) fn write(&self, mut space: &mut [u8]) -> bool {
+        let copy = |bytes: &Bytes, space: &mut &mut [u8]| {
+            claim(space, bytes.len()).copy_from_slice(bytes);
+        };
+        if let Some(sections) = &self.sections {
+            copy(&sections.metadata, &mut space);
+        }
+        let written = self.payload.as_ref().is_none_or(|payload| {
+            let target = claim(&mut space, self.len as usize);
+            matches!(
+                user_code::run("a message's encoder", || payload.write(target)),
+                Ok(true)
+            )
+        });
+        if let Some(sections) = &self.sections {
+            for part in sections.attachment.all().iter().chain([&sections.status]) {
+                copy(part, &mut space);
+            }
+        }
+        written
+    }
+
+    /// The sections of a record that does not fit one frame, whose message is therefore encoded.
+    pub(super) fn into_parts(self) -> Parts {
+        let sections = *self.sections.unwrap_or_default();
+        let mut parts = vec![sections.metadata];
+        parts.extend(self.payload.map(Payload::into_bytes));
+        parts.extend(sections.attachment.into_vec());
+        parts.push(sections.status);
+        Parts::new(parts)
+    }
+}
+
+#[cold]
+pub(super) fn unencodable() -> Status {
+    Status::internal("a message panicked while it was encoded, or did not have its encoded_len")
+}

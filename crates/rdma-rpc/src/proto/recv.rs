@@ -1,0 +1,210 @@
+//! What one call has received, and its reader has not yet taken.
+
+use std::{collections::VecDeque, time::Instant};
+
+use bytes::{Bytes, BytesMut};
+
+use super::{
+    Event, Key, Ticket, flow::RecvWindow, output::Output, record::INLINE_ATTACHMENT,
+    send::KEPT_CAPACITY,
+};
+use crate::{
+    Error, Status,
+    metadata::MetadataMap,
+    wire::{frame::RecordHeader, violation},
+};
+
+/// A received message. Nothing in it is a user's, so it can be dropped under the lock.
+pub(crate) struct Message {
+    pub(crate) bytes: Bytes,
+    pub(crate) attachment: Option<Box<ReceivedAttachment>>,
+    /// What it took from the window.
+    pub(super) cost: usize,
+}
+
+pub(crate) enum ReceivedAttachment {
+    Data(Bytes),
+    Offer {
+        ticket: Ticket,
+        len: usize,
+        deadline: Option<Instant>,
+    },
+}
+
+impl Message {
+    /// Whether it was too large for the window, and came only once it was granted.
+    pub(crate) fn was_granted(&self) -> bool {
+        self.cost == 0
+    }
+
+    /// Copies a message that may wait long, so that it does not keep a whole packet allocated.
+    fn unpin(&mut self) {
+        self.bytes = Bytes::copy_from_slice(&self.bytes);
+        if let Some(ReceivedAttachment::Data(data)) = self.attachment.as_deref_mut() {
+            *data = Bytes::copy_from_slice(data);
+        }
+    }
+}
+
+/// A record whose last frame has arrived.
+pub(super) struct Assembled {
+    pub(super) header: RecordHeader,
+    pub(super) cost: usize,
+    /// `None` if it was skipped, since its call had failed.
+    pub(super) bytes: Option<Bytes>,
+}
+
+/// A record whose first frame has arrived.
+struct PartialRecord {
+    header: RecordHeader,
+    cost: usize,
+    missing: u64,
+    /// What was missing when it was last checked for a stall.
+    missing_before: Option<u64>,
+    /// `None` if the record is being skipped.
+    bytes: Option<BytesMut>,
+}
+
+#[derive(Default)]
+pub(super) struct RecvHalf {
+    /// A response's, from its first record until they are taken.
+    pub(super) headers: Option<MetadataMap>,
+    messages: VecDeque<Message>,
+    /// The trailers of a clean end, or the failure.
+    pub(super) end: Option<Result<MetadataMap, Status>>,
+    partial: Option<Box<PartialRecord>>,
+    pub(super) window: RecvWindow,
+    /// A reader waits for [`Event::Readable`].
+    has_waiter: bool,
+}
+
+impl RecvHalf {
+    pub(super) fn new() -> Self {
+        Self {
+            messages: VecDeque::with_capacity(1),
+            ..Self::default()
+        }
+    }
+
+    /// Makes it as new, once its messages and any failure have been taken.
+    #[inline]
+    pub(super) fn reset(&mut self) {
+        (self.headers, self.end, self.partial) = (None, None, None);
+        self.window = RecvWindow::default();
+        if self.messages.capacity() > KEPT_CAPACITY {
+            self.messages.shrink_to(1);
+        }
+    }
+
+    /// Checks that the peer may begin this record, and returns what it takes from the window.
+    #[inline]
+    pub(super) fn admit(&mut self, header: &RecordHeader, window: usize) -> Result<usize, Error> {
+        if self.partial.is_some() || self.end.is_some() {
+            return Err(out_of_turn());
+        }
+        let cost = self.window.admit(header, window)?;
+        if header.offer == 0 && header.attachment as usize > INLINE_ATTACHMENT {
+            return Err(violation("a large attachment that was not offered first"));
+        }
+        Ok(cost)
+    }
+
+    /// Begins to put together a record that was admitted at this `cost`. With none, it is skipped.
+    pub(super) fn begin_partial(
+        &mut self,
+        header: &RecordHeader,
+        cost: Option<usize>,
+    ) -> Result<(), Error> {
+        let partial = PartialRecord {
+            header: *header,
+            cost: cost.unwrap_or(0),
+            missing: header.body_len(),
+            missing_before: None,
+            bytes: cost.map(|_| BytesMut::with_capacity(header.body_len() as usize)),
+        };
+        let earlier = self.partial.replace(Box::new(partial));
+        earlier.map_or(Ok(()), |_| Err(out_of_turn()))
+    }
+
+    pub(super) fn extend_partial(&mut self, data: &[u8]) -> Result<Option<Assembled>, Error> {
+        let partial = self.partial.as_mut();
+        let partial = partial.filter(|partial| partial.missing >= data.len() as u64);
+        let partial = partial.ok_or_else(|| violation("more bytes than its record announced"))?;
+        partial.missing -= data.len() as u64;
+        if let Some(bytes) = &mut partial.bytes {
+            bytes.extend_from_slice(data);
+        }
+        let done = self.partial.take_if(|partial| partial.missing == 0);
+        Ok(done.map(|done| Assembled {
+            header: done.header,
+            cost: done.cost,
+            bytes: done.bytes.map(BytesMut::freeze),
+        }))
+    }
+
+    /// Whether less than `bytes` of a partial record has come since this was last asked.
+    pub(super) fn has_stalled(&mut self, bytes: u64) -> bool {
+        self.partial.as_mut().is_some_and(|partial| {
+            let before = partial.missing_before.replace(partial.missing);
+            before.is_some_and(|before| before - partial.missing < bytes)
+        })
+    }
+
+    /// Whether it has neither a partial record nor a reader to tell.
+    #[inline]
+    pub(super) fn is_stopped(&self) -> bool {
+        self.partial.is_none() && !self.has_waiter
+    }
+
+    /// Skips the rest of a partial record. Returns the id of the offer in it, or 0.
+    #[inline]
+    pub(super) fn stop(&mut self) -> u32 {
+        let partial = self.partial.as_mut();
+        let stopped = partial.and_then(|it| it.bytes.take().map(|_| it.header.offer));
+        stopped.unwrap_or(0)
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, mut message: Message) {
+        if self.messages.len() >= 2 && !message.was_granted() {
+            message.unpin();
+        }
+        self.messages.push_back(message);
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self) -> Option<Message> {
+        self.messages.pop_front()
+    }
+
+    #[inline]
+    pub(super) fn unread(&self) -> usize {
+        self.messages.len()
+    }
+
+    pub(super) fn unread_bytes(&self) -> usize {
+        self.messages.iter().map(|it| it.bytes.len()).sum()
+    }
+
+    /// Whether no message is on its way, as far as this side knows.
+    pub(super) fn is_between_messages(&self) -> bool {
+        self.partial.is_none() && !self.window.expects_large()
+    }
+
+    #[inline]
+    pub(super) fn wait(&mut self) {
+        self.has_waiter = true;
+    }
+
+    #[inline]
+    pub(super) fn notify(&mut self, key: Key, output: &mut Output) {
+        if self.has_waiter {
+            self.has_waiter = false;
+            output.event(Event::Readable(key));
+        }
+    }
+}
+
+fn out_of_turn() -> Error {
+    violation("a record inside another, or after the last")
+}

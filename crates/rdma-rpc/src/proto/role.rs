@@ -1,0 +1,110 @@
+//! What only a client, or only a server, has to remember.
+
+use std::collections::VecDeque;
+
+use super::{
+    Key,
+    calls::Calls,
+    methods::{ClientMethods, ServerMethods},
+};
+use crate::{Error, admission::CallQuota, wire::violation};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Side {
+    Client,
+    Server,
+}
+
+pub(super) enum Role {
+    Client(Client),
+    Server(Server),
+}
+
+impl Role {
+    #[inline]
+    pub(super) fn side(&self) -> Side {
+        match self {
+            Self::Client(_) => Side::Client,
+            Self::Server(_) => Side::Server,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Client {
+    pub(super) methods: ClientMethods,
+    pub(super) ids: IdPool,
+    /// Whether the server has seen a call through.
+    pub(super) answered: bool,
+}
+
+/// Hands out ids below the server's `max_calls`, first come first served.
+#[derive(Default)]
+pub(super) struct IdPool {
+    /// Empty whenever a call waits.
+    free: Vec<u32>,
+    waiting: VecDeque<Key>,
+}
+
+impl IdPool {
+    #[inline]
+    pub(super) fn take(&mut self, calls: &mut Calls, max_calls: usize) -> Option<u32> {
+        self.free.pop().or_else(|| {
+            let id = Some(calls.ids_used()).filter(|id| *id < max_calls)? as u32;
+            calls.note_id(id);
+            Some(id)
+        })
+    }
+
+    pub(super) fn wait(&mut self, key: Key, calls: &mut Calls) {
+        calls.prune(&mut self.waiting);
+        self.waiting.push_back(key);
+    }
+
+    /// Returns the call that has waited longest, which now has the id.
+    #[inline]
+    pub(super) fn give_back(&mut self, id: u32, calls: &mut Calls) -> Option<Key> {
+        while let Some(key) = self.waiting.pop_front() {
+            if calls.assign_id(key, id) {
+                return Some(key);
+            }
+        }
+        self.free.push(id);
+        None
+    }
+}
+
+pub(super) struct Server {
+    pub(super) methods: ServerMethods,
+    pub(super) quota: CallQuota,
+    cancels: u64,
+    opens: u64,
+    /// Whether the timer for stalled calls is set.
+    pub(super) checks_for_stalls: bool,
+}
+
+impl Server {
+    pub(super) fn new(quota: CallQuota) -> Self {
+        Self {
+            methods: ServerMethods::default(),
+            quota,
+            cancels: 0,
+            opens: 0,
+            checks_for_stalls: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn on_open(&mut self) {
+        self.opens += 1;
+    }
+
+    /// Each OPEN entitles the client to one CANCEL, so that it cannot flood the server with them.
+    pub(super) fn on_cancel(&mut self) -> Result<(), Error> {
+        self.cancels += 1;
+        match self.cancels <= self.opens {
+            true => Ok(()),
+            false => Err(violation("more cancels than calls")),
+        }
+    }
+}

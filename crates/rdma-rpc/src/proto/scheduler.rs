@@ -1,0 +1,78 @@
+//! Whose turn it is to write.
+//!
+//! The first frames of records go ahead of chunks, so that small calls overtake large ones, and
+//! chunks take turns among themselves.
+
+use std::collections::VecDeque;
+
+use super::{Key, calls::Calls};
+
+/// Records overtake chunks, but only so many in a row.
+const RECORDS_PER_CHUNK: u8 = 64;
+
+/// What is being written in chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Chunked {
+    Record(Key),
+    Attachment(u32),
+}
+
+pub(super) enum Turn {
+    /// The first frame of this call's next record.
+    Record(Key),
+    Chunk(Chunked),
+}
+
+/// A queue may name what has since been given up, which is passed over when its turn comes.
+#[derive(Default)]
+pub(super) struct Scheduler {
+    records: VecDeque<Key>,
+    chunks: VecDeque<Chunked>,
+    records_since_chunk: u8,
+    /// Calls whose attachment waits for other offers to be taken or refused.
+    parked: VecDeque<Key>,
+}
+
+impl Scheduler {
+    #[inline]
+    pub(super) fn add_record(&mut self, key: Key) {
+        self.records.push_back(key);
+    }
+
+    pub(super) fn add_chunked(&mut self, chunked: Chunked) {
+        self.chunks.push_back(chunked);
+    }
+
+    pub(super) fn park(&mut self, key: Key, calls: &mut Calls) {
+        calls.prune(&mut self.parked);
+        self.parked.push_back(key);
+    }
+
+    pub(super) fn unpark_all(&mut self) {
+        self.records.append(&mut self.parked);
+    }
+
+    /// It stays the next turn until it is ended, so that nothing is lost when the link is full.
+    #[inline]
+    pub(super) fn next_turn(&self) -> Option<Turn> {
+        match (self.records.front(), self.chunks.front()) {
+            (Some(&key), None) => Some(Turn::Record(key)),
+            (Some(&key), _) if self.records_since_chunk < RECORDS_PER_CHUNK => {
+                Some(Turn::Record(key))
+            }
+            (_, chunked) => chunked.copied().map(Turn::Chunk),
+        }
+    }
+
+    #[inline]
+    pub(super) fn end_record_turn(&mut self) {
+        self.records_since_chunk = self.records_since_chunk.saturating_add(1);
+        self.records.pop_front();
+    }
+
+    pub(super) fn end_chunk_turn(&mut self, has_more: bool) {
+        self.records_since_chunk = 0;
+        let chunked = self.chunks.pop_front();
+        self.chunks.extend(chunked.filter(|_| has_more));
+    }
+}

@@ -1,0 +1,167 @@
+//! What one call has still to send.
+
+use std::collections::VecDeque;
+
+use super::{
+    Event, Key, Record,
+    flow::{SendWindow, must_be_announced},
+    output::Output,
+    parts::Parts,
+};
+
+/// Bytes of a stream's messages that wait to be written before its source is held up.
+const BACKLOG: usize = 32 << 10;
+/// The most places of a queue that are kept for the next call.
+pub(super) const KEPT_CAPACITY: usize = 8;
+
+/// The rest of a record whose first frame has been written.
+pub(super) struct Unsent {
+    pub(super) parts: Parts,
+    pub(super) ends: bool,
+}
+
+#[derive(Default)]
+pub(super) struct SendHalf {
+    queue: VecDeque<Record>,
+    backlog: usize,
+    unsent: Option<Box<Unsent>>,
+    pub(super) window: SendWindow,
+    /// The call is in one of the scheduler's queues, or a record of it is being written. Either
+    /// way, something will look at its queue again, and must not find it there twice.
+    scheduled: bool,
+    /// A sender waits for [`Event::Writable`].
+    has_waiter: bool,
+    /// Its attachments that are being prepared, or are offered and not yet taken or refused.
+    attachments: u8,
+    /// The attachment of the next record, which the peer has not heard of.
+    unoffered: Option<u32>,
+}
+
+impl SendHalf {
+    pub(super) fn new() -> Self {
+        Self {
+            queue: VecDeque::with_capacity(1),
+            ..Self::default()
+        }
+    }
+
+    /// Makes it as new, after [`stop`](Self::stop).
+    #[inline]
+    pub(super) fn reset(&mut self) {
+        (self.window, self.scheduled, self.attachments) = (SendWindow::default(), false, 0);
+        if self.queue.capacity() > KEPT_CAPACITY {
+            self.queue.shrink_to(1);
+        }
+    }
+
+    #[cold]
+    fn announce(&mut self, record: &mut Record) {
+        self.queue.push_back(record.announcement());
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, mut record: Record, window: usize) {
+        if must_be_announced(&record.header(), window) {
+            self.announce(&mut record);
+        }
+        self.backlog += record.backlog_cost();
+        self.queue.push_back(record);
+    }
+
+    #[inline]
+    pub(super) fn front(&mut self) -> Option<&mut Record> {
+        self.queue.front_mut()
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self) -> Option<Record> {
+        let record = self.queue.pop_front()?;
+        self.backlog -= record.backlog_cost();
+        Some(record)
+    }
+
+    #[inline]
+    pub(super) fn has_room(&self) -> bool {
+        self.backlog < BACKLOG
+    }
+
+    /// Returns whether the call has to be put in the scheduler's queue.
+    #[inline]
+    pub(super) fn schedule(&mut self) -> bool {
+        let due = !self.scheduled && !self.queue.is_empty();
+        self.scheduled |= due;
+        due
+    }
+
+    #[inline]
+    pub(super) fn unschedule(&mut self) {
+        self.scheduled = false;
+    }
+
+    pub(super) fn unsent(&mut self) -> &mut Option<Box<Unsent>> {
+        &mut self.unsent
+    }
+
+    pub(super) fn wait(&mut self) {
+        self.has_waiter = true;
+    }
+
+    /// Tells a waiting sender once half the backlog has gone, so that it queues many at a time.
+    #[inline]
+    pub(super) fn notify_if_drained(&mut self, key: Key, output: &mut Output) {
+        if self.has_waiter && self.backlog < BACKLOG / 2 {
+            self.has_waiter = false;
+            output.event(Event::Writable(key));
+        }
+    }
+
+    pub(super) fn attachments(&self) -> u8 {
+        self.attachments
+    }
+
+    pub(super) fn is_preparing_attachment(&self) -> bool {
+        self.unoffered.is_some()
+    }
+
+    pub(super) fn on_attachment_added(&mut self, id: u32) {
+        self.attachments += 1;
+        self.unoffered = Some(id);
+    }
+
+    #[inline]
+    pub(super) fn take_unoffered(&mut self) -> Option<u32> {
+        self.unoffered.take()
+    }
+
+    pub(super) fn on_attachment_removed(&mut self) {
+        self.attachments -= 1;
+    }
+
+    /// Whether [`stop`](Self::stop) has nothing to do, and no attachment is being prepared.
+    #[inline]
+    pub(super) fn is_stopped(&self) -> bool {
+        self.queue.is_empty()
+            && self.unsent.is_none()
+            && !self.has_waiter
+            && self.unoffered.is_none()
+    }
+
+    /// Gives up whatever has not been written.
+    #[inline]
+    pub(super) fn stop(&mut self, key: Key, output: &mut Output) {
+        if !self.queue.is_empty() || self.unsent.is_some() {
+            self.discard_all(output);
+        }
+        self.notify_if_drained(key, output);
+    }
+
+    #[cold]
+    fn discard_all(&mut self, output: &mut Output) {
+        self.backlog = 0;
+        self.queue.drain(..).for_each(|it| output.discard(it));
+        self.unsent
+            .take()
+            .into_iter()
+            .for_each(|it| output.discard(it));
+    }
+}

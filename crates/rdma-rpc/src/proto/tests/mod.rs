@@ -1,0 +1,249 @@
+//! A client and a server, stepped against each other on a virtual clock, with no runtime.
+
+mod attachments;
+mod calls;
+mod flow;
+mod timers;
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+
+use super::{connection::Counts, *};
+use crate::{Code, Error, admission::Budget, wire::limits::Limits};
+
+const MAX_FRAME: usize = 8000;
+const SECOND: Duration = Duration::from_secs(1);
+const KINDS: [&str; 15] = [
+    "", "OPEN", "DATA", "MORE", "WINDOW", "GRANT", "CANCEL", "RESET", "REFUSED", "GOAWAY", "READY",
+    "PULL", "DECLINE", "WITHDRAW", "CHUNK",
+];
+
+/// Frames on their way.
+struct Wire {
+    frames: VecDeque<Bytes>,
+    slot: Vec<u8>,
+    /// It is full with this many.
+    capacity: usize,
+}
+
+impl FrameSink for Wire {
+    fn max_frame_size(&self) -> usize {
+        MAX_FRAME
+    }
+
+    fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]> {
+        assert!(min <= MAX_FRAME);
+        (self.frames.len() < self.capacity).then_some(&mut self.slot)
+    }
+
+    fn commit_frame(&mut self, len: usize) {
+        self.frames.push_back(self.slot[..len].to_vec().into());
+    }
+}
+
+struct End {
+    proto: Connection,
+    wire: Wire,
+    new_calls: VecDeque<IncomingCall>,
+}
+
+impl End {
+    fn new(proto: Connection) -> Self {
+        let wire = Wire {
+            frames: VecDeque::new(),
+            slot: vec![0; MAX_FRAME],
+            capacity: usize::MAX,
+        };
+        let new_calls = VecDeque::new();
+        Self {
+            proto,
+            wire,
+            new_calls,
+        }
+    }
+
+    fn write(&mut self, now: Instant) {
+        while let Some(reserved) = self.proto.transmit(&mut self.wire, || now) {
+            let filled = reserved.fill(&mut self.wire);
+            self.proto.commit(filled, &mut self.wire);
+        }
+    }
+
+    fn read(&mut self, frame: Bytes, now: Instant) -> Result<(), Error> {
+        self.proto.handle_frame(frame, || now, &mut self.new_calls)
+    }
+
+    /// Writes what it can, hands it to `peer`, and returns the kinds of the frames.
+    fn deliver(&mut self, peer: &mut Self, now: Instant) -> Vec<&'static str> {
+        self.write(now);
+        let deliver = |frame: Bytes| {
+            let kind = KINDS[usize::from(frame[0])];
+            peer.read(frame, now).unwrap();
+            kind
+        };
+        self.wire.frames.drain(..).map(deliver).collect()
+    }
+
+    fn events(&mut self) -> Vec<Event> {
+        std::iter::from_fn(|| self.proto.next_event()).collect()
+    }
+
+    /// The events that would wake a task.
+    fn wake_ups(&mut self) -> Vec<&'static str> {
+        let name = |event| match event {
+            Event::Readable(_) => Some("Readable"),
+            Event::Writable(_) => Some("Writable"),
+            Event::AttachmentSettled(_) => Some("AttachmentSettled"),
+            Event::Unusable(_) => Some("Unusable"),
+            Event::Forgotten(_) => Some("Forgotten"),
+            Event::Discard(_) | Event::Report(_) => None,
+        };
+        self.events().into_iter().filter_map(name).collect()
+    }
+
+    fn commands(&mut self) -> Vec<BulkCommand> {
+        let mut commands = Vec::new();
+        self.proto.take_bulk_commands(&mut commands);
+        commands
+    }
+
+    #[track_caller]
+    fn message(&mut self, key: Key) -> Message {
+        match self.proto.read(key) {
+            Read::Message(message) => message,
+            _ => panic!("the call has no message"),
+        }
+    }
+}
+
+struct Pair {
+    client: End,
+    server: End,
+    terms: Terms,
+    now: Instant,
+}
+
+impl Pair {
+    fn new() -> Self {
+        Self::with(|_| {})
+    }
+
+    /// Both sides get the same limits.
+    fn with(change: impl FnOnce(&mut Limits)) -> Self {
+        let mut limits = Limits::default();
+        change(&mut limits);
+        let (quota, _) = Budget::new(1 << 20, 1).share();
+        Self {
+            client: End::new(Connection::new(limits, limits, None, true)),
+            server: End::new(Connection::new(limits, limits, Some(quota), true)),
+            terms: Terms {
+                limits,
+                max_frame: MAX_FRAME,
+            },
+            now: Instant::now(),
+        }
+    }
+
+    fn up(&mut self) -> Vec<&'static str> {
+        self.client.deliver(&mut self.server, self.now)
+    }
+
+    fn down(&mut self) -> Vec<&'static str> {
+        self.server.deliver(&mut self.client, self.now)
+    }
+
+    fn advance(&mut self, time: Duration) {
+        self.now += time;
+        self.client.proto.handle_timeout(self.now);
+        self.server.proto.handle_timeout(self.now);
+    }
+
+    fn record(&self, len: usize) -> Record {
+        Record::message(&self.terms, data(len).into(), None).unwrap()
+    }
+
+    fn last_record(&self, len: usize) -> Record {
+        let mut record = self.record(len);
+        record.set_end();
+        record
+    }
+
+    fn start(&mut self, record: Record, timeout: Option<Duration>) -> Key {
+        let (method, deadline) = ("/t.T/M".into(), timeout.map(|timeout| self.now + timeout));
+        self.client.proto.start(method, deadline, record).unwrap()
+    }
+
+    fn unary(&mut self, len: usize) -> Key {
+        self.start(self.last_record(len), None)
+    }
+
+    /// The server's key for the next call that it has been handed.
+    #[track_caller]
+    fn accept(&mut self) -> Key {
+        self.server.new_calls.pop_front().unwrap().key
+    }
+
+    /// A call that is open in both directions: its keys on the client and on the server.
+    fn stream(&mut self, timeout: Option<Duration>) -> (Key, Key) {
+        let call = self.start(Record::default(), timeout);
+        assert_eq!(self.up(), ["OPEN"]);
+        (call, self.accept())
+    }
+
+    fn respond(&mut self, key: Key, len: usize) {
+        let record = self.last_record(len);
+        self.server.proto.respond(key, record, Code::Ok);
+    }
+
+    #[track_caller]
+    fn reply(&mut self, call: Key) -> Message {
+        match self.client.proto.answer(call, false) {
+            Some(Answer::Whole(message, _)) => message,
+            _ => panic!("the call has no reply"),
+        }
+    }
+
+    /// The code, whether the call may have run, and whether it may be sent again.
+    #[track_caller]
+    fn failure(&mut self, call: Key) -> (Code, bool, Retry) {
+        match self.client.proto.answer(call, false) {
+            Some(Answer::Failed(Failure { status, retry })) => {
+                (status.code(), status.may_have_run(), retry)
+            }
+            _ => panic!("the call has not failed"),
+        }
+    }
+
+    /// Neither side keeps anything of any call.
+    #[track_caller]
+    fn assert_idle(&self) {
+        for end in [&self.client, &self.server] {
+            let Counts {
+                calls, attachments, ..
+            } = end.proto.counts();
+            assert_eq!((calls, attachments, end.proto.in_flight()), (0, 0, 0));
+        }
+    }
+}
+
+fn data(len: usize) -> Bytes {
+    (0..len).map(|index| (index % 251) as u8).collect()
+}
+
+/// A frame of a kind in `KINDS` with no flags, as a peer that keeps no rule might write it.
+fn frame(kind: &str, id: u32, rest: &[u8]) -> Bytes {
+    let kind = KINDS.iter().position(|known| *known == kind).unwrap() as u8;
+    [&crate::wire::frame::frame_header(kind, 0, 0, id), rest]
+        .concat()
+        .into()
+}
+
+#[track_caller]
+fn assert_violation(outcome: Result<(), Error>, part: &str) {
+    let text = outcome.unwrap_err().to_string();
+    assert!(text.contains(part), "{text:?} lacks {part:?}");
+}

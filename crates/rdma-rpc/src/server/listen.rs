@@ -1,0 +1,254 @@
+//! Accepting connections, and shutting down.
+
+use std::{fmt, future::pending, pin::pin, sync::Arc};
+
+use futures::{FutureExt, StreamExt, stream};
+use rdma_transport::{Incoming, Listener};
+use tokio::{sync::Semaphore, task::JoinSet};
+
+use super::{Policy, dispatch::Dispatcher};
+use crate::{
+    Address, Error, ErrorKind, RejectReason, RpcService, Stats,
+    admission::Budget,
+    conn::{Connection, Driver},
+    stats::ConnectionRegistry,
+    user_code,
+    wire::limits::Limits,
+};
+
+/// Something that happens once. Those who wait for it are woken in order, unlike with `watch`,
+/// so a simulation replays.
+struct Latch(Semaphore);
+
+impl Latch {
+    fn new() -> Arc<Self> {
+        Arc::new(Self(Semaphore::new(0)))
+    }
+
+    fn open(&self) {
+        self.0.close();
+    }
+
+    async fn opened(&self) {
+        let _ = self.0.acquire().await;
+    }
+}
+
+/// A server that has its addresses, and is ready to [`serve`](Self::serve).
+#[must_use = "clients wait until this serves"]
+pub struct Listening<S> {
+    listeners: Vec<Listener>,
+    addresses: Vec<Address>,
+    service: S,
+    limits: Limits,
+    policy: Policy,
+    handle: ServerHandle,
+}
+
+/// Watches and stops a server from elsewhere.
+#[derive(Clone)]
+pub struct ServerHandle {
+    registry: Arc<ConnectionRegistry>,
+    draining: Arc<Latch>,
+    out_of_time: Arc<Latch>,
+}
+
+impl ServerHandle {
+    /// What the server has done, and its open connections.
+    pub fn stats(&self) -> Stats {
+        self.registry.snapshot()
+    }
+
+    /// Begins a graceful shutdown; see [`Listening::serve_with_shutdown`].
+    pub fn shutdown(&self) {
+        self.draining.open();
+    }
+}
+
+impl<S: RpcService + Clone> Listening<S> {
+    pub(super) fn new(
+        listeners: Vec<Listener>,
+        service: S,
+        limits: Limits,
+        policy: Policy,
+    ) -> Self {
+        Self {
+            addresses: listeners
+                .iter()
+                .map(|listener| listener.local_address().clone())
+                .collect(),
+            listeners,
+            service,
+            limits,
+            policy,
+            handle: ServerHandle {
+                registry: Arc::default(),
+                draining: Latch::new(),
+                out_of_time: Latch::new(),
+            },
+        }
+    }
+
+    /// The first address, with the port that was picked.
+    pub fn local_address(&self) -> &Address {
+        &self.addresses[0]
+    }
+
+    /// Every address, in the order given.
+    pub fn local_addresses(&self) -> &[Address] {
+        &self.addresses
+    }
+
+    /// A handle that outlives the call to `serve`.
+    pub fn handle(&self) -> ServerHandle {
+        self.handle.clone()
+    }
+
+    /// Serves until [`ServerHandle::shutdown`]. Dropping the future cuts every connection.
+    pub async fn serve(self) -> Result<(), Error> {
+        self.serve_with_shutdown(pending()).await
+    }
+
+    /// Serves until `signal`, and then shuts down gracefully.
+    ///
+    /// The addresses are freed at once, so that a new server can take them. Clients move the
+    /// calls that have not started to that server. Running calls have until the end of
+    /// [`shutdown_grace`](super::Server::shutdown_grace).
+    pub async fn serve_with_shutdown(self, signal: impl Future<Output = ()>) -> Result<(), Error> {
+        let Self {
+            listeners,
+            service,
+            limits,
+            policy,
+            handle,
+            addresses,
+        } = self;
+        tracing::info!(?addresses, "serving");
+        let budget = Budget::new(policy.max_total_calls, policy.memory_budget);
+        let mut requests = stream::select_all(listeners.into_iter().map(|listener| {
+            let next = async |mut listener: Listener| Some((listener.accept().await, listener));
+            stream::unfold(listener, next).boxed()
+        }));
+        let mut connections = JoinSet::new();
+        let (mut signal, mut draining) = (pin!(signal), pin!(handle.draining.opened()));
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut signal => break,
+                () = &mut draining => break,
+                Some(_) = connections.join_next() => {}
+                Some(incoming) = requests.next() => match policy.admit(&incoming, connections.len(), &service) {
+                    Err(reason) => {
+                        handle.registry.note(|stats| stats.connections_failed += 1);
+                        incoming.reject(reason);
+                    }
+                    Ok(service) => {
+                        connections.spawn(serve_connection(incoming, service, limits, budget.clone(), handle.clone()));
+                    }
+                },
+            }
+        }
+
+        tracing::info!(connections = connections.len(), "shutting down");
+        handle.shutdown();
+        while let Some(Some(incoming)) = requests.next().now_or_never() {
+            incoming.reject(RejectReason::Draining);
+        }
+        drop(requests);
+        let drained = async { while connections.join_next().await.is_some() {} };
+        if tokio::time::timeout(policy.shutdown_grace, drained)
+            .await
+            .is_err()
+        {
+            handle.out_of_time.open();
+            while connections.join_next().await.is_some() {}
+        }
+        Ok(())
+    }
+}
+
+impl Policy {
+    /// The service for a new connection, or the reason to reject it.
+    fn admit<S: Clone>(
+        &self,
+        incoming: &Incoming,
+        connections: usize,
+        service: &S,
+    ) -> Result<S, RejectReason> {
+        let allows = || {
+            self.filter
+                .as_ref()
+                .is_none_or(|allow| allow(incoming.peer()))
+        };
+        if user_code::run("the accept filter", allows) != Ok(true) {
+            return Err(RejectReason::NotAllowed);
+        } else if connections >= self.max_connections {
+            return Err(RejectReason::Busy);
+        }
+        user_code::run("a layer", || service.clone()).map_err(|_| RejectReason::Unspecified)
+    }
+}
+
+async fn serve_connection(
+    incoming: Incoming,
+    service: impl RpcService + Clone,
+    limits: Limits,
+    budget: Arc<Budget>,
+    handle: ServerHandle,
+) {
+    let peer = incoming.peer().address().clone();
+    let open = async {
+        let mut link = incoming.accept().link().await?;
+        let connection = Connection::open(&mut link, limits, Some(budget.share())).await?;
+        Ok::<_, Error>((link, connection))
+    };
+    let (link, connection) = tokio::select! {
+        biased;
+        () = handle.out_of_time.opened() => return,
+        opened = open => match opened {
+            Ok(opened) => opened,
+            Err(error) => {
+                match error.kind() {
+                    ErrorKind::OutOfMemory | ErrorKind::Io => tracing::warn!(%peer, %error, "cannot accept"),
+                    _ => tracing::info!(%peer, %error, "a connection failed to open"),
+                }
+                return handle.registry.note(|stats| stats.connections_failed += 1);
+            }
+        },
+    };
+    let dispatcher = Dispatcher::new(service, connection.clone());
+    let driver = Driver::new(
+        link,
+        connection.clone(),
+        dispatcher,
+        handle.registry.register(&connection),
+    );
+    // The driver is a task of its own, so that its every wake-up does not poll the rest.
+    let mut running = JoinSet::new();
+    running.spawn(driver.run());
+    let shut_down = async {
+        handle.draining.opened().await;
+        connection.drain();
+        handle.out_of_time.opened().await;
+        let text = "the server shut down, and its time of grace is over";
+        connection.terminate(Error::new(ErrorKind::Disconnected, text));
+        pending().await
+    };
+    tokio::select! {
+        biased;
+        () = shut_down => {}
+        _ = running.join_next() => {}
+    }
+}
+
+impl<S> fmt::Debug for Listening<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listening").field(&self.addresses).finish()
+    }
+}
+
+impl fmt::Debug for ServerHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerHandle").finish_non_exhaustive()
+    }
+}

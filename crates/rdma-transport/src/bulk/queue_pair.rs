@@ -1,0 +1,305 @@
+//! The second queue pair: opening it when it is first needed, and posting pieces on it.
+
+use std::{
+    collections::VecDeque,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use tokio::time::{Sleep, sleep};
+
+use crate::{
+    Error, ErrorKind,
+    fabric::{Completion, Depths, Payload},
+    link::{armed_queue::ArmedQueue, lifecycle::Side},
+    memory::{Buffer, Device, Key, Limits, Slot},
+    stats::Counters,
+};
+
+/// The most receives that either side has posted.
+const MAX_DEPTH: usize = 32;
+/// The wire is shared with small calls, which wait behind whatever is in flight.
+const MAX_BYTES_IN_FLIGHT: usize = 2 << 20;
+
+pub(crate) fn depths(limits: &Limits) -> Depths {
+    let depth = MAX_DEPTH
+        .min(limits.max_queue_depth)
+        .min(limits.max_completions / 2);
+    Depths {
+        send: depth,
+        receive: depth,
+    }
+}
+
+/// Whether pieces can move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// Not yet; [`BulkQueuePair::open`] asks for it.
+    Pending,
+    Open,
+    /// Not on this connection.
+    Unavailable,
+}
+
+/// How the queue pair comes about: the connector makes it, and the listener waits for it.
+pub(crate) struct Opener {
+    pub(crate) side: Side,
+    pub(crate) queue: BoxFuture<'static, Result<ArmedQueue, Error>>,
+    /// How long a listener that needs the queue pair waits for it.
+    pub(crate) timeout: Duration,
+}
+
+pub(crate) struct BulkQueuePair {
+    state: State,
+    opener: Option<Opener>,
+    wanted: bool,
+    give_up: Option<Pin<Box<Sleep>>>,
+    /// `poll_events` has to be called, though nothing has woken the task for it.
+    pub(crate) needs_polling: bool,
+    /// The peer has to be told that the queue pair did not open.
+    pub(crate) failure_untold: bool,
+    queue: Option<ArmedQueue>,
+    depth: usize,
+    queued: VecDeque<Payload>,
+    batch: Vec<Payload>,
+    sends_in_flight: usize,
+    bytes_in_flight: usize,
+    staged: Vec<Slot>,
+    /// Receives that are staged or posted.
+    expected: usize,
+    device: Arc<Device>,
+    counters: Arc<Counters>,
+}
+
+impl BulkQueuePair {
+    pub(crate) fn new(device: Arc<Device>, counters: Arc<Counters>) -> Self {
+        Self {
+            state: State::Unavailable,
+            opener: None,
+            wanted: false,
+            give_up: None,
+            needs_polling: false,
+            failure_untold: false,
+            queue: None,
+            depth: depths(&device.limits).receive,
+            queued: VecDeque::new(),
+            batch: Vec::new(),
+            sends_in_flight: 0,
+            bytes_in_flight: 0,
+            staged: Vec::new(),
+            expected: 0,
+            device,
+            counters,
+        }
+    }
+
+    pub(crate) fn allow(&mut self, opener: Opener) {
+        self.state = State::Pending;
+        self.opener = Some(opener);
+        self.needs_polling = true;
+    }
+
+    pub(super) fn state(&self) -> State {
+        self.state
+    }
+
+    /// Starts making the queue pair, unless that has begun. The task is woken when the state changes.
+    pub(crate) fn open(&mut self) {
+        self.needs_polling |= !self.wanted;
+        self.wanted = true;
+    }
+
+    /// A transfer is prepared, which the peer may never take. A connector opens the queue pair now,
+    /// for the listener that may come to wait for it; a listener has nothing to wait for yet.
+    pub(crate) fn anticipate(&mut self) {
+        if self
+            .opener
+            .as_ref()
+            .is_some_and(|opener| opener.side == Side::Active)
+        {
+            self.open();
+        }
+    }
+
+    /// The key for `bytes`, or `None` if they cannot be registered and so must be copied.
+    pub(super) fn poll_key(&self, cx: &Context<'_>, bytes: &[u8]) -> Poll<Option<Key>> {
+        self.device.poll_key(cx, bytes, warn_of_copying)
+    }
+
+    pub(super) fn can_receive(&self) -> bool {
+        self.state == State::Open && self.expected < self.depth
+    }
+
+    /// Posts a receive, ahead of any frame of the same flush. The piece must fill `buffer`,
+    /// which is dropped once it has, or once the queue pair is gone.
+    pub(super) fn receive(&mut self, buffer: Buffer, key: Key) {
+        self.expected += 1;
+        self.staged.push(Slot { buffer, key });
+    }
+
+    /// Queues a piece that the peer has posted a receive for.
+    pub(crate) fn send(&mut self, bytes: Bytes, key: Key) -> Result<(), Error> {
+        if self.queued.len() >= MAX_DEPTH {
+            return Err(Error::protocol(
+                "it asked for more pieces than it can have receives for",
+            ));
+        }
+        if self.state == State::Unavailable && self.opener.is_some() {
+            // We had given up, but the peer has its side, so ours is about to open.
+            (self.state, self.give_up, self.wanted) = (State::Pending, None, false);
+        }
+        self.open();
+        self.queued.push_back(Payload::Shared { bytes, key });
+        Ok(())
+    }
+
+    /// Whether no piece is on its way in either direction.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.sends_in_flight == 0 && self.queued.is_empty() && self.expected == 0
+    }
+
+    pub(crate) fn on_peer_failure(&mut self) {
+        if self.state == State::Pending {
+            self.state = State::Unavailable;
+        }
+    }
+
+    /// Drives the opening, and watches for the end.
+    pub(crate) fn poll_events(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
+        if let Some(opener) = &mut self.opener
+            && (self.wanted || opener.side == Side::Passive)
+        {
+            match opener.queue.as_mut().poll(cx) {
+                Poll::Ready(outcome) => {
+                    let active = opener.side == Side::Active;
+                    (self.opener, self.give_up) = (None, None);
+                    self.on_opened(outcome);
+                    self.failure_untold = active && self.queue.is_none();
+                }
+                Poll::Pending if self.wanted && self.state == State::Pending => {
+                    let timer = self
+                        .give_up
+                        .get_or_insert_with(|| Box::pin(sleep(opener.timeout)));
+                    if opener.side == Side::Passive && timer.as_mut().poll(cx).is_ready() {
+                        self.state = State::Unavailable;
+                    }
+                }
+                Poll::Pending => {}
+            }
+        }
+        match self.queue.as_mut().map(|queue| queue.poll_ended(cx)) {
+            Some(Poll::Ready(error)) => Err(in_context(error)),
+            _ => Ok(()),
+        }
+    }
+
+    fn on_opened(&mut self, outcome: Result<ArmedQueue, Error>) {
+        match outcome {
+            Ok(queue) => {
+                tracing::debug!("the second queue pair is open");
+                self.queue = Some(queue);
+                self.state = State::Open;
+            }
+            Err(error) => {
+                // A listener that closes fails every queue pair that it had promised, needed or not.
+                if self.wanted {
+                    tracing::warn!(%error, "no second queue pair; attachments will be copied");
+                }
+                self.state = State::Unavailable;
+            }
+        }
+    }
+
+    /// Calls `on_filled` for each receive that has been filled.
+    pub(super) fn reap(&mut self, mut on_filled: impl FnMut()) -> Result<(), Error> {
+        let Some(queue) = &mut self.queue else {
+            return Ok(());
+        };
+        let reaped = queue.reap().map_err(in_context);
+        self.counters.completions.add(queue.completions.len());
+        self.counters
+            .wakeups
+            .add(std::mem::take(&mut queue.wakeups));
+        for completion in queue.completions.drain(..) {
+            match completion {
+                Completion::Received { slot, len } if len != slot.buffer.len() => {
+                    return Err(Error::protocol(format_args!(
+                        "it sent a piece of {len} B where {} B were asked for",
+                        slot.buffer.len()
+                    )));
+                }
+                Completion::Received { len, .. } => {
+                    self.counters.direct_bytes.add(len);
+                    self.expected -= 1;
+                    on_filled();
+                }
+                Completion::Sent(payload) => {
+                    let len = payload.map_or(0, |payload| payload.bytes().len());
+                    self.counters.direct_bytes.add(len);
+                    self.bytes_in_flight -= len;
+                    self.sends_in_flight -= 1;
+                }
+            }
+        }
+        reaped
+    }
+
+    pub(crate) fn post_receives(&mut self) -> Result<(), Error> {
+        match &mut self.queue {
+            Some(queue) if !self.staged.is_empty() => queue
+                .endpoint
+                .post_receives(&mut self.staged)
+                .map_err(in_context),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn post_sends(&mut self) -> Result<(), Error> {
+        let Some(queue) = &mut self.queue else {
+            if self.state == State::Unavailable && !self.queued.is_empty() {
+                let text = "the peer waits for an attachment on a queue pair that did not open";
+                return Err(Error::new(ErrorKind::Disconnected, text));
+            }
+            return Ok(());
+        };
+        while self.sends_in_flight < self.depth
+            && self.bytes_in_flight < MAX_BYTES_IN_FLIGHT
+            && let Some(piece) = self.queued.pop_front()
+        {
+            self.sends_in_flight += 1;
+            self.bytes_in_flight += piece.bytes().len();
+            // Each is signalled: the memory is the caller's, who may be waiting for it.
+            self.batch.push(piece);
+            self.counters.sends.add(1);
+            self.counters.doorbells.add(1);
+            queue
+                .endpoint
+                .post_sends(&mut self.batch, true)
+                .map_err(in_context)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn poll_completions(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        match &mut self.queue {
+            Some(queue) => queue.poll_completions(cx).map_err(in_context),
+            None => Poll::Pending,
+        }
+    }
+}
+
+/// Warns once: under a tight limit this happens with every large buffer.
+fn warn_of_copying(device: &str, error: &Error) {
+    static FIRST: std::sync::Once = std::sync::Once::new();
+    FIRST.call_once(|| tracing::warn!(device, %error, "unregistered buffers will be copied"));
+    tracing::debug!(device, %error, "a buffer could not be registered");
+}
+
+fn in_context(error: Error) -> Error {
+    error.context("on the second queue pair")
+}

@@ -1,0 +1,98 @@
+//! When to ping, and when to give the peer up. No I/O and no clock.
+//!
+//! Time is counted in ticks, so the data path never reads a clock, and a pause of our own
+//! process is not held against the peer.
+
+use std::time::Duration;
+
+use crate::{Error, ErrorKind};
+
+/// What happened between two ticks.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Observed {
+    pub(crate) heard: bool,
+    /// Our own unread frames hold the credits that the peer would need to speak.
+    pub(crate) peer_is_starved: bool,
+    /// The peer promised to read, yet our frames waited the whole time.
+    pub(crate) stalled: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Keepalive {
+    interval: Duration,
+    limit: Duration,
+    pub(crate) tick: Duration,
+    silence: Duration,
+    next_ping: Duration,
+    stall: Duration,
+}
+
+impl Keepalive {
+    pub(crate) fn new(interval: Duration, timeout: Duration) -> Self {
+        Self {
+            interval,
+            limit: interval + timeout,
+            tick: interval.min(timeout) / 4,
+            silence: Duration::ZERO,
+            next_ping: interval,
+            stall: Duration::ZERO,
+        }
+    }
+
+    /// Returns whether to ping.
+    pub(crate) fn on_tick(&mut self, observed: Observed) -> Result<bool, Error> {
+        if observed.heard || observed.peer_is_starved {
+            self.silence = Duration::ZERO;
+            self.next_ping = self.interval;
+        }
+        self.silence += self.tick;
+        self.stall = match observed.stalled {
+            true => self.stall + self.tick,
+            false => Duration::ZERO,
+        };
+        let dead = |what| Error::new(ErrorKind::PeerDead, format!("{what} {:?}", self.limit));
+        if self.silence + self.tick > self.limit {
+            return Err(dead(
+                "the peer is dead, stuck or cut off: no answer to keepalives within",
+            ));
+        }
+        if self.stall >= self.limit {
+            return Err(dead("the peer is not reading: it returned no credit for"));
+        }
+        let due = self.silence >= self.next_ping;
+        if due {
+            self.next_ping += self.interval;
+        }
+        // A starved peer cannot ping, but it can answer, and so it learns that we are alive.
+        Ok(due || observed.peer_is_starved && !observed.heard)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ticks_survived(observed: Observed) -> (usize, Vec<usize>) {
+        let mut keepalive = Keepalive::new(Duration::from_secs(4), Duration::from_secs(8));
+        let outcomes = (0..100).map_while(|_| keepalive.on_tick(observed).ok());
+        let outcomes: Vec<_> = outcomes.collect();
+        let pings = (1..).zip(&outcomes).filter(|(_, ping)| **ping);
+        (outcomes.len(), pings.map(|(second, _)| second).collect())
+    }
+
+    #[test]
+    fn silence_brings_pings_and_then_the_end() {
+        assert_eq!(ticks_survived(Observed::default()), (11, vec![4, 8]));
+    }
+
+    #[test]
+    fn a_peer_that_talks_lives_unless_it_never_reads() {
+        let mut observed = Observed {
+            heard: true,
+            ..Observed::default()
+        };
+        assert_eq!(ticks_survived(observed), (100, vec![]));
+        observed.stalled = true;
+        assert_eq!(ticks_survived(observed), (11, vec![]));
+    }
+}

@@ -1,0 +1,7 @@
+//! Packets on the first queue pair: frames packed into slots, the credits that allow a SEND, and
+//! the keepalive.
+
+pub(crate) mod credits;
+pub(crate) mod keepalive;
+pub(crate) mod recv;
+pub(crate) mod send;

@@ -1,0 +1,148 @@
+//! A protocol of a test's own, on the public `Link`.
+
+use std::{
+    future::poll_fn,
+    task::{Poll, ready},
+};
+
+use bytes::Bytes;
+use rdma_transport::{
+    Config, Connector, ErrorKind,
+    link::{BulkEvent, Link},
+    memory::{Buffer, BufferPool},
+    on_every_fabric,
+    testing::{Fabric, Sim, pattern},
+};
+
+use crate::support::{assert_says, listen};
+
+on_every_fabric!(a_transfer_after_a_cancelled_one_gets_its_own_bytes);
+
+async fn links(fabric: &Fabric) -> (Link, Link) {
+    let mut listener = listen(fabric.address(), Config::new()).await;
+    let client = Connector::new(Config::new()).connect(listener.local_address());
+    let server = async { listener.accept().await.accept().link().await };
+    let (client, server) = tokio::try_join!(client.link(), server).unwrap();
+    // The second queue pair needs the listener.
+    tokio::spawn(async move { drop(listener.accept().await) });
+    (client, server)
+}
+
+/// Drives both links until `wanted` has an event.
+async fn next_event(wanted: &mut Link, other: &mut Link) -> BulkEvent {
+    poll_fn(|cx| {
+        loop {
+            for link in [&mut *wanted, other] {
+                link.receive(cx);
+                assert_eq!(link.next_frame().unwrap(), None);
+                link.flush();
+            }
+            if let Some(event) = wanted.next_bulk_event() {
+                return Poll::Ready(event);
+            }
+            if other.poll_wait(cx).is_pending() {
+                ready!(wanted.poll_wait(cx));
+            }
+        }
+    })
+    .await
+}
+
+fn registered(data: &[u8]) -> Buffer {
+    let mut buffer = BufferPool::global().get(data.len()).unwrap();
+    buffer.copy_from_slice(data);
+    buffer
+}
+
+async fn a_transfer_after_a_cancelled_one_gets_its_own_bytes(fabric: Fabric) {
+    const LEN: usize = 3 << 19;
+    let (mut sender, mut receiver) = links(&fabric).await;
+    for id in [1, 2] {
+        let data = registered(&pattern(id, LEN)).freeze();
+        sender.prepare_send(id, vec![data]).unwrap();
+        let event = next_event(&mut sender, &mut receiver).await;
+        let BulkEvent::SendPrepared { in_place, .. } = event else {
+            panic!("{event:?}");
+        };
+        assert_eq!(in_place, !matches!(fabric, Fabric::Tcp));
+    }
+    let mut buffers = [(); 2].map(|()| registered(&vec![0; LEN]));
+    let returned = buffers[1].on_return();
+    let [first, second] = buffers;
+    receiver.receive_into(1, vec![LEN], vec![first]).unwrap();
+    let mut second = Some(second);
+    loop {
+        match next_event(&mut receiver, &mut sender).await {
+            BulkEvent::Posted { id, len, .. } => {
+                sender.send_piece(id, len).unwrap();
+                if let Some(second) = second.take() {
+                    receiver.cancel_receive(1);
+                    receiver.receive_into(2, vec![LEN], vec![second]).unwrap();
+                }
+            }
+            BulkEvent::ReceiveCancelled { id: 1, .. } => sender.cancel_send(1),
+            BulkEvent::Received { id: 2, .. } => break,
+            BulkEvent::NotInPlace { id: 1, buffers, .. } if matches!(fabric, Fabric::Tcp) => {
+                return assert_eq!(buffers[0].len(), LEN);
+            }
+            event => panic!("{event:?}"),
+        }
+    }
+    assert!(returned.await[..] == pattern(2, LEN));
+}
+
+#[tokio::test]
+async fn misuse_gets_a_named_error() {
+    let (mut link, _peer) = links(&Fabric::Sim(Sim::new())).await;
+    let buffer = || vec![registered(&[0; 10])];
+    link.prepare_send(1, vec![Bytes::from("x")]).unwrap();
+    link.receive_into(1, vec![10], buffer()).unwrap();
+    let refusals = [
+        (link.prepare_send(1, vec![Bytes::from("x")]), "already"),
+        (link.prepare_send(2, vec![Bytes::new()]), "empty"),
+        (link.send_piece(1, usize::MAX), "does not have"),
+        (link.send_piece(u64::MAX, 1), "does not have"),
+        (link.receive_into(1, vec![10], buffer()), "already"),
+        (link.receive_into(2, Vec::new(), buffer()), "no segment"),
+        (
+            link.receive_into(2, vec![usize::MAX; 2], buffer()),
+            "does not fit",
+        ),
+    ];
+    for (outcome, part) in refusals {
+        assert_says(&outcome.unwrap_err(), part);
+    }
+    let largest = link.max_frame_size();
+    assert_eq!(link.reserve_frame(usize::MAX).unwrap().len(), largest);
+    link.commit_frame(usize::MAX);
+    assert_eq!(
+        link.next_frame().unwrap_err().kind(),
+        ErrorKind::InvalidInput
+    );
+}
+
+#[tokio::test]
+async fn a_frames_owner_may_panic_or_use_its_connection_when_it_is_dropped() {
+    use futures::{FutureExt, SinkExt, TryStreamExt};
+    use std::sync::{Arc, Mutex};
+
+    struct Owner(Arc<Mutex<rdma_transport::Connection>>);
+    impl AsRef<[u8]> for Owner {
+        fn as_ref(&self) -> &[u8] {
+            b"first"
+        }
+    }
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            let _ = self.0.lock().unwrap().feed("second".into()).now_or_never();
+            std::panic::resume_unwind(Box::new("a test"));
+        }
+    }
+    let (client, mut server) = crate::support::pair(Sim::new().address(), Config::new()).await;
+    let client = Arc::new(Mutex::new(client));
+    let first = Bytes::from_owner(Owner(client.clone()));
+    client.lock().unwrap().start_send_unpin(first).unwrap();
+    for expected in ["first", "second"] {
+        assert_eq!(server.try_next().await.unwrap().unwrap(), expected);
+    }
+}
