@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status};
 use self::echo_client::EchoClient;
 use self::echo_server::EchoServer;
 use crate::Result;
-use crate::load::{Client, Load, PATIENCE, Report};
+use crate::load::{Client, Load, Report, TIMEOUT};
 
 include!(concat!(env!("OUT_DIR"), "/peers.Echo.rs"));
 
@@ -88,7 +88,7 @@ impl Http2Settings {
 
     pub fn endpoint(&self, server: SocketAddr) -> Result<Endpoint> {
         Ok(Endpoint::from_shared(format!("http://{server}"))?
-            .connect_timeout(PATIENCE)
+            .connect_timeout(TIMEOUT)
             .initial_stream_window_size(self.window)
             .initial_connection_window_size(self.window)
             .http2_adaptive_window(self.adaptive_window)

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use crate::Result;
 
 /// How long after the end of a phase its last calls may still answer.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A client of one framework. Each call in flight has its own clone.
 pub trait Client: Clone + Send + 'static {
@@ -70,7 +70,7 @@ impl Load {
 
     pub async fn measure(&self, mut client: impl Client) -> Result<Report> {
         // Some peers connect on first use, which should not eat the warm-up.
-        timeout(PATIENCE, client.echo(self.payload(0)))
+        timeout(TIMEOUT, client.echo(self.payload(0)))
             .await
             .map_err(|_| "the first call was never answered")??;
         let warm_up = self.phase(&client, self.warm_up).await?;
@@ -98,7 +98,7 @@ impl Load {
 
         let mut total = Report::new();
         for caller in callers {
-            let part = tokio::time::timeout_at((end + PATIENCE).into(), caller)
+            let part = tokio::time::timeout_at((end + TIMEOUT).into(), caller)
                 .await
                 .map_err(|_| "a call was never answered")??;
             total.nanos.add(part.nanos)?;

@@ -8,7 +8,7 @@ use ruapc::rdma::RdmaSocketPoolConfig;
 use ruapc::{Context, Endpoint, Router, Server, SocketPoolConfig, Transport};
 
 use crate::Result;
-use crate::load::{Client, Load, PATIENCE, Report};
+use crate::load::{Client, Load, Report, TIMEOUT};
 
 // MessagePack copies `Bytes` as one block, where it would encode a `Vec<u8>` byte by byte.
 // The schema is only for ruapc's OpenAPI page, which rejects the one that `Bytes` has.
@@ -103,8 +103,8 @@ pub async fn run(load: &Load, rdma: Option<RdmaSettings>) -> Result<Report> {
         None => Endpoint::new(Transport::TCP, [address])?,
     };
     let client = ruapc::Client {
-        timeout: PATIENCE,
-        connect_timeout: PATIENCE,
+        timeout: TIMEOUT,
+        connect_timeout: TIMEOUT,
         ..ruapc::Client::default()
     };
     let context = Context::create(&config)?.with_endpoint(endpoint);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::ledger::Held;
+use super::outstanding::Held;
 use crate::sys::ibv_wc_status::*;
 
 /// A finished request of a [`QueuePair<S, R>`](crate::QueuePair), with its buffers.

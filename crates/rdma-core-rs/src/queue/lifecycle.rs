@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 
 use super::cq::CompletionQueue;
-use super::ledger::{Held, Ledger};
+use super::outstanding::{Held, OutstandingRequests};
 use super::staging::Staging;
 use super::{QueueConfig, inline};
 use crate::error::{check, created};
@@ -29,8 +29,8 @@ pub(crate) struct Queues<S, R> {
     pub(super) number: u32,
     pub(super) signal_threshold: u32,
     pub(super) config: QueueConfig,
-    pub(super) sends: Ledger,
-    pub(super) recvs: Ledger,
+    pub(super) sends: OutstandingRequests,
+    pub(super) recvs: OutstandingRequests,
     pub(super) staged_sends: Staging<sys::ibv_send_wr>,
     pub(super) staged_recvs: Staging<sys::ibv_recv_wr>,
     pub(super) cq: CompletionQueue,
@@ -66,8 +66,8 @@ impl<S, R> Queues<S, R> {
             // SAFETY: the queue pair has just been created.
             number: unsafe { (*raw).qp_num },
             signal_threshold: domain.device().signal_threshold(),
-            sends: Ledger::new(config.send_depth),
-            recvs: Ledger::new(config.recv_depth),
+            sends: OutstandingRequests::new(config.send_depth),
+            recvs: OutstandingRequests::new(config.recv_depth),
             staged_sends: Staging::new(config.send_depth, config.send_segments, config.inline),
             staged_recvs: Staging::new(config.recv_depth, config.recv_segments, 0),
             cq,

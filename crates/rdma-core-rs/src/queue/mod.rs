@@ -4,8 +4,8 @@ mod completion;
 mod config;
 mod cq;
 mod inline;
-mod ledger;
 mod lifecycle;
+mod outstanding;
 mod staging;
 
 use std::fmt;
@@ -14,9 +14,9 @@ use std::task::{Context, Poll, ready};
 
 pub use completion::{Completion, Done, WorkError};
 pub use config::QueueConfig;
-use ledger::{Entry, Kind};
 use lifecycle::Queues;
 pub(crate) use lifecycle::State;
+use outstanding::{Entry, Kind};
 use staging::{Gathered, Rules};
 
 use crate::blocking::{BlockingPool, Deferred};
@@ -321,12 +321,12 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
                     vendor: completion.vendor_err,
                 }),
             };
-            let ledger = if completion.wr_id & RECV_BIT == 0 {
+            let outstanding = if completion.wr_id & RECV_BIT == 0 {
                 &mut queues.sends
             } else {
                 &mut queues.recvs
             };
-            ledger.complete(completion.wr_id >> 1, result);
+            outstanding.complete(completion.wr_id >> 1, result);
         }
         Ok(true)
     }
@@ -335,7 +335,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         fn done<'a, B>(
             entry: &Entry,
             result: Result<u32, WorkError>,
-            held: &'a mut ledger::Held<B>,
+            held: &'a mut outstanding::Held<B>,
         ) -> Done<'a, B> {
             held.release(entry.buffers);
             Done {

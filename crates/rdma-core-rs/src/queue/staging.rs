@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use super::ledger::Held;
+use super::outstanding::Held;
 use crate::error::{check, in_range};
 use crate::{MemoryRegion, ProtectionDomain, Result, sys};
 

@@ -63,7 +63,7 @@ impl Call {
 
     async fn body(&self, method: &MethodDescriptor) -> Result<Body> {
         let kind = method.input();
-        let (messages, patience): (Messages, _) = match self.json.as_deref() {
+        let (messages, timeout): (Messages, _) = match self.json.as_deref() {
             Some("-") => (input::from_stdin(kind.clone())?, Duration::MAX),
             Some(text) => (input::from_text(text, &kind)?, Duration::MAX),
             None if io::stdin().is_terminal() => (stream::empty().boxed(), Duration::MAX),
@@ -76,9 +76,9 @@ impl Call {
                 .map_err(|error| Status::invalid_argument(format!("{error:#}")));
             return Ok(Body::from_stream(parts));
         }
-        let read = tokio::time::timeout(patience, messages.take(2).try_collect::<Vec<_>>());
+        let read = tokio::time::timeout(timeout, messages.take(2).try_collect::<Vec<_>>());
         let Ok(messages) = read.await else {
-            bail!("standard input did not end within {patience:?}; for an empty request, pass {{}}")
+            bail!("standard input did not end within {timeout:?}; for an empty request, pass {{}}")
         };
         let (mut messages, name) = (messages?, method.name());
         ensure!(

@@ -94,9 +94,10 @@ impl Run {
         }
 
         // An older server does not say, and is taken to have the same setting.
-        let patience = server.map_or(keepalive, |it| Duration::from_millis(it.keepalive_millis));
-        let silence = (self.stopped_by.is_none() && patience <= MAX_KEEPALIVE).then(|| {
-            let silence = patience + patience / 4 + Duration::from_secs(1);
+        let gives_up_after =
+            server.map_or(keepalive, |it| Duration::from_millis(it.keepalive_millis));
+        let silence = (self.stopped_by.is_none() && gives_up_after <= MAX_KEEPALIVE).then(|| {
+            let silence = gives_up_after + gives_up_after / 4 + Duration::from_secs(1);
             (
                 silence,
                 connections::start_silence(builder.clone(), silence),
@@ -123,7 +124,7 @@ impl Run {
         let reconnect = async {
             let Some((silence, outcome)) = silence else {
                 bail!(Skip(format!(
-                    "the server waits {patience:?} for a silent client"
+                    "the server waits {gives_up_after:?} for a silent client"
                 )));
             };
             match (outcome.await?, server) {

@@ -11,7 +11,7 @@ use crate::{
     options::Link,
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Prints every finding, and returns whether a call got through on some address.
 pub(super) async fn examine(link: &Link) -> Result<bool> {
@@ -77,7 +77,7 @@ pub(super) async fn examine(link: &Link) -> Result<bool> {
             )?;
         }
         for (ip, _) in own {
-            let call = tokio::time::timeout(PATIENCE, call_self(link, SocketAddr::new(*ip, 0)));
+            let call = tokio::time::timeout(TIMEOUT, call_self(link, SocketAddr::new(*ip, 0)));
             match call.await.context("no answer").flatten() {
                 Ok(()) => {
                     fine(format_args!("{name} address {ip}: a call to itself works"))?;

@@ -19,15 +19,19 @@
 //!     let mut unanswered = None;
 //!     poll_fn(|cx| loop {
 //!         link.receive(cx);
-//!         while let Some(frame) = unanswered.take().map_or_else(|| link.next_frame(), |it| Ok(Some(it)))? {
+//!         loop {
+//!             if unanswered.is_none() {
+//!                 unanswered = link.next_frame()?;
+//!             }
+//!             let Some(frame) = &unanswered else { break };
 //!             let Some(space) = link.reserve_frame(frame.len()) else {
 //!                 // `next_frame` is not called while this waits, so look for the end here.
 //!                 link.failure().cloned().map_or(Ok(()), Err)?;
-//!                 unanswered = Some(frame);
 //!                 break;
 //!             };
-//!             space[..frame.len()].copy_from_slice(&frame);
+//!             space[..frame.len()].copy_from_slice(frame);
 //!             link.commit_frame(frame.len());
+//!             unanswered = None;
 //!         }
 //!         link.flush();
 //!         ready!(link.poll_wait(cx));

@@ -24,13 +24,13 @@ pub(super) struct Entry {
 
 /// The outstanding requests of one queue, numbered in the order they were pushed.
 #[derive(Debug)]
-pub(super) struct Ledger {
+pub(super) struct OutstandingRequests {
     entries: VecDeque<Entry>,
     first: u64,
     depth: usize,
 }
 
-impl Ledger {
+impl OutstandingRequests {
     pub(super) fn new(depth: usize) -> Self {
         Self {
             entries: VecDeque::with_capacity(depth),
@@ -144,11 +144,11 @@ mod tests {
         vendor: 0,
     };
 
-    fn ledger(requests: &[(Kind, bool)]) -> Ledger {
-        let mut ledger = Ledger::new(requests.len());
+    fn posted(requests: &[(Kind, bool)]) -> OutstandingRequests {
+        let mut outstanding = OutstandingRequests::new(requests.len());
         for (id, &(kind, signalled)) in (0..).zip(requests) {
             assert_eq!(
-                ledger.push(Entry {
+                outstanding.push(Entry {
                     id,
                     kind,
                     len: 8,
@@ -159,41 +159,42 @@ mod tests {
                 id
             );
         }
-        ledger
+        outstanding
     }
 
-    fn finished(ledger: &mut Ledger) -> Vec<(u64, Result<u32, WorkError>)> {
-        std::iter::from_fn(|| ledger.pop())
+    fn finished(outstanding: &mut OutstandingRequests) -> Vec<(u64, Result<u32, WorkError>)> {
+        std::iter::from_fn(|| outstanding.pop())
             .map(|(entry, result)| (entry.id, result))
             .collect()
     }
 
     #[test]
     fn unsignalled_sends_finish_with_the_next_completion() {
-        let mut ledger = ledger(&[(Kind::Send, false), (Kind::Send, true), (Kind::Send, false)]);
-        assert_eq!(finished(&mut ledger), []);
-        ledger.complete(1, Err(FAILED));
-        assert_eq!(finished(&mut ledger), [(0, Ok(8)), (1, Err(FAILED))]);
-        assert_eq!(ledger.space(), 2);
+        let mut outstanding =
+            posted(&[(Kind::Send, false), (Kind::Send, true), (Kind::Send, false)]);
+        assert_eq!(finished(&mut outstanding), []);
+        outstanding.complete(1, Err(FAILED));
+        assert_eq!(finished(&mut outstanding), [(0, Ok(8)), (1, Err(FAILED))]);
+        assert_eq!(outstanding.space(), 2);
     }
 
     #[test]
     fn a_send_does_not_vouch_for_an_earlier_read() {
-        let mut ledger = ledger(&[(Kind::Read, true), (Kind::Send, true)]);
-        ledger.complete(1, Ok(0));
-        assert_eq!(finished(&mut ledger), []);
-        ledger.complete(0, Ok(0));
-        assert_eq!(finished(&mut ledger), [(0, Ok(8)), (1, Ok(8))]);
+        let mut outstanding = posted(&[(Kind::Read, true), (Kind::Send, true)]);
+        outstanding.complete(1, Ok(0));
+        assert_eq!(finished(&mut outstanding), []);
+        outstanding.complete(0, Ok(0));
+        assert_eq!(finished(&mut outstanding), [(0, Ok(8)), (1, Ok(8))]);
     }
 
     #[test]
     fn stray_completions_release_nothing() {
-        let mut ledger = ledger(&[(Kind::Recv, true), (Kind::Recv, true)]);
-        ledger.complete(0, Ok(3));
-        assert_eq!(finished(&mut ledger), [(0, Ok(3))]);
-        ledger.complete(0, Ok(3));
-        ledger.complete(2, Ok(3));
-        assert_eq!(finished(&mut ledger), []);
+        let mut outstanding = posted(&[(Kind::Recv, true), (Kind::Recv, true)]);
+        outstanding.complete(0, Ok(3));
+        assert_eq!(finished(&mut outstanding), [(0, Ok(3))]);
+        outstanding.complete(0, Ok(3));
+        outstanding.complete(2, Ok(3));
+        assert_eq!(finished(&mut outstanding), []);
     }
 
     #[test]
