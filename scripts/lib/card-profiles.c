@@ -209,7 +209,8 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr) {
   int result = VERBS(ibv_query_device)(context, attr);
   if (result) return result;
-  attr->vendor_id = card->vendor_id;
+  // siw needs its own workarounds, which go by its vendor, for any SEND of a page or more.
+  if (!getenv("RDMA_TEST_CARD_OWN_VENDOR")) attr->vendor_id = card->vendor_id;
   snprintf(attr->fw_ver, sizeof attr->fw_ver, "modelled %s", card->name);
   // The kernel reports the smaller of the two.
   if (attr->max_sge > (int)card->max_recv_sge) attr->max_sge = card->max_recv_sge;

@@ -92,6 +92,7 @@ fn calls_of(child: Child, test: &str) -> Vec<Call> {
     fs::write(&log, "").unwrap();
     child
         .on_card("mlx5")
+        .with("RDMA_TEST_CARD_OWN_VENDOR", "1")
         .with("RDMA_TEST_CARD_LOG", &log)
         .run(test);
     let parse = |line: &str| {
