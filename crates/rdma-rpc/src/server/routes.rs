@@ -4,6 +4,7 @@ use std::{
     any::Any,
     fmt,
     future::{poll_fn, ready},
+    panic::AssertUnwindSafe,
     sync::{Arc, Mutex},
     task::{Context, Poll, Waker},
 };
@@ -25,7 +26,8 @@ pub trait NamedService {
 /// It is always ready. A service that is not makes only its own calls wait.
 #[derive(Default)]
 pub struct Routes {
-    table: Arc<Vec<Route>>,
+    /// A panic cannot leave it half changed, since serving only reads it.
+    table: AssertUnwindSafe<Arc<Vec<Route>>>,
     /// This clone's own copy of each service that it has called.
     instances: Vec<Option<Mutex<Box<dyn Erased>>>>,
 }
@@ -94,7 +96,7 @@ impl Routes {
         descriptors: &'static [u8],
         service: impl RpcService + Clone,
     ) {
-        let table = Arc::make_mut(&mut self.table);
+        let table = Arc::make_mut(&mut self.table.0);
         table.push(Route {
             name: name.map(Arc::from),
             descriptors,
@@ -182,7 +184,7 @@ async fn serve_in_turn(
 impl Clone for Routes {
     fn clone(&self) -> Self {
         Self {
-            table: self.table.clone(),
+            table: AssertUnwindSafe(self.table.clone()),
             instances: Vec::new(),
         }
     }
