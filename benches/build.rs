@@ -1,5 +1,16 @@
-//! Generates the echo service.
+//! Generates the echo services, and tonic's stubs for one of them.
 
-fn main() -> Result<(), rdma_rpc_build::Error> {
-    rdma_rpc_build::compile_protos(&["../proto/echo.proto"], &["../proto"])
+use std::{env, error::Error, fs, path::Path};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let (echo, cost) = ("../proto/echo.proto", "proto/cost.proto");
+    rdma_rpc_build::compile_protos(&[echo, cost], &["../proto", "proto"])?;
+
+    let folder = Path::new(&env::var("OUT_DIR")?).join("tonic");
+    fs::create_dir_all(&folder)?;
+    let tonic = tonic_prost_build::configure().build_transport(false);
+    let tonic = tonic
+        .out_dir(folder)
+        .extern_path(".cost.v1", "crate::stubs::native");
+    Ok(tonic.compile_fds(protox::compile([cost], ["proto"])?)?)
 }

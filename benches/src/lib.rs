@@ -33,6 +33,14 @@ pub fn runtime(threads: usize) -> std::io::Result<Runtime> {
     }
 }
 
+/// One of this process's sizes, such as `VmRSS`.
+pub fn status_kib(name: &str) -> Result<u64, Error> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix(name));
+    let size = line.and_then(|line| line.split_whitespace().nth(1));
+    Ok(size.ok_or("the kernel gives no such size")?.parse()?)
+}
+
 struct Echo;
 
 impl pb::echo_server::Echo for Echo {

@@ -44,8 +44,10 @@ async fn start(network: &Network) -> (GreeterClient<Channel>, Arc<AtomicUsize>) 
     let finished = Arc::new(AtomicUsize::new(0));
     let server = Server::builder().add_service(GreeterServer::new(Slow(finished.clone())));
     tokio::spawn(server.bind(network.address()).await.unwrap().serve());
-    let channel = Channel::connect(network.address()).await.unwrap();
-    (GreeterClient::new(channel), finished)
+    // The greeting is idempotent, so by default the channel would hide a loss by sending it again.
+    let channel = Channel::builder(network.address()).max_retries(0);
+    let client = GreeterClient::new(channel.connect().await.unwrap());
+    (client, finished)
 }
 
 #[tokio::test(start_paused = true)]

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use futures::future::try_join_all;
 use rdma_rpc::Channel;
-use rdma_rpc_benches::{EchoService, Error, echo, echo_stream, runtime};
+use rdma_rpc_benches::{EchoService, Error, echo, echo_stream, runtime, status_kib};
 
 const USAGE: &str =
     "usage: fixed-load calls|size|streams|channels|connections AMOUNT REPEATS [COPIES]";
@@ -41,16 +41,6 @@ async fn work(kind: &str, amount: usize, repeats: u64, copy: usize) -> Result<()
     }
 }
 
-fn peak_kib() -> Result<u64, Error> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-    Ok(line
-        .ok_or("no VmHWM")?
-        .trim_end_matches("kB")
-        .trim()
-        .parse()?)
-}
-
 fn main() -> Result<(), Error> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let (kind, amount, repeats, copies) = match &arguments[..] {
@@ -60,10 +50,13 @@ fn main() -> Result<(), Error> {
         }
         _ => return Err(USAGE.into()),
     };
-    let (started, before) = (Instant::now(), peak_kib()?);
+    let (started, before) = (Instant::now(), status_kib("VmHWM")?);
     let copies = (0..copies).map(|copy| work(kind, amount, repeats, copy));
     runtime(1)?.block_on(try_join_all(copies))?;
-    let (seconds, grown) = (started.elapsed().as_secs_f64(), peak_kib()? - before);
+    let (seconds, grown) = (
+        started.elapsed().as_secs_f64(),
+        status_kib("VmHWM")? - before,
+    );
     println!(r#"{{"seconds":{seconds},"grown_kib":{grown}}}"#);
     Ok(())
 }

@@ -10,6 +10,8 @@ use tokio::time::sleep;
 const OUTAGE: Duration = Duration::from_millis(100);
 const OUTAGES: usize = 21;
 const IDLE_PAIRS: usize = 50;
+/// Long enough for the receives to have shrunk.
+const SETTLING_TIME: Duration = Duration::from_secs(8);
 const IDLE_TIME: Duration = Duration::from_secs(10);
 
 /// The times from a server listening again to its first good call, sorted.
@@ -57,7 +59,7 @@ async fn idling(address: &Address) -> Result<(usize, f64), Error> {
         echo(&channel, 64, 8, 4).await?;
         channels.push(channel);
     }
-    sleep(Duration::from_secs(1)).await;
+    sleep(SETTLING_TIME).await;
     let before = cpu_time()?;
     sleep(IDLE_TIME).await;
     let busy = cpu_time()?.saturating_sub(before).as_secs_f64() / IDLE_TIME.as_secs_f64();

@@ -9,9 +9,11 @@ use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::oneshot;
+
+use crate::sync::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum BlockingPool {
@@ -52,11 +54,6 @@ static POOLS: Mutex<BTreeMap<BlockingPool, Queue>> = Mutex::new(BTreeMap::new())
 thread_local! {
     /// The pool that this thread serves, if any.
     static SERVING: Cell<Option<BlockingPool>> = const { Cell::new(None) };
-}
-
-/// Locks a mutex whose data stays consistent even if a holder panicked.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn submit(pool: BlockingPool, work: impl FnOnce() + Send + 'static) -> Job {

@@ -149,9 +149,7 @@ fn hint(call: &str, errno: c_int) -> &'static str {
         libc::EACCES | libc::EPERM => {
             "; check the permissions of /dev/infiniband, and that a port below 1024 is not asked for"
         }
-        libc::EMFILE => {
-            "; a connection takes two descriptors, or four with attachments, so raise `ulimit -n`"
-        }
+        libc::EMFILE => "; raise `ulimit -n`",
         libc::ENOMEM => "; check the locked-memory limit (`ulimit -l`)",
         _ => "",
     }

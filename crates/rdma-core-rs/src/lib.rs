@@ -43,7 +43,8 @@
 //!
 //! # Threads
 //!
-//! One thread sleeps until a device reports an event or is removed, or an address changes.
+//! One thread sleeps until a device reports an event or is removed, or an address changes. Another
+//! sleeps on the one CM event channel that all routes, requests and connections share.
 //!
 //! Async functions and destructors make their slow calls on short-lived threads of this crate, so
 //! neither a task nor a runtime's shutdown waits for them. Plain functions that open or create
@@ -52,7 +53,7 @@
 //!
 //! # Panics
 //!
-//! Waiting for events needs a tokio runtime. Without one the result is [`Error::NoRuntime`], but
+//! Waiting for requests or completions needs a tokio runtime. Without one the result is [`Error::NoRuntime`], but
 //! tokio panics if the runtime was built without I/O.
 #![cfg(all(target_os = "linux", any(feature = "verbs", feature = "dlopen")))]
 
@@ -60,9 +61,11 @@ mod blocking;
 mod cm;
 mod device;
 mod error;
+mod mailbox;
 mod memory;
 mod queue;
 mod readable;
+mod sync;
 mod sys;
 
 #[doc(hidden)]
@@ -79,4 +82,4 @@ pub use memory::{
     Chunk, LocalAccess, MemoryRegion, ProtectionDomain, RecvBuffer, RemoteAccess, RemoteAddress,
     RemoteRegion, SendBuffer, StableMemory,
 };
-pub use queue::{Completion, Done, QueueConfig, QueuePair, Signal, WorkError};
+pub use queue::{Completion, CompletionGroup, Done, QueueConfig, QueuePair, Signal, WorkError};

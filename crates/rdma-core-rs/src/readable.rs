@@ -8,7 +8,8 @@ use tokio::io::unix::{AsyncFd, AsyncFdReadyGuard};
 
 use crate::{Error, Result};
 
-/// Joins a runtime on the first wait, so its owner can be made on any thread.
+/// Joins a runtime on the first wait, so its owner can be made on any thread. It has to be dropped
+/// before the descriptor is closed and its number reused.
 #[derive(Debug)]
 pub(crate) struct Readable {
     fd: RawFd,
@@ -33,14 +34,9 @@ impl Readable {
         };
         Poll::Ready(ready!(fd.poll_read_ready(cx)).map_err(|_| Error::NoRuntime))
     }
-
-    /// Leaves the runtime. This must happen before the descriptor is closed and its number reused.
-    pub(crate) fn deregister(&mut self) {
-        self.registered = None;
-    }
 }
 
-// The replacement needs a very recent tokio. Its condition holds: owners deregister before closing.
+// The replacement needs a very recent tokio. Its condition holds: owners drop this before closing.
 #[allow(deprecated)]
 fn register(fd: RawFd) -> Result<AsyncFd<RawFd>> {
     tokio::runtime::Handle::try_current().map_err(|_| Error::NoRuntime)?;

@@ -4,7 +4,7 @@ use std::{num::NonZero, process::ExitCode, thread::available_parallelism};
 
 use anyhow::{Result, bail};
 use clap::{Args, value_parser};
-use rdma_rpc::{Address, health::health_reporter};
+use rdma_rpc::{Address, health::health_reporter, server::Cores};
 
 use crate::{
     check::CheckService,
@@ -22,10 +22,25 @@ pub(crate) struct Serve {
     /// Runtime threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
+    /// Give each thread a runtime of its own, and keep each connection on one of them
+    #[arg(long)]
+    thread_per_core: bool,
+    /// Also keep each of those threads on one core
+    #[arg(long, requires = "thread_per_core")]
+    pin: bool,
 }
 
 impl Serve {
+    /// Those of the command's own runtime, which with `--thread-per-core` only accepts.
     pub(crate) fn threads(&self) -> usize {
+        if self.thread_per_core {
+            1
+        } else {
+            self.serving_threads()
+        }
+    }
+
+    fn serving_threads(&self) -> usize {
         let cores = || available_parallelism().map_or(1, NonZero::get);
         self.threads.map_or_else(cores, usize::from)
     }
@@ -34,12 +49,16 @@ impl Serve {
         let mut signals = Signals::catch()?;
         let (health, health_service) = health_reporter();
         health.set_serving::<EchoServer<Echo>>();
-        let server = link
+        let mut server = link
             .server()
             .add_service(EchoServer::new(Echo))
             .add_service(CheckService::server(link.keepalive()))
             .add_service(health_service)
             .add_reflection();
+        if self.thread_per_core {
+            let cores = Cores::count(self.serving_threads());
+            server = server.thread_per_core(if self.pin { cores.pinned() } else { cores });
+        }
         let server = tokio::select! {
             bound = server.bind_all(&self.addresses) => bound?,
             () = signals.next() => bail!("stopped before listening"),

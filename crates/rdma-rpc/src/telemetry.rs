@@ -93,20 +93,28 @@ fn count_call(side: Side, method: &Method, code: Code) -> std::sync::Arc<str> {
 #[cfg(feature = "metrics")]
 fn method_label(side: Side, method: &Method, code: Code) -> std::sync::Arc<str> {
     use std::{
+        cell::RefCell,
         collections::BTreeSet,
         sync::{Arc, Mutex},
     };
     static KNOWN: Mutex<BTreeSet<Arc<str>>> = Mutex::new(BTreeSet::new());
+    thread_local! {
+        /// This thread's own copies, so that a call takes no lock and shares no count of references.
+        static SEEN: RefCell<BTreeSet<Arc<str>>> = const { RefCell::new(BTreeSet::new()) };
+    }
+    let path = method.path();
+    if let Ok(Some(label)) = SEEN.try_with(|seen| seen.borrow().get(path).cloned()) {
+        return label;
+    }
     let mut known = crate::sync::lock(&KNOWN);
-    if let Some(label) = known.get(method.path()) {
-        return label.clone();
+    if !known.contains(path) {
+        if known.len() >= 1024 || side == Side::Server && code != Code::Ok {
+            return "other".into();
+        }
+        known.insert(path.into());
     }
-    if known.len() >= 1024 || side == Side::Server && code != Code::Ok {
-        return "other".into();
-    }
-    let label = Arc::<str>::from(method.path());
-    known.insert(label.clone());
-    label
+    let _ = SEEN.try_with(|seen| seen.borrow_mut().insert(path.into()));
+    path.into()
 }
 
 /// Passes on the growth of one connection's counters.

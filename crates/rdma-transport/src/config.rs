@@ -20,9 +20,9 @@ const ACK_TIMEOUTS: RangeInclusive<Duration> = Duration::from_micros(8)..=Durati
 /// The top bit of a partition key only tells full members from limited ones.
 const PARTITION_NUMBER: u16 = 0x7fff;
 
-/// How a connection waits for the device.
+/// How a runtime's connections wait for the device.
 ///
-/// Spinning yields to other tasks and threads between polls. `tcp://` and `mem://` always sleep.
+/// One task spins for all of them, and lets other tasks run between polls. `tcp://` and `mem://` always sleep.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Wait {
@@ -79,10 +79,10 @@ impl Config {
         Self::default()
     }
 
-    /// How many receives a connection keeps posted: 3 to 4096, default 16.
+    /// The most receives that a connection keeps posted: 3 to 4096, default 16.
     ///
-    /// A connection holds `slots + 3` slots of registered memory. A device with smaller
-    /// queues gets fewer.
+    /// An idle connection holds three slots of registered memory, and borrows the rest while its
+    /// peer keeps it busy. A device with smaller queues gets fewer.
     #[must_use]
     pub fn slots(mut self, slots: usize) -> Self {
         self.slots = slots;
@@ -128,7 +128,8 @@ impl Config {
     }
 
     /// Sends no pings, so a peer that crashes while the connection is idle is never noticed.
-    /// The peer's pings are still answered.
+    /// The peer's pings are still answered. Pings are also what frees an idle connection's borrowed
+    /// slots, so it keeps them until the peer next sends.
     #[must_use]
     pub fn no_keepalive(mut self) -> Self {
         self.keepalive = None;

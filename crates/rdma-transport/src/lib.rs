@@ -38,6 +38,7 @@ pub mod link;
 pub mod memory;
 mod packet;
 mod peer;
+mod reactor;
 mod setup;
 mod stats;
 mod sync;
@@ -45,6 +46,7 @@ mod sync;
 pub mod test_util;
 #[doc(hidden)]
 pub mod testing;
+mod wake_flag;
 mod wire;
 
 pub use address::{Address, Scheme, ToAddress};

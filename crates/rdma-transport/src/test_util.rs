@@ -28,7 +28,7 @@ const CONSUMER_REJECT: i32 = 28;
 ///     async { listener.accept().await.accept().await },
 /// )?;
 /// network.partition();
-/// assert_eq!(client.next().await.unwrap().unwrap_err().kind(), ErrorKind::TimedOut);
+/// assert_eq!(client.next().await.unwrap().unwrap_err().kind(), ErrorKind::PeerDead);
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]

@@ -1,7 +1,7 @@
 //! Every interleaving of the wake flag, under loom. It is the one wake-up that is made by hand and not
 //! from a mutex or one of tokio's types.
 
-#[path = "../src/link/wake_flag.rs"]
+#[path = "../src/wake_flag.rs"]
 mod wake_flag;
 
 mod sync {

@@ -14,6 +14,7 @@ mod reconnect;
 mod runtimes;
 mod shutdown;
 mod streams;
+mod threads;
 mod user_code;
 
 use rdma_transport::testing::{Fabric, Sim};

@@ -5,7 +5,8 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use super::id::{Ends, Id, RawEvent, ends_accessors};
+use super::event::RawEvent;
+use super::id::{Ends, Id, ends_accessors};
 use super::{Address, ConnectParams, Failure, FailureEvent};
 use crate::blocking::{BlockingPool, Deferred};
 use crate::error::{check, in_range};

@@ -1,80 +1,28 @@
-//! A CM id with an event channel of its own.
+//! A CM id.
 
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::task::{Context, Poll, ready};
 
-use super::{Address, Failure, FailureEvent};
+use super::Address;
+use super::channel::{Channel, Exclusive, Subscription};
+use super::event::RawEvent;
 use crate::error::check;
-use crate::readable::{Readable, set_nonblocking};
-use crate::sys::{self, Plain, rdma_cm_event_type::*};
-use crate::{Device, Error, Fabric, Result, blocking, device};
+use crate::sys::{self, Plain};
+use crate::{Device, Error, Fabric, Result, device};
 
 #[derive(Debug)]
-struct Channel {
-    raw: *mut sys::rdma_event_channel,
-    readable: Readable,
-}
-
-impl Channel {
-    fn new() -> Result<Self> {
-        sys::start()?;
-        // SAFETY: the call has no arguments.
-        let raw = unsafe { sys::rdma_create_event_channel() };
-        if raw.is_null() {
-            let error = Error::last("opening /dev/infiniband/rdma_cm (module rdma_ucm)");
-            return Err(device::root_cause(error));
-        }
-        // SAFETY: the channel has just been created.
-        let fd = unsafe { (*raw).fd };
-        let channel = Self {
-            raw,
-            readable: Readable::new(fd),
-        };
-        set_nonblocking(fd)?;
-        Ok(channel)
-    }
-}
-
-impl Drop for Channel {
-    fn drop(&mut self) {
-        self.readable.deregister();
-        // SAFETY: the channel is ours, and its id has been destroyed.
-        unsafe { sys::rdma_destroy_event_channel(self.raw) };
-    }
-}
-
-/// A copy of an event that has been acknowledged.
-#[derive(Debug)]
-pub(super) struct RawEvent {
-    pub(super) kind: sys::rdma_cm_event_type::Type,
-    pub(super) status: i32,
-    pub(super) private_data: Vec<u8>,
-    /// The READs in flight that the peer allows, in both directions.
-    pub(super) max_reads: u8,
-    /// The new id of a connection request.
-    pub(super) child: Option<Result<Id>>,
-}
-
-impl RawEvent {
-    pub(super) fn into_failure(self, fabric: Option<Fabric>) -> Option<Failure> {
-        let event = match self.kind {
-            RDMA_CM_EVENT_ADDR_ERROR => FailureEvent::AddressError,
-            RDMA_CM_EVENT_ROUTE_ERROR => FailureEvent::RouteError,
-            RDMA_CM_EVENT_CONNECT_ERROR => FailureEvent::ConnectError,
-            RDMA_CM_EVENT_UNREACHABLE => FailureEvent::Unreachable,
-            RDMA_CM_EVENT_REJECTED => FailureEvent::Rejected,
-            _ => return None,
-        };
-        Some(Failure::new(event, self.status, fabric, self.private_data))
-    }
+enum Events {
+    Exclusive(Exclusive),
+    Shared(Subscription),
 }
 
 /// Destroying an id blocks only while an iWARP connect is under way.
 #[derive(Debug)]
 pub(super) struct Id {
     raw: *mut sys::rdma_cm_id,
-    channel: Channel,
+    events: ManuallyDrop<Events>,
 }
 
 // SAFETY: an id may be used from any thread, one at a time.
@@ -83,56 +31,47 @@ unsafe impl Send for Id {}
 unsafe impl Sync for Id {}
 
 impl Id {
+    /// An id on the shared channel.
     pub(super) fn new() -> Result<Self> {
-        let channel = Channel::new()?;
-        let mut raw = null_mut();
-        // SAFETY: the channel is live and `raw` is writable.
-        check("rdma_create_id", unsafe {
-            sys::rdma_create_id(
-                channel.raw,
-                &mut raw,
-                null_mut(),
-                sys::rdma_port_space::RDMA_PS_TCP,
-            )
-        })?;
-        Ok(Self { raw, channel })
+        let raw = create(&*Channel::shared()?)?;
+        Ok(Self::with(raw, Events::Shared(Subscription::new(raw))))
     }
 
-    /// Moves a listener's new child to a channel of its own, or destroys it.
+    /// An id with a channel of its own.
+    pub(super) fn for_listening() -> Result<Self> {
+        // Its requests will need the shared one, perhaps when no descriptor is left.
+        Channel::shared()?;
+        let own = Exclusive::new()?;
+        Ok(Self::with(create(&own.channel)?, Events::Exclusive(own)))
+    }
+
+    fn with(raw: *mut sys::rdma_cm_id, events: Events) -> Self {
+        let events = ManuallyDrop::new(events);
+        Self { raw, events }
+    }
+
+    /// Moves a listener's new child to the shared channel, or destroys it.
     ///
     /// # Safety
     ///
     /// `raw` is live, and nothing else owns it.
-    unsafe fn adopt(raw: *mut sys::rdma_cm_id) -> Result<Self> {
-        let adopted = Channel::new().and_then(|channel| {
-            // SAFETY: both are live, and the child has no fetched event to wait for.
-            check("rdma_migrate_id", unsafe {
-                sys::rdma_migrate_id(raw, channel.raw)
-            })?;
-            Ok(Self { raw, channel })
-        });
-        if adopted.is_err() {
-            // SAFETY: no `Id` was made, so it is still ours.
-            unsafe { sys::rdma_destroy_id(raw) };
-        }
-        adopted
+    pub(super) unsafe fn adopt(raw: *mut sys::rdma_cm_id) -> Result<Self> {
+        let child = Self::with(raw, Events::Shared(Subscription::new(raw)));
+        let shared = Channel::shared()?;
+        // SAFETY: both are live, and the child has no fetched event to wait for.
+        check("rdma_migrate_id", unsafe {
+            sys::rdma_migrate_id(raw, shared.0)
+        })?;
+        Ok(child)
     }
 
     pub(super) fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<RawEvent>> {
-        loop {
-            let mut readiness = ready!(self.channel.readable.poll(cx))?;
-            let mut event = null_mut();
-            // SAFETY: the channel is live and `event` is writable.
-            if unsafe { sys::rdma_get_cm_event(self.channel.raw, &mut event) } == 0 {
-                // SAFETY: the event has just been fetched.
-                return Poll::Ready(Ok(unsafe { consume(event) }));
-            }
-            match sys::errno() {
-                libc::EAGAIN => readiness.clear_ready(),
-                libc::EINTR => {}
-                errno => return Poll::Ready(Err(Error::os("rdma_get_cm_event", errno))),
-            }
-        }
+        let event = match &mut *self.events {
+            Events::Exclusive(own) => ready!(own.poll_event(cx))?,
+            Events::Shared(subscription) => ready!(subscription.poll_event(cx)),
+        };
+        event.log(self.raw);
+        Poll::Ready(Ok(event))
     }
 
     pub(super) fn set_option<T: Copy>(&mut self, name: c_int, mut value: T) -> Result<()> {
@@ -242,9 +181,27 @@ impl Id {
     }
 }
 
+fn create(channel: &Channel) -> Result<*mut sys::rdma_cm_id> {
+    let (mut raw, space) = (null_mut(), sys::rdma_port_space::RDMA_PS_TCP);
+    // SAFETY: the channel is live and `raw` is writable.
+    check("rdma_create_id", unsafe {
+        sys::rdma_create_id(channel.0, &mut raw, null_mut(), space)
+    })?;
+    Ok(raw)
+}
+
 impl Drop for Id {
     fn drop(&mut self) {
-        // SAFETY: the id is ours, and each of its events was acknowledged when it was fetched.
+        // SAFETY: the field is not used again.
+        let _outlives_the_id = match unsafe { ManuallyDrop::take(&mut self.events) } {
+            Events::Exclusive(channel) => Some(channel),
+            // This goes first, since the next id may get the same address.
+            Events::Shared(subscription) => {
+                drop(subscription);
+                None
+            }
+        };
+        // SAFETY: the id is ours, and each of its events is acknowledged as soon as it is fetched.
         unsafe { sys::rdma_destroy_id(self.raw) };
     }
 }
@@ -303,42 +260,4 @@ fn explain_bind(error: Error, address: Address) -> Error {
         }
         _ => error,
     }
-}
-
-/// Copies an event and acknowledges it, so that no destroy ever waits for one.
-///
-/// # Safety
-///
-/// `raw` was fetched and has not been acknowledged.
-unsafe fn consume(raw: *mut sys::rdma_cm_event) -> RawEvent {
-    // SAFETY: the event and its private data are valid until the acknowledgement. Every id here is
-    // of the connected kind, and librdmacm zeroes the parameters of events that have none.
-    let (mut event, id) = unsafe {
-        let (event, param) = (&*raw, &(*raw).param.conn);
-        let private_data = match param.private_data.cast::<u8>() {
-            data if data.is_null() => Vec::new(),
-            data => std::slice::from_raw_parts(data, param.private_data_len.into()).to_vec(),
-        };
-        let max_reads = param.initiator_depth.min(param.responder_resources);
-        let copy = RawEvent {
-            kind: event.event,
-            status: event.status,
-            private_data,
-            max_reads,
-            child: None,
-        };
-        let id = event.id;
-        sys::rdma_ack_cm_event(raw);
-        (copy, id)
-    };
-    // SAFETY: the function returns a static string for any number.
-    let name = || unsafe { std::ffi::CStr::from_ptr(sys::rdma_event_str(event.kind)) };
-    tracing::debug!(event = %name().to_string_lossy(), status = event.status, ?id, "CM event");
-    match event.kind {
-        // SAFETY: a request's id is new, and ours.
-        RDMA_CM_EVENT_CONNECT_REQUEST => event.child = Some(unsafe { Id::adopt(id) }),
-        RDMA_CM_EVENT_DEVICE_REMOVAL => blocking::offload_setup(device::sweep),
-        _ => {}
-    }
-    event
 }

@@ -6,7 +6,8 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use super::id::{Id, RawEvent};
+use super::event::RawEvent;
+use super::id::Id;
 use super::{AckTimeout, Address, Request, follow};
 use crate::blocking::{self, BlockingPool};
 use crate::error::in_range;
@@ -102,7 +103,7 @@ struct Bound {
 
 impl Bound {
     fn new(address: Address, options: &ListenOptions) -> Result<Self> {
-        let mut id = Id::new()?;
+        let mut id = Id::for_listening()?;
         address.check_fabric()?;
         device::open_cm_contexts()?;
         // Before the bind, so that no move falls between the two.
@@ -233,7 +234,7 @@ impl Listener {
             (_, Some(child), _) => {
                 let timeout = self.options.ack_timeout;
                 let take_in =
-                    move || Request::new(child?, event.private_data, event.max_reads, timeout);
+                    move || Request::new(*child?, event.private_data, event.max_reads, timeout);
                 self.arriving = Some(Box::pin(blocking::run(BlockingPool::Setup, take_in)));
             }
             // A bond has failed over. The device may be the same, and its port or interface not.

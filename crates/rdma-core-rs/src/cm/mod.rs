@@ -1,7 +1,9 @@
 //! The connection manager: addresses, listening, resolving and connecting.
 
 mod address;
+mod channel;
 mod connection;
+mod event;
 mod failure;
 mod follow;
 mod id;

@@ -11,9 +11,9 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::broadcast;
 
 use super::{Device, DeviceEvent, Fabric, Identity, Limits, Port, Provider};
-use crate::blocking::lock;
 use crate::error::{check, created};
 use crate::readable::set_nonblocking;
+use crate::sync::lock;
 use crate::sys::{self, Plain};
 use crate::{Error, Result};
 

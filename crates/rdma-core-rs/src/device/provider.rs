@@ -66,21 +66,25 @@ impl Provider {
         }
     }
 
-    /// An estimate of what a queue pair and its completion queue lock. Each ring is a power of two,
-    /// and the kernel counts whole pages.
-    pub(crate) fn queue_bytes(&self, sends: usize, receives: usize, page: usize) -> usize {
-        let ring = |entries: usize, entry| {
-            let bytes = entries.saturating_mul(entry).max(page);
-            bytes.checked_next_power_of_two().unwrap_or(bytes)
-        };
+    /// An estimate of what a queue pair locks, without its completion queue.
+    pub(crate) fn queue_pair_bytes(&self, sends: usize, receives: usize, page: usize) -> usize {
         self.rings.map_or(0, |rings| {
-            let completions = sends.saturating_add(receives).saturating_add(1);
-            ring(sends, rings.send_entry)
-                .saturating_add(ring(receives, SMALL_ENTRY))
-                .saturating_add(ring(completions, SMALL_ENTRY))
+            ring_bytes(sends, rings.send_entry, page)
+                .saturating_add(ring_bytes(receives, SMALL_ENTRY, page))
                 .saturating_add(rings.extra_pages * page)
         })
     }
+
+    pub(crate) fn completion_queue_bytes(&self, entries: usize, page: usize) -> usize {
+        let ring = |_| ring_bytes(entries.saturating_add(1), SMALL_ENTRY, page);
+        self.rings.map_or(0, ring)
+    }
+}
+
+/// Each ring is a power of two, and the kernel counts whole pages.
+fn ring_bytes(entries: usize, entry: usize, page: usize) -> usize {
+    let bytes = entries.saturating_mul(entry).max(page);
+    bytes.checked_next_power_of_two().unwrap_or(bytes)
 }
 
 #[cfg(test)]
@@ -89,12 +93,16 @@ mod tests {
 
     #[test]
     fn queues_lock_whole_pages() {
-        let kib = |vendor, page| Provider::of(vendor, 0).queue_bytes(32, 16, page) >> 10;
+        let kib = |vendor, page| {
+            let provider = Provider::of(vendor, 0);
+            (provider.queue_pair_bytes(32, 16, page) + provider.completion_queue_bytes(48, page))
+                >> 10
+        };
         let vendors = [0x02c9, 0x8086, 0x14e4, 0x1ded, 0x1425, 0, 0xff_ffff];
         assert_eq!(vendors.map(|it| kib(it, 4096)), [24, 32, 44, 12, 0, 24, 0]);
         assert_eq!(kib(0x02c9, 65_536), 192);
         assert_eq!(
-            Provider::of(0, 0).queue_bytes(usize::MAX, 1, 4096),
+            Provider::of(0, 0).queue_pair_bytes(usize::MAX, 1, 4096),
             usize::MAX
         );
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use super::Device;
 use super::context::{Context, DeadEnd, device_name};
 use super::monitor::Monitor;
-use crate::blocking::lock;
+use crate::sync::lock;
 use crate::{Error, Result, sys};
 
 static REGISTRY: Mutex<Option<Registry>> = Mutex::new(None);

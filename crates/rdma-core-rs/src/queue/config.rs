@@ -71,9 +71,18 @@ impl QueueConfig {
     /// An estimate of how much of the locked-memory limit (`RLIMIT_MEMLOCK`) the queues take on
     /// `device`. Providers do not report it.
     pub fn locked_bytes(&self, device: &Device) -> usize {
-        // SAFETY: the call takes an integer.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        (device.provider()).queue_bytes(self.send_depth, self.recv_depth, page)
+        let entries = self.send_depth.saturating_add(self.recv_depth);
+        let completions = device
+            .provider()
+            .completion_queue_bytes(entries, page_size());
+        self.locked_bytes_in_group(device)
+            .saturating_add(completions)
+    }
+
+    /// The same for a queue pair in a group, whose completion queues
+    /// [count for themselves](crate::CompletionGroup::locked_bytes).
+    pub fn locked_bytes_in_group(&self, device: &Device) -> usize {
+        (device.provider()).queue_pair_bytes(self.send_depth, self.recv_depth, page_size())
     }
 
     pub(super) fn check(&self, limits: &Limits) -> Result<()> {
@@ -111,4 +120,9 @@ impl Default for QueueConfig {
     fn default() -> Self {
         Self::new()
     }
+}
+
+pub(super) fn page_size() -> usize {
+    // SAFETY: the call takes an integer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

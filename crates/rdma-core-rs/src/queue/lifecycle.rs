@@ -1,8 +1,10 @@
 //! Creating a queue pair, changing its state and destroying it.
 
 use std::mem::ManuallyDrop;
+use std::task::{Context, Poll};
 
-use super::cq::CompletionQueue;
+use super::cq::{Exclusive, Polled};
+use super::group::{CompletionGroup, Member, SEAT_SHIFT};
 use super::outstanding::{Held, OutstandingRequests};
 use super::staging::Staging;
 use super::{QueueConfig, inline};
@@ -22,6 +24,38 @@ pub(crate) enum State {
     Closed,
 }
 
+/// Where a queue pair's completions come from.
+pub(super) enum Completions {
+    Exclusive(Exclusive),
+    Shared(Member),
+}
+
+impl Completions {
+    #[inline]
+    pub(super) fn next(&mut self) -> Result<Option<Polled>> {
+        match self {
+            Self::Exclusive(own) => own.next(),
+            Self::Shared(member) => member.next(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn arm(&mut self) -> Result<bool> {
+        match self {
+            Self::Exclusive(own) => own.queue.arm(),
+            Self::Shared(member) => Ok(member.arm()),
+        }
+    }
+
+    #[inline]
+    pub(super) fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        match self {
+            Self::Exclusive(own) => own.poll_notified(cx),
+            Self::Shared(member) => member.poll_notified(cx).map(Ok),
+        }
+    }
+}
+
 pub(crate) struct Queues<S, R> {
     raw: *mut sys::ibv_qp,
     pub(crate) state: State,
@@ -33,7 +67,9 @@ pub(crate) struct Queues<S, R> {
     pub(super) recvs: OutstandingRequests,
     pub(super) staged_sends: Staging<sys::ibv_send_wr>,
     pub(super) staged_recvs: Staging<sys::ibv_recv_wr>,
-    pub(super) cq: CompletionQueue,
+    pub(super) cq: Completions,
+    /// The bits of each request's id that lead its completion here.
+    pub(super) tag: u64,
     pub(super) sources: Held<S>,
     pub(super) read_targets: Held<R>,
     pub(super) recv_targets: Held<R>,
@@ -47,14 +83,26 @@ unsafe impl<S: Send, R: Send> Send for Queues<S, R> {}
 unsafe impl<S: Send, R: Send> Sync for Queues<S, R> {}
 
 impl<S, R> Queues<S, R> {
-    pub(super) fn new(domain: &ProtectionDomain, config: &QueueConfig) -> Result<Self> {
+    pub(super) fn new(
+        domain: &ProtectionDomain,
+        config: &QueueConfig,
+        group: Option<&CompletionGroup>,
+    ) -> Result<Self> {
         config.check(domain.device().limits())?;
         let mut config = config.clone();
         // Room for every request, as a failure completes even the unsignalled ones.
-        let cq = CompletionQueue::new(domain.device(), config.send_depth + config.recv_depth)?;
+        let entries = config.send_depth + config.recv_depth;
+        let cq = match group {
+            Some(group) => Completions::Shared(group.join(domain.device(), entries)?),
+            None => Completions::Exclusive(Exclusive::new(domain.device(), entries)?),
+        };
+        let (raw_cq, tag) = match &cq {
+            Completions::Exclusive(own) => (own.queue.raw, 0),
+            Completions::Shared(member) => (member.raw, (member.seat as u64) << SEAT_SHIFT),
+        };
         let limit = domain.device().inline_limit();
         let (queue_pair, granted) = inline::with_most_allowed(config.inline, limit, |inline| {
-            create(domain, &cq, &config.clone().inline(inline))
+            create(domain, raw_cq, &config.clone().inline(inline))
         })?;
         config.inline = granted;
         let raw = ManuallyDrop::new(queue_pair).0;
@@ -71,6 +119,7 @@ impl<S, R> Queues<S, R> {
             staged_sends: Staging::new(config.send_depth, config.send_segments, config.inline),
             staged_recvs: Staging::new(config.recv_depth, config.recv_segments, 0),
             cq,
+            tag,
             sources: Held::new(send_buffers),
             read_targets: Held::new(send_buffers),
             recv_targets: Held::new(config.recv_depth * config.recv_segments),
@@ -129,13 +178,13 @@ impl Drop for Unused {
 /// Returns the queue pair, and the inline size that it was granted.
 fn create(
     domain: &ProtectionDomain,
-    cq: &CompletionQueue,
+    cq: *mut sys::ibv_cq,
     config: &QueueConfig,
 ) -> Result<(Unused, usize)> {
     let mut attr = sys::ibv_qp_init_attr::zeroed();
     attr.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
-    attr.send_cq = cq.raw();
-    attr.recv_cq = cq.raw();
+    attr.send_cq = cq;
+    attr.recv_cq = cq;
     attr.cap = sys::ibv_qp_cap {
         max_send_wr: config.send_depth as u32,
         max_recv_wr: config.recv_depth as u32,
@@ -169,6 +218,9 @@ impl<S, R> Drop for Queues<S, R> {
                 self.read_targets.leak();
                 self.recv_targets.leak();
                 std::mem::forget(self.domain.clone());
+                if let Completions::Shared(member) = &mut self.cq {
+                    member.outlived = true;
+                }
             }
         }
     }

@@ -3,6 +3,7 @@
 mod completion;
 mod config;
 mod cq;
+mod group;
 mod inline;
 mod lifecycle;
 mod outstanding;
@@ -14,6 +15,7 @@ use std::task::{Context, Poll, ready};
 
 pub use completion::{Completion, Done, WorkError};
 pub use config::QueueConfig;
+pub use group::CompletionGroup;
 use lifecycle::Queues;
 pub(crate) use lifecycle::State;
 use outstanding::{Entry, Kind};
@@ -39,7 +41,8 @@ pub enum Signal {
     No,
 }
 
-/// A reliable-connected queue pair, with its own completion queue and completion channel.
+/// A reliable-connected queue pair, with its own completion queue and completion channel, or in a
+/// [`CompletionGroup`].
 ///
 /// It sends from buffers of type `S` and receives into buffers of type `R`, and owns each from the
 /// push until its [`Completion`]:
@@ -54,7 +57,7 @@ pub enum Signal {
 ///
 /// The `push` methods stage requests and [`post`](Self::post) hands them to the card together.
 /// A push that fails stages nothing and drops its buffers. Pushing, posting and polling neither
-/// allocate nor take a lock of this crate.
+/// allocate nor take a lock of this crate, except to get completions from a group.
 ///
 /// Dropping the queue pair destroys it on one of this crate's threads, and then drops the buffers
 /// that it still holds.
@@ -64,10 +67,20 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
     /// Creates a queue pair, to be given to [`Route::connect`](crate::Route::connect) or
     /// [`Request::accept`](crate::Request::accept).
     pub fn new(domain: &ProtectionDomain, config: &QueueConfig) -> Result<Self> {
-        Ok(Self(Deferred::new(
-            Queues::new(domain, config)?,
-            Some(BlockingPool::Destroy),
-        )))
+        Queues::new(domain, config, None).map(Self::from_queues)
+    }
+
+    /// Like [`new`](Self::new), with the completion queues of `group`.
+    pub fn in_group(
+        domain: &ProtectionDomain,
+        config: &QueueConfig,
+        group: &CompletionGroup,
+    ) -> Result<Self> {
+        Queues::new(domain, config, Some(group)).map(Self::from_queues)
+    }
+
+    fn from_queues(queues: Queues<S, R>) -> Self {
+        Self(Deferred::new(queues, Some(BlockingPool::Destroy)))
     }
 
     /// The queue pair's number on its device.
@@ -124,7 +137,8 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
                     buffer.space()
                 })?;
         let mut request = sys::ibv_recv_wr::zeroed();
-        request.wr_id = queues.recvs.push(entry(id, Kind::Recv, gathered, true)) << 1 | RECV_BIT;
+        let number = queues.recvs.push(entry(id, Kind::Recv, gathered, true));
+        request.wr_id = queues.tag | number << 1 | RECV_BIT;
         queues.staged_recvs.push(request, gathered);
         Ok(())
     }
@@ -302,7 +316,8 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
             Kind::Read => sys::ibv_wr_opcode::IBV_WR_RDMA_READ,
             Kind::Send | Kind::Recv => sys::ibv_wr_opcode::IBV_WR_SEND,
         };
-        request.wr_id = self.0.sends.push(entry(id, kind, gathered, signalled)) << 1;
+        let number = self.0.sends.push(entry(id, kind, gathered, signalled));
+        request.wr_id = self.0.tag | number << 1;
         self.0.staged_sends.push(request, gathered);
     }
 
@@ -314,19 +329,12 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
             let Some(completion) = queues.cq.next()? else {
                 return Ok(false);
             };
-            let result = match completion.status {
-                sys::ibv_wc_status::IBV_WC_SUCCESS => Ok(completion.byte_len),
-                status => Err(WorkError {
-                    status,
-                    vendor: completion.vendor_err,
-                }),
-            };
-            let outstanding = if completion.wr_id & RECV_BIT == 0 {
+            let outstanding = if completion.request & RECV_BIT == 0 {
                 &mut queues.sends
             } else {
                 &mut queues.recvs
             };
-            outstanding.complete(completion.wr_id >> 1, result);
+            outstanding.complete(completion.request >> 1, completion.result);
         }
         Ok(true)
     }

@@ -22,6 +22,9 @@ pub(super) struct Entry {
     pub(super) outcome: Option<Result<u32, WorkError>>,
 }
 
+/// Numbers wrap round, to leave room for the rest of a request's id.
+const NUMBER_MASK: u64 = (1 << 31) - 1;
+
 /// The outstanding requests of one queue, numbered in the order they were pushed.
 #[derive(Debug)]
 pub(super) struct OutstandingRequests {
@@ -48,7 +51,7 @@ impl OutstandingRequests {
     pub(super) fn push(&mut self, entry: Entry) -> u64 {
         let number = self.first + self.entries.len() as u64;
         self.entries.push_back(entry);
-        number
+        number & NUMBER_MASK
     }
 
     /// Records a completion, which also vouches for the unsignalled requests before it.
@@ -57,7 +60,7 @@ impl OutstandingRequests {
     /// buffer is still being written.
     #[inline]
     pub(super) fn complete(&mut self, number: u64, result: Result<u32, WorkError>) {
-        let index = usize::try_from(number.wrapping_sub(self.first)).unwrap_or(usize::MAX);
+        let index = (number.wrapping_sub(self.first) & NUMBER_MASK) as usize;
         let Some(entry) = self.entries.get_mut(index) else {
             return;
         };
@@ -195,6 +198,15 @@ mod tests {
         outstanding.complete(0, Ok(3));
         outstanding.complete(2, Ok(3));
         assert_eq!(finished(&mut outstanding), []);
+    }
+
+    #[test]
+    fn numbers_wrap_round() {
+        let mut outstanding = posted(&[(Kind::Send, true), (Kind::Send, true)]);
+        outstanding.first = NUMBER_MASK;
+        outstanding.complete(NUMBER_MASK, Ok(0));
+        outstanding.complete(0, Ok(0));
+        assert_eq!(finished(&mut outstanding), [(0, Ok(8)), (1, Ok(8))]);
     }
 
     #[test]

@@ -4,6 +4,7 @@
 mod connect;
 mod data;
 mod devices;
+mod group;
 mod host;
 mod hot_path;
 mod support;

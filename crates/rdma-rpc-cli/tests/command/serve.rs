@@ -21,6 +21,18 @@ fn every_address_is_printed_and_answers() {
 }
 
 #[test]
+fn a_thread_for_each_core_serves_and_drains() {
+    let server = start(&format!("serve {LOOPBACK} --thread-per-core --pin"));
+    let address = server.until("listening").replace("listening on ", "");
+    run(&format!("ping {address} --count 1")).success();
+    server.signal("TERM");
+    server.end().success();
+    let too_many = format!("serve {LOOPBACK} --thread-per-core --pin --threads 1024");
+    run(&too_many).fails(1, "the number of pinned cores is 1024");
+    run(&format!("serve {LOOPBACK} --pin")).fails(2, "--thread-per-core");
+}
+
+#[test]
 fn ping_shows_a_reconnect() {
     ping_across_a_restart(LOOPBACK);
 }

@@ -1,8 +1,15 @@
 //! What has to happen when.
+//!
+//! Nearly every call ends long before its deadline, so sorting it among the timers would be wasted.
+//! A new call is only listed, and the earliest deadline in the list is remembered. When that time
+//! comes, the listed calls that are still running are sorted in.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::Instant,
+};
 
-use super::Key;
+use super::{Key, calls::Calls};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Timer {
@@ -15,31 +22,63 @@ pub(crate) enum Timer {
 }
 
 #[derive(Default)]
-pub(crate) struct Timers(BTreeSet<(Instant, Timer)>);
+pub(crate) struct Timers {
+    sorted: BTreeSet<(Instant, Timer)>,
+    listed: VecDeque<Key>,
+    /// No later than any deadline of a listed call.
+    sort_at: Option<Instant>,
+}
 
 impl Timers {
     #[inline]
     pub(crate) fn set(&mut self, at: Option<Instant>, timer: Timer) {
         if let Some(at) = at {
-            self.0.insert((at, timer));
+            self.sorted.insert((at, timer));
         }
+    }
+
+    /// Sets the deadline of a call that has just begun.
+    #[inline]
+    pub(super) fn list(&mut self, at: Instant, key: Key) {
+        self.listed.push_back(key);
+        if self.sort_at.is_none_or(|earliest| at < earliest) {
+            self.sort_at = Some(at);
+        }
+    }
+
+    /// Keeps the list in proportion to the calls that are running.
+    #[inline]
+    pub(super) fn prune(&mut self, calls: &mut Calls) {
+        calls.prune(&mut self.listed);
     }
 
     /// `at` is the time that it was set for.
     #[inline]
     pub(crate) fn cancel(&mut self, at: Option<Instant>, timer: Timer) {
-        if let Some(at) = at {
-            self.0.remove(&(at, timer));
+        if let Some(at) = at
+            && !self.sorted.is_empty()
+        {
+            self.sorted.remove(&(at, timer));
         }
     }
 
+    /// Nothing need be due by then.
     #[inline]
     pub(crate) fn next(&self) -> Option<Instant> {
-        self.0.first().map(|(at, _)| *at)
+        match (self.sorted.first(), self.sort_at) {
+            (Some(&(at, _)), sort_at) => Some(sort_at.map_or(at, |sort_at| sort_at.min(at))),
+            (None, sort_at) => sort_at,
+        }
     }
 
-    pub(crate) fn pop_due(&mut self, now: Instant) -> Option<Timer> {
-        self.next().filter(|at| *at <= now)?;
-        self.0.pop_first().map(|(_, timer)| timer)
+    pub(super) fn pop_due(&mut self, now: Instant, calls: &mut Calls) -> Option<Timer> {
+        if self.sort_at.take_if(|at| *at <= now).is_some() {
+            while let Some(key) = self.listed.pop_front() {
+                let deadline = calls.live(key).and_then(|call| call.deadline);
+                self.set(deadline, Timer::Deadline(key));
+            }
+        }
+        self.sorted.first().filter(|(at, _)| *at <= now)?;
+        self.sorted.pop_first().map(|(_, timer)| timer)
     }
 }

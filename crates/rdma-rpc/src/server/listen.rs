@@ -6,7 +6,7 @@ use futures::{FutureExt, StreamExt, stream};
 use rdma_transport::{Incoming, Listener};
 use tokio::{sync::Semaphore, task::JoinSet};
 
-use super::{Policy, dispatch::Dispatcher};
+use super::{Policy, cores::Workers, dispatch::Dispatcher};
 use crate::{
     Address, Error, ErrorKind, RejectReason, RpcService, Stats,
     admission::Budget,
@@ -42,6 +42,7 @@ pub struct Listening<S> {
     service: S,
     limits: Limits,
     policy: Policy,
+    workers: Workers,
     handle: ServerHandle,
 }
 
@@ -71,6 +72,7 @@ impl<S: RpcService + Clone> Listening<S> {
         service: S,
         limits: Limits,
         policy: Policy,
+        workers: Workers,
     ) -> Self {
         Self {
             addresses: listeners
@@ -81,6 +83,7 @@ impl<S: RpcService + Clone> Listening<S> {
             service,
             limits,
             policy,
+            workers,
             handle: ServerHandle {
                 registry: Arc::default(),
                 draining: Latch::new(),
@@ -120,6 +123,7 @@ impl<S: RpcService + Clone> Listening<S> {
             service,
             limits,
             policy,
+            workers,
             handle,
             addresses,
         } = self;
@@ -143,7 +147,9 @@ impl<S: RpcService + Clone> Listening<S> {
                         incoming.reject(reason);
                     }
                     Ok(service) => {
-                        connections.spawn(serve_connection(incoming, service, limits, budget.clone(), handle.clone()));
+                        let serve = serve_connection(incoming, service, limits, budget.clone(), handle.clone());
+                        let (runtime, place) = workers.choose();
+                        connections.spawn_on(serve.map(|()| drop(place)), &runtime);
                     }
                 },
             }

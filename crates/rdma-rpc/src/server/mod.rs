@@ -1,12 +1,14 @@
 //! Serving calls.
 
 mod call;
+mod cores;
 mod dispatch;
 mod listen;
 mod routes;
 
 use std::{fmt, sync::Arc, time::Duration};
 
+pub use cores::Cores;
 pub use listen::{Listening, ServerHandle};
 use rdma_transport::Listener;
 pub use routes::{NamedService, Routes};
@@ -42,6 +44,7 @@ pub struct Server<L = Identity> {
     layer: L,
     routes: Routes,
     reflection: bool,
+    cores: Option<Cores>,
     settings: Settings,
     policy: Policy,
 }
@@ -65,6 +68,7 @@ impl Server {
             layer: Identity::new(),
             routes: Routes::default(),
             reflection: false,
+            cores: None,
             settings: Settings::default(),
             policy: Policy {
                 max_connections: 4096,
@@ -89,6 +93,7 @@ impl<L> Server<L> {
             layer: Stack::new(layer, self.layer),
             routes: self.routes,
             reflection: self.reflection,
+            cores: self.cores,
             settings: self.settings,
             policy: self.policy,
         }
@@ -117,6 +122,23 @@ impl<L> Server<L> {
     /// Adds a service for every call that no other service is named for.
     pub fn fallback_service(mut self, service: impl RpcService + Clone) -> Self {
         self.routes.add(None, &[], service);
+        self
+    }
+
+    /// Serves on threads of its own, each with a current-thread runtime, and gives each new
+    /// connection to the thread that has the fewest. A call then never moves between cores, which
+    /// is the cheapest way to use many of them.
+    ///
+    /// One connection uses only one core, and a handler that blocks holds up every connection of
+    /// its thread. Tasks that handlers spawn run on the same thread, and end with the server.
+    ///
+    /// ```
+    /// use rdma_rpc::{Server, server::Cores};
+    ///
+    /// let server = Server::builder().thread_per_core(Cores::all().pinned());
+    /// ```
+    pub fn thread_per_core(mut self, cores: Cores) -> Self {
+        self.cores = Some(cores);
         self
     }
 
@@ -211,6 +233,10 @@ impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
             crate::reflection::add_to(&mut self.routes)?;
         }
         self.routes.validate()?;
+        let workers = match self.cores {
+            Some(cores) => cores.start().await?,
+            None => cores::Workers::default(),
+        };
         let mut listeners = Vec::new();
         for address in addresses {
             listeners.push(Listener::bind(address?, config.clone()).await?);
@@ -221,6 +247,7 @@ impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
             service,
             self.settings.limits,
             self.policy,
+            workers,
         ))
     }
 }

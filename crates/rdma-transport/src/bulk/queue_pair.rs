@@ -138,7 +138,7 @@ impl BulkQueuePair {
     /// which is dropped once it has, or once the queue pair is gone.
     pub(super) fn receive(&mut self, buffer: Buffer, key: Key) {
         self.expected += 1;
-        self.staged.push(Slot { buffer, key });
+        self.staged.push(Slot::new(buffer, key));
     }
 
     /// Queues a piece that the peer has posted a receive for.

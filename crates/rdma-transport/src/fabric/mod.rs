@@ -9,9 +9,11 @@ mod tcp;
 mod verbs;
 
 use std::{
+    any::Any,
     net::SocketAddr,
     sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -80,6 +82,28 @@ pub(crate) enum Completion {
     Sent(Option<Payload>),
 }
 
+/// Completion queues that many queue pairs share. Their endpoints see a completion only once this
+/// has been polled, and are woken by that.
+pub(crate) trait SharedCompletions: Any + Send + Sync {
+    /// How long it pays to spin for a completion.
+    fn spin_limit(&self) -> Duration;
+
+    /// Whether the device does its work on the host's CPUs.
+    fn is_software(&self) -> bool;
+
+    /// Polls up to `attempts` times. Returns whether it handed any completion out.
+    fn poll(&self, attempts: u32) -> Result<bool, Error>;
+
+    /// Sleeps until it has handed a completion out.
+    fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<Result<(), Error>>;
+
+    /// Gives back to the budget what queues that are gone had locked.
+    fn trim(&self);
+
+    /// Fails the queue pairs, since nothing will poll for them any more.
+    fn close(&self);
+}
+
 /// One CM id, bound to a device, and its queue pair.
 ///
 /// Dropping it never blocks. It disconnects, destroys everything in order, and releases the
@@ -89,10 +113,24 @@ pub(crate) trait Endpoint: Send {
 
     fn peer_addr(&self) -> SocketAddr;
 
+    /// New completion queues for this device, if its queue pairs can share any.
+    fn shared_completions(&self) -> Result<Option<Arc<dyn SharedCompletions>>, Error> {
+        Ok(None)
+    }
+
+    /// Leaves the listener's runtime for the current one, if they differ.
+    fn join_runtime(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// Returns how many bytes can be sent inline. An error names the step that failed.
     ///
     /// This may block: call it within [`Device::set_up`].
-    fn create_queue_pair(&mut self, depths: Depths) -> Result<usize, Error>;
+    fn create_queue_pair(
+        &mut self,
+        depths: Depths,
+        shared: Option<&dyn SharedCompletions>,
+    ) -> Result<usize, Error>;
 
     /// Sends the connection request, with receiver-not-ready configured as an error. The outcome
     /// is an event, or an error here if the fabric knows it at once.

@@ -8,77 +8,78 @@
 use std::{
     collections::VecDeque,
     mem,
-    pin::Pin,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::time::Instant;
 
-use super::{
-    Established,
-    armed_queue::ArmedQueue,
-    spin::{Spinner, defer},
-    wake_flag::WakeFlag,
-};
+use super::{Established, armed_queue::ArmedQueue};
 use crate::{
     Config, Error, ErrorKind,
     bulk::{Bulk, BulkEvent},
     fabric::Completion,
-    memory::Slot,
     packet::{
-        keepalive::{Keepalive, Observed},
+        credits::{Credits, MIN_RECEIVES},
+        keepalive::{Keepalive, LONGEST_TICK, Observed},
         recv::Inbox,
+        ring::Ring,
         send::Outbox,
     },
+    reactor::{Seat, ticker::Ticks},
     stats::Counters,
+    wake_flag::WakeFlag,
     wire::packet::{self, Header, kind},
 };
 
-/// The shortest keepalive tick gives 400.
+/// The shortest keepalive tick gives 400, and a shrinking ring up to 500 more.
 const MAX_PINGS_PER_SECOND: u32 = 1000;
 
 pub(super) struct ActiveLink {
     queue: ArmedQueue,
     pub(super) outbox: Outbox,
     pub(super) bulk: Bulk,
-    reposts: Vec<Slot>,
+    ring: Ring,
     flag: WakeFlag,
-    spinner: Spinner,
-    keepalive: Option<(Keepalive, Pin<Box<Sleep>>)>,
+    keepalive: Option<Keepalive>,
+    ticks: Ticks,
+    /// It has asked to sleep through ticks, which holds only until a frame comes or goes.
+    is_dozing: bool,
     heard: bool,
     pub(super) peer_always_reads: bool,
     pings: (Instant, u32),
     counters: Arc<Counters>,
+    /// Last, so that the reactor outlasts the queue pairs' use of it.
+    seat: Seat,
 }
 
 impl ActiveLink {
     pub(super) fn new(parts: Established, config: &Config, counters: Arc<Counters>) -> Self {
         let device = parts.queue.endpoint.device().clone();
-        let keepalive = config.keepalive.map(|(interval, timeout)| {
-            let keepalive = Keepalive::new(interval, timeout);
-            let timer = Box::pin(sleep(keepalive.tick));
-            (keepalive, timer)
-        });
+        let keepalive = config
+            .keepalive
+            .map(|(interval, timeout)| Keepalive::new(interval, timeout));
+        let tick = keepalive.as_ref().map_or(LONGEST_TICK, |it| it.tick);
         Self {
             queue: parts.queue,
-            spinner: Spinner::new(config.wait, device.limits.spin),
-            bulk: Bulk::new(device.clone(), counters.clone()),
+            bulk: Bulk::new(device, counters.clone()),
             outbox: Outbox::new(
-                parts.send_slots,
-                (parts.own_receives, parts.peer_receives),
+                Credits::new(parts.own_receives, parts.peer_receives),
                 parts.bounds,
-                device,
+                parts.seat.slots().clone(),
                 counters.clone(),
             ),
-            reposts: Vec::new(),
+            ring: Ring::new(parts.own_key, parts.own_receives.most),
             flag: WakeFlag::new(),
             keepalive,
+            ticks: parts.seat.ticks(tick),
+            is_dozing: false,
             heard: false,
             peer_always_reads: false,
             pings: (Instant::now(), 0),
             counters,
+            seat: parts.seat,
         }
     }
 
@@ -96,13 +97,14 @@ impl ActiveLink {
                 return Err(error);
             }
             self.bulk.queue_pair.poll_events(cx)?;
+            self.ticks.set_waker(waker);
         }
         self.reap(inbox)?;
         if self.bulk.is_busy() {
             self.bulk.advance(cx, events)?;
         }
-        match &rare_sources {
-            Some(waker) => self.poll_keepalive(&mut Context::from_waker(waker), inbox),
+        match rare_sources {
+            Some(_) => self.on_ticks(inbox),
             None => Ok(()),
         }
     }
@@ -114,8 +116,8 @@ impl ActiveLink {
             self.handle_completions(inbox)?;
         }
         reaped?;
-        if !self.reposts.is_empty() {
-            self.queue.endpoint.post_receives(&mut self.reposts)?;
+        if !self.ring.reposts.is_empty() {
+            self.queue.endpoint.post_receives(&mut self.ring.reposts)?;
         }
         Ok(())
     }
@@ -135,19 +137,27 @@ impl ActiveLink {
     fn handle_completions(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
         let mut completions = mem::take(&mut self.queue.completions);
         self.counters.completions.add(completions.len());
-        self.counters
-            .wakeups
-            .add(mem::take(&mut self.queue.wakeups));
+        let wakeups = mem::take(&mut self.queue.wakeups);
+        self.counters.wakeups.add(match self.seat.completions() {
+            Some(_) => self.seat.take_notification().into(),
+            None => wakeups,
+        });
         for completion in completions.drain(..) {
             match completion {
                 Completion::Sent(payload) => self.outbox.on_sent(payload),
                 Completion::Received { slot, len } => {
                     self.on_packet(&slot.buffer[..len], inbox)?;
-                    self.reposts.push(slot);
+                    self.ring.recycle(slot, &mut self.outbox.credits);
+                    if self.keepalive.is_some() && self.ring.wants_ping(&self.outbox.credits) {
+                        self.outbox.urgent = Some(packet::PING);
+                    }
                 }
             }
         }
         self.queue.completions = completions;
+        if self.is_dozing && self.heard {
+            self.on_heard_while_dozing(inbox);
+        }
         Ok(())
     }
 
@@ -156,7 +166,8 @@ impl ActiveLink {
         let (header, frames) = Header::decode(packet)?;
         self.outbox.credits.on_packet(header.credits)?;
         self.heard = true;
-        if header.flags != 0 {
+        let is_control = header.flags & !packet::SHORT != 0;
+        if is_control {
             self.on_flags(header.flags, frames)?;
         }
         if frames.is_empty() {
@@ -164,9 +175,12 @@ impl ActiveLink {
         } else {
             self.counters.copied_bytes.add(frames.len());
             inbox.push(frames);
+            let is_short = header.flags & packet::SHORT != 0;
+            self.ring
+                .on_frames(is_short, &mut self.outbox.credits, self.seat.slots());
         }
-        if header.flags == 0 && (!frames.is_empty() || self.outbox.blocked) {
-            self.spinner.on_traffic();
+        if !is_control && (!frames.is_empty() || self.outbox.blocked) {
+            self.seat.on_received();
         }
         Ok(())
     }
@@ -198,25 +212,54 @@ impl ActiveLink {
         Ok(())
     }
 
-    fn poll_keepalive(&mut self, cx: &mut Context<'_>, inbox: &Inbox) -> Result<(), Error> {
-        let Some((keepalive, timer)) = &mut self.keepalive else {
+    #[cold]
+    fn on_ticks(&mut self, inbox: &Inbox) -> Result<(), Error> {
+        let ticks = self.ticks.take();
+        if ticks == 0 {
             return Ok(());
+        }
+        let tick = self.keepalive.as_ref().map_or(LONGEST_TICK, |it| it.tick);
+        let had_frames = self.ring.on_tick(tick * ticks);
+        let moved = mem::take(&mut self.outbox.moved);
+        let observed = Observed {
+            heard: mem::take(&mut self.heard),
+            peer_is_starved: !inbox.packets.is_empty()
+                && !self.peer_always_reads
+                && self.outbox.credits.peer_is_starved(),
+            stalled: self.peer_always_reads && self.outbox.is_stuck() && !moved,
         };
-        while timer.as_mut().poll(cx).is_ready() {
-            timer.as_mut().reset(Instant::now() + keepalive.tick);
-            let moved = mem::take(&mut self.outbox.moved);
-            let observed = Observed {
-                heard: mem::take(&mut self.heard),
-                peer_is_starved: !inbox.packets.is_empty()
-                    && !self.peer_always_reads
-                    && self.outbox.credits.peer_is_starved(),
-                stalled: self.peer_always_reads && self.outbox.is_stuck() && !moved,
-            };
-            if keepalive.on_tick(observed)? {
+        if let Some(keepalive) = &mut self.keepalive {
+            // Further ticks passed while this link's task was held up, which is not the peer's fault.
+            for _ in 1..ticks.min(keepalive.ticks_until_due()) {
+                keepalive.on_tick(Observed::default())?;
+            }
+            if keepalive.on_tick(observed)? || self.ring.wants_ping(&self.outbox.credits) {
                 self.outbox.urgent = Some(packet::PING);
             }
         }
+        self.plan_ticks(had_frames || moved || !inbox.packets.is_empty());
         Ok(())
+    }
+
+    /// Keeps an idle link dozing through its peer's pings.
+    #[cold]
+    fn on_heard_while_dozing(&mut self, inbox: &Inbox) {
+        self.heard = false;
+        self.ticks.take();
+        if let Some(keepalive) = &mut self.keepalive {
+            keepalive.on_heard();
+        }
+        self.plan_ticks(!inbox.packets.is_empty());
+    }
+
+    fn plan_ticks(&mut self, is_busy: bool) {
+        let may_shrink = self.outbox.credits.posted() > MIN_RECEIVES;
+        self.is_dozing = !is_busy && !may_shrink && !self.outbox.is_stuck();
+        self.ticks.wake_after(match &self.keepalive {
+            _ if !self.is_dozing => 1,
+            Some(keepalive) => keepalive.ticks_until_due(),
+            None => u32::MAX,
+        });
     }
 
     #[inline]
@@ -230,10 +273,13 @@ impl ActiveLink {
             self.bulk.queue_pair.post_receives()?;
         }
         let has_frames = self.outbox.has_frames();
-        self.outbox.seal_pending();
-        self.outbox.post(&mut *self.queue.endpoint)?;
+        self.outbox.flush(&mut *self.queue.endpoint)?;
         if has_frames {
-            self.spinner.on_traffic();
+            self.ring.run = 0;
+            self.seat.on_sent();
+        }
+        if self.is_dozing && (has_frames || self.outbox.blocked) {
+            self.plan_ticks(true);
         }
         if has_pieces {
             self.bulk.queue_pair.post_sends()?;
@@ -255,20 +301,9 @@ impl ActiveLink {
     /// Ready when there are completions to handle.
     #[inline]
     pub(super) fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        if self.bulk.has_news() {
+        if self.bulk.has_news() || self.outbox.poll_slot(cx).is_ready() {
             return Poll::Ready(Ok(()));
         }
-        if self.spinner.should_spin() {
-            // A software device does its work on the CPUs that we would be hogging.
-            std::thread::yield_now();
-            self.queue.reap()?;
-            if !self.queue.completions.is_empty() {
-                return Poll::Ready(Ok(()));
-            }
-            defer(cx);
-            return Poll::Pending;
-        }
-        self.outbox.return_loan();
         if self.bulk.is_busy() && self.bulk.queue_pair.poll_completions(cx)?.is_ready() {
             return Poll::Ready(Ok(()));
         }
@@ -286,9 +321,14 @@ impl ActiveLink {
             loop {
                 // The goodbye goes first: a peer that broke the protocol may do so again.
                 if !said {
-                    self.outbox.seal_pending();
                     said = self.outbox.seal_close(reason);
-                    self.outbox.post(&mut *self.queue.endpoint)?;
+                    match said {
+                        true => self.outbox.post(&mut *self.queue.endpoint)?,
+                        false => self.outbox.flush(&mut *self.queue.endpoint)?,
+                    }
+                    if self.outbox.poll_slot(cx).is_ready() {
+                        continue;
+                    }
                 }
                 if let Poll::Ready(error) = self.queue.poll_ended(cx) {
                     return Poll::Ready(Err(error));
@@ -298,7 +338,7 @@ impl ActiveLink {
                     self.queue.completions.retain(is_close);
                 }
                 self.handle_completions(&mut unread)?;
-                self.queue.endpoint.post_receives(&mut self.reposts)?;
+                self.queue.endpoint.post_receives(&mut self.ring.reposts)?;
                 for _ in unread.packets.drain(..) {
                     self.outbox.credits.release();
                 }

@@ -1,6 +1,7 @@
 //! A connection with no task of its own, to build a protocol on.
 //!
-//! A [`Link`] does nothing unless its owner polls it, from one task, in a loop:
+//! The links of a runtime share a task that polls the device and keeps time. Beyond that, a [`Link`]
+//! does nothing unless its owner polls it, from one task, in a loop:
 //!
 //! 1. [`receive`](Link::receive) takes in what has happened. Read it with
 //!    [`next_bulk_event`](Link::next_bulk_event) and [`next_frame`](Link::next_frame).
@@ -72,8 +73,6 @@
 mod active;
 pub(crate) mod armed_queue;
 pub(crate) mod lifecycle;
-mod spin;
-mod wake_flag;
 
 use std::{
     collections::VecDeque,
@@ -90,8 +89,9 @@ use self::{active::ActiveLink, armed_queue::ArmedQueue};
 use crate::{
     Config, Error, ErrorKind, Peer,
     bulk::{Bulk, queue_pair::Opener},
-    memory::{Buffer, Slot},
-    packet::{recv::Inbox, send::Bounds},
+    memory::{Buffer, Key},
+    packet::{credits::Depth, recv::Inbox, send::Bounds},
+    reactor::Seat,
     wire::packet::{self, FRAME_HEADER, HEADER, kind},
 };
 pub use crate::{bulk::BulkEvent, stats::Counters};
@@ -101,9 +101,11 @@ pub use crate::{bulk::BulkEvent, stats::Counters};
 pub(crate) struct Established {
     /// May hold receives that completed ahead of the event.
     pub(crate) queue: ArmedQueue,
-    pub(crate) send_slots: Vec<Slot>,
-    pub(crate) own_receives: usize,
-    pub(crate) peer_receives: usize,
+    pub(crate) seat: Seat,
+    /// The key of the receive slots that the link keeps for good.
+    pub(crate) own_key: Key,
+    pub(crate) own_receives: Depth,
+    pub(crate) peer_receives: Depth,
     pub(crate) bounds: Bounds,
 }
 
@@ -246,7 +248,7 @@ impl Link {
     ///
     /// `None` means that the link has failed, or that it has no room until after a flush and a
     /// wait. Until the next commit or flush, the same `min` gives the same bytes again. They start
-    /// out as leftovers of earlier frames, so overwrite all that you commit.
+    /// out as leftovers of any connection's frames, so overwrite all that you commit.
     #[inline]
     pub fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]> {
         let min = min.min(self.max_frame);
@@ -300,7 +302,7 @@ impl Link {
         }
     }
 
-    /// Spins or sleeps, as [`Config::wait`] says. Ready means that the loop should go round again
+    /// Waits for something to happen. Ready means that the loop should go round again
     /// at once, as it always does once the link has failed.
     #[inline]
     pub fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {

@@ -18,6 +18,14 @@ pub(crate) enum Purpose {
     Queues,
     /// Memory that only makes things faster.
     Optional,
+    /// Optional slots. They cannot be evicted while links are busy, so they get a quarter at most.
+    Slots,
+}
+
+impl Purpose {
+    pub(super) fn is_optional(self) -> bool {
+        matches!(self, Self::Optional | Self::Slots)
+    }
 }
 
 /// The locked memory of this process.
@@ -49,6 +57,7 @@ pub(crate) struct Budget(Mutex<Books>);
 struct Books {
     usage: Usage,
     optional: usize,
+    slots: usize,
     devices: Vec<Weak<Device>>,
 }
 
@@ -91,6 +100,14 @@ impl Budget {
         books.devices.iter().filter_map(Weak::upgrade).collect()
     }
 
+    pub(super) fn nothing(self: &Arc<Self>, purpose: Purpose) -> Charge {
+        Charge {
+            budget: self.clone(),
+            bytes: 0,
+            purpose,
+        }
+    }
+
     pub(super) fn charge(
         self: &Arc<Self>,
         bytes: usize,
@@ -104,17 +121,16 @@ impl Budget {
         } = books.usage;
         if let Some(limit) = books.usage.limit
             && (registered_bytes + queue_bytes + bytes > limit
-                || purpose == Purpose::Optional
-                    && books.optional + bytes > limit - HEADROOM.min(limit / 2))
+                || purpose.is_optional()
+                    && books.optional + bytes > limit - HEADROOM.min(limit / 2)
+                || purpose == Purpose::Slots && books.slots + bytes > limit / 4)
         {
             return Err(exhausted(bytes, books.usage));
         }
         books.adjust(purpose, |count| count + bytes);
-        Ok(Charge {
-            budget: self.clone(),
-            bytes,
-            purpose,
-        })
+        let mut charge = self.nothing(purpose);
+        charge.bytes = bytes;
+        Ok(charge)
     }
 }
 
@@ -122,12 +138,32 @@ impl Books {
     fn adjust(&mut self, purpose: Purpose, change: impl Fn(usize) -> usize) {
         let count = match purpose {
             Purpose::Queues => &mut self.usage.queue_bytes,
-            Purpose::Connection | Purpose::Optional => &mut self.usage.registered_bytes,
+            _ => &mut self.usage.registered_bytes,
         };
         *count = change(*count);
-        if purpose == Purpose::Optional {
+        if purpose.is_optional() {
             self.optional = change(self.optional);
         }
+        if purpose == Purpose::Slots {
+            self.slots = change(self.slots);
+        }
+    }
+}
+
+impl Charge {
+    /// Gives back what is above `bytes`, and returns how much is missing from them.
+    #[cfg(has_verbs)]
+    pub(crate) fn lower_to(&mut self, bytes: usize) -> usize {
+        let excess = self.bytes.saturating_sub(bytes);
+        self.bytes -= excess;
+        lock(&self.budget.0).adjust(self.purpose, |count| count - excess);
+        bytes - self.bytes
+    }
+
+    /// `other` is of the same budget and purpose.
+    #[cfg(has_verbs)]
+    pub(crate) fn absorb(&mut self, mut other: Self) {
+        self.bytes += std::mem::take(&mut other.bytes);
     }
 }
 

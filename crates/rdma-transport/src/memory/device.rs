@@ -11,7 +11,7 @@ use std::{
 use tokio::time::Instant;
 
 use super::{
-    Budget, Buffer, BufferPool, Key, Pinned, PoolStats, Purpose, Registrar, region::Region,
+    Budget, BufferPool, Job, Key, Pinned, PoolStats, Purpose, Registrar, Slot, region::Region,
 };
 use crate::{
     Error, ErrorKind,
@@ -23,25 +23,7 @@ const MAX_IDLE_SLOT_BYTES: usize = 2 << 20;
 /// How long a refusal is remembered, and an optional registration is safe from its like.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
 
-/// A buffer with the key that covers it.
-pub(crate) struct Slot {
-    pub(crate) buffer: Buffer,
-    pub(crate) key: Key,
-}
-
-impl Slot {
-    /// Cuts a block into slots of `size`. It returns to its pool with the last of them.
-    pub(crate) fn cut(mut block: Buffer, key: &Key, size: usize) -> Vec<Self> {
-        let count = block.len() / size;
-        let next = |_| Self {
-            buffer: block.split_to(size),
-            key: key.clone(),
-        };
-        (0..count).map(next).collect()
-    }
-}
-
-/// What a device allows, and how it is best driven.
+/// What a device allows.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     /// Work requests in one queue.
@@ -49,8 +31,6 @@ pub(crate) struct Limits {
     /// Entries in one completion queue.
     pub(crate) max_completions: usize,
     pub(crate) default_slot_size: usize,
-    /// How long to spin for a completion before sleeping; `None` if spinning cannot help.
-    pub(crate) spin: Option<Duration>,
     /// Whether a second queue pair can move attachments in place.
     pub(crate) bulk: bool,
     /// A registration locks every page that it touches.
@@ -123,21 +103,37 @@ impl Device {
         Ok(offloaded(|job| registrar.offload_setup(job), step).await)
     }
 
-    /// Memory for slots, which may or may not be registered yet.
-    pub(crate) fn slot_block(&self, len: usize) -> Result<Buffer, Error> {
-        self.slot_pool.get(len)
+    /// Runs a registration off the async runtime, unless the device has been removed.
+    pub(crate) fn offload(&self, job: Job) {
+        if let Ok(registrar) = self.registrar() {
+            registrar.offload(job);
+        }
+    }
+
+    /// Frees the slot memory that is kept for the next connections. This blocks.
+    pub(crate) fn drop_idle_slots(&self) {
+        self.slot_pool.drop_idle();
     }
 
     /// `count` registered slots for a new connection. This blocks.
     pub(crate) fn slots(self: &Arc<Self>, count: usize, size: usize) -> Result<Vec<Slot>, Error> {
-        let block = self.slot_block(count * size)?;
+        self.slots_for(Purpose::Connection, count, size)
+    }
+
+    pub(crate) fn slots_for(
+        self: &Arc<Self>,
+        purpose: Purpose,
+        count: usize,
+        size: usize,
+    ) -> Result<Vec<Slot>, Error> {
+        let block = self.slot_pool.get(count * size)?;
         let region = Region::containing(&block).expect("a pool's buffer lies in a region");
         let cached = lock(&self.state).key(region.address());
         let key = match cached {
             Some(key) => key,
             None => {
                 let now = Instant::now();
-                let key = self.register(&region, Purpose::Connection, now)?;
+                let key = self.register(&region, purpose, now)?;
                 self.record(&region, Some(key.clone()), now);
                 key
             }
@@ -157,6 +153,12 @@ impl Device {
             let charge = self.budget.charge(bytes, Purpose::Queues)?;
             Ok((create()?, charge))
         })
+    }
+
+    /// A charge for queues that have yet to be made.
+    #[cfg(has_verbs)]
+    pub(crate) fn no_queues(&self) -> super::Charge {
+        self.budget.nothing(Purpose::Queues)
     }
 
     /// The key that covers `bytes`, registering their region in the background if need be.
@@ -249,7 +251,7 @@ impl Device {
         let evictable = |_: &usize, registration: &mut Registration| match registration {
             Registration::Done { key, used } => {
                 Arc::strong_count(key) == 1
-                    && (purpose != Purpose::Optional || now - *used >= SETTLING_TIME)
+                    && (!purpose.is_optional() || now - *used >= SETTLING_TIME)
             }
             _ => false,
         };
@@ -314,7 +316,6 @@ mod tests {
             max_queue_depth: 16,
             max_completions: 32,
             default_slot_size: 4096,
-            spin: None,
             bulk: false,
             page_size,
         };

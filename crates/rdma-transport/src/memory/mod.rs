@@ -10,17 +10,17 @@ mod device;
 mod pool;
 mod region;
 mod registrar;
+mod slot;
 
 #[cfg(has_verbs)]
 pub(crate) use budget::Charge;
 pub(crate) use budget::{Budget, Purpose};
 pub use budget::{Usage, set_limit, usage};
 pub use buffer::{Buffer, Returned};
-pub(crate) use device::{Device, Limits, Slot};
+pub(crate) use device::{Device, Limits};
 pub use pool::{BufferPool, PoolStats};
-#[cfg(has_verbs)]
-pub(crate) use registrar::Job;
-pub(crate) use registrar::{Key, Pinned, Registrar, Unregistered};
+pub(crate) use registrar::{Job, Key, Pinned, Registrar, Unregistered};
+pub(crate) use slot::Slot;
 
 /// The alignment of every buffer from a [`BufferPool`], which suits `O_DIRECT`.
 pub const ALIGNMENT: usize = 4096;

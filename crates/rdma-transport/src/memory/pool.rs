@@ -82,6 +82,14 @@ impl BufferPool {
     pub fn stats(&self) -> PoolStats {
         lock(&self.0.state).stats
     }
+
+    pub(super) fn drop_idle(&self) {
+        let mut state = lock(&self.0.state);
+        state.stats.bytes_idle = 0;
+        let idle = std::mem::take(&mut state.idle);
+        drop(state);
+        drop(idle);
+    }
 }
 
 /// Whole pages up to 256 KiB, then eight sizes to each doubling.

@@ -7,6 +7,9 @@ use std::time::Duration;
 
 use crate::{Error, ErrorKind};
 
+/// Also how soon a link notices that it is idle.
+pub(crate) const LONGEST_TICK: Duration = Duration::from_millis(1250);
+
 /// What happened between two ticks.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Observed {
@@ -32,18 +35,32 @@ impl Keepalive {
         Self {
             interval,
             limit: interval + timeout,
-            tick: interval.min(timeout) / 4,
+            tick: (interval.min(timeout) / 4).min(LONGEST_TICK),
             silence: Duration::ZERO,
             next_ping: interval,
             stall: Duration::ZERO,
         }
     }
 
+    pub(crate) fn on_heard(&mut self) {
+        self.silence = Duration::ZERO;
+        self.next_ping = self.interval;
+    }
+
+    /// Which of the coming ticks is the first that has something to do, if all are silent.
+    pub(crate) fn ticks_until_due(&self) -> u32 {
+        let ticks_in = |time: Duration| time.as_nanos() / self.tick.as_nanos();
+        let to_ping = self.next_ping.saturating_sub(self.silence);
+        let to_ping = to_ping.as_nanos().div_ceil(self.tick.as_nanos());
+        to_ping
+            .min(ticks_in(self.limit.saturating_sub(self.silence)))
+            .max(1) as u32
+    }
+
     /// Returns whether to ping.
     pub(crate) fn on_tick(&mut self, observed: Observed) -> Result<bool, Error> {
         if observed.heard || observed.peer_is_starved {
-            self.silence = Duration::ZERO;
-            self.next_ping = self.interval;
+            self.on_heard();
         }
         self.silence += self.tick;
         self.stall = match observed.stalled {
@@ -83,6 +100,23 @@ mod tests {
     #[test]
     fn silence_brings_pings_and_then_the_end() {
         assert_eq!(ticks_survived(Observed::default()), (11, vec![4, 8]));
+    }
+
+    #[test]
+    fn the_ticks_that_may_be_slept_through_have_nothing_to_do() {
+        for (interval, timeout) in [(5000, 10_000), (10, 10), (70, 30), (60_000, 777)] {
+            let millis = Duration::from_millis;
+            let mut keepalive = Keepalive::new(millis(interval), millis(timeout));
+            loop {
+                for _ in 1..keepalive.ticks_until_due() {
+                    assert!(!keepalive.on_tick(Observed::default()).unwrap());
+                }
+                match keepalive.on_tick(Observed::default()) {
+                    Ok(pings) => assert!(pings),
+                    Err(_) => break,
+                }
+            }
+        }
     }
 
     #[test]

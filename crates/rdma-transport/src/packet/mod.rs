@@ -3,5 +3,8 @@
 
 pub(crate) mod credits;
 pub(crate) mod keepalive;
+#[cfg(test)]
+mod model;
 pub(crate) mod recv;
+pub(crate) mod ring;
 pub(crate) mod send;

@@ -2,29 +2,25 @@
 //!
 //! A completion costs the card and the CPU, so most SENDs are posted unsignalled and give none. Such
 //! a SEND keeps its slot and its place in the send queue until a later, signalled one completes.
-//! The rule is therefore that whatever a sender might come to wait for must have a signalled SEND
-//! behind it: a post is signalled if it takes the last place in the queue, if it leaves at most one
-//! free slot, or while borrowed slots have to go back. Signalling once in every half queue keeps the
-//! first of those cases rare.
+//! The rule is therefore that whatever anyone might come to wait for must have a signalled SEND
+//! behind it: a post is signalled if it takes the last place in the queue, or if it holds slots,
+//! since those are the reactor's. An inline SEND holds none. Signalling once in every half queue
+//! keeps the first case rare.
 
 use std::{
     sync::Arc,
-    task::{Context, Poll, Waker},
+    task::{Context, Poll, ready},
 };
 
 use super::credits::Credits;
 use crate::{
     Error,
     fabric::{Endpoint, Payload},
-    memory::{Buffer, Device, Key, Slot},
+    memory::Slot,
+    reactor::slots::{Need, SlotPool, Waiting},
     stats::Counters,
     wire::packet::{self, FRAME_HEADER, HEADER, Header},
 };
-
-/// Send slots that a connection always has. Under load it borrows more.
-pub(crate) const OWN_SLOTS: usize = 3;
-/// Shortages to sit out after the pool has refused a loan.
-const LOAN_PAUSE: u16 = 1024;
 
 /// What the queue pair and the peer allow.
 #[derive(Clone, Copy, Debug)]
@@ -33,20 +29,18 @@ pub(crate) struct Bounds {
     pub(crate) inline: usize,
     /// The smaller of our slots and the peer's.
     pub(crate) packet: usize,
+    /// Whether the peer knows the flag that asks it for more receives.
+    pub(crate) peer_is_elastic: bool,
 }
 
 pub(crate) struct Outbox {
     pub(crate) credits: Credits,
     bounds: Bounds,
-    device: Arc<Device>,
-    own_key: Key,
-    slot_size: usize,
-    free: Vec<Slot>,
-    borrowed: usize,
-    loan_size: usize,
-    loan_pause: u16,
-    /// The memory for a loan, while it is being registered in the background.
-    coming_loan: Option<Buffer>,
+    pool: Arc<SlotPool>,
+    /// How many of the pool's slots are open, sealed or posted.
+    held: usize,
+    /// Set while something waits for the pool.
+    waiting: Option<Waiting>,
     /// The packet being filled, and how far.
     open: Option<Slot>,
     filled: usize,
@@ -60,28 +54,24 @@ pub(crate) struct Outbox {
     pub(crate) moved: bool,
     /// Flags that must leave even if no frame does. `Some(0)` answers a ping.
     pub(crate) urgent: Option<u16>,
+    /// Flags for the next packet of frames.
+    hints: u16,
     counters: Arc<Counters>,
 }
 
 impl Outbox {
     pub(crate) fn new(
-        slots: Vec<Slot>,
-        (own_receives, peer_receives): (usize, usize),
+        credits: Credits,
         bounds: Bounds,
-        device: Arc<Device>,
+        pool: Arc<SlotPool>,
         counters: Arc<Counters>,
     ) -> Self {
         Self {
-            credits: Credits::new(own_receives, peer_receives),
+            credits,
             bounds,
-            device,
-            own_key: slots[0].key.clone(),
-            slot_size: slots[0].buffer.len(),
-            free: slots,
-            borrowed: 0,
-            loan_size: peer_receives.min(own_receives).saturating_sub(OWN_SLOTS),
-            loan_pause: 0,
-            coming_loan: None,
+            pool,
+            held: 0,
+            waiting: None,
             open: None,
             filled: HEADER,
             sealed: Vec::new(),
@@ -90,6 +80,7 @@ impl Outbox {
             blocked: false,
             moved: false,
             urgent: None,
+            hints: 0,
             counters,
         }
     }
@@ -123,86 +114,78 @@ impl Outbox {
             self.open = self.take_slot();
         } else if !self.blocked {
             self.counters.credit_stalls.add(1);
+            self.hints = if self.bounds.peer_is_elastic {
+                packet::SHORT
+            } else {
+                0
+            };
         }
         self.blocked = self.open.is_none();
     }
 
+    #[inline]
+    fn need(&self) -> Need {
+        if self.held == 0 {
+            Need::First
+        } else {
+            Need::Extra
+        }
+    }
+
+    #[inline]
     fn take_slot(&mut self) -> Option<Slot> {
         if self.outstanding == self.bounds.depth {
             return None;
         }
-        if self.free.is_empty() && self.borrowed == 0 && self.loan_size > 0 {
-            self.borrow();
+        let slot = self.pool.take(self.need());
+        match slot {
+            Some(_) => self.held += 1,
+            None => _ = self.waiting.get_or_insert_default(),
         }
-        self.free.pop()
+        slot
     }
 
-    #[cold]
-    fn borrow(&mut self) {
-        if self.loan_pause > 0 {
-            self.loan_pause -= 1;
-            return;
-        }
-        let block = match self.coming_loan.take() {
-            Some(block) => Ok(block),
-            None => self.device.slot_block(self.loan_size * self.slot_size),
-        };
-        let Ok(block) = block else {
-            self.loan_pause = LOAN_PAUSE;
-            return;
-        };
-        // Nothing waits for a loan, so it needs no wake-up: the connection's own slots keep it
-        // going, and the next shortage looks again.
-        let cx = Context::from_waker(Waker::noop());
-        let refused = |device: &str, error: &Error| {
-            tracing::debug!(device, %error, "sending on with the connection's own slots");
-        };
-        match self.device.poll_key(&cx, &block, refused) {
-            Poll::Ready(Some(key)) => {
-                self.borrowed = self.loan_size;
-                self.free.extend(Slot::cut(block, &key, self.slot_size));
-            }
-            Poll::Ready(None) => self.loan_pause = LOAN_PAUSE,
-            Poll::Pending => self.coming_loan = Some(block),
-        }
-    }
-
-    /// Gives borrowed slots back to the pool, if none is in use. That includes a loan that has come
-    /// too late to be needed.
+    /// Ready if something was turned away for want of a slot, and is worth trying again.
     #[inline]
-    pub(crate) fn return_loan(&mut self) {
-        if self.coming_loan.is_some() {
-            self.borrow();
-        }
-        if self.borrowed == 0 {
-            return;
-        }
-        let own = |slot: &Slot| Arc::ptr_eq(&slot.key, &self.own_key);
-        if self.free.iter().filter(|slot| !own(slot)).count() == self.borrowed {
-            self.free.retain(own);
-            self.borrowed = 0;
-        }
+    pub(crate) fn poll_slot(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let need = self.need();
+        let Some(waiting) = &mut self.waiting else {
+            return Poll::Pending;
+        };
+        ready!(self.pool.poll_available(cx, need, waiting));
+        self.waiting = None;
+        Poll::Ready(())
     }
 
+    #[inline]
     fn seal_frames(&mut self) {
         match self.open.take() {
             Some(slot) if self.filled > HEADER => {
                 self.moved = true;
                 let len = std::mem::replace(&mut self.filled, HEADER);
-                self.seal(slot, len);
+                let hints = std::mem::take(&mut self.hints);
+                self.seal(slot, len, hints);
             }
-            unused => self.free.extend(unused),
+            Some(unused) => self.give_back(unused),
+            None => {}
         }
     }
 
-    fn seal(&mut self, mut slot: Slot, len: usize) {
-        let header = Header {
-            credits: self.credits.spend(),
-            flags: self.urgent.take().unwrap_or(0),
-        };
-        slot.buffer[..HEADER].copy_from_slice(&header.encode());
+    /// Pays for a packet of `len` bytes, and returns its header.
+    #[inline]
+    fn header(&mut self, len: usize, hints: u16) -> [u8; HEADER] {
         self.counters.copied_bytes.add(len);
         self.outstanding += 1;
+        let header = Header {
+            credits: self.credits.spend(),
+            flags: self.urgent.take().unwrap_or(0) | hints,
+        };
+        header.encode()
+    }
+
+    #[inline]
+    fn seal(&mut self, mut slot: Slot, len: usize, hints: u16) {
+        slot.buffer[..HEADER].copy_from_slice(&self.header(len, hints));
         self.sealed.push(Payload::Slot { slot, len });
     }
 
@@ -216,16 +199,13 @@ impl Outbox {
         let reason = &reason[..reason.floor_char_boundary(self.bounds.packet - HEADER)];
         slot.buffer[HEADER..][..reason.len()].copy_from_slice(reason.as_bytes());
         self.urgent = Some(packet::CLOSE);
-        self.seal(slot, HEADER + reason.len());
+        self.seal(slot, HEADER + reason.len(), 0);
         true
     }
 
-    /// Whether frames were turned away, and would be again.
+    /// Whether frames were turned away because of the peer, and would be again.
     pub(crate) fn is_stuck(&self) -> bool {
-        self.blocked
-            && (!self.credits.allows_data()
-                || self.outstanding == self.bounds.depth
-                || self.free.is_empty())
+        self.blocked && (!self.credits.allows_data() || self.outstanding == self.bounds.depth)
     }
 
     #[inline]
@@ -233,43 +213,61 @@ impl Outbox {
         self.filled > HEADER || !self.sealed.is_empty()
     }
 
-    /// Seals the open packet, or a bare header if credits or a ping must leave.
+    /// Posts the committed frames with one doorbell, or a bare header if credits or a ping must
+    /// leave.
     #[inline]
-    pub(crate) fn seal_pending(&mut self) {
+    pub(crate) fn flush(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Error> {
         if self.open.is_some() {
             self.seal_frames();
         }
-        if (self.urgent.is_some() || self.credits.update_due())
-            && self.credits.allows_control()
-            && let Some(slot) = self.take_slot()
-        {
-            self.seal(slot, HEADER);
+        if (self.urgent.is_some() || self.credits.update_due()) && self.credits.allows_control() {
+            self.send_bare_header(endpoint)?;
+        }
+        match self.sealed.is_empty() {
+            true => Ok(()),
+            false => self.post(endpoint),
         }
     }
 
-    /// Posts the sealed packets with one doorbell.
+    /// Where it can go inline, it does not depend on the pool.
+    #[inline(never)]
+    fn send_bare_header(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Error> {
+        let has_place = self.outstanding < self.bounds.depth;
+        if has_place && self.sealed.is_empty() && HEADER <= self.bounds.inline {
+            let header = self.header(HEADER, 0);
+            return endpoint.post_inline(&header, self.count_doorbell(1, false));
+        } else if let Some(slot) = self.take_slot() {
+            self.seal(slot, HEADER, 0);
+        }
+        Ok(())
+    }
+
+    /// Posts the sealed packets, of which there must be one.
     #[inline]
     pub(crate) fn post(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Error> {
-        if self.sealed.is_empty() {
-            return Ok(());
-        }
-        self.counters.sends.add(self.sealed.len());
-        self.counters.doorbells.add(1);
-        self.unsignalled += self.sealed.len();
         let inline = matches!(&self.sealed[..], [only] if only.bytes().len() <= self.bounds.inline);
-        let signal = self.unsignalled * 2 >= self.bounds.depth
-            || self.outstanding == self.bounds.depth
-            || !inline && (self.borrowed > 0 || self.free.len() <= 1);
-        if signal {
-            self.unsignalled = 0;
-        }
+        let signal = self.count_doorbell(self.sealed.len(), !inline);
         if inline && let Some(only) = self.sealed.pop() {
             endpoint.post_inline(only.bytes(), signal)?;
             self.recycle(only);
-        } else {
-            endpoint.post_sends(&mut self.sealed, signal)?;
+            return Ok(());
         }
-        Ok(())
+        endpoint.post_sends(&mut self.sealed, signal)
+    }
+
+    /// Returns whether the last of these SENDs has to be signalled.
+    #[inline]
+    fn count_doorbell(&mut self, sends: usize, holds_slots: bool) -> bool {
+        self.counters.sends.add(sends);
+        self.counters.doorbells.add(1);
+        self.unsignalled += sends;
+        let signal = holds_slots
+            || self.unsignalled * 2 >= self.bounds.depth
+            || self.outstanding == self.bounds.depth;
+        if signal {
+            self.unsignalled = 0;
+        }
+        signal
     }
 
     #[inline]
@@ -283,7 +281,13 @@ impl Outbox {
     #[inline]
     fn recycle(&mut self, payload: Payload) {
         if let Payload::Slot { slot, .. } = payload {
-            self.free.push(slot);
+            self.give_back(slot);
         }
+    }
+
+    #[inline]
+    fn give_back(&mut self, slot: Slot) {
+        self.held -= 1;
+        self.pool.put(slot);
     }
 }

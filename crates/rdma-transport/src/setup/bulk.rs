@@ -14,8 +14,8 @@ use super::{handshake::established, within};
 use crate::{
     Address, Config, Error, ErrorKind, RejectReason,
     bulk::queue_pair::{Opener, depths},
-    fabric::{self, Completion, Endpoint, Payload},
-    link::{armed_queue::ArmedQueue, lifecycle::Side},
+    fabric::{self, Completion, Endpoint, Payload, SharedCompletions},
+    link::{Established, armed_queue::ArmedQueue, lifecycle::Side},
     memory::{Device, Slot},
     sync::lock,
     wire::{Token, private_data::PrivateData},
@@ -26,6 +26,21 @@ const HELLO: &[u8] = b"RRPCLANE";
 const COMPLAINT: &str = "the second queue pair did not open";
 
 type Claims = Mutex<HashMap<Token, (SocketAddr, oneshot::Sender<Box<dyn Endpoint>>)>>;
+
+/// Where a connection's first queue pair is, and so its second has to be.
+pub(super) struct Site {
+    device: Arc<Device>,
+    completions: Option<Arc<dyn SharedCompletions>>,
+}
+
+impl Site {
+    pub(super) fn of(first: &Established) -> Self {
+        Self {
+            device: first.queue.endpoint.device().clone(),
+            completions: first.seat.completions().cloned(),
+        }
+    }
+}
 
 /// The tokens that one listener has given out and that are still unused.
 #[derive(Default)]
@@ -85,7 +100,7 @@ impl Issuer {
     pub(super) fn issue(
         self,
         peer: SocketAddr,
-        device: Arc<Device>,
+        site: Site,
         config: &Config,
     ) -> Option<(Token, Opener)> {
         let mut token = Token::default();
@@ -101,7 +116,7 @@ impl Issuer {
             let closed = |_| Error::new(ErrorKind::NotListening, "the listener has closed");
             let endpoint = request.await.map_err(closed)?;
             drop(claim);
-            let (mut endpoint, hello) = prepare(endpoint, &device).await?;
+            let (mut endpoint, hello) = prepare(endpoint, site).await?;
             // Not offloaded: this HELLO cannot be nudged, so on siw it must not race the accept.
             endpoint.accept(&PrivateData::Bulk(token).encode())?;
             within(
@@ -116,17 +131,12 @@ impl Issuer {
 }
 
 /// The second queue pair of a connection to `address`. Nothing happens until it is needed.
-pub(super) fn connect(
-    address: Address,
-    config: Arc<Config>,
-    device: Arc<Device>,
-    token: Token,
-) -> Opener {
+pub(super) fn connect(address: Address, config: Arc<Config>, site: Site, token: Token) -> Opener {
     let settings = config.clone();
     let queue = async move {
         let open = async {
             let endpoint = fabric::resolve(&address, &config).await?;
-            let (endpoint, hello) = prepare(endpoint, &device).await?;
+            let (endpoint, hello) = prepare(endpoint, site).await?;
             let endpoint = endpoint.connect(PrivateData::Bulk(token).encode()).await?;
             exchange_hellos(endpoint, Side::Active, hello).await
         };
@@ -150,10 +160,13 @@ fn opener(
 /// Posts the receive for the peer's HELLO, and returns ours.
 async fn prepare(
     mut endpoint: Box<dyn Endpoint>,
-    device: &Arc<Device>,
+    Site {
+        device,
+        completions,
+    }: Site,
 ) -> Result<(Box<dyn Endpoint>, Slot), Error> {
     // Keys belong to one device, and the route may have changed since the first queue pair.
-    if !Arc::ptr_eq(endpoint.device(), device) {
+    if !Arc::ptr_eq(endpoint.device(), &device) {
         let text = "the second queue pair would be on another device";
         return Err(Error::new(ErrorKind::Unreachable, text));
     }
@@ -162,7 +175,7 @@ async fn prepare(
         let mut slots = endpoint.device().slots(2, HELLO.len())?;
         let mut hello = slots.swap_remove(0);
         hello.buffer.copy_from_slice(HELLO);
-        endpoint.create_queue_pair(depths)?;
+        endpoint.create_queue_pair(depths, completions.as_deref())?;
         endpoint.post_receives(&mut slots)?;
         Ok((endpoint, hello))
     };

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     Address, Config, Error, ErrorKind, Peer, Scheme, ToAddress, fabric,
     link::{Link, lifecycle::Side},
+    reactor::Seat,
     wire::{Token, greeting::Greeting, private_data::PrivateData},
 };
 
@@ -106,17 +107,27 @@ async fn connect_past_stale(
 async fn connect(address: &Address, config: &Arc<Config>, limit: Duration) -> Result<Link, Error> {
     let reach = async {
         let mut endpoint = fabric::resolve(address, config).await?;
+        let seat = Seat::new(&*endpoint, config)?;
         let (device, config) = (endpoint.device().clone(), config.clone());
-        let prepare = move || Prepared::new(&mut *endpoint, &config).map(|it| (endpoint, it));
-        let (endpoint, prepared) = device.set_up(prepare).await??;
+        let prepare = move || Prepared::new(&mut *endpoint, seat, &config).map(|it| (endpoint, it));
+        let (endpoint, mut prepared) = device.set_up(prepare).await??;
         let request = PrivateData::Queue(prepared.receives).encode();
-        let (queue, answer) = established(endpoint.connect(request).await?, Side::Active).await?;
-        match PrivateData::decode(&answer)? {
-            PrivateData::Queue(receives) => Ok(prepared.establish(queue, receives)),
-            _ => Err(Error::protocol(
+        let (mut queue, answer) =
+            established(endpoint.connect(request).await?, Side::Active).await?;
+        let PrivateData::Queue(peer) = PrivateData::decode(&answer)? else {
+            return Err(Error::protocol(
                 "it accepted with the wrong kind of handshake",
-            )),
+            ));
+        };
+        if peer.first.is_none() {
+            let fill = move || {
+                prepared
+                    .post_all(&mut *queue.endpoint)
+                    .map(|()| (queue, prepared))
+            };
+            (queue, prepared) = device.set_up(fill).await??;
         }
+        Ok(prepared.establish(queue, peer))
     };
     let complaint = "no answer; check that the host is up and that the fabric reaches it";
     let parts = within(limit, complaint, reach).await?;
@@ -126,6 +137,7 @@ async fn connect(address: &Address, config: &Arc<Config>, limit: Duration) -> Re
         socket: parts.queue.endpoint.peer_addr(),
         device: device.name.clone(),
     };
+    let site = bulk::Site::of(&parts);
     let mut link = Link::new(parts, peer, config);
     let own = Greeting {
         bulk: device.limits.bulk,
@@ -139,7 +151,7 @@ async fn connect(address: &Address, config: &Arc<Config>, limit: Duration) -> Re
         link.allow_bulk(bulk::connect(
             address.clone(),
             config.clone(),
-            device,
+            site,
             theirs.token,
         ));
     }

@@ -18,8 +18,12 @@ use crate::{
         armed_queue::ArmedQueue,
         lifecycle::{self, Side},
     },
-    memory::Slot,
-    packet::send::{Bounds, OWN_SLOTS},
+    memory::Key,
+    packet::{
+        credits::{Depth, MIN_RECEIVES},
+        send::Bounds,
+    },
+    reactor::Seat,
     wire::{greeting::Greeting, packet::kind, private_data::Receives},
 };
 
@@ -30,14 +34,19 @@ const NUDGE: Duration = Duration::from_millis(500);
 /// A queue pair with its receives posted, ready to connect or accept.
 pub(super) struct Prepared {
     pub(super) receives: Receives,
-    send_slots: Vec<Slot>,
+    seat: Seat,
+    own_key: Key,
     send_depth: usize,
     inline: usize,
 }
 
 impl Prepared {
-    /// Sizes the queues to the device, reserves the slots and posts the receives. This blocks.
-    pub(super) fn new(endpoint: &mut dyn Endpoint, config: &Config) -> Result<Self, Error> {
+    /// Sizes the queues to the device, reserves the slots and posts the first receives. This blocks.
+    pub(super) fn new(
+        endpoint: &mut dyn Endpoint,
+        seat: Seat,
+        config: &Config,
+    ) -> Result<Self, Error> {
         let device = endpoint.device().clone();
         let limits = device.limits;
         let slots = config
@@ -48,40 +57,69 @@ impl Prepared {
             let text = format!("the queues of {} hold only {slots} receives", device.name);
             return Err(Error::new(ErrorKind::NoDevice, text));
         }
-        let slot_size = config.slot_size.unwrap_or(limits.default_slot_size);
+        let slot_size = seat.slots().slot_size;
         let depths = Depths {
             receive: slots,
             send: (2 * slots)
                 .min(limits.max_queue_depth)
                 .min(limits.max_completions - slots),
         };
-        let mut receive_slots = device
-            .slots(slots + OWN_SLOTS, slot_size)
-            .map_err(|error| error.context("cannot register the connection's slots"))?;
-        let send_slots = receive_slots.split_off(slots);
-        let inline = endpoint.create_queue_pair(depths)?;
-        endpoint.post_receives(&mut receive_slots)?;
+        seat.slots().fill_reserve().map_err(no_slots)?;
+        let mut own = device.slots(MIN_RECEIVES, slot_size).map_err(no_slots)?;
+        let own_key = own[0].key.clone();
+        let inline = endpoint.create_queue_pair(depths, seat.completions().map(|it| &**it))?;
+        endpoint.post_receives(&mut own)?;
         Ok(Self {
-            receives: Receives { slots, slot_size },
-            send_slots,
+            receives: Receives {
+                slots,
+                slot_size,
+                first: Some(MIN_RECEIVES),
+            },
+            seat,
+            own_key,
             send_depth: depths.send,
             inline,
         })
     }
 
+    /// Posts the rest of the receives, for a peer that takes all to be there from the start. This
+    /// blocks.
+    ///
+    /// A client learns of that only with the server's answer. It is in time, since a server sends
+    /// nothing before the client's HELLO.
+    pub(super) fn post_all(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Error> {
+        self.receives.first = None;
+        let (rest, size) = (self.receives.slots - MIN_RECEIVES, self.receives.slot_size);
+        if rest == 0 {
+            return Ok(());
+        }
+        let mut slots = endpoint.device().slots(rest, size).map_err(no_slots)?;
+        endpoint.post_receives(&mut slots)
+    }
+
     pub(super) fn establish(self, queue: ArmedQueue, peer: Receives) -> Established {
+        let depth = |receives: Receives| Depth {
+            first: receives.first.unwrap_or(receives.slots),
+            most: receives.slots,
+        };
         Established {
             queue,
-            send_slots: self.send_slots,
-            own_receives: self.receives.slots,
-            peer_receives: peer.slots,
+            seat: self.seat,
+            own_key: self.own_key,
+            own_receives: depth(self.receives),
+            peer_receives: depth(peer),
             bounds: Bounds {
                 depth: self.send_depth,
                 inline: self.inline,
                 packet: self.receives.slot_size.min(peer.slot_size),
+                peer_is_elastic: peer.first.is_some(),
             },
         }
     }
+}
+
+fn no_slots(error: Error) -> Error {
+    error.context("cannot register the connection's slots")
 }
 
 /// Waits for ESTABLISHED, and returns its private data. Early receives stay in the queue.

@@ -8,7 +8,7 @@ use tracing::Instrument;
 
 use super::{
     Connecting,
-    bulk::{Issuer, Tokens},
+    bulk::{Issuer, Site, Tokens},
     handshake::{Prepared, established, greet},
     within,
 };
@@ -16,6 +16,7 @@ use crate::{
     Address, Config, Error, ErrorKind, Peer, RejectReason, ToAddress,
     fabric::{self, Acceptor, Endpoint, Request},
     link::{Link, lifecycle::Side},
+    reactor::Seat,
     wire::{
         greeting::Greeting,
         private_data::{PrivateData, Receives},
@@ -159,7 +160,8 @@ impl Incoming {
 
     /// Accepts the peer, or rejects it as busy if its queues and slots cannot be had.
     ///
-    /// Await the result in a task of its own, so that a slow peer holds up no other.
+    /// Await the result in a task of its own, so that a slow peer holds up no other. The connection
+    /// belongs to the runtime of that task, which need not be the listener's.
     pub fn accept(self) -> Connecting {
         let span = tracing::info_span!("connection", side = "server", peer = %self.peer.address);
         let limit = self.config.handshake_timeout;
@@ -176,8 +178,18 @@ impl Incoming {
 
     async fn establish(self) -> Result<Link, Error> {
         let (mut endpoint, config) = (self.endpoint, self.config.clone());
-        let device = endpoint.device().clone();
-        let answer = move || match Prepared::new(&mut *endpoint, &config) {
+        let (device, peer) = (endpoint.device().clone(), self.receives);
+        let seat = endpoint
+            .join_runtime()
+            .and_then(|()| Seat::new(&*endpoint, &config));
+        let prepare = move |endpoint: &mut dyn Endpoint| {
+            let mut prepared = Prepared::new(endpoint, seat?, &config)?;
+            if peer.first.is_none() {
+                prepared.post_all(endpoint)?;
+            }
+            Ok::<_, Error>(prepared)
+        };
+        let answer = move || match prepare(&mut *endpoint) {
             Ok(prepared) => {
                 endpoint.accept(&PrivateData::Queue(prepared.receives).encode())?;
                 Ok((endpoint, prepared))
@@ -189,14 +201,11 @@ impl Incoming {
         };
         let (endpoint, prepared) = device.set_up(answer).await??;
         let (queue, _) = established(endpoint, Side::Passive).await?;
-        let socket = self.peer.socket;
-        let mut link = Link::new(
-            prepared.establish(queue, self.receives),
-            self.peer,
-            &self.config,
-        );
+        let parts = prepared.establish(queue, peer);
+        let (socket, site) = (self.peer.socket, Site::of(&parts));
+        let mut link = Link::new(parts, self.peer, &self.config);
         let bulk = device.limits.bulk;
-        let issued = bulk.then(|| self.issuer.issue(socket, device, &self.config));
+        let issued = bulk.then(|| self.issuer.issue(socket, site, &self.config));
         let (token, opener) = issued.flatten().unzip();
         let own = Greeting {
             bulk: opener.is_some(),

@@ -37,10 +37,13 @@ impl RawPeer {
     ) -> Result<Self, Error> {
         let mut endpoint = fabric::resolve(address, config).await?;
         let mut slots = endpoint.device().slots(SLOTS, SLOT_SIZE)?;
-        endpoint.create_queue_pair(Depths {
-            send: 1,
-            receive: SLOTS,
-        })?;
+        endpoint.create_queue_pair(
+            Depths {
+                send: 1,
+                receive: SLOTS,
+            },
+            None,
+        )?;
         endpoint.post_receives(&mut slots)?;
         let endpoint = endpoint.connect(private_data.to_vec()).await?;
         Ok(Self {

@@ -11,6 +11,8 @@ pub(crate) const FRAME_HEADER: usize = 4;
 pub(crate) const PING: u16 = 1;
 /// The sender's last packet. It holds the reason, as text, in place of frames.
 pub(crate) const CLOSE: u16 = 2;
+/// The sender has had to wait for credits. Sent only to a peer that started with part of its slots.
+pub(crate) const SHORT: u16 = 4;
 
 /// The kinds of frame.
 pub(crate) mod kind {
@@ -82,6 +84,7 @@ mod tests {
         assert_eq!(header(0x0102, 0), [2, 1, 0, 0]);
         assert_eq!(header(0, PING), [0, 0, 1, 0]);
         assert_eq!(header(0, CLOSE), [0, 0, 2, 0]);
+        assert_eq!(header(0, SHORT), [0, 0, 4, 0]);
         assert_eq!(frame_header(kind::DATA, 0x03_0201), [1, 2, 3, 0]);
         assert_eq!(frame_header(kind::HELLO, 20), [20, 0, 0, 1]);
         assert_eq!(frame_header(kind::SETTINGS, 20), [20, 0, 0, 2]);

@@ -25,11 +25,14 @@ const REASONS: [RejectReason; 5] = [
     RejectReason::NotAllowed,
 ];
 
-/// The receives that one side has posted, which are the other's first credits.
+/// One side's receives, which are the other's credits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Receives {
+    /// The most that it posts.
     pub(crate) slots: usize,
     pub(crate) slot_size: usize,
+    /// How many it starts with, if both sides give this. Otherwise each starts with all.
+    pub(crate) first: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +51,7 @@ impl PrivateData {
                 out.put_slice(&[QUEUE, 0]);
                 out.put_u16_le(receives.slots as u16);
                 out.put_u32_le(receives.slot_size as u32);
+                out.put_u16_le(receives.first.unwrap_or(0) as u16);
             }
             Self::Bulk(token) => {
                 out.put_u64_le(BULK.into());
@@ -70,10 +74,7 @@ impl PrivateData {
         };
         let (oldest, newest) = (fields.get_u8(), fields.get_u8());
         let (kind, reason) = (fields.get_u8(), fields.get_u8());
-        let receives = Receives {
-            slots: fields.get_u16_le().into(),
-            slot_size: fields.get_u32_le() as usize,
-        };
+        let (slots, slot_size) = (fields.get_u16_le().into(), fields.get_u32_le() as usize);
         match kind {
             // A reject has the same layout in every version.
             REJECT => Ok(Self::Reject(
@@ -83,15 +84,19 @@ impl PrivateData {
                 ErrorKind::Rejected(RejectReason::Version),
                 format!("the peer speaks versions {oldest} to {newest}, and this side {VERSION}"),
             )),
-            QUEUE
-                if SLOTS.contains(&receives.slots) && SLOT_SIZES.contains(&receives.slot_size) =>
-            {
-                Ok(Self::Queue(receives))
-            }
-            QUEUE => Err(Error::protocol(format_args!(
-                "it offers {} slots of {} B",
-                receives.slots, receives.slot_size
-            ))),
+            QUEUE if !SLOTS.contains(&slots) || !SLOT_SIZES.contains(&slot_size) => Err(
+                Error::protocol(format_args!("it offers {slots} slots of {slot_size} B")),
+            ),
+            QUEUE => match Some(fields.get_u16_le().into()).filter(|first| *first > 0) {
+                Some(first) if !(*SLOTS.start()..=slots).contains(&first) => Err(Error::protocol(
+                    format_args!("it starts with {first} of its {slots} slots"),
+                )),
+                first => Ok(Self::Queue(Receives {
+                    slots,
+                    slot_size,
+                    first,
+                })),
+            },
             BULK => {
                 let mut token = Token::default();
                 fields.copy_to_slice(&mut token);
@@ -109,12 +114,22 @@ mod tests {
     const DEFAULTS: PrivateData = PrivateData::Queue(Receives {
         slots: 16,
         slot_size: 8192,
+        first: None,
     });
+
+    fn starting_with(first: usize) -> PrivateData {
+        PrivateData::Queue(Receives {
+            slots: 16,
+            slot_size: 8192,
+            first: Some(first),
+        })
+    }
 
     #[test]
     fn golden_bytes() {
-        let golden: [(PrivateData, &[u8]); 7] = [
+        let golden: [(PrivateData, &[u8]); 8] = [
             (DEFAULTS, b"\x01\0\x10\0\0\x20\0\0"),
+            (starting_with(3), b"\x01\0\x10\0\0\x20\0\0\x03\0"),
             (
                 PrivateData::Bulk(*b"0123456789abcdef"),
                 b"\x02\0\0\0\0\0\0\x000123456789abcdef",
@@ -130,6 +145,14 @@ mod tests {
             bytes.resize(32, 0);
             assert_eq!(data.encode(), bytes);
             assert_eq!(PrivateData::decode(&bytes).unwrap(), data);
+        }
+    }
+
+    #[test]
+    fn a_start_outside_the_slots_is_refused() {
+        for first in [2, 17] {
+            let error = PrivateData::decode(&starting_with(first).encode()).unwrap_err();
+            assert!(error.to_string().contains("of its 16 slots"), "{error}");
         }
     }
 

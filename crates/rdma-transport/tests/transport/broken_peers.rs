@@ -29,7 +29,7 @@ fn packet(credits: u8, flags: u8, frames: &[(u8, &[u8])]) -> Vec<u8> {
 }
 
 /// Shakes hands, offering every feature there will ever be. Returns the second queue pair's token too.
-async fn greeted(listener: &mut Listener) -> (RawPeer, Connection, Vec<u8>) {
+pub(crate) async fn greeted(listener: &mut Listener) -> (RawPeer, Connection, Vec<u8>) {
     let address = listener.local_address().clone();
     let client = async {
         let mut peer = RawPeer::connect(&address, &RawPeer::HANDSHAKE)

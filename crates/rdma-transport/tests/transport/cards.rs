@@ -7,14 +7,14 @@ use rdma_transport::{Config, ErrorKind, Listener, memory, testing::Fabric};
 
 use crate::{guest::*, support::*};
 
-/// Each with its most inline data, and the KiB that the queues of one end pin.
+/// Each with its most inline data, and the KiB that one queue pair pins.
 const CARDS: [(&str, usize, usize); 6] = [
-    ("mlx5", 828, 24),
-    ("irdma", 101, 32),
-    ("bnxt_re", 96, 44),
-    ("erdma", 96, 12),
+    ("mlx5", 828, 20),
+    ("irdma", 101, 28),
+    ("bnxt_re", 96, 40),
+    ("erdma", 96, 8),
     ("cxgb4", 280, 0),
-    ("mana", 0, 24),
+    ("mana", 0, 20),
 ];
 
 fn is_rxe() -> bool {
@@ -54,7 +54,8 @@ async fn every_card_carries_frames_within_its_limits() {
     let test = async {
         let mut ends = pair(fabric.address(), Config::new()).await;
         let usage = memory::usage();
-        assert_eq!(usage.queue_bytes >> 10, 2 * queue_kib);
+        let shared_kib = if queue_kib > 0 { 16 } else { 0 };
+        assert_eq!(usage.queue_bytes >> 10, 2 * queue_kib + shared_kib);
         assert_eq!(
             (usage.registered_bytes + usage.queue_bytes) >> 10,
             pinned_kib()
@@ -149,7 +150,7 @@ async fn calls_that_can_block_stay_off_the_runtime() {
         assert!(ours && !threads.is_empty(), "{name} ran on {threads:?}");
     }
     assert!(
-        numbers(&calls, "ibv_reg_mr").len() > 2,
+        numbers(&calls, "ibv_reg_mr").len() > 3,
         "nothing was borrowed"
     );
 }
@@ -170,7 +171,7 @@ async fn the_card_is_asked_for_what_was_set_and_what_the_kernel_needs() {
         if is_rxe() { &[16, 18][..] } else { &[] }
     );
     let local_write_in_any_order = 1 | 1 << 20;
-    assert_eq!(numbers(&calls, "ibv_reg_mr"), [local_write_in_any_order; 2]);
+    assert_eq!(numbers(&calls, "ibv_reg_mr"), [local_write_in_any_order; 3]);
     assert_eq!(numbers(&calls, "ibv_fork_init"), []);
 
     let calls = calls_of(Child::new().with("RDMA_TEST_CARD_OLD_KERNEL", "1"), TEST);

@@ -188,19 +188,9 @@ async fn broken_connections_give_everything_back(fabric: Fabric) {
     tokio::time::sleep(Duration::from_millis(300)).await;
     let baseline = fabric.connections();
     for _ in 0..200 {
-        let client = Connector::new(config.clone()).connect(listener.local_address());
-        let server = async { listener.accept().await.accept().link().await };
-        let (mut client, server) = tokio::try_join!(client.link(), server).unwrap();
-        for _ in 0..32 {
-            // The slots beyond its own three are registered in the background.
-            eventually("32 slots and credits are in hand", || {
-                client.reserve_frame(1000).is_some()
-            })
-            .await;
-            let len = client.reserve_frame(1000).unwrap().len();
-            client.commit_frame(len);
-        }
-        client.flush();
+        let (mut client, server) = connect_links(&mut listener, config.clone()).await;
+        // The reactor's slots are posted when the queue pairs go.
+        eventually("a slot is in hand", || fill(&mut client) > 0).await;
         drop((client, server));
     }
     exchange_both_ways(&mut bystander, &[1000; 100]).await;
@@ -211,8 +201,8 @@ async fn broken_connections_give_everything_back(fabric: Fabric) {
     .await;
     match fabric {
         Fabric::Sim(sim) => {
-            eventually("only the bystander has slots", || {
-                sim.resources().slot_blocks == 2
+            eventually("only the bystander and its reactor have slots", || {
+                sim.resources().slot_blocks == 3
             })
             .await
         }

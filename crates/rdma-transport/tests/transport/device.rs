@@ -239,10 +239,13 @@ async fn two_hundred_connections_work_and_leave_nothing() {
         tokio::time::sleep(Duration::from_millis(200)).await;
         let baseline = resources().await;
 
-        let mut pairs = Vec::new();
+        let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+        let (mut pairs, before) = (Vec::new(), descriptors());
         for _ in 0..200 {
             pairs.push(connect(&mut listener, Config::new()).await);
         }
+        // A completion channel for each of the two reactors.
+        assert!(descriptors() <= before + 2);
         assert_eq!(fabric.connections(), (400, 401));
         for ends in &mut pairs {
             exchange_both_ways(ends, &[64, 4000]).await;

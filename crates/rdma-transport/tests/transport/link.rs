@@ -7,22 +7,20 @@ use std::{
 
 use bytes::Bytes;
 use rdma_transport::{
-    Config, Connector, ErrorKind,
+    Config, ErrorKind,
     link::{BulkEvent, Link},
     memory::{Buffer, BufferPool},
     on_every_fabric,
     testing::{Fabric, Sim, pattern},
 };
 
-use crate::support::{assert_says, listen};
+use crate::support::{assert_says, connect_links, listen};
 
 on_every_fabric!(a_transfer_after_a_cancelled_one_gets_its_own_bytes);
 
 async fn links(fabric: &Fabric) -> (Link, Link) {
     let mut listener = listen(fabric.address(), Config::new()).await;
-    let client = Connector::new(Config::new()).connect(listener.local_address());
-    let server = async { listener.accept().await.accept().link().await };
-    let (client, server) = tokio::try_join!(client.link(), server).unwrap();
+    let (client, server) = connect_links(&mut listener, Config::new()).await;
     // The second queue pair needs the listener.
     tokio::spawn(async move { drop(listener.accept().await) });
     (client, server)

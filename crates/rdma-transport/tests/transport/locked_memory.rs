@@ -1,7 +1,7 @@
 //! Living within the locked-memory limit.
 
 use rdma_transport::{
-    Config, ErrorKind, RejectReason, memory,
+    Config, Connector, ErrorKind, RejectReason, memory,
     testing::{Fabric, eventually},
 };
 
@@ -21,9 +21,13 @@ async fn a_64_kib_limit_is_explained_and_small_slots_fit_it() {
         // First our own budget refuses, and then, with that lifted, the kernel.
         for budget in [64 << 10, usize::MAX] {
             memory::set_limit(budget);
-            let error = try_connect(&mut listener, Config::new()).await.unwrap_err();
+            // The server's end is the first thing that does not fit.
+            let client = Connector::new(Config::new()).connect(listener.local_address());
+            let (_, server) =
+                tokio::join!(client, async { listener.accept().await.accept().await });
+            let error = server.unwrap_err();
             assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
-            for part in ["155648", "65536", "ulimit -l"] {
+            for part in ["24576", "65536", "ulimit -l"] {
                 assert_says(&error, part);
             }
         }
@@ -38,7 +42,8 @@ async fn a_64_kib_limit_is_explained_and_small_slots_fit_it() {
 async fn an_8_mib_limit_refuses_the_excess_and_recovers() {
     if !is_child() {
         let test = "locked_memory::an_8_mib_limit_refuses_the_excess_and_recovers";
-        return Child::new().unprivileged(8 << 20).run(test);
+        let child = Child::new().behind("prlimit --nofile=1024");
+        return child.unprivileged(8 << 20).run(test);
     }
     assert_eq!(memory::usage().limit, Some(8 << 20));
     let fabric = Fabric::Device;
@@ -47,12 +52,20 @@ async fn an_8_mib_limit_refuses_the_excess_and_recovers() {
         let mut pairs = Vec::new();
         let error = loop {
             match try_connect(&mut listener, Config::new()).await {
-                Ok(ends) => pairs.push(ends),
+                Ok(mut ends) => {
+                    // Enough to deepen its receives, which must leave room for later connections.
+                    exchange_both_ways(&mut ends, &[8000; 12]).await;
+                    pairs.push(ends);
+                }
                 Err(error) => break error,
             }
-            assert!(pairs.len() < 30, "the limit had no effect");
+            assert!(pairs.len() < 180, "the limit had no effect");
         };
-        assert!(pairs.len() >= 25, "only {} pairs fit: {error}", pairs.len());
+        assert!(
+            pairs.len() >= 100,
+            "only {} pairs fit: {error}",
+            pairs.len()
+        );
         let busy = ErrorKind::Rejected(RejectReason::Busy);
         assert!(
             [ErrorKind::OutOfMemory, busy].contains(&error.kind()),
@@ -93,17 +106,18 @@ async fn pinned_queues_count_so_the_budget_refuses_before_the_kernel() {
         let test = "locked_memory::pinned_queues_count_so_the_budget_refuses_before_the_kernel";
         return Child::new()
             .on_card("bnxt_re")
-            .unprivileged(2 << 20)
+            .unprivileged(760 << 10)
             .run(test);
     }
     let mut listener = listen(Fabric::Device.address(), Config::new()).await;
     let mut pairs = Vec::new();
-    // An end takes 152 KiB of slots and 44 KiB of queues, so ten fit, where slots alone allow 13.
+    // An end takes 24 KiB of slots and 40 KiB of queues, and the reactor 72 KiB. So ten fit, where
+    // slots alone allow 28.
     for _ in 0..5 {
         pairs.push(connect(&mut listener, Config::new()).await);
     }
     let error = try_connect(&mut listener, Config::new()).await.unwrap_err();
-    assert_says(&error, &format!("{} B in queues", 10 * (44 << 10)));
+    assert_says(&error, &format!("{} B in queues", (10 * 40 + 32) << 10));
     drop(pairs);
     eventually("the queues' share is back", || {
         memory::usage().queue_bytes == 0
@@ -126,12 +140,18 @@ async fn idle_registrations_give_way_when_the_kernel_refuses_a_queue() {
     memory::set_limit(usize::MAX);
     let fabric = Fabric::Device;
     let test = async {
-        drop(pair(fabric.address(), Config::new().slots(3).slot_size(80 << 10)).await);
+        drop(
+            pair(
+                fabric.address(),
+                Config::new().slots(3).slot_size(108 << 10),
+            )
+            .await,
+        );
         eventually("the connection is gone", || fabric.connections() == (0, 0)).await;
         tokio::time::sleep(std::time::Duration::from_millis(200)).await;
-        assert_eq!(memory::usage().registered_bytes, 960 << 10);
-        // Of the 64 KiB that are left, these slots take 52, and their completion queue needs 32.
-        let deep = Config::new().slots(100).slot_size(512);
+        assert_eq!(memory::usage().registered_bytes, 972 << 10);
+        // Of the 52 KiB that are left, these slots take 8, and their queues need more than the rest.
+        let deep = Config::new().slots(200).slot_size(512);
         exchange_both_ways(&mut pair(fabric.address(), deep).await, &[400; 200]).await;
     };
     fabric.run(test).await;

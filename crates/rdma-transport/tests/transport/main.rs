@@ -6,10 +6,12 @@ mod cards;
 mod conformance;
 #[cfg(has_verbs)]
 mod device;
+mod elastic;
 #[cfg(has_verbs)]
 mod guest;
 mod link;
 #[cfg(has_verbs)]
 mod locked_memory;
+mod reactor;
 mod simulation;
 mod support;

@@ -221,13 +221,14 @@ async fn a_full_send_queue_makes_the_next_send_wait() {
         sim.hardware(|hardware| (hardware.max_queue_depth, hardware.inline) = (8, inline));
         let (mut client, mut server) = pair(sim.address(), Config::new()).await;
         sim.faults(|faults| faults.hold_send_completions = true);
-        // The greeting is unsignalled, and holds the first of the eight places.
-        for seed in 0..7 {
+        // An inline greeting is unsignalled, and holds the first of the eight places.
+        let places = if inline > 0 { 7 } else { 8 };
+        for seed in 0..places {
             client.send(pattern(seed, 64)).await.unwrap();
             assert_eq!(server.try_next().await.unwrap().unwrap(), pattern(seed, 64));
         }
         let ninth = timeout(Duration::from_secs(1), client.send(pattern(9, 64))).await;
-        assert!(ninth.is_err() && client.stats().sends == 8);
+        assert!(ninth.is_err() && client.stats().sends == 1 + places);
         sim.faults(|faults| faults.hold_send_completions = false);
         assert_eq!(server.try_next().await.unwrap().unwrap(), pattern(9, 64));
         sim.assert_lawful();
@@ -243,7 +244,11 @@ async fn a_completion_at_any_point_of_going_to_sleep_is_handled_without_a_timer(
     {
         let sim = Sim::new();
         let config = Config::new().no_keepalive().slots(32);
-        let (mut client, mut server) = pair(sim.address(), config).await;
+        let mut ends = pair(sim.address(), config).await;
+        // This deepens the receives, and has the server give all its credits.
+        exchange_both_ways(&mut ends, &[8000; 200]).await;
+        exchange_both_ways(&mut ends, &[1]).await;
+        let (mut client, mut server) = ends;
         sim.faults(|faults| faults.hold_towards = Some(Side::Passive));
         for seed in 0..frames {
             client.send(pattern(seed, 64)).await.unwrap();
@@ -282,17 +287,18 @@ async fn queues_shrink_to_a_small_device() {
 async fn too_little_locked_memory_is_explained_and_spares_existing_connections() {
     let sim = Sim::new();
     let mut listener = listen(sim.address(), Config::new()).await;
-    sim.limit_locked_memory(64 << 10);
+    sim.limit_locked_memory(32 << 10);
     let error = try_connect(&mut listener, Config::new()).await.unwrap_err();
-    for part in ["wanted 155648 B", "the limit is 65536 B", "ulimit -l"] {
+    for part in ["wanted 24576 B", "the limit is 32768 B", "ulimit -l"] {
         assert_says(&error, part);
     }
-    sim.limit_locked_memory(2 * 155_648);
+    // Three slots for each end, and three for their reactor.
+    sim.limit_locked_memory(9 * 8192);
     let mut ends = connect(&mut listener, Config::new()).await;
     let error = try_connect(&mut listener, Config::new()).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
     exchange_both_ways(&mut ends, &[8000; 200]).await;
-    assert_eq!(sim.registered_bytes(), 2 * 155_648);
+    assert_eq!(sim.registered_bytes(), 9 * 8192);
 }
 
 #[tokio::test(start_paused = true)]

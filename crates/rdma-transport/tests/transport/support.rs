@@ -1,7 +1,9 @@
 //! Connected pairs, and traffic that checks itself.
 
 use futures::{SinkExt, StreamExt, TryStreamExt};
-use rdma_transport::{Address, Config, Connection, Connector, Error, Listener, testing::pattern};
+use rdma_transport::{
+    Address, Config, Connection, Connector, Error, Listener, link::Link, testing::pattern,
+};
 
 pub(crate) async fn listen(address: Address, config: Config) -> Listener {
     Listener::bind(address, config).await.unwrap()
@@ -49,4 +51,22 @@ pub(crate) async fn exchange_both_ways(ends: &mut (Connection, Connection), size
 #[track_caller]
 pub(crate) fn assert_says(error: &Error, part: &str) {
     assert!(error.to_string().contains(part), "{error:?} lacks {part:?}");
+}
+
+/// A client and a server that the test drives.
+pub(crate) async fn connect_links(listener: &mut Listener, config: Config) -> (Link, Link) {
+    let client = Connector::new(config).connect(listener.local_address());
+    let server = async { listener.accept().await.accept().link().await };
+    tokio::try_join!(client.link(), server).unwrap()
+}
+
+/// Commits full frames while there is room, posts them, and returns how many.
+pub(crate) fn fill(link: &mut Link) -> usize {
+    let mut count = 0;
+    while let Some(len) = link.reserve_frame(usize::MAX).map(|space| space.len()) {
+        link.commit_frame(len);
+        count += 1;
+    }
+    link.flush();
+    count
 }

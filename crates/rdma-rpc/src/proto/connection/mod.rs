@@ -147,9 +147,14 @@ impl Connection {
         method: Method,
         deadline: Option<Instant>,
     ) -> (Key, &mut Call) {
+        if deadline.is_some() {
+            self.timers.prune(&mut self.calls);
+        }
         let (key, call) = self.calls.insert(state);
         self.output.report(|| Report::Began(key, method.clone()));
-        self.timers.set(deadline, Timer::Deadline(key));
+        if let Some(at) = deadline {
+            self.timers.list(at, key);
+        }
         (call.method, call.deadline) = (Some(method), deadline);
         (key, call)
     }
@@ -331,7 +336,7 @@ impl Connection {
     }
 
     pub(crate) fn handle_timeout(&mut self, now: Instant) {
-        while let Some(timer) = self.timers.pop_due(now) {
+        while let Some(timer) = self.timers.pop_due(now, &mut self.calls) {
             match timer {
                 Timer::Deadline(key) => self.abort(key, deadline_passed()),
                 Timer::OutgoingAttachment(id) => self.outgoing.withdraw(id, &mut self.output),

@@ -266,13 +266,11 @@ fn time_left(deadline: Option<Instant>, now: impl Fn() -> Instant) -> Result<Opt
         return Ok(None);
     };
     // Rounded up, so that the server never gives up first.
-    match deadline
-        .saturating_duration_since(now())
-        .as_nanos()
-        .div_ceil(1000)
-    {
+    let left = deadline.saturating_duration_since(now());
+    let micros = left.as_secs().saturating_mul(1_000_000);
+    match micros.saturating_add(left.subsec_nanos().div_ceil(1000).into()) {
         0 => Err(deadline_passed()),
-        micros => Ok(Some(micros.try_into().unwrap_or(u64::MAX))),
+        micros => Ok(Some(micros)),
     }
 }
 

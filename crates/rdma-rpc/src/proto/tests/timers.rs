@@ -45,11 +45,14 @@ fn a_call_that_expires_before_it_leaves_is_never_sent() {
 }
 
 #[test]
-fn a_call_that_ends_in_time_leaves_no_timer() {
+fn a_deadline_does_nothing_once_its_call_has_ended() {
     let mut pair = Pair::new();
-    let (_, handler) = pair.stream(Some(SECOND));
+    let (call, handler) = pair.stream(Some(SECOND));
     pair.respond(handler, 0);
     pair.down();
+    pair.advance(SECOND);
+    assert_eq!((pair.up(), pair.down()), (vec![], vec![]));
+    pair.reply(call);
     let timeouts = [&pair.client, &pair.server].map(|end| end.proto.next_timeout());
     assert_eq!(timeouts, [None, None]);
 }
@@ -71,6 +74,7 @@ fn a_server_can_shorten_a_deadline_but_not_extend_it() {
         pair.failure(call),
         (Code::DeadlineExceeded, true, Retry::Never)
     );
+    pair.advance(3 * SECOND);
     assert_eq!(pair.server.proto.next_timeout(), None);
 }
 

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Error,
-    fabric::{Completion, Depths, Endpoint, Event, Payload},
+    fabric::{Completion, Depths, Endpoint, Event, Payload, SharedCompletions},
     link::lifecycle::Side,
     memory::{Device, Slot},
     sync::lock,
@@ -156,7 +156,11 @@ impl Endpoint for SimEndpoint {
         self.peer
     }
 
-    fn create_queue_pair(&mut self, depths: Depths) -> Result<usize, Error> {
+    fn create_queue_pair(
+        &mut self,
+        depths: Depths,
+        _: Option<&dyn SharedCompletions>,
+    ) -> Result<usize, Error> {
         let state = &mut *self.state();
         state.faults.pass(Step::CompletionQueue)?;
         state.faults.pass(Step::QueuePair)?;

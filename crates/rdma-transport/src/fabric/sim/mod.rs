@@ -63,7 +63,6 @@ impl Network {
             max_queue_depth: state.hardware.max_queue_depth,
             max_completions: state.hardware.max_completions,
             default_slot_size: 8192,
-            spin: None,
             bulk: state.hardware.bulk,
             // Where the allocator puts a buffer must not change how a seed runs.
             page_size: 1,

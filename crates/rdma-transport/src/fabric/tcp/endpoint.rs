@@ -13,12 +13,13 @@ use futures::future::BoxFuture;
 use tokio::{
     io::{AsyncRead, ReadBuf},
     net::TcpStream,
+    runtime::{self, Handle},
 };
 
 use super::{DEVICE, PROCEED, REFUSE, read_first_record};
 use crate::{
     Error, RejectReason,
-    fabric::{Completion, Depths, Endpoint, Event, Payload},
+    fabric::{Completion, Depths, Endpoint, Event, Payload, SharedCompletions},
     memory::{Device, Slot},
 };
 
@@ -28,10 +29,11 @@ const GATHER: usize = 16;
 
 pub(super) struct TcpEndpoint {
     pub(super) stream: TcpStream,
+    /// The one whose I/O driver watches the stream.
+    runtime: runtime::Id,
     peer: SocketAddr,
     event: Option<Event>,
-    /// Used last in, first out, so that an easy load touches few pages.
-    receives: Vec<Slot>,
+    receives: VecDeque<Slot>,
     /// Holds at least one whole record. The unparsed bytes are the first `buffered`.
     input: Vec<u8>,
     buffered: usize,
@@ -48,8 +50,9 @@ impl TcpEndpoint {
         Ok(Self {
             peer: SocketAddr::new(peer.ip().to_canonical(), peer.port()),
             stream,
+            runtime: Handle::current().id(),
             event: None,
-            receives: Vec::new(),
+            receives: VecDeque::new(),
             input: Vec::new(),
             buffered: 0,
             output: VecDeque::new(),
@@ -113,7 +116,7 @@ impl TcpEndpoint {
         let mut rest = &self.input[..self.buffered];
         while let Some((prefix, body)) = rest.split_first_chunk() {
             let len = u32::from_le_bytes(*prefix) as usize;
-            let Some(room) = self.receives.last().map(|slot| slot.buffer.len()) else {
+            let Some(room) = self.receives.front().map(|slot| slot.buffer.len()) else {
                 return Err(Error::protocol("it sent without a credit"));
             };
             if len > room {
@@ -123,7 +126,7 @@ impl TcpEndpoint {
             let Some((record, after)) = body.split_at_checked(len) else {
                 break;
             };
-            completions.extend(self.receives.pop().map(|mut slot| {
+            completions.extend(self.receives.pop_front().map(|mut slot| {
                 slot.buffer[..len].copy_from_slice(record);
                 Completion::Received { slot, len }
             }));
@@ -146,7 +149,21 @@ impl Endpoint for TcpEndpoint {
         self.peer
     }
 
-    fn create_queue_pair(&mut self, _: Depths) -> Result<usize, Error> {
+    fn join_runtime(&mut self) -> Result<(), Error> {
+        let here = Handle::current().id();
+        if std::mem::replace(&mut self.runtime, here) != here {
+            let copy = socket2::SockRef::from(&self.stream).try_clone();
+            let moved = copy.and_then(|copy| TcpStream::from_std(copy.into()));
+            self.stream = moved.map_err(|error| Error::io("accept", &error))?;
+        }
+        Ok(())
+    }
+
+    fn create_queue_pair(
+        &mut self,
+        _: Depths,
+        _: Option<&dyn SharedCompletions>,
+    ) -> Result<usize, Error> {
         Ok(0)
     }
 
@@ -189,7 +206,7 @@ impl Endpoint for TcpEndpoint {
         if let (true, Some(slot)) = (self.input.is_empty(), slots.first()) {
             self.input = vec![0; 2 * (PREFIX + slot.buffer.len())];
         }
-        self.receives.append(slots);
+        self.receives.extend(slots.drain(..));
         Ok(())
     }
 

@@ -42,7 +42,6 @@ static DEVICE: LazyLock<Arc<Device>> = LazyLock::new(|| {
         max_queue_depth: 1 << 16,
         max_completions: 1 << 17,
         default_slot_size: 64 << 10,
-        spin: None,
         bulk: false,
         page_size: 1,
     };

@@ -2,10 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::sync::{Arc, Mutex};
 
 use rdma_core_rs::{self as rdma, MemoryRegion, ProtectionDomain};
 
@@ -18,10 +15,6 @@ use crate::{
 };
 
 const SLOT_SIZE: usize = 8192;
-/// Several round trips on a card.
-const SPIN: Duration = Duration::from_micros(50);
-/// The same on rxe and siw.
-const SOFTWARE_SPIN: Duration = Duration::from_millis(1);
 
 /// Kept between connections, so that registrations stay warm.
 static DOMAINS: Mutex<Vec<Domain>> = Mutex::new(Vec::new());
@@ -50,11 +43,6 @@ impl Domain {
             max_queue_depth: card.limits().max_queue_depth,
             max_completions: card.limits().max_completions,
             default_slot_size: SLOT_SIZE,
-            spin: Some(if card.is_software() {
-                SOFTWARE_SPIN
-            } else {
-                SPIN
-            }),
             bulk: true,
             // SAFETY: the call takes an integer.
             page_size: unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize,

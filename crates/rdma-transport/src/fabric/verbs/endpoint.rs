@@ -1,6 +1,7 @@
 //! One CM id and its queue pair.
 
 use std::{
+    any::Any,
     mem,
     net::SocketAddr,
     sync::Arc,
@@ -14,20 +15,21 @@ use futures::{
 use rdma_core_rs::{self as rdma, ConnectParams, DeviceEvent, FailureEvent, RetryCount, Signal};
 
 use super::{
+    completions::VerbsCompletions,
     domain::{Domain, region},
     errors::{convert, failed_completion, failed_post},
     to_socket,
 };
 use crate::{
     Error, ErrorKind,
-    fabric::{Completion, Depths, Endpoint, Event, Payload},
+    fabric::{Completion, Depths, Endpoint, Event, Payload, SharedCompletions},
     memory::{Charge, Device, Slot},
 };
 
 /// Devices that allow less grant less.
 const WANTED_INLINE: usize = 256;
 
-type QueuePair = rdma::QueuePair<Payload, Slot>;
+pub(super) type QueuePair = rdma::QueuePair<Payload, Slot>;
 
 enum Stage {
     Resolved(rdma::Route),
@@ -131,15 +133,27 @@ impl Endpoint for VerbsEndpoint {
         self.peer
     }
 
-    fn create_queue_pair(&mut self, depths: Depths) -> Result<usize, Error> {
+    fn shared_completions(&self) -> Result<Option<Arc<dyn SharedCompletions>>, Error> {
+        let completions = VerbsCompletions::new(&self.domain)?;
+        Ok(Some(Arc::new(completions)))
+    }
+
+    fn create_queue_pair(
+        &mut self,
+        depths: Depths,
+        shared: Option<&dyn SharedCompletions>,
+    ) -> Result<usize, Error> {
         let config = rdma::QueueConfig::new()
             .send_depth(depths.send)
             .recv_depth(depths.receive)
             .inline(WANTED_INLINE);
         let Domain { protection, device } = &self.domain;
+        let shared = shared.and_then(|it| (it as &dyn Any).downcast_ref::<VerbsCompletions>());
         let create = || QueuePair::new(protection, &config).map_err(convert);
-        let (queue_pair, charge) =
-            device.queues(config.locked_bytes(protection.device()), create)?;
+        let (queue_pair, charge) = match shared {
+            Some(shared) => shared.create(&self.domain, &config)?,
+            None => device.queues(config.locked_bytes(protection.device()), create)?,
+        };
         self.rings = Some(charge);
         Ok(self.unconnected.insert(queue_pair).max_inline())
     }

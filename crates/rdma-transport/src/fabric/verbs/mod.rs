@@ -1,5 +1,6 @@
 //! The fabric of `rdma://` and `ib://`: real queue pairs, through `rdma-core-rs`.
 
+mod completions;
 mod domain;
 mod endpoint;
 mod errors;

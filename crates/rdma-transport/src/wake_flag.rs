@@ -14,7 +14,7 @@ use std::{
 
 use crate::sync::AtomicBool;
 
-pub(super) struct WakeFlag(Arc<Shared>);
+pub(crate) struct WakeFlag(Arc<Shared>);
 
 struct Shared {
     raised: AtomicBool,
@@ -30,7 +30,7 @@ impl Wake for Shared {
 }
 
 impl WakeFlag {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self::raised_for(Waker::noop())
     }
 
@@ -41,13 +41,13 @@ impl WakeFlag {
         }))
     }
 
-    pub(super) fn raise(&self) {
+    pub(crate) fn raise(&self) {
         self.0.clone().wake();
     }
 
     /// Returns the waker to poll the sources with, if the flag was raised or the task has changed.
     #[inline]
-    pub(super) fn take(&mut self, cx: &Context<'_>) -> Option<Waker> {
+    pub(crate) fn take(&mut self, cx: &Context<'_>) -> Option<Waker> {
         if !self.0.task.will_wake(cx.waker()) {
             *self = Self::raised_for(cx.waker());
         }

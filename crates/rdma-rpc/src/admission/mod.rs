@@ -1,15 +1,12 @@
 //! What all of a server's connections may use together, and each one's share of it.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+mod count;
+
+use std::{sync::Arc, time::Duration};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use self::count::CallCount;
 use crate::Status;
 
 /// Memory is counted in these units, so that any size fits a semaphore.
@@ -19,7 +16,7 @@ const MEMORY_WAIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Budget {
     max_calls: usize,
-    calls: AtomicUsize,
+    calls: CallCount,
     units: usize,
     memory: Arc<Semaphore>,
 }
@@ -27,6 +24,7 @@ pub(crate) struct Budget {
 /// One connection's count of calls against the budget.
 pub(crate) struct CallQuota {
     budget: Arc<Budget>,
+    shard: usize,
     calls: usize,
 }
 
@@ -47,7 +45,7 @@ impl Budget {
         let units = bytes.div_ceil(UNIT).min(u32::MAX as usize);
         Arc::new(Self {
             max_calls,
-            calls: AtomicUsize::new(0),
+            calls: CallCount::new(max_calls),
             units,
             memory: Arc::new(Semaphore::new(units)),
         })
@@ -61,7 +59,15 @@ impl Budget {
             units,
             memory: Arc::new(Semaphore::new(units)),
         };
-        (CallQuota { budget, calls: 0 }, Arc::new(memory))
+        let shard = CallCount::this_threads_shard();
+        (
+            CallQuota {
+                budget,
+                shard,
+                calls: 0,
+            },
+            Arc::new(memory),
+        )
     }
 }
 
@@ -71,12 +77,13 @@ impl CallQuota {
     #[inline]
     pub(crate) fn begin_call(&mut self) -> Result<(), Status> {
         let (budget, own) = (&self.budget, self.calls);
-        let running = budget.calls.fetch_add(1, Relaxed);
+        // With half of the calls free, the rule below holds for every connection.
+        let running = budget.calls.add(self.shard).unwrap_or(0);
         if own < 4 * budget.max_calls.saturating_sub(running) {
             self.calls += 1;
             return Ok(());
         }
-        budget.calls.fetch_sub(1, Relaxed);
+        budget.calls.remove(self.shard);
         Err(Status::resource_exhausted(format!(
             "the server is overloaded: it has {running} calls, {own} of them this connection's, \
              and a max_total_calls limit of {}",
@@ -87,7 +94,7 @@ impl CallQuota {
     #[inline]
     pub(crate) fn end_call(&mut self) {
         self.calls -= 1;
-        self.budget.calls.fetch_sub(1, Relaxed);
+        self.budget.calls.remove(self.shard);
     }
 }
 

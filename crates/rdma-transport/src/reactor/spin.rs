@@ -1,10 +1,6 @@
 //! Whether to spin or to sleep.
 
-use std::{
-    pin::pin,
-    task::Context,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use crate::Wait;
 
@@ -23,15 +19,18 @@ pub(super) struct Spinner {
 #[derive(Clone, Copy, Debug)]
 enum State {
     Busy,
-    Spinning { since: Instant },
+    /// `since` is set once the spin has lasted long enough to be worth timing.
+    Spinning {
+        since: Option<Instant>,
+    },
     Sleeping,
 }
 
 impl Spinner {
-    pub(super) fn new(wait: Wait, limit: Option<Duration>) -> Self {
+    pub(super) fn new(wait: Wait, limit: Duration) -> Self {
         Self {
-            wait: limit.map_or(Wait::Sleep, |_| wait),
-            limit: limit.unwrap_or_default(),
+            wait,
+            limit,
             state: State::Sleeping,
             waits_to_skip: 0,
             penalty: 0,
@@ -46,31 +45,28 @@ impl Spinner {
         self.state = State::Busy;
     }
 
+    /// It reads the clock only if `is_timed`.
     #[inline]
-    pub(super) fn should_spin(&mut self) -> bool {
+    pub(super) fn should_spin(&mut self, is_timed: bool) -> bool {
         if self.wait != Wait::SpinThenSleep {
             return self.wait == Wait::Spin;
         }
-        self.state = match self.state {
+        match &mut self.state {
             State::Busy if self.waits_to_skip > 0 => {
                 self.waits_to_skip -= 1;
-                State::Sleeping
+                self.state = State::Sleeping;
             }
-            State::Busy => State::Spinning {
-                since: Instant::now(),
-            },
-            State::Spinning { since } if since.elapsed() > self.limit => {
-                self.waits_to_skip = self.penalty;
-                self.penalty = (self.penalty * 2 + 1).min(MAX_PENALTY);
-                State::Sleeping
+            State::Busy => self.state = State::Spinning { since: None },
+            State::Spinning { since } if is_timed => {
+                let now = Instant::now();
+                if now - *since.get_or_insert(now) > self.limit {
+                    self.waits_to_skip = self.penalty;
+                    self.penalty = (self.penalty * 2 + 1).min(MAX_PENALTY);
+                    self.state = State::Sleeping;
+                }
             }
-            unchanged => unchanged,
-        };
+            State::Spinning { .. } | State::Sleeping => {}
+        }
         matches!(self.state, State::Spinning { .. })
     }
-}
-
-/// Has the task polled again after the other ready tasks, without waking another worker thread.
-pub(super) fn defer(cx: &mut Context<'_>) {
-    let _ = pin!(tokio::task::yield_now()).poll(cx);
 }

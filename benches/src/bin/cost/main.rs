@@ -1,0 +1,144 @@
+//! What a call costs as a user writes it: generated stubs, default settings, the system's
+//! allocator, and a spawned task for each caller. Both ends are in this process. Prints JSON.
+//!
+//! `scripts/bench` also builds this against the released commit, so it uses no newer API.
+
+mod neighbours;
+mod stubs;
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use clap::Parser;
+use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use rdma_rpc::{Address, Channel, Server, memory};
+use rdma_rpc_benches::{Error, runtime, status_kib};
+use tokio::runtime::Handle;
+
+use self::stubs::{Bridged, Native, Sample, Stubs};
+
+const SIZE: usize = 64;
+/// Connections that are being made at one time.
+const CONNECTING: usize = 8;
+
+#[derive(Parser)]
+struct Load {
+    /// Where to listen, such as rdma://192.0.2.1:0
+    address: Address,
+    /// Calls by each caller. A tenth as many go first, and are not timed
+    #[arg(long)]
+    calls: u64,
+    /// Callers on each connection
+    #[arg(long, default_value_t = 1)]
+    in_flight: usize,
+    /// Channels, each with one connection
+    #[arg(long, default_value_t = 1)]
+    connections: usize,
+    /// The runtime's threads; 1 is the current-thread runtime
+    #[arg(long, default_value_t = 1)]
+    workers: usize,
+    /// Give the server a thread and a runtime of its own
+    #[arg(long)]
+    apart: bool,
+    /// Use tonic's stubs, through the bridge
+    #[arg(long)]
+    bridge: bool,
+    /// Put a deadline on every call
+    #[arg(long)]
+    deadline: bool,
+    /// Report on a TCP echo and a 1 ms timer that share the callers' runtime, and not on the calls
+    #[arg(long)]
+    neighbours: bool,
+    /// Then close the connections, and report the memory that is left after this many seconds
+    #[arg(long, value_name = "SECONDS")]
+    linger: Option<u64>,
+}
+
+impl Load {
+    /// Makes `calls` from each caller, and checks every reply.
+    fn call<S: Stubs>(
+        &self,
+        channels: &[Channel],
+        calls: u64,
+    ) -> impl Future<Output = Result<(), Error>> + use<S> {
+        let timeout = self.deadline.then_some(Duration::from_secs(10));
+        let caller = |(caller, channel): (usize, &Channel)| {
+            let mut client = S::client(channel.clone());
+            let data = Bytes::from(vec![caller as u8; SIZE]);
+            tokio::spawn(async move {
+                for number in 0..calls {
+                    let sample = Sample {
+                        number,
+                        data: data.clone(),
+                    };
+                    let reply = client.call(sample, timeout).await?;
+                    if reply.number != number || reply.data != data {
+                        return Err(Error::from("the reply differs from the request"));
+                    }
+                }
+                Ok(())
+            })
+        };
+        let each = |channel| std::iter::repeat_n(channel, self.in_flight);
+        let callers = try_join_all(channels.iter().flat_map(each).enumerate().map(caller));
+        async { callers.await?.into_iter().collect() }
+    }
+
+    async fn run<S: Stubs>(&self, server_runtime: Handle) -> Result<String, Error> {
+        let server = S::add_service(Server::builder().max_connections(usize::MAX));
+        let server = server_runtime
+            .spawn(server.bind(self.address.clone()))
+            .await??;
+        let address = server.local_address().clone();
+        server_runtime.spawn(server.serve());
+        let first = Channel::connect(&address).await?;
+        let (idle_kib, idle_registered) = (status_kib("VmRSS")?, memory::usage().registered_bytes);
+
+        let others = stream::iter(1..self.connections).map(|_| Channel::connect(&address));
+        let mut channels: Vec<_> = others.buffer_unordered(CONNECTING).try_collect().await?;
+        channels.push(first);
+        self.call::<S>(&channels, self.calls / 10).await?;
+        let began = Instant::now();
+        let calling = self.call::<S>(&channels, self.calls);
+        if self.neighbours {
+            return tokio::select! {
+                fields = neighbours::measure() => fields,
+                ended = calling => ended.and(Err("the calls ended first: ask for more".into())),
+            };
+        }
+        calling.await?;
+        let calls = self.calls * (self.in_flight * self.connections) as u64;
+        let rate = calls as f64 / began.elapsed().as_secs_f64();
+        let risen_kib = status_kib("VmRSS")?.saturating_sub(idle_kib);
+        let mut fields = format!(r#""calls_per_sec":{rate:.0},"risen_kib":{risen_kib}"#);
+
+        if let Some(seconds) = self.linger {
+            channels.drain(..self.connections - 1);
+            tokio::time::sleep(Duration::from_secs(seconds)).await;
+            let kept_kib = status_kib("VmRSS")?.saturating_sub(idle_kib);
+            let registered = memory::usage().registered_bytes;
+            fields += &format!(
+                r#","kept_kib":{kept_kib},"registered_before":{idle_registered},"registered_after":{registered}"#
+            );
+        }
+        Ok(fields)
+    }
+}
+
+fn main() -> Result<(), Error> {
+    let load = Load::parse();
+    let callers = runtime(load.workers)?;
+    let mut server = callers.handle().clone();
+    if load.apart {
+        let own = runtime(1)?;
+        server = own.handle().clone();
+        std::thread::spawn(move || own.block_on(std::future::pending::<()>()));
+    }
+    let fields = match load.bridge {
+        true => callers.block_on(load.run::<Bridged>(server)),
+        false => callers.block_on(load.run::<Native>(server)),
+    }?;
+    println!("{{{fields}}}");
+    // Teardown is not measured.
+    std::process::exit(0)
+}

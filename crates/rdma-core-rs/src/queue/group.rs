@@ -1,0 +1,361 @@
+//! Completion queues that many queue pairs share.
+//!
+//! An overrun would ruin every queue pair of a completion queue. So each member reserves an entry
+//! for every request that it can have outstanding, and a queue is added when none has room.
+//!
+//! A request's id names its member's seat. Some providers leave the completions of a destroyed queue
+//! pair in the queue, where they take up room and still name the seat. So a seat and its entries
+//! are given to a new member only after the queue has been drained.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::{Context, Poll, ready};
+
+use super::config::page_size;
+use super::cq::{self, Batch, Channel, Polled, Queue};
+use crate::blocking::{BlockingPool, Deferred};
+use crate::mailbox::{self, Mailbox, Receiver};
+use crate::readable::Readable;
+use crate::sync::lock;
+use crate::{Device, Error, Result, sys};
+
+/// Where the seat lies in a request's id.
+pub(super) const SEAT_SHIFT: u32 = 32;
+/// The first queue's size. Rings are powers of two, and some providers keep one entry back.
+const FIRST_QUEUE: usize = 255;
+/// The most completions that one poll takes from one queue.
+const POLL_LIMIT: usize = 128;
+
+/// Completion queues and a completion channel for any number of queue pairs, so that one poll and
+/// one descriptor serve them all.
+///
+/// Make the queue pairs with [`QueuePair::in_group`](crate::QueuePair::in_group). They see a
+/// completion only once the group has been polled, so give that job to a task:
+///
+/// ```no_run
+/// # async fn run(group: &rdma_core_rs::CompletionGroup) {
+/// while std::future::poll_fn(|cx| group.poll_ready(cx)).await.is_ok() {
+///     tokio::task::yield_now().await;
+/// }
+/// # }
+/// ```
+///
+/// An error of the group is also an error of each of its queue pairs. Dropping it closes it.
+pub struct CompletionGroup(Arc<Deferred<Shared>>);
+
+struct Shared {
+    state: Mutex<State>,
+    failure: OnceLock<Error>,
+    /// Held while a queue is made, which takes too long to hold up the polling.
+    joining: Mutex<()>,
+    /// After the state, whose `Readable` has to go first.
+    channel: Arc<Channel>,
+}
+
+struct State {
+    readable: Readable,
+    queues: Vec<SharedQueue>,
+    /// `None` in a mailbox says that the group has failed.
+    seats: Vec<Option<Arc<Mailbox<Option<Polled>>>>>,
+    free_seats: Vec<usize>,
+    polled: Box<Batch>,
+}
+
+struct SharedQueue {
+    queue: Queue,
+    size: usize,
+    reserved: usize,
+    members: usize,
+    /// The seats and entries of members that have left since it was last drained.
+    vacated: Vec<(usize, usize)>,
+}
+
+impl CompletionGroup {
+    /// A group with no queue pair yet.
+    pub fn new(device: &Device) -> Result<Self> {
+        let (channel, readable) = Channel::new(device)?;
+        let state = State {
+            readable,
+            queues: Vec::new(),
+            seats: Vec::new(),
+            free_seats: Vec::new(),
+            polled: cq::batch(),
+        };
+        let shared = Shared {
+            state: Mutex::new(state),
+            failure: OnceLock::new(),
+            joining: Mutex::new(()),
+            channel,
+        };
+        let pool = Some(BlockingPool::Destroy);
+        Ok(Self(Arc::new(Deferred::new(shared, pool))))
+    }
+
+    /// Hands a batch of completions to their queue pairs and wakes those. Returns how many.
+    ///
+    /// It never waits, and on a card it makes no system call.
+    #[inline]
+    pub fn poll(&self) -> Result<usize> {
+        self.0.check()?;
+        let polled = lock(&self.0.state).poll();
+        polled.map_err(|error| self.0.fail(error))
+    }
+
+    /// Ready once it has handed out a completion. It arms and sleeps as needed.
+    pub fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.0.check()?;
+        let polled = lock(&self.0.state).poll_ready(cx, &self.0.channel);
+        polled.map_err(|error| self.0.fail(error))
+    }
+
+    /// An estimate of how much of the locked-memory limit its completion queues take now.
+    pub fn locked_bytes(&self) -> usize {
+        let provider = self.0.channel.device.provider();
+        let bytes =
+            |shared: &SharedQueue| provider.completion_queue_bytes(shared.size, page_size());
+        lock(&self.0.state).queues.iter().map(bytes).sum()
+    }
+
+    /// Says that the group will be polled no more. Its queue pairs fail with
+    /// [`Error::Closed`] once they have taken what they were given.
+    pub fn close(&self) {
+        self.0.fail(Error::Closed);
+    }
+
+    /// Reserves `entries` for a new queue pair on `device`. This may block.
+    pub(super) fn join(&self, device: &Device, entries: usize) -> Result<Member> {
+        let shared = &**self.0;
+        if shared.channel.device != *device {
+            return Err(Error::Invalid("the completion group is on another device"));
+        }
+        let _joining = lock(&shared.joining);
+        let mut state = lock(&shared.state);
+        state.reclaim()?;
+        let has_room = |shared: &SharedQueue| shared.reserved + entries <= shared.size;
+        let index = match state.queues.iter().position(has_room) {
+            Some(index) => index,
+            None => {
+                // Doubling the total keeps the queues few.
+                let total: usize = state.queues.iter().map(|shared| shared.size + 1).sum();
+                drop(state);
+                let size = total.saturating_sub(1).max(FIRST_QUEUE);
+                let size = size.min(device.limits().max_completions).max(entries);
+                let added = SharedQueue::new(&shared.channel, size)
+                    .or_else(|_| SharedQueue::new(&shared.channel, entries))?;
+                state = lock(&shared.state);
+                state.queues.push(added);
+                state.queues.len() - 1
+            }
+        };
+        let (mailbox, completions) = mailbox::new();
+        // A failure is set before the seats are told of it, under this lock.
+        if shared.failure.get().is_some() {
+            mailbox.deliver(None);
+        }
+        let seat = state.free_seats.pop().unwrap_or(state.seats.len());
+        if seat == state.seats.len() {
+            state.seats.push(None);
+        }
+        state.seats[seat] = Some(mailbox);
+        let chosen = &mut state.queues[index];
+        chosen.reserved += entries;
+        chosen.members += 1;
+        Ok(Member {
+            group: self.0.clone(),
+            raw: chosen.queue.raw,
+            seat,
+            entries,
+            completions,
+            armed: false,
+            failed: false,
+            outlived: false,
+        })
+    }
+}
+
+impl Drop for CompletionGroup {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl Shared {
+    #[inline]
+    fn check(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    #[cold]
+    fn fail(&self, error: Error) -> Error {
+        if self.failure.set(error.clone()).is_ok() {
+            for mailbox in lock(&self.state).seats.iter().flatten() {
+                mailbox.deliver(None);
+            }
+        }
+        error
+    }
+}
+
+impl SharedQueue {
+    fn new(channel: &Arc<Channel>, size: usize) -> Result<Self> {
+        let mut queue = Queue::new(channel, size)?;
+        // The group's task may be asleep, and would not arm it.
+        queue.arm()?;
+        Ok(Self {
+            queue,
+            size,
+            reserved: 0,
+            members: 0,
+            vacated: Vec::new(),
+        })
+    }
+}
+
+impl State {
+    #[inline]
+    fn poll(&mut self) -> Result<usize> {
+        let mut total = 0;
+        for index in 0..self.queues.len() {
+            total += self.hand_out(index, POLL_LIMIT)?;
+        }
+        Ok(total)
+    }
+
+    /// Polls one queue until it is empty or has given `limit` completions.
+    #[inline]
+    fn hand_out(&mut self, index: usize, limit: usize) -> Result<usize> {
+        let mut total = 0;
+        loop {
+            let count = self.queues[index].queue.poll(&mut self.polled)?;
+            for completion in &self.polled[..count] {
+                let seat = (completion.wr_id >> SEAT_SHIFT) as usize;
+                if let Some(Some(mailbox)) = self.seats.get(seat) {
+                    mailbox.deliver(Some(completion.into()));
+                }
+            }
+            total += count;
+            if count < self.polled.len() || total >= limit {
+                return Ok(total);
+            }
+        }
+    }
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>, channel: &Channel) -> Poll<Result<()>> {
+        loop {
+            // Arming says nothing of what is already queued, so a poll has to follow it.
+            for shared in &mut self.queues {
+                shared.queue.arm()?;
+            }
+            if self.poll()? > 0 {
+                return Poll::Ready(Ok(()));
+            }
+            let mut readiness = ready!(self.readable.poll(cx))?;
+            // Each arming yields one event, so once all have come no further read is needed.
+            while let Some(notified) = channel.next_event()? {
+                for shared in &mut self.queues {
+                    shared.queue.armed &= shared.queue.raw != notified;
+                }
+                if !self.queues.iter().any(|shared| shared.queue.armed) {
+                    break;
+                }
+            }
+            readiness.clear_ready();
+        }
+    }
+
+    /// Frees what departed members had reserved.
+    fn reclaim(&mut self) -> Result<()> {
+        for index in 0..self.queues.len() {
+            if !self.queues[index].vacated.is_empty() {
+                // No more than this can lie ahead of their last completion.
+                let mut left = self.queues[index].reserved;
+                while left > 0
+                    && let count @ 1.. = self.hand_out(index, left)?
+                {
+                    left = left.saturating_sub(count);
+                }
+                let shared = &mut self.queues[index];
+                for (seat, entries) in shared.vacated.drain(..) {
+                    self.free_seats.push(seat);
+                    shared.reserved -= entries;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A queue pair's place in a group. It has to outlive the queue pair, and dropping it may block.
+pub(super) struct Member {
+    group: Arc<Deferred<Shared>>,
+    /// Live while it has a member.
+    pub(super) raw: *mut sys::ibv_cq,
+    pub(super) seat: usize,
+    entries: usize,
+    completions: Receiver<Option<Polled>>,
+    /// Only mirrors the interface of a queue pair's own queue. A mailbox needs no arming.
+    armed: bool,
+    failed: bool,
+    /// The queue pair could not be destroyed, so its seat and entries stay taken.
+    pub(super) outlived: bool,
+}
+
+impl Member {
+    #[inline]
+    pub(super) fn next(&mut self) -> Result<Option<Polled>> {
+        match self.completions.next() {
+            Some(Some(polled)) => return Ok(Some(polled)),
+            None if !self.failed => return Ok(None),
+            _ => self.failed = true,
+        }
+        self.group.check().map(|()| None)
+    }
+
+    #[inline]
+    pub(super) fn arm(&mut self) -> bool {
+        !std::mem::replace(&mut self.armed, true)
+    }
+
+    #[inline]
+    pub(super) fn poll_notified(&mut self, cx: &Context<'_>) -> Poll<()> {
+        if self.armed && !self.failed {
+            ready!(self.completions.poll_ready(cx));
+        }
+        self.armed = false;
+        Poll::Ready(())
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        let mut state = lock(&self.group.state);
+        state.seats[self.seat] = None;
+        let is_mine = |shared: &SharedQueue| shared.queue.raw == self.raw;
+        let Some(index) = state.queues.iter().position(is_mine) else {
+            return;
+        };
+        let shared = &mut state.queues[index];
+        if !self.outlived {
+            shared.vacated.push((self.seat, self.entries));
+        }
+        shared.members -= 1;
+        if shared.members == 0 {
+            let unused = state.queues.remove(index);
+            let seats = unused.vacated.iter().map(|(seat, _)| seat);
+            state.free_seats.extend(seats);
+            // Destroying the queue is slow, so the polling goes on first.
+            drop(state);
+        }
+    }
+}
+
+impl fmt::Debug for CompletionGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = lock(&self.0.state);
+        let members: usize = state.queues.iter().map(|shared| shared.members).sum();
+        f.debug_struct("CompletionGroup")
+            .field("queue_pairs", &members)
+            .field("completion_queues", &state.queues.len())
+            .finish()
+    }
+}

@@ -1,0 +1,123 @@
+//! How many receives a link keeps posted: few while it is idle, and all of its slots when busy.
+//!
+//! A link owns three receive slots, so no other can starve it. Under pressure it doubles the number
+//! with slots from the reactor's pool. A posted receive cannot be taken back, so it shrinks by
+//! keeping borrowed slots back as the peer consumes them. An idle peer is pinged to make it do so.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::credits::{Credits, MIN_RECEIVES};
+use crate::{
+    memory::{Key, Slot},
+    reactor::slots::{Need, SlotPool},
+};
+
+/// A ring shrinks after this long without pressure.
+const CALM: Duration = Duration::from_secs(2);
+/// With the keepalive's pings, this stays below what a peer takes for a flood in any one second.
+const PINGS_PER_SECOND: u32 = 250;
+
+pub(crate) struct Ring {
+    /// To be posted before the next SEND.
+    pub(crate) reposts: Vec<Slot>,
+    own_key: Key,
+    most: usize,
+    /// Packets of frames since we last sent one, or since the last tick.
+    pub(crate) run: usize,
+    /// How long there has been no pressure.
+    calm: Duration,
+    had_frames: bool,
+    /// When the pings of this second began, and how many are left.
+    pings: Option<(Instant, u32)>,
+    /// The peer is idle, and each of its answers brings another ping.
+    is_draining: bool,
+    /// One ping at a time, so that they do not use up our credits with a peer that is silent.
+    awaits_answer: bool,
+}
+
+impl Ring {
+    pub(crate) fn new(own_key: Key, most: usize) -> Self {
+        Self {
+            reposts: Vec::new(),
+            own_key,
+            most,
+            run: 0,
+            calm: Duration::ZERO,
+            had_frames: false,
+            pings: None,
+            is_draining: false,
+            awaits_answer: false,
+        }
+    }
+
+    /// A packet of frames has come. A peer that cannot say that it `is_short` of credits shows it
+    /// by using half of them in a row.
+    #[inline]
+    pub(crate) fn on_frames(
+        &mut self,
+        is_short: bool,
+        credits: &mut Credits,
+        pool: &Arc<SlotPool>,
+    ) {
+        (self.had_frames, self.is_draining) = (true, false);
+        self.run += 1;
+        if is_short || self.run >= (credits.posted() / 2).max(2) {
+            self.on_pressure(credits, pool);
+        }
+    }
+
+    /// What the pool cannot give now, it may at the next pressure.
+    #[inline(never)]
+    fn on_pressure(&mut self, credits: &mut Credits, pool: &Arc<SlotPool>) {
+        (self.run, self.calm) = (0, Duration::ZERO);
+        let wanted = (2 * credits.posted()).min(self.most);
+        while credits.posted() < wanted
+            && let Some(slot) = pool.take(Need::Extra)
+        {
+            self.reposts.push(slot);
+            credits.grow();
+        }
+    }
+
+    /// Takes back the slot of the last packet.
+    #[inline]
+    pub(crate) fn recycle(&mut self, slot: Slot, credits: &mut Credits) {
+        self.awaits_answer = false;
+        if self.calm >= CALM && !Arc::ptr_eq(&slot.key, &self.own_key) {
+            credits.shrink();
+        } else {
+            self.reposts.push(slot);
+        }
+    }
+
+    /// Returns whether there were frames since the last tick.
+    pub(crate) fn on_tick(&mut self, passed: Duration) -> bool {
+        let had_frames = std::mem::take(&mut self.had_frames);
+        self.run = 0;
+        self.calm = (self.calm + passed).min(CALM);
+        self.is_draining = self.calm >= CALM && !had_frames;
+        had_frames
+    }
+
+    /// Whether to ping now, after a tick or an answer, to have the peer consume a receive.
+    #[inline]
+    pub(crate) fn wants_ping(&mut self, credits: &Credits) -> bool {
+        self.is_draining
+            && !self.awaits_answer
+            && credits.posted() > MIN_RECEIVES
+            && self.take_ping()
+    }
+
+    #[cold]
+    fn take_ping(&mut self) -> bool {
+        let now = Instant::now();
+        self.pings
+            .take_if(|(since, _)| now - *since >= Duration::from_secs(1));
+        let (_, left) = self.pings.get_or_insert((now, PINGS_PER_SECOND));
+        self.awaits_answer = *left > 0;
+        *left = left.saturating_sub(1);
+        self.awaits_answer
+    }
+}
