@@ -20,7 +20,9 @@ pub(crate) struct Mailbox<T> {
 
 #[derive(Debug)]
 struct Contents<T> {
-    items: VecDeque<T>,
+    /// Apart from the others, since one item is the usual case and then touches no more memory.
+    first: Option<T>,
+    others: VecDeque<T>,
     owner: Waker,
 }
 
@@ -37,7 +39,8 @@ pub(crate) fn new<T>() -> (Arc<Mailbox<T>>, Receiver<T>) {
     let mailbox = Arc::new(Mailbox {
         has_items: AtomicBool::new(false),
         contents: Mutex::new(Contents {
-            items: VecDeque::new(),
+            first: None,
+            others: VecDeque::new(),
             owner: Waker::noop().clone(),
         }),
     });
@@ -53,8 +56,10 @@ impl<T> Mailbox<T> {
     #[inline]
     pub(crate) fn deliver(&self, item: T) {
         let mut contents = lock(&self.contents);
-        contents.items.push_back(item);
-        if contents.items.len() == 1 {
+        if contents.first.is_some() {
+            contents.others.push_back(item);
+        } else {
+            contents.first = Some(item);
             self.has_items.store(true, Relaxed);
             contents.owner.wake_by_ref();
         }
@@ -62,14 +67,23 @@ impl<T> Mailbox<T> {
 }
 
 impl<T> Receiver<T> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next(&mut self) -> Option<T> {
-        if self.taken.is_empty() && self.mailbox.has_items.load(Relaxed) {
-            let mut contents = lock(&self.mailbox.contents);
-            mem::swap(&mut contents.items, &mut self.taken);
-            self.mailbox.has_items.store(false, Relaxed);
+        match self.taken.is_empty() {
+            true if self.mailbox.has_items.load(Relaxed) => self.fetch(),
+            true => None,
+            false => self.taken.pop_front(),
         }
-        self.taken.pop_front()
+    }
+
+    #[inline(never)]
+    fn fetch(&mut self) -> Option<T> {
+        let mut contents = lock(&self.mailbox.contents);
+        self.mailbox.has_items.store(false, Relaxed);
+        if !contents.others.is_empty() {
+            mem::swap(&mut contents.others, &mut self.taken);
+        }
+        contents.first.take()
     }
 
     /// Ready when [`next`](Self::next) has an item to give.

@@ -11,10 +11,7 @@ use http_body::Frame;
 use rdma_rpc::{Attachment, Body, Code, Status, body::Part, metadata::MetadataMap};
 use tonic::body::Body as HttpBody;
 
-use crate::{Direction, PREFIX, status};
-
-/// Up to this size, copying a message behind its prefix is cheaper than a second frame.
-const COPY_LIMIT: usize = 1024;
+use crate::{COPY_LIMIT, Direction, PREFIX, status};
 
 pub(crate) fn to_http(body: Body, direction: Direction, trailers: MetadataMap) -> HttpBody {
     HttpBody::new(Frames {

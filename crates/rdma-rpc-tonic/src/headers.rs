@@ -40,6 +40,13 @@ fn is_reserved(name: &str) -> bool {
     )
 }
 
+/// Among a call's few headers, this is quicker than hashing the name.
+#[inline]
+pub(crate) fn find<'a>(headers: &'a HeaderMap, wanted: &str) -> Option<&'a HeaderValue> {
+    let is_wanted = |(name, _): &(&HeaderName, _)| name.as_str() == wanted;
+    headers.iter().find(is_wanted).map(|(_, value)| value)
+}
+
 pub(crate) fn to_metadata(headers: &HeaderMap) -> Result<MetadataMap, Status> {
     let mut metadata = MetadataMap::new();
     for (name, value) in headers {

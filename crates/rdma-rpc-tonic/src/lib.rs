@@ -50,6 +50,9 @@ pub use status::may_have_run;
 
 /// Before each message in a gRPC body: a compression flag, and the length in big-endian order.
 const PREFIX: usize = 5;
+/// Up to this size, copying a message is cheaper than a second frame for its prefix, and than keeping
+/// the 8 KiB buffer that tonic encoded it in.
+const COPY_LIMIT: usize = 1024;
 
 /// Whether an HTTP body is a request's or a response's, which differ in how they end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

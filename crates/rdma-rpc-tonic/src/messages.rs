@@ -11,7 +11,7 @@ use http_body::Body as _;
 use rdma_rpc::{Body, Status, body::Part, metadata::MetadataMap};
 use tonic::body::Body as HttpBody;
 
-use crate::{Direction, PREFIX, headers, status};
+use crate::{COPY_LIMIT, Direction, PREFIX, headers, status};
 
 /// The native form of `body`, and its trailers if it was all there at once.
 ///
@@ -71,7 +71,11 @@ impl Messages {
         while !self.chunk.is_empty() {
             if self.partial.is_empty() {
                 let len = framed_len(&self.chunk)?;
-                if len <= self.chunk.len() {
+                if len <= self.chunk.len().min(COPY_LIMIT) {
+                    let message = Bytes::copy_from_slice(&self.chunk[PREFIX..len]);
+                    self.chunk.advance(len);
+                    return Ok(Some(message));
+                } else if len <= self.chunk.len() {
                     let mut message = self.chunk.split_to(len);
                     message.advance(PREFIX);
                     return Ok(Some(message));

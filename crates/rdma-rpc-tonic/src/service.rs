@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::{
-    HeaderValue,
+    HeaderValue, Uri,
     header::{CONTENT_TYPE, TE},
 };
 use rdma_rpc::{Body, Request, Response, Status, metadata::MetadataMap};
@@ -25,12 +25,19 @@ use crate::{Direction, frames, headers, messages, status, timeout};
 ///
 /// Handlers find the caller among a request's extensions, as an [`rdma_rpc::Peer`].
 pub fn service<S>(service: S) -> TonicService<S> {
-    TonicService(service)
+    TonicService {
+        inner: service,
+        last_uri: Uri::default(),
+    }
 }
 
 /// A tonic service that takes native calls, from [`service`].
 #[derive(Clone, Debug)]
-pub struct TonicService<S>(S);
+pub struct TonicService<S> {
+    inner: S,
+    /// Most calls have the path of the one before, which is then not parsed again.
+    last_uri: Uri,
+}
 
 impl<S: tonic::server::NamedService> rdma_rpc::server::NamedService for TonicService<S> {
     const NAME: &'static str = S::NAME;
@@ -48,11 +55,12 @@ where
     type Future = BoxFuture<'static, Result<Response<Body>, Status>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
-        self.0.poll_ready(cx).map_err(status::from_error)
+        self.inner.poll_ready(cx).map_err(status::from_error)
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let call = http_request(request).map(|request| self.0.call(request));
+        let call =
+            http_request(request, &mut self.last_uri).map(|request| self.inner.call(request));
         Box::pin(async move {
             let response = call?.await.map_err(status::from_error)?;
             native_response(response.map(HttpBody::new))
@@ -60,19 +68,28 @@ where
     }
 }
 
-fn http_request(request: Request<Body>) -> Result<http::Request<HttpBody>, Status> {
+fn http_request(
+    request: Request<Body>,
+    last_uri: &mut Uri,
+) -> Result<http::Request<HttpBody>, Status> {
     let (body, mut head) = request.split();
     frames::refuse_attachment(head.attachment())?;
     let body = frames::to_http(body, Direction::Request, MetadataMap::new());
     let mut request = http::Request::new(body);
     *request.method_mut() = http::Method::POST;
     *request.version_mut() = http::Version::HTTP_2;
-    *request.uri_mut() = head.method().path().parse().map_err(|error| {
-        let method = head.method();
-        Status::unimplemented(format!(
-            "the method {method:?} is not an HTTP path: {error}"
-        ))
-    })?;
+    let method = head.method();
+    if last_uri
+        .path_and_query()
+        .is_none_or(|last| last != method.path())
+    {
+        *last_uri = method.path().parse().map_err(|error| {
+            Status::unimplemented(format!(
+                "the method {method:?} is not an HTTP path: {error}"
+            ))
+        })?;
+    }
+    *request.uri_mut() = last_uri.clone();
 
     let headers = request.headers_mut();
     *headers = headers::from_metadata(head.metadata())?;

@@ -69,7 +69,7 @@ pub(crate) fn success(trailers: &MetadataMap) -> Result<HeaderMap, Status> {
 ///
 /// tonic's own reader of these panics on details that are not base64.
 pub(crate) fn from_headers(headers: &HeaderMap) -> Option<Result<MetadataMap, Status>> {
-    let code = tonic::Code::from_bytes(headers.get(tonic::Status::GRPC_STATUS)?.as_bytes());
+    let code = tonic::Code::from_bytes(headers::find(headers, "grpc-status")?.as_bytes());
     Some(headers::to_metadata(headers).and_then(|metadata| {
         if code == tonic::Code::Ok {
             return Ok(metadata);

@@ -17,7 +17,7 @@ const UNITS: [(char, Duration); 6] = [
 ];
 
 pub(crate) fn read(headers: &HeaderMap) -> Result<Option<Duration>, Status> {
-    let Some(value) = headers.get(NAME) else {
+    let Some(value) = crate::headers::find(headers, NAME) else {
         return Ok(None);
     };
     let text = value.to_str().unwrap_or_default();

@@ -1,5 +1,5 @@
-//! Every interleaving of the wake flag, under loom. It is the one wake-up that is made by hand and not
-//! from a mutex or one of tokio's types.
+//! Every interleaving of the wake flag, under loom. It is made by hand, and not from a mutex or one
+//! of tokio's types.
 
 #[path = "../src/wake_flag.rs"]
 mod wake_flag;

@@ -43,14 +43,16 @@ impl<B> Done<'_, B> {
 impl<B> Iterator for Done<'_, B> {
     type Item = B;
 
+    #[inline]
     fn next(&mut self) -> Option<B> {
         self.held.take_released()
     }
 }
 
 impl<B> Drop for Done<'_, B> {
+    #[inline]
     fn drop(&mut self) {
-        self.for_each(drop);
+        self.held.drop_released();
     }
 }
 

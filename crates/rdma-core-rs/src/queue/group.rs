@@ -23,8 +23,9 @@ use crate::{Device, Error, Result, sys};
 pub(super) const SEAT_SHIFT: u32 = 32;
 /// The first queue's size. Rings are powers of two, and some providers keep one entry back.
 const FIRST_QUEUE: usize = 255;
-/// The most completions that one poll takes from one queue.
-const POLL_LIMIT: usize = 128;
+/// One poll stops after about this many completions. What they wake is then done while it is still in
+/// the processor's cache, and a backlog waits in the completion queues, where it costs nothing.
+const POLL_LIMIT: usize = 16;
 
 /// Completion queues and a completion channel for any number of queue pairs, so that one poll and
 /// one descriptor serve them all.
@@ -55,6 +56,8 @@ struct Shared {
 struct State {
     readable: Readable,
     queues: Vec<SharedQueue>,
+    /// The queue that was polled last. They take turns.
+    turn: usize,
     /// `None` in a mailbox says that the group has failed.
     seats: Vec<Option<Arc<Mailbox<Option<Polled>>>>>,
     free_seats: Vec<usize>,
@@ -77,6 +80,7 @@ impl CompletionGroup {
         let state = State {
             readable,
             queues: Vec::new(),
+            turn: 0,
             seats: Vec::new(),
             free_seats: Vec::new(),
             polled: cq::batch(),
@@ -180,9 +184,13 @@ impl Drop for CompletionGroup {
 }
 
 impl Shared {
-    #[inline]
+    #[inline(always)]
     fn check(&self) -> Result<()> {
-        self.failure.get().cloned().map_or(Ok(()), Err)
+        #[cold]
+        fn failed(error: &Error) -> Result<()> {
+            Err(error.clone())
+        }
+        self.failure.get().map_or(Ok(()), failed)
     }
 
     #[cold]
@@ -215,8 +223,15 @@ impl State {
     #[inline]
     fn poll(&mut self) -> Result<usize> {
         let mut total = 0;
-        for index in 0..self.queues.len() {
-            total += self.hand_out(index, POLL_LIMIT)?;
+        for _ in 0..self.queues.len() {
+            self.turn += 1;
+            if self.turn >= self.queues.len() {
+                self.turn = 0;
+            }
+            total += self.hand_out(self.turn, POLL_LIMIT - total)?;
+            if total >= POLL_LIMIT {
+                break;
+            }
         }
         Ok(total)
     }
@@ -301,14 +316,19 @@ pub(super) struct Member {
 }
 
 impl Member {
-    #[inline]
+    #[inline(always)]
     pub(super) fn next(&mut self) -> Result<Option<Polled>> {
         match self.completions.next() {
-            Some(Some(polled)) => return Ok(Some(polled)),
-            None if !self.failed => return Ok(None),
-            _ => self.failed = true,
+            Some(Some(polled)) => Ok(Some(polled)),
+            None if !self.failed => Ok(None),
+            _ => Err(self.fail()),
         }
-        self.group.check().map(|()| None)
+    }
+
+    #[cold]
+    fn fail(&mut self) -> Error {
+        self.failed = true;
+        self.group.check().err().unwrap_or(Error::Closed)
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use super::cq::{Exclusive, Polled};
 use super::group::{CompletionGroup, Member, SEAT_SHIFT};
 use super::outstanding::{Held, OutstandingRequests};
-use super::staging::Staging;
+use super::staging::{Staging, WorkRequest};
 use super::{QueueConfig, inline};
 use crate::error::{check, created};
 use crate::sys::{self, Plain};
@@ -31,7 +31,7 @@ pub(super) enum Completions {
 }
 
 impl Completions {
-    #[inline]
+    #[inline(always)]
     pub(super) fn next(&mut self) -> Result<Option<Polled>> {
         match self {
             Self::Exclusive(own) => own.next(),
@@ -128,6 +128,7 @@ impl<S, R> Queues<S, R> {
         })
     }
 
+    #[inline]
     pub(crate) fn post(&mut self) -> Result<()> {
         match self.state {
             // The card takes no receives yet; connecting posts them.
@@ -146,6 +147,37 @@ impl<S, R> Queues<S, R> {
             self.state = State::Closed;
         }
         result
+    }
+
+    /// The send queue has room, and `bytes` are within the inline limit.
+    #[inline]
+    pub(super) fn post_inline(&mut self, bytes: &[u8], signalled: bool) -> Result<()> {
+        if !self.staged_recvs.is_empty() || !self.staged_sends.is_empty() {
+            self.post_staged()?;
+        }
+        let mut segment = [sys::ibv_sge {
+            addr: bytes.as_ptr() as u64,
+            length: bytes.len() as u32,
+            lkey: 0,
+        }];
+        let mut request = sys::ibv_send_wr::zeroed();
+        request.wr_id = self.tag | self.sends.push_to_run(signalled) << 1;
+        request.opcode = sys::ibv_wr_opcode::IBV_WR_SEND;
+        if !bytes.is_empty() {
+            request.link(&mut segment, std::ptr::null_mut());
+            request.send_flags = sys::ibv_send_flags::IBV_SEND_INLINE.0;
+        }
+        if signalled {
+            request.send_flags |= sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
+        }
+        // SAFETY: the queue pair is live, and the provider copies inline bytes before it returns.
+        let posted = unsafe { sys::ibv_send_wr::post(self.raw, &mut request) };
+        check(sys::ibv_send_wr::CALL, posted).inspect_err(|_| self.state = State::Closed)
+    }
+
+    #[cold]
+    fn post_staged(&mut self) -> Result<()> {
+        self.post()
     }
 
     pub(crate) fn modify(&mut self, attr: &mut sys::ibv_qp_attr, mask: i32) -> Result<()> {

@@ -113,6 +113,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
     ///
     /// Push the first receives before connecting or accepting, which posts them: the peer may send
     /// before this side hears that the connection is established.
+    #[inline]
     pub fn push_recv<'a>(
         &mut self,
         id: u64,
@@ -157,12 +158,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
 
     /// Stages a SEND of a copy of `bytes`, which need no registration and travel with the request.
     pub fn push_inline(&mut self, id: u64, bytes: &[u8], signal: Signal) -> Result<()> {
-        self.check_can_send()?;
-        in_range(
-            "the length of an inline send",
-            bytes.len(),
-            0..=self.max_inline(),
-        )?;
+        self.check_inline(bytes)?;
         let gathered = self.0.staged_sends.copy(bytes);
         let mut request = sys::ibv_send_wr::zeroed();
         if !bytes.is_empty() {
@@ -170,6 +166,17 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         }
         self.stage(id, Kind::Send, gathered, signal, request);
         Ok(())
+    }
+
+    /// Posts whatever is staged, and then an inline SEND of `bytes`, which are not copied first.
+    ///
+    /// A run of these, up to one that is signalled, is reported as one [`Completion::Sent`]. Its id
+    /// is their number, and its length is 0. Errors are as for [`post`](Self::post).
+    #[inline]
+    pub fn post_inline(&mut self, bytes: &[u8], signal: Signal) -> Result<()> {
+        self.check_inline(bytes)?;
+        let signalled = signal == Signal::Yes || self.send_space() == 1;
+        self.0.post_inline(bytes, signalled)
     }
 
     /// Stages a WRITE of `buffers` to the peer's memory.
@@ -228,11 +235,13 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
     ///
     /// After an error, any of the requests may have reached the card. Their buffers stay held, and
     /// the queue pair takes no more.
+    #[inline]
     pub fn post(&mut self) -> Result<()> {
         self.0.post()
     }
 
     /// Takes the next finished request, without waiting. Each queue reports in the order pushed.
+    #[inline]
     pub fn poll(&mut self) -> Result<Option<Completion<'_, S, R>>> {
         Ok(if self.has_finished()? {
             self.take_finished()
@@ -256,6 +265,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
     }
 
     /// Ready once [`poll`](Self::poll) has a completion to give. It arms and sleeps as needed.
+    #[inline]
     pub fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         while !self.has_finished()? {
             if !self.arm()? {
@@ -271,6 +281,14 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         self.take_finished().ok_or(Error::Closed)
     }
 
+    #[inline]
+    fn check_inline(&self, bytes: &[u8]) -> Result<()> {
+        self.check_can_send()?;
+        let name = "the length of an inline send";
+        in_range(name, bytes.len(), 0..=self.max_inline())
+    }
+
+    #[inline]
     fn check_can_send(&self) -> Result<()> {
         match self.0.state {
             State::Established if self.send_space() > 0 => Ok(()),
@@ -314,7 +332,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         request.opcode = match kind {
             Kind::Write => sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE,
             Kind::Read => sys::ibv_wr_opcode::IBV_WR_RDMA_READ,
-            Kind::Send | Kind::Recv => sys::ibv_wr_opcode::IBV_WR_SEND,
+            Kind::Send | Kind::Run | Kind::Recv => sys::ibv_wr_opcode::IBV_WR_SEND,
         };
         let number = self.0.sends.push(entry(id, kind, gathered, signalled));
         request.wr_id = self.0.tag | number << 1;
@@ -323,6 +341,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
 
     /// Reads completions one at a time, so that the cause of a failure is reported ahead of the
     /// flushes on the other queue.
+    #[inline(always)]
     fn has_finished(&mut self) -> Result<bool> {
         let queues = &mut *self.0;
         while !queues.sends.has_finished() && !queues.recvs.has_finished() {
@@ -339,7 +358,9 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         Ok(true)
     }
 
+    #[inline(always)]
     fn take_finished(&mut self) -> Option<Completion<'_, S, R>> {
+        #[inline(always)]
         fn done<'a, B>(
             entry: &Entry,
             result: Result<u32, WorkError>,
@@ -353,12 +374,15 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
             }
         }
         let queues = &mut *self.0;
-        let (entry, result) = queues.sends.pop().or_else(|| queues.recvs.pop())?;
+        let Some((entry, result)) = queues.sends.pop() else {
+            let (entry, result) = queues.recvs.pop()?;
+            let done = done(&entry, result, &mut queues.recv_targets);
+            return Some(Completion::Received(done));
+        };
         Some(match entry.kind {
-            Kind::Send => Completion::Sent(done(&entry, result, &mut queues.sources)),
             Kind::Write => Completion::Written(done(&entry, result, &mut queues.sources)),
             Kind::Read => Completion::Read(done(&entry, result, &mut queues.read_targets)),
-            Kind::Recv => Completion::Received(done(&entry, result, &mut queues.recv_targets)),
+            _ => Completion::Sent(done(&entry, result, &mut queues.sources)),
         })
     }
 

@@ -7,6 +7,8 @@ use super::WorkError;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Send,
+    /// Inline SENDs, as many as the entry's id. Only the last can be signalled.
+    Run,
     Write,
     Read,
     Recv,
@@ -30,7 +32,9 @@ const NUMBER_MASK: u64 = (1 << 31) - 1;
 pub(super) struct OutstandingRequests {
     entries: VecDeque<Entry>,
     first: u64,
-    depth: usize,
+    space: usize,
+    /// Whether the oldest has an outcome.
+    has_finished: bool,
 }
 
 impl OutstandingRequests {
@@ -38,20 +42,42 @@ impl OutstandingRequests {
         Self {
             entries: VecDeque::with_capacity(depth),
             first: 0,
-            depth,
+            space: depth,
+            has_finished: false,
         }
     }
 
     #[inline]
     pub(super) fn space(&self) -> usize {
-        self.depth - self.entries.len()
+        self.space
     }
 
     #[inline]
     pub(super) fn push(&mut self, entry: Entry) -> u64 {
         let number = self.first + self.entries.len() as u64;
+        self.space -= 1;
         self.entries.push_back(entry);
         number & NUMBER_MASK
+    }
+
+    /// Adds an inline SEND to the run at the back, or begins one. A run's requests share a number.
+    #[inline]
+    pub(super) fn push_to_run(&mut self, signalled: bool) -> u64 {
+        let is_open = |run: &&mut Entry| run.kind == Kind::Run && !run.signalled;
+        let run = self.entries.back_mut().filter(is_open);
+        let Some(run) = run.filter(|run| run.outcome.is_none()) else {
+            return self.push(Entry {
+                id: 1,
+                kind: Kind::Run,
+                len: 0,
+                buffers: 0,
+                signalled,
+                outcome: None,
+            });
+        };
+        (run.id, run.signalled) = (run.id + 1, signalled);
+        self.space -= 1;
+        (self.first + self.entries.len() as u64 - 1) & NUMBER_MASK
     }
 
     /// Records a completion, which also vouches for the unsignalled requests before it.
@@ -73,28 +99,49 @@ impl OutstandingRequests {
             }
         };
         entry.outcome = Some(result.map(len));
+        match index {
+            0 => self.has_finished = true,
+            _ => self.vouch_for_first(index),
+        }
+    }
+
+    #[inline(never)]
+    fn vouch_for_first(&mut self, count: usize) {
         for earlier in self
             .entries
-            .range_mut(..index)
+            .range_mut(..count)
             .filter(|earlier| !earlier.signalled)
         {
             earlier.outcome.get_or_insert(Ok(earlier.len));
         }
+        self.look_at_oldest();
+    }
+
+    #[inline]
+    fn look_at_oldest(&mut self) {
+        self.has_finished = self.entries.front().is_some_and(|it| it.outcome.is_some());
     }
 
     #[inline]
     pub(super) fn has_finished(&self) -> bool {
-        self.entries
-            .front()
-            .is_some_and(|entry| entry.outcome.is_some())
+        self.has_finished
     }
 
     /// Takes the oldest request, if it has finished.
     #[inline]
     pub(super) fn pop(&mut self) -> Option<(Entry, Result<u32, WorkError>)> {
-        let outcome = self.entries.front()?.outcome?;
+        if !self.has_finished {
+            return None;
+        }
+        let entry = self.entries.pop_front()?;
+        let outcome = entry.outcome?;
+        self.look_at_oldest();
         self.first += 1;
-        Some((self.entries.pop_front()?, outcome))
+        self.space += match entry.kind {
+            Kind::Run => entry.id as usize,
+            _ => 1,
+        };
+        Some((entry, outcome))
     }
 }
 
@@ -114,6 +161,7 @@ impl<B, K> Held<B, K> {
         }
     }
 
+    #[inline]
     pub(super) fn push(&mut self, buffer: B, keep: K) {
         self.buffers.push_back((buffer, keep));
     }
@@ -123,11 +171,24 @@ impl<B, K> Held<B, K> {
         self.buffers.truncate(self.buffers.len() - count);
     }
 
+    #[inline]
     pub(super) fn release(&mut self, count: usize) {
-        while self.take_released().is_some() {}
+        self.drop_released();
         self.released = count;
     }
 
+    #[inline]
+    pub(super) fn drop_released(&mut self) {
+        #[cold]
+        fn drop_all<B, K>(held: &mut Held<B, K>) {
+            while held.take_released().is_some() {}
+        }
+        if self.released > 0 {
+            drop_all(self);
+        }
+    }
+
+    #[inline]
     pub(super) fn take_released(&mut self) -> Option<B> {
         self.released = self.released.checked_sub(1)?;
         self.buffers.pop_front().map(|(buffer, _)| buffer)
@@ -179,6 +240,18 @@ mod tests {
         outstanding.complete(1, Err(FAILED));
         assert_eq!(finished(&mut outstanding), [(0, Ok(8)), (1, Err(FAILED))]);
         assert_eq!(outstanding.space(), 2);
+    }
+
+    #[test]
+    fn a_run_is_one_entry_until_it_is_signalled_or_fails() {
+        let mut outstanding = OutstandingRequests::new(6);
+        let numbers = [false, false, true, false, false].map(|it| outstanding.push_to_run(it));
+        assert_eq!((numbers, outstanding.space()), ([0, 0, 0, 1, 1], 1));
+        outstanding.complete(0, Ok(0));
+        outstanding.complete(1, Err(FAILED));
+        assert_eq!(outstanding.push_to_run(false), 2);
+        assert_eq!(finished(&mut outstanding), [(3, Ok(0)), (2, Err(FAILED))]);
+        assert_eq!(outstanding.space(), 5);
     }
 
     #[test]

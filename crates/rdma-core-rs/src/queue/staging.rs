@@ -153,6 +153,11 @@ impl<W: WorkRequest> Staging<W> {
         self.requests.push((request, gathered));
     }
 
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
     /// Posts every staged request, with as few calls as can be.
     ///
     /// # Safety

@@ -73,6 +73,47 @@ fn gather_scatter_and_inline_in_one_batch() {
 
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test"]
+fn inline_posts_follow_what_is_staged_and_are_reported_in_runs() {
+    run(async {
+        let config = QueueConfig::new().send_depth(5).inline(16);
+        let (mut client, mut server, region, mut chunks) = setup(&config).await;
+        let (sender, receiver) = (client.queue_pair(), server.queue_pair());
+        for id in 0..5 {
+            let buffers = take(&mut chunks, 1, &region);
+            receiver.push_recv(id, buffers).unwrap();
+        }
+        receiver.post().unwrap();
+
+        let too_long = sender.post_inline(&[0; 17], Signal::No);
+        assert!(matches!(too_long, Err(Error::OutOfRange { .. })));
+        sender.push_inline(9, b"staged", Signal::No).unwrap();
+        // The last fills the queue, and so is signalled.
+        let posts = [
+            ("a", Signal::No),
+            ("", Signal::No),
+            ("c", Signal::Yes),
+            ("d", Signal::No),
+        ];
+        for (text, signal) in posts {
+            sender.post_inline(text.as_bytes(), signal).unwrap();
+        }
+        let refused = sender.post_inline(b"e", Signal::Yes);
+        assert!(matches!(refused, Err(Error::QueueFull)));
+        for text in ["staged", "a", "", "c", "d"] {
+            assert_eq!(receive(&mut server).await, text.as_bytes());
+        }
+        for (id, space) in [(9, 1), (3, 4), (1, 5)] {
+            match sender.completion().await.unwrap() {
+                Completion::Sent(done) => assert_eq!(done.id(), id),
+                other => panic!("{other:?}"),
+            }
+            assert_eq!(sender.send_space(), space);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
 fn unsignalled_sends_return_in_order_once_the_queue_fills() {
     run(async {
         let (mut client, mut server, region, mut chunks) =

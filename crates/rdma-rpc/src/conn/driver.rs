@@ -62,7 +62,7 @@ impl FrameSink for Link {
         Link::max_frame_size(self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]> {
         Link::reserve_frame(self, min)
     }
@@ -164,6 +164,11 @@ impl<D: Dispatch> Driver<D> {
                     .dispatch
                     .dispatch(cx, calls, turn.draining, turn.failures);
             }
+            if turn.comes_back && woken == 0 && !has_commands {
+                // The replies are ready, and what is due to leave can go with them.
+                has_replies = true;
+                continue;
+            }
             self.link.flush();
             self.meter.update(self.link.counters(), false);
             if let Some(at) = turn.next_timeout {
@@ -173,7 +178,6 @@ impl<D: Dispatch> Driver<D> {
             // those share a SEND, and keeps the cost of going to sleep off their path.
             match woken {
                 0 if has_commands => {}
-                0 if turn.comes_back => has_replies = true,
                 0 => ready!(self.link.poll_wait(cx)),
                 1 if !self.single_threaded => {
                     // Unlike a wake-up, this does not have another worker come for the task.

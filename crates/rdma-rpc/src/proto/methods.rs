@@ -24,8 +24,12 @@ impl ClientMethods {
     #[inline]
     pub(super) fn number(&mut self, method: &Method) -> Result<(u16, bool), Status> {
         match self.by_number.get(usize::from(self.last_used)) {
-            // A static path that was used last is found without hashing it.
-            Some(last) if std::ptr::eq(last.path(), method.path()) => Ok((self.last_used, false)),
+            // The path that was used last is found without hashing it.
+            Some(last)
+                if std::ptr::eq(last.path(), method.path()) || last.path() == method.path() =>
+            {
+                Ok((self.last_used, false))
+            }
             _ => self.look_up(method.path()),
         }
     }

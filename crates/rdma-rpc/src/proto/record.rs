@@ -164,6 +164,12 @@ impl Record {
         }
     }
 
+    /// The size of its message, if it is [plain](RecordHeader::plain).
+    #[inline]
+    pub(super) fn plain_len(&self) -> Option<u32> {
+        (self.flags == flag::PLAIN && self.sections.is_none()).then_some(self.len)
+    }
+
     #[inline]
     pub(super) fn header(&self) -> RecordHeader {
         let mut header = RecordHeader {

@@ -97,7 +97,7 @@ impl RecvHalf {
     }
 
     /// Checks that the peer may begin this record, and returns what it takes from the window.
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(&mut self, header: &RecordHeader, window: usize) -> Result<usize, Error> {
         if self.partial.is_some() || self.end.is_some() {
             return Err(out_of_turn());

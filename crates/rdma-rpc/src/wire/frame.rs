@@ -44,6 +44,7 @@ pub(crate) mod flag {
     pub(crate) const ATTACHMENT: u8 = 16;
     /// The next record has a message of the given size, and waits for a GRANT.
     pub(crate) const ANNOUNCE: u8 = 32;
+    pub(crate) const PLAIN: u8 = MESSAGE | END;
     pub(super) const TIMEOUT: u8 = 64;
     pub(super) const NAME: u8 = 128;
     /// On REFUSED: the call should go to another server.
@@ -153,6 +154,17 @@ fn get<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
 }
 
 impl RecordHeader {
+    /// One message and the end, which is what most records are. Code that is inlined with this
+    /// header loses its tests for all the rest, so the common path gets a copy of its own.
+    #[inline(always)]
+    pub(crate) fn plain(message: u32) -> Self {
+        Self {
+            flags: flag::PLAIN,
+            message,
+            ..Self::default()
+        }
+    }
+
     #[inline]
     pub(crate) fn has(&self, flags: u8) -> bool {
         self.flags & flags != 0
@@ -182,7 +194,7 @@ impl RecordHeader {
     }
 
     /// The bytes of a record's first frame before its sections.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn prefix_len(&self, opening: Option<&Opening<&str>>) -> usize {
         let sized = flag::MESSAGE | flag::ANNOUNCE | flag::METADATA | flag::STATUS;
         let opening = opening.map_or(0, |opening| {
@@ -192,7 +204,7 @@ impl RecordHeader {
         HEADER + opening + 4 * (self.flags & sized).count_ones() as usize + attachment
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn encode(&self, call: u32, opening: Option<&Opening<&str>>, space: &mut &mut [u8]) {
         match opening {
             None => put(space, frame_header(kind::DATA, self.flags, 0, call)),
@@ -226,7 +238,7 @@ impl RecordHeader {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn decode(flags: u8, bytes: &mut &[u8]) -> Option<Self> {
         let mut size = |wanted: u8| match flags & wanted {
             0 => Some(0),
@@ -255,7 +267,7 @@ impl RecordHeader {
 }
 
 impl Opening<Box<str>> {
-    #[inline]
+    #[inline(always)]
     fn decode(flags: u8, method: u16, bytes: &mut &[u8]) -> Option<Self> {
         let mut opening = Self {
             method,
@@ -358,13 +370,30 @@ impl ControlFrame {
 }
 
 impl Frame {
+    /// Whether `data` is the first frame of a [plain](RecordHeader::plain) record, and names no method.
     #[inline]
-    pub(crate) fn decode(mut data: Bytes) -> Result<Self, Error> {
+    pub(crate) fn is_plain(data: &[u8]) -> bool {
+        matches!(*data, [kind::OPEN | kind::DATA, flags, ..] if flags & !flag::TIMEOUT == flag::PLAIN)
+    }
+
+    #[inline]
+    pub(crate) fn decode(data: Bytes) -> Result<Self, Error> {
+        Self::decode_with(data, |flags| flags)
+    }
+
+    /// The same, for a frame that [`is_plain`](Self::is_plain).
+    #[inline(always)]
+    pub(crate) fn decode_plain(data: Bytes) -> Result<Self, Error> {
+        Self::decode_with(data, |flags| flags & flag::TIMEOUT | flag::PLAIN)
+    }
+
+    #[inline(always)]
+    fn decode_with(mut data: Bytes, known: impl FnOnce(u8) -> u8) -> Result<Self, Error> {
         let mut rest = &data[..];
         let Some([kind, flags, m0, m1, id @ ..]) = get::<HEADER>(&mut rest) else {
             return Err(violation(format_args!("a frame of only {} B", data.len())));
         };
-        let id = u32::from_le_bytes(id);
+        let (id, flags) = (u32::from_le_bytes(id), known(flags));
         let malformed = || violation(format_args!("a malformed or unknown frame of kind {kind}"));
         match kind {
             kind::OPEN => {

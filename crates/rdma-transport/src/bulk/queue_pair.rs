@@ -238,8 +238,9 @@ impl BulkQueuePair {
                     self.expected -= 1;
                     on_filled();
                 }
+                Completion::SentInline(count) => self.sends_in_flight -= count,
                 Completion::Sent(payload) => {
-                    let len = payload.map_or(0, |payload| payload.bytes().len());
+                    let len = payload.bytes().len();
                     self.counters.direct_bytes.add(len);
                     self.bytes_in_flight -= len;
                     self.sends_in_flight -= 1;

@@ -77,9 +77,10 @@ pub(crate) enum Completion {
         slot: Slot,
         len: usize,
     },
-    /// One for every SEND: an unsignalled one is reported, at the latest, with the next
-    /// signalled one. An inline SEND has no payload to give back.
-    Sent(Option<Payload>),
+    /// An unsignalled SEND is reported, at the latest, with the next signalled one.
+    Sent(Payload),
+    /// This many inline SENDs, which have no payload to give back.
+    SentInline(usize),
 }
 
 /// Completion queues that many queue pairs share. Their endpoints see a completion only once this
@@ -163,6 +164,12 @@ pub(crate) trait Endpoint: Send {
     /// A failed completion is an error that keeps its status, returned after appending the
     /// successes before it. A mere flush reads as [`ErrorKind::Disconnected`].
     fn reap(&mut self, completions: &mut Vec<Completion>) -> Result<(), Error>;
+
+    /// A short cut past arming and reaping: true if nothing has completed, and the next completion
+    /// is sure to wake `cx`.
+    fn is_quiet(&mut self, _cx: &mut Context<'_>) -> bool {
+        false
+    }
 
     /// Asks for one notification, of the next completion that is not already queued.
     fn arm(&mut self) -> Result<(), Error>;

@@ -145,6 +145,7 @@ impl ActiveLink {
         for completion in completions.drain(..) {
             match completion {
                 Completion::Sent(payload) => self.outbox.on_sent(payload),
+                Completion::SentInline(count) => self.outbox.on_sent_inline(count),
                 Completion::Received { slot, len } => {
                     self.on_packet(&slot.buffer[..len], inbox)?;
                     self.ring.recycle(slot, &mut self.outbox.credits);
@@ -306,6 +307,9 @@ impl ActiveLink {
         }
         if self.bulk.is_busy() && self.bulk.queue_pair.poll_completions(cx)?.is_ready() {
             return Poll::Ready(Ok(()));
+        }
+        if self.queue.endpoint.is_quiet(cx) {
+            return Poll::Pending;
         }
         self.queue.poll_completions(cx)
     }

@@ -205,6 +205,12 @@ impl Link {
     /// close has the kind [`Closed`](ErrorKind::Closed).
     #[inline]
     pub fn next_frame(&mut self) -> Result<Option<Bytes>, Error> {
+        let Inbox {
+            current, packets, ..
+        } = &self.inbox;
+        if current.is_empty() && packets.is_empty() && self.failure.is_none() {
+            return Ok(None);
+        }
         loop {
             match self.next_of_any_kind()? {
                 None => return Ok(None),
@@ -222,7 +228,7 @@ impl Link {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next_of_any_kind(&mut self) -> Result<Option<(u8, Bytes)>, Error> {
         if self.inbox.current.is_empty() {
             let Some(packet) = self.inbox.packets.pop_front() else {
@@ -249,7 +255,7 @@ impl Link {
     /// `None` means that the link has failed, or that it has no room until after a flush and a
     /// wait. Until the next commit or flush, the same `min` gives the same bytes again. They start
     /// out as leftovers of any connection's frames, so overwrite all that you commit.
-    #[inline]
+    #[inline(always)]
     pub fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]> {
         let min = min.min(self.max_frame);
         self.working()?.outbox.reserve_frame(min)

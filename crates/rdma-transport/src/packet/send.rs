@@ -6,8 +6,12 @@
 //! behind it: a post is signalled if it takes the last place in the queue, or if it holds slots,
 //! since those are the reactor's. An inline SEND holds none. Signalling once in every half queue
 //! keeps the first case rare.
+//!
+//! A packet begins in a small buffer of the link's own, and takes a slot only if it outgrows what
+//! can go inline. So a lone small call touches nothing that other links share.
 
 use std::{
+    mem,
     sync::Arc,
     task::{Context, Poll, ready},
 };
@@ -33,6 +37,14 @@ pub(crate) struct Bounds {
     pub(crate) peer_is_elastic: bool,
 }
 
+/// Where the packet that is being filled lies.
+enum Open {
+    None,
+    /// Only while no packet is sealed.
+    Small,
+    Slot(Slot),
+}
+
 pub(crate) struct Outbox {
     pub(crate) credits: Credits,
     bounds: Bounds,
@@ -42,7 +54,8 @@ pub(crate) struct Outbox {
     /// Set while something waits for the pool.
     waiting: Option<Waiting>,
     /// The packet being filled, and how far.
-    open: Option<Slot>,
+    open: Open,
+    small: Box<[u8]>,
     filled: usize,
     sealed: Vec<Payload>,
     /// SENDs that are sealed, or posted and not completed.
@@ -72,7 +85,8 @@ impl Outbox {
             pool,
             held: 0,
             waiting: None,
-            open: None,
+            open: Open::None,
+            small: vec![0; bounds.inline.min(bounds.packet)].into(),
             filled: HEADER,
             sealed: Vec::new(),
             outstanding: 0,
@@ -86,41 +100,84 @@ impl Outbox {
     }
 
     /// Room for one frame's content, of at least `min` bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]> {
-        if self.open.is_none() || self.filled + FRAME_HEADER + min > self.bounds.packet {
-            self.begin_packet();
+        if self.filled + FRAME_HEADER + min > self.space().len() && !self.make_room(min) {
+            return None;
         }
-        let slot = self.open.as_mut()?;
-        Some(&mut slot.buffer[self.filled + FRAME_HEADER..self.bounds.packet])
+        let start = self.filled + FRAME_HEADER;
+        self.space().get_mut(start..)
+    }
+
+    /// The whole of the open packet.
+    #[inline]
+    fn space(&mut self) -> &mut [u8] {
+        match &mut self.open {
+            Open::None => &mut [],
+            Open::Small => &mut self.small,
+            Open::Slot(slot) => &mut slot.buffer[..self.bounds.packet],
+        }
     }
 
     /// Makes a frame of the first `len` bytes that were reserved. Returns false if fewer were.
     #[inline]
     pub(crate) fn commit_frame(&mut self, kind: u8, len: usize) -> bool {
-        let start = self.filled + FRAME_HEADER;
-        let fits = start.saturating_add(len) <= self.bounds.packet;
-        let Some(slot) = self.open.as_mut().filter(|_| fits) else {
+        let start = self.filled;
+        let end = (start + FRAME_HEADER).saturating_add(len);
+        let Some(frame) = self.space().get_mut(start..end) else {
             return false;
         };
-        slot.buffer[self.filled..start].copy_from_slice(&packet::frame_header(kind, len));
-        self.filled = start + len;
+        frame[..FRAME_HEADER].copy_from_slice(&packet::frame_header(kind, len));
+        self.filled = end;
         true
     }
 
-    fn begin_packet(&mut self) {
-        self.seal_frames();
-        if self.credits.allows_data() {
-            self.open = self.take_slot();
-        } else if !self.blocked {
-            self.counters.credit_stalls.add(1);
-            self.hints = if self.bounds.peer_is_elastic {
-                packet::SHORT
-            } else {
-                0
-            };
+    #[inline(never)]
+    fn make_room(&mut self, min: usize) -> bool {
+        if matches!(self.open, Open::None)
+            && HEADER + FRAME_HEADER + min <= self.small.len()
+            && self.sealed.is_empty()
+            && self.credits.allows_data()
+            && self.outstanding < self.bounds.depth
+        {
+            (self.open, self.blocked) = (Open::Small, false);
+        } else {
+            self.make_room_in_a_slot(min);
         }
-        self.blocked = self.open.is_none();
+        !self.blocked
+    }
+
+    #[inline(never)]
+    fn make_room_in_a_slot(&mut self, min: usize) {
+        if !self.move_to_slot() {
+            self.blocked = true;
+            return;
+        }
+        if self.filled + FRAME_HEADER + min > self.space().len() {
+            self.seal_frames();
+            if self.credits.allows_data() {
+                self.open = self.take_slot().map_or(Open::None, Open::Slot);
+            } else if !self.blocked {
+                self.counters.credit_stalls.add(1);
+                self.hints = match self.bounds.peer_is_elastic {
+                    true => packet::SHORT,
+                    false => 0,
+                };
+            }
+        }
+        self.blocked = matches!(self.open, Open::None);
+    }
+
+    /// Returns false if the open packet is small, and has to stay so.
+    fn move_to_slot(&mut self) -> bool {
+        if let Open::Small = self.open {
+            let Some(mut slot) = self.take_slot() else {
+                return false;
+            };
+            slot.buffer[..self.filled].copy_from_slice(&self.small[..self.filled]);
+            self.open = Open::Slot(slot);
+        }
+        true
     }
 
     #[inline]
@@ -157,18 +214,40 @@ impl Outbox {
         Poll::Ready(())
     }
 
-    #[inline]
+    /// The open packet is not small.
     fn seal_frames(&mut self) {
-        match self.open.take() {
-            Some(slot) if self.filled > HEADER => {
-                self.moved = true;
-                let len = std::mem::replace(&mut self.filled, HEADER);
-                let hints = std::mem::take(&mut self.hints);
-                self.seal(slot, len, hints);
+        match mem::replace(&mut self.open, Open::None) {
+            Open::Slot(mut slot) if self.filled > HEADER => {
+                let (header, len) = self.end_frames();
+                slot.buffer[..HEADER].copy_from_slice(&header);
+                self.sealed.push(Payload::Slot { slot, len });
             }
-            Some(unused) => self.give_back(unused),
-            None => {}
+            Open::Slot(unused) => self.give_back(unused),
+            Open::None | Open::Small => {}
         }
+    }
+
+    /// Pays for the open packet, and returns its header and length.
+    #[inline]
+    fn end_frames(&mut self) -> ([u8; HEADER], usize) {
+        self.moved = true;
+        let (len, hints) = (
+            mem::replace(&mut self.filled, HEADER),
+            mem::take(&mut self.hints),
+        );
+        (self.header(len, hints), len)
+    }
+
+    #[inline]
+    fn post_small(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Error> {
+        self.open = Open::None;
+        if self.filled == HEADER {
+            return Ok(());
+        }
+        let (header, len) = self.end_frames();
+        self.small[..HEADER].copy_from_slice(&header);
+        let signal = self.count_doorbell(1, false);
+        endpoint.post_inline(&self.small[..len], signal)
     }
 
     /// Pays for a packet of `len` bytes, and returns its header.
@@ -183,14 +262,16 @@ impl Outbox {
         header.encode()
     }
 
-    #[inline]
-    fn seal(&mut self, mut slot: Slot, len: usize, hints: u16) {
-        slot.buffer[..HEADER].copy_from_slice(&self.header(len, hints));
+    fn seal_control(&mut self, mut slot: Slot, len: usize) {
+        slot.buffer[..HEADER].copy_from_slice(&self.header(len, 0));
         self.sealed.push(Payload::Slot { slot, len });
     }
 
     /// Seals the last packet of the connection. Returns false if it has to wait for room.
     pub(crate) fn seal_close(&mut self, reason: &str) -> bool {
+        if !self.move_to_slot() {
+            return false;
+        }
         self.seal_frames();
         let allowed = self.credits.allows_close();
         let Some(mut slot) = allowed.then(|| self.take_slot()).flatten() else {
@@ -199,7 +280,7 @@ impl Outbox {
         let reason = &reason[..reason.floor_char_boundary(self.bounds.packet - HEADER)];
         slot.buffer[HEADER..][..reason.len()].copy_from_slice(reason.as_bytes());
         self.urgent = Some(packet::CLOSE);
-        self.seal(slot, HEADER + reason.len(), 0);
+        self.seal_control(slot, HEADER + reason.len());
         true
     }
 
@@ -217,8 +298,10 @@ impl Outbox {
     /// leave.
     #[inline]
     pub(crate) fn flush(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Error> {
-        if self.open.is_some() {
-            self.seal_frames();
+        match self.open {
+            Open::None => {}
+            Open::Small => self.post_small(endpoint)?,
+            Open::Slot(_) => self.seal_frames(),
         }
         if (self.urgent.is_some() || self.credits.update_due()) && self.credits.allows_control() {
             self.send_bare_header(endpoint)?;
@@ -237,13 +320,12 @@ impl Outbox {
             let header = self.header(HEADER, 0);
             return endpoint.post_inline(&header, self.count_doorbell(1, false));
         } else if let Some(slot) = self.take_slot() {
-            self.seal(slot, HEADER, 0);
+            self.seal_control(slot, HEADER);
         }
         Ok(())
     }
 
     /// Posts the sealed packets, of which there must be one.
-    #[inline]
     pub(crate) fn post(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Error> {
         let inline = matches!(&self.sealed[..], [only] if only.bytes().len() <= self.bounds.inline);
         let signal = self.count_doorbell(self.sealed.len(), !inline);
@@ -271,11 +353,14 @@ impl Outbox {
     }
 
     #[inline]
-    pub(crate) fn on_sent(&mut self, payload: Option<Payload>) {
+    pub(crate) fn on_sent(&mut self, payload: Payload) {
         self.outstanding -= 1;
-        if let Some(payload) = payload {
-            self.recycle(payload);
-        }
+        self.recycle(payload);
+    }
+
+    #[inline]
+    pub(crate) fn on_sent_inline(&mut self, count: usize) {
+        self.outstanding -= count;
     }
 
     #[inline]

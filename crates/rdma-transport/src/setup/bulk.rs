@@ -198,7 +198,7 @@ async fn exchange_hellos(
     completions(&mut queue, 2).await?;
     let greeted = queue.completions.drain(..).any(|done| match done {
         Completion::Received { slot, len } => &slot.buffer[..len] == HELLO,
-        Completion::Sent(_) => false,
+        Completion::Sent(_) | Completion::SentInline(_) => false,
     });
     match greeted {
         true => Ok(queue),

@@ -78,6 +78,7 @@ impl RawPeer {
                 for completion in self.queue.completions.drain(..) {
                     match completion {
                         Completion::Sent(_) => self.unsent -= 1,
+                        Completion::SentInline(count) => self.unsent -= count,
                         Completion::Received { slot, len } => {
                             self.packets.push_back(slot.buffer[..len].to_vec());
                             reposts.push(slot);

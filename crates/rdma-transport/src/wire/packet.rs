@@ -69,7 +69,10 @@ pub(crate) fn split_frame(frames: &mut Bytes) -> Result<(u8, Bytes), Error> {
             "a frame of {len} B in the last {left} B of a packet"
         )));
     }
-    Ok((kind, frames.split_to(len)))
+    Ok(match len == left {
+        true => (kind, std::mem::take(frames)),
+        false => (kind, frames.split_to(len)),
+    })
 }
 
 #[cfg(test)]

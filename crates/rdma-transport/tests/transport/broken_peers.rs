@@ -90,7 +90,8 @@ async fn optional_frames_flags_and_features_are_ignored(fabric: Fabric) {
 }
 
 async fn a_flood_of_pings_is_cut_off(fabric: Fabric) {
-    let mut listener = listen(fabric.address(), Config::new()).await;
+    // So that it sends nothing but answers.
+    let mut listener = listen(fabric.address(), Config::new().no_keepalive()).await;
     let (mut peer, mut server, _) = greeted(&mut listener).await;
     let (started, mut answered) = (Instant::now(), 0);
     while answered < 5000 && started.elapsed() < Duration::from_secs(10) {

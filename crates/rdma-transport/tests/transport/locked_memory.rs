@@ -140,17 +140,13 @@ async fn idle_registrations_give_way_when_the_kernel_refuses_a_queue() {
     memory::set_limit(usize::MAX);
     let fabric = Fabric::Device;
     let test = async {
-        drop(
-            pair(
-                fabric.address(),
-                Config::new().slots(3).slot_size(108 << 10),
-            )
-            .await,
-        );
+        // Each of the two ends and their reactor has a block of three.
+        let wide = Config::new().slots(3).slot_size(106 << 10);
+        drop(pair(fabric.address(), wide).await);
         eventually("the connection is gone", || fabric.connections() == (0, 0)).await;
         tokio::time::sleep(std::time::Duration::from_millis(200)).await;
-        assert_eq!(memory::usage().registered_bytes, 972 << 10);
-        // Of the 52 KiB that are left, these slots take 8, and their queues need more than the rest.
+        assert_eq!(memory::usage().registered_bytes, 960 << 10);
+        // Of the 64 KiB that are left, these slots take 12, and their queues need more than the rest.
         let deep = Config::new().slots(200).slot_size(512);
         exchange_both_ways(&mut pair(fabric.address(), deep).await, &[400; 200]).await;
     };

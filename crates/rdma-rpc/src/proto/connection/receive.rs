@@ -46,7 +46,30 @@ impl Connection {
         now: impl Fn() -> Instant,
         new_calls: &mut NewCalls,
     ) -> Result<(), Error> {
-        let (key, header, data) = match Frame::decode(frame)? {
+        match Frame::is_plain(&frame) {
+            true => self.on_frame(Frame::decode_plain(frame)?, now, new_calls),
+            false => self.handle_any_frame(frame, now, new_calls),
+        }
+    }
+
+    #[inline(never)]
+    fn handle_any_frame(
+        &mut self,
+        frame: Bytes,
+        now: impl Fn() -> Instant,
+        new_calls: &mut NewCalls,
+    ) -> Result<(), Error> {
+        self.on_frame(Frame::decode(frame)?, now, new_calls)
+    }
+
+    #[inline(always)]
+    fn on_frame(
+        &mut self,
+        frame: Frame,
+        now: impl Fn() -> Instant,
+        new_calls: &mut NewCalls,
+    ) -> Result<(), Error> {
+        let (key, header, data) = match frame {
             Frame::Open {
                 call,
                 opening,
@@ -121,7 +144,7 @@ impl Connection {
     }
 
     /// Returns the new call, unless it is refused.
-    #[inline]
+    #[inline(always)]
     fn on_open(
         &mut self,
         id: u32,
@@ -325,7 +348,7 @@ impl Connection {
 }
 
 /// Goes by the announced sizes, before any memory is taken.
-#[inline]
+#[inline(always)]
 fn check_limits(own: &Limits, header: &RecordHeader) -> Result<(), Status> {
     let check = |what, size: u32, setting, limit| match size as usize > limit {
         true => Err(Status::over_limit(what, size as usize, setting, limit)),

@@ -24,7 +24,7 @@ use crate::{
         send::Unsent,
     },
     user_code,
-    wire::frame::{HEADER, Opening, flag, frame_header, kind},
+    wire::frame::{HEADER, Opening, RecordHeader, flag, frame_header, kind},
 };
 
 /// Less room than this is not worth a chunk's header.
@@ -95,7 +95,14 @@ impl Connection {
             }
             match self.scheduler.next_turn()? {
                 Turn::Record(key) => {
-                    let reserved = self.begin_record(key, sink, &now).ok()?;
+                    let plain = self.calls.get(key).and_then(|call| call.send.front());
+                    let reserved = match plain.and_then(|record| record.plain_len()) {
+                        Some(len) => {
+                            self.begin_record(key, |_| RecordHeader::plain(len), sink, &now)
+                        }
+                        None => self.begin_any_record(key, sink, &now),
+                    };
+                    let reserved = reserved.ok()?;
                     self.scheduler.end_record_turn();
                     if let Some(frame) = reserved {
                         let record = self.calls.get(key)?.send.pop()?;
@@ -113,12 +120,23 @@ impl Connection {
         }
     }
 
+    #[inline(never)]
+    fn begin_any_record(
+        &mut self,
+        key: Key,
+        sink: &mut impl FrameSink,
+        now: impl Fn() -> Instant,
+    ) -> Result<Option<FirstFrame>, Full> {
+        self.begin_record(key, Record::header, sink, now)
+    }
+
     /// Begins a call's next record, unless that has to wait for the peer or for its attachment.
     /// Returns its frame if that is reserved for all of it.
-    #[inline]
+    #[inline(always)]
     fn begin_record(
         &mut self,
         key: Key,
+        header_of: impl FnOnce(&Record) -> RecordHeader,
         sink: &mut impl FrameSink,
         now: impl Fn() -> Instant,
     ) -> Result<Option<FirstFrame>, Full> {
@@ -129,7 +147,7 @@ impl Connection {
             call.send.unschedule();
             return Ok(None);
         };
-        let header = record.header();
+        let header = header_of(record);
         let lacks_offer = header.offer != 0 && record.lacks_offer();
         let Some(charge) = call.send.window.charge_for(&header, self.peer.window) else {
             call.send.unschedule();
@@ -159,7 +177,7 @@ impl Connection {
         let prefix = header.prefix_len(opening.as_ref());
         let len = prefix + header.body_len() as usize;
         let fits = len <= sink.max_frame_size();
-        let space = sink.reserve_frame(if fits { len } else { prefix });
+        let space = sink.reserve_frame(if fits { len } else { prefix + MIN_CHUNK });
         let mut space = space.ok_or(Full)?;
         header.encode(id, opening.as_ref(), &mut space);
         let frame = FirstFrame {

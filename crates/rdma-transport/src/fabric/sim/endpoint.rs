@@ -307,6 +307,7 @@ impl Endpoint for SimEndpoint {
             match completion {
                 Completion::Received { .. } => end.receives_outstanding -= 1,
                 Completion::Sent(_) => end.sends_outstanding -= 1,
+                Completion::SentInline(count) => end.sends_outstanding -= count,
             }
             completions.push(completion);
         }

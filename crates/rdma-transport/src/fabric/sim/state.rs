@@ -118,7 +118,9 @@ impl End {
         let reportable = self.delivered.iter().rposition(|send| send.signal);
         for _ in 0..reportable.map_or(0, |last| last + 1) {
             let payload = self.delivered.pop_front().and_then(|send| send.payload);
-            self.complete(Ok(Completion::Sent(payload)));
+            self.complete(Ok(
+                payload.map_or(Completion::SentInline(1), Completion::Sent)
+            ));
         }
     }
 }

@@ -88,7 +88,7 @@ impl TcpEndpoint {
                 .pop_front_if(|(_, payload)| self.written >= PREFIX + payload.bytes().len())
             {
                 self.written -= PREFIX + payload.bytes().len();
-                self.sent.push(Completion::Sent(Some(payload)));
+                self.sent.push(Completion::Sent(payload));
             }
         }
         Ok(())

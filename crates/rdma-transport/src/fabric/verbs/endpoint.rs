@@ -23,7 +23,7 @@ use super::{
 use crate::{
     Error, ErrorKind,
     fabric::{Completion, Depths, Endpoint, Event, Payload, SharedCompletions},
-    memory::{Charge, Device, Slot},
+    memory::{Charge, Device, Key, Slot},
 };
 
 /// Devices that allow less grant less.
@@ -39,12 +39,29 @@ enum Stage {
     Spent,
 }
 
+impl Stage {
+    #[inline]
+    fn queue_pair<'a>(
+        &'a mut self,
+        unconnected: &'a mut Option<QueuePair>,
+    ) -> Result<&'a mut QueuePair, Error> {
+        match self {
+            Self::Connected(connection) => Ok(connection.queue_pair()),
+            _ => unconnected.as_mut().ok_or_else(out_of_order),
+        }
+    }
+}
+
 pub(super) struct VerbsEndpoint {
     stage: Stage,
     /// The queue pair, until a connection takes it over.
     unconnected: Option<QueuePair>,
     /// What its rings lock. They go a moment after this, on another thread.
     rings: Option<Charge>,
+    /// Whether its completions come through a group.
+    is_shared: bool,
+    /// That of the first receives of a shared queue pair, which are the link's own for good.
+    own_region: Option<(Key, rdma::MemoryRegion)>,
     domain: Domain,
     peer: SocketAddr,
     device_failure: Fuse<BoxFuture<'static, Error>>,
@@ -74,6 +91,8 @@ impl VerbsEndpoint {
             stage,
             unconnected: None,
             rings: None,
+            is_shared: false,
+            own_region: None,
             peer: to_socket(peer),
             device_failure: device_failure(domain.protection.device()).boxed().fuse(),
             domain,
@@ -82,10 +101,7 @@ impl VerbsEndpoint {
 
     #[inline]
     fn queue_pair(&mut self) -> Result<&mut QueuePair, Error> {
-        match &mut self.stage {
-            Stage::Connected(connection) => Ok(connection.queue_pair()),
-            _ => self.unconnected.as_mut().ok_or_else(out_of_order),
-        }
+        self.stage.queue_pair(&mut self.unconnected)
     }
 
     fn take_parts(&mut self) -> (Stage, Option<QueuePair>) {
@@ -154,7 +170,7 @@ impl Endpoint for VerbsEndpoint {
             Some(shared) => shared.create(&self.domain, &config)?,
             None => device.queues(config.locked_bytes(protection.device()), create)?,
         };
-        self.rings = Some(charge);
+        (self.rings, self.is_shared) = (Some(charge), shared.is_some());
         Ok(self.unconnected.insert(queue_pair).max_inline())
     }
 
@@ -239,13 +255,23 @@ impl Endpoint for VerbsEndpoint {
     }
 
     fn post_receives(&mut self, slots: &mut Vec<Slot>) -> Result<(), Error> {
-        let slots = slots.drain(..);
-        let queue_pair = self.queue_pair()?;
-        for slot in slots {
-            let region = region(&slot.key)?;
-            queue_pair
-                .push_recv(0, [(slot, &region)])
-                .map_err(convert)?;
+        if self.is_shared
+            && self.own_region.is_none()
+            && let Some(Slot { key, .. }) = slots.first()
+        {
+            self.own_region = Some((key.clone(), region(key)?));
+        }
+        let queue_pair = self.stage.queue_pair(&mut self.unconnected)?;
+        for slot in slots.drain(..) {
+            let other;
+            let region = match &self.own_region {
+                Some((key, region)) if Arc::ptr_eq(key, &slot.key) => region,
+                _ => {
+                    other = region(&slot.key)?;
+                    &other
+                }
+            };
+            queue_pair.push_recv(0, [(slot, region)]).map_err(convert)?;
         }
         queue_pair.post().map_err(failed_post)
     }
@@ -267,11 +293,8 @@ impl Endpoint for VerbsEndpoint {
     }
 
     fn post_inline(&mut self, bytes: &[u8], signal: bool) -> Result<(), Error> {
-        let queue_pair = self.queue_pair()?;
-        queue_pair
-            .push_inline(0, bytes, signal_if(signal))
-            .map_err(convert)?;
-        queue_pair.post().map_err(failed_post)
+        let posted = self.queue_pair()?.post_inline(bytes, signal_if(signal));
+        posted.map_err(failed_post)
     }
 
     fn reap(&mut self, completions: &mut Vec<Completion>) -> Result<(), Error> {
@@ -281,16 +304,23 @@ impl Endpoint for VerbsEndpoint {
             match completion {
                 rdma::Completion::Sent(mut done) => {
                     done.result().map_err(failed_completion)?;
-                    completions.push(Completion::Sent(done.next()));
+                    let inline = Completion::SentInline(done.id() as usize);
+                    completions.push(done.next().map_or(inline, Completion::Sent));
                 }
                 rdma::Completion::Received(mut done) => {
                     let len = done.result().map_err(failed_completion)?;
-                    completions.extend(done.next().map(|slot| Completion::Received { slot, len }));
+                    if let Some(slot) = done.next() {
+                        completions.push(Completion::Received { slot, len });
+                    }
                 }
                 _ => {}
             }
         }
         Ok(())
+    }
+
+    fn is_quiet(&mut self, cx: &mut Context<'_>) -> bool {
+        self.is_shared && (self.queue_pair()).is_ok_and(|it| it.poll_ready(cx).is_pending())
     }
 
     fn arm(&mut self) -> Result<(), Error> {
