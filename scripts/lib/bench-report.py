@@ -3,126 +3,132 @@
 Usage: bench-report.py RESULTS PAGE OUT FABRIC
 """
 
-import json
 import os
 import re
 import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
 
-NAMES = {
-    "rdma-rpc": "rdma-rpc",
-    "bridge": "tonic stubs on rdma-rpc",
-    "raw": "raw verbs",
-    "ib_send_bw": "`ib_send_bw`",
-    "ruapc-rdma": "ruapc on RDMA",
-    "ruapc-tcp": "ruapc on TCP",
-    "rdma-io-tonic": "rdma-io-tonic",
-    "tonic": "tonic on TCP",
-}
-MIB = 1 << 20
+from bench_results import NAMES, OURS, Results, number, table, verdict
 
-results, page, out = map(Path, sys.argv[1:4])
+folder, page, out = map(Path, sys.argv[1:4])
 fabric = sys.argv[4]
-runs = defaultdict(lambda: defaultdict(list))
-failures = defaultdict(int)
-for line in (results / "runs").read_text().splitlines():
-    load, who, settings, text = line.split("\t")
-    if (result := json.loads(text)) is None:
-        failures[f"{NAMES[who]} ({load}, {settings})"] += 1
-        continue
-    if load == "large":
-        # An echo moves its payload twice.
-        result["mib"] = result.get("bytes_per_sec", result.get("calls_per_sec", 0) * 2 * MIB) / MIB
-    runs[load, who][settings].append(result)
+results = Results(folder)
+figure, rate, trip, own, count, gain = results.figure, results.rate, results.trip, results.own, results.count, results.gain
 
 
-class Figure(NamedTuple):
-    value: float
-    low: float
-    high: float
-    settings: str
+def null_card_comparison() -> str:
+    def cells(who: str, serial: str, apart: str, busy: str) -> list[str]:
+        trips = [number(1e6 / rate(load, who)) if results.has(load, who) else "" for load in (serial, apart)]
+        return [*trips, str(figure(busy, who, "calls_per_sec")) if results.has(busy, who) else ""]
 
-    def __str__(self):
-        return f"{self.value:,.0f} ({self.low:,.0f} to {self.high:,.0f})"
-
-
-def figure(load, who, field, settings=None):
-    """The median and range over the rounds, at the given settings or else at the best."""
-    figures = []
-    for name, rounds in runs[load, who].items():
-        values = [each[field] for each in rounds]
-        if settings in (None, name):
-            figures.append(Figure(median(values), min(values), max(values), name))
-    if not figures:
-        sys.exit(f"bench: every run of {who} at {load} failed")
-    return (min if field == "p50_us" else max)(figures)
+    loads = ("null-serial", "null-apart", "null-busy")
+    rows = [[NAMES[who], *cells(who, *loads)] for who in ("floor", OURS, "released", "rdma-io-tonic", "ruapc-rdma")]
+    rows.insert(2, [NAMES["bridge"], *cells(OURS, "null-bridge-serial", "", "null-bridge-busy")])
+    return table(["", "Round trip on one thread, µs", "With a thread for each end, µs", "Calls/s, 64 in flight on one thread (range)"], rows)
 
 
-def rate(load, who):
-    return figure(load, who, "calls_per_sec").value
+def null_card_targets() -> str:
+    speeds = [
+        ("Serial, one thread", "null-serial", 4),
+        ("Serial, a thread for each end", "null-apart", 2),
+        ("64 in flight, a two-worker runtime", "null-workers", 2),
+        ("One in flight on each of 1,000 connections", "null-1000", 6),
+        ("The bridge, serial", "null-bridge-serial", 1.5),
+        ("The bridge, 64 in flight", "null-bridge-busy", 1.5),
+    ]
+    rows = [[f"{name}: calls/s", number(rate(load, "released")), number(rate(load)), *verdict(gain(load), "×", "at least", goal)]
+            for name, load, goal in speeds]
+    both = ("released", OURS)
+    counts = [
+        ("Instructions a call, serial", [count("null-serial-instructions", who) for who in both], 9000),
+        ("Instructions a call, 64 in flight", [count("null-busy-instructions", who) for who in both], 5000),
+        ("More for a deadline", [count("null-deadline-instructions", who) - count("null-busy-instructions", who) for who in both], 600),
+        ("System calls a serial call", [count("null-system-calls", who) for who in both], 0.2),
+    ]
+    for name, (before, now), goal in counts:
+        shown, *judged = verdict(now, "", "at most", goal)
+        rows.append([name, number(before), shown, "", *judged])
+    return table(["Measure", "0.1.0", "Now", "Gain", "Target", "Met"], rows)
 
 
-def trip(load, who, settings=None):
-    return figure(load, who, "p50_us", settings).value
+def neighbours() -> str:
+    def spread(who: str, kind: str) -> str:
+        return " / ".join(number(figure("null-neighbours", who, f"{kind}_p{share}_us").value) for share in (50, 99))
+
+    rows = [[NAMES[who], spread(who, "tick"), spread(who, "echo")] for who in (OURS, "released")]
+    return table(["Beside serial calls, µs (median / 99th percentile)", "Between a 1 ms timer's ticks", "A TCP echo's round trip"], rows)
 
 
-def own(load, field, settings=None):
-    return figure(load, "rdma-rpc", field, settings).value
+def crowds() -> str:
+    rows = [
+        ["Null card", "10,000 connections over 1,000: instructions",
+         *verdict(count("null-crowd-10000-counted") / count("null-crowd-1000-counted"), "×", "at most", 11)],
+        ["Null card", "The same: resident memory",
+         *verdict(own("null-crowd-10000", "risen_kib") / own("null-crowd-1000", "risen_kib"), "×", "at most", 11)],
+    ]
+    for where, load, connections in (("Null card", "null-closed", "10,000"), ("RDMA", "closed", "3,000")):
+        risen, kept = own(load, "risen_kib"), own(load, "kept_kib")
+        registered = own(load, "registered_after") - own(load, "registered_before")
+        rows += [
+            [where, f"55 s after {connections} have closed: returned, of {risen / 1024:,.0f} MiB resident",
+             *verdict(100 * (1 - kept / risen), "%", "at least", 75)],
+            [where, "The same: registered, above the idle level", *verdict(registered / 1024, " KiB", "at most", 0)],
+        ]
+    rows.append(["RDMA", "Registered for an idle connection", *verdict(own("lifecycle", "idle_bytes") / 1024, " KiB", "at most", 32)])
+    if results.has("capacity"):
+        rows.append(["RDMA", f"Connections in 8 MiB of locked memory and 1,024 descriptors (0.1.0: {count('capacity', 'released'):.0f})",
+                     *verdict(count("capacity"), "", "at least", 200)])
+    rows.append(["RDMA", "Calls/s over 1,000 connections, of that over 100",
+                 *verdict(100 * rate("connections-1000") / rate("connections-100"), "%", "at least", 70)])
+    return table(["Where", "Measure", "Result", "Target", "Met"], rows)
 
 
-def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, cells)) + " |" for cells in lines)
+def targets() -> str:
+    def over_raw(settings: str) -> float:
+        return trip("floor", OURS, settings) / trip("floor", "raw", settings)
 
-
-def target(where, measure, value, unit, relation, goal):
-    met = value <= goal if relation == "at most" else value >= goal
-    shown = f"{value:,.2f}".rstrip("0").rstrip(".") if value < 100 else f"{value:,.0f}"
-    return [where, measure, f"{shown}{unit}", f"{relation} {goal:,}{unit}", "yes" if met else "**no**"]
-
-
-def targets():
-    serial, busy, ours = "calls-1", "calls-64", "rdma-rpc"
-    over_raw = lambda settings: trip("floor", ours, settings) / trip("floor", "raw", settings)
-    best_busy = figure(busy, ours, "calls_per_sec").settings
+    serial, busy = "calls-1", "calls-64"
+    best_busy = figure(busy, OURS, "calls_per_sec").settings
     rows = [
         ("RDMA", "Round trip over raw verbs, one thread", over_raw("1 thread"), "×", "at most", 1.3),
         ("RDMA", "The same, two threads", over_raw("2 thread"), "×", "at most", 1.3),
-        ("RDMA", "The same, one thread, sleeping", trip("sleeping", ours) / trip("sleeping", "raw"), "×", "at most", 1.3),
-        ("RDMA", "Round trip, faster than ruapc", trip(serial, "ruapc-rdma") / trip(serial, ours), "×", "at least", 2.5),
-        ("RDMA", "Round trip, faster than tonic on TCP", trip(serial, "tonic") / trip(serial, ours), "×", "at least", 2),
-        ("RDMA", "Calls/s at 64 in flight, over ruapc", rate(busy, ours) / rate(busy, "ruapc-rdma"), "×", "at least", 3),
-        ("RDMA", "The same, over tonic on TCP", rate(busy, ours) / rate(busy, "tonic"), "×", "at least", 6),
+        ("RDMA", "The same, one thread, sleeping", trip("sleeping") / trip("sleeping", "raw"), "×", "at most", 1.3),
+        ("RDMA", "Round trip, faster than ruapc", trip(serial, "ruapc-rdma") / trip(serial), "×", "at least", 2.5),
+        ("RDMA", "The same, than tonic on TCP", trip(serial, "tonic") / trip(serial), "×", "at least", 2),
+        ("RDMA", "The same, than 0.1.0", trip(serial, "released") / trip(serial), "×", "at least", 1),
+        ("RDMA", "Calls/s at 64 in flight, over ruapc", rate(busy) / rate(busy, "ruapc-rdma"), "×", "at least", 3),
+        ("RDMA", "The same, over tonic on TCP", rate(busy) / rate(busy, "tonic"), "×", "at least", 6),
+        ("RDMA", "The same, over 0.1.0", gain(busy), "×", "at least", 1),
         ("RDMA", "The same for the bridge, over rdma-io-tonic", rate(busy, "bridge") / rate(busy, "rdma-io-tonic"), "×", "at least", 2),
+        ("RDMA", "The same for the bridge, over 0.1.0's", gain("bridge-64"), "×", "at least", 1),
         ("RDMA", "1 MiB attachments, of `ib_send_bw`", 100 * own("large", "mib") / figure("large", "ib_send_bw", "mib").value, "%", "at least", 90),
+        ("RDMA", "The same, over 0.1.0", gain("large"), "×", "at least", 1),
         ("RDMA", "SENDs per call, serial", round(own(serial, "sends_per_call"), 2), "", "at most", 2),
         ("RDMA", "SENDs per call, 64 in flight", own(busy, "sends_per_call", best_busy), "", "at most", 0.25),
-        ("RDMA", "Registered memory per idle connection", own("lifecycle", "idle_bytes") / 1024, " KiB", "at most", 160),
-        ("RDMA", "Calls/s over 1,000 connections, of that over 100", 100 * rate("connections-1000", ours) / rate("connections-100", ours), "%", "at least", 70),
         ("RDMA", "First good call after a 100 ms outage, median of 21", own("lifecycle", "recovery_p50_ms"), " ms", "at most", 100),
         ("RDMA", "The same, the worst", own("lifecycle", "recovery_max_ms"), " ms", "at most", 100),
-        ("`mem://`", "Instructions per call, 64 in flight", own("instructions", "each"), "", "at most", 8000),
-        ("`mem://`", "Allocations per call, 64 in flight", own("allocations-64", "each"), "", "at most", 6),
-        ("`mem://`", "Allocations per call, serial", own("allocations-1", "each"), "", "at most", 6),
-        ("`tcp://`", "Calls/s at 64 in flight, over ruapc", rate("tcp", ours) / rate("tcp", "ruapc-tcp"), "×", "at least", 2),
-        ("`tcp://`", "The same, over tonic", rate("tcp", ours) / rate("tcp", "tonic"), "×", "at least", 6),
+        ("`mem://`", "Allocations per call, 64 in flight", count("allocations-64"), "", "at most", 6),
+        ("`mem://`", "Allocations per call, serial", count("allocations-1"), "", "at most", 6),
+        ("`tcp://`", "Calls/s at 64 in flight, over ruapc", rate("tcp") / rate("tcp", "ruapc-tcp"), "×", "at least", 2),
+        ("`tcp://`", "The same, over tonic", rate("tcp") / rate("tcp", "tonic"), "×", "at least", 6),
+        ("`tcp://`", "The same, over 0.1.0", gain("tcp"), "×", "at least", 1),
     ]
-    return table(["Where", "Measure", "Result", "Target", "Met"], [target(*row) for row in rows])
+    return table(["Where", "Measure", "Result", "Target", "Met"], [[*row[:2], *verdict(*row[2:])] for row in rows])
 
 
-def comparison(title, load, field):
-    entrants = [(figure(load, who, field), who) for (at, who), found in list(runs.items()) if at == load and found]
-    entrants.sort(reverse=field != "p50_us")
-    plain = lambda settings: re.sub(r"^2 thread\b", "2 threads", settings).replace(" --", ", --", 1)
+def comparison(title: str, load: str, field: str) -> str:
+    def plain(settings: str) -> str:
+        return re.sub(r"^2 thread\b", "2 threads", settings).replace(" --", ", --", 1)
+
+    entrants = sorted(((figure(load, who, field), who) for at, who in results.runs if at == load), reverse=field != "p50_us")
     return table([title, "Median (range)", "Best settings"], [[NAMES[who], each, plain(each.settings)] for each, who in entrants])
 
 
-def growth():
-    ratio = lambda more, less, field: f"{own(more, field) / own(less, field):.1f}×"
+def growth() -> str:
+    def ratio(more: str, less: str, field: str) -> str:
+        return f"{own(more, field) / own(less, field):.1f}×"
+
     kinds = {"size": "Message size, from 1.5 MiB", "streams": "Streams, from 100",
              "channels": "Channels, from 100", "connections": "One channel's connections, from 100"}
     rows = [[name, ratio(f"{kind}-x10-counted", f"{kind}-x1-counted", "each"), ratio(f"{kind}-x10", f"{kind}-x1", "grown_kib"),
@@ -131,19 +137,19 @@ def growth():
     return table(["Ten times the load, on `mem://`", "Instructions", "Peak memory", "Time", "Time of ten separate copies"], rows)
 
 
-def floor():
+def beside_raw_verbs() -> str:
     cases = [("One thread", "floor", "1 thread"), ("Two threads", "floor", "2 thread"), ("One thread, sleeping", "sleeping", None)]
-    rows = [[name, *(figure(load, who, "p50_us", settings) for who in ("rdma-rpc", "raw"))] for name, load, settings in cases]
+    rows = [[name, *(figure(load, who, "p50_us", settings) for who in (OURS, "raw"))] for name, load, settings in cases]
     return table(["Round trip beside raw verbs, µs", "rdma-rpc", "Raw verbs"], rows)
 
 
-def criterion():
-    times = re.findall(r"^(\S.*?)\s+time:\s+\[\S+ \S+ (\S+ \S+) ", (results / "criterion.txt").read_text(), re.M)
+def criterion() -> str:
+    times = re.findall(r"^(\S.*?)\s+time:\s+\[\S+ \S+ (\S+ \S+) ", (folder / "criterion.txt").read_text(), re.M)
     return table(["Criterion, where the RDMA rows ran", "Time"], times)
 
 
-def plot():
-    lines = ["rdma-rpc", "bridge", "ruapc-rdma", "tonic", "rdma-io-tonic"]
+def plot() -> None:
+    lines = [OURS, "bridge", "ruapc-rdma", "tonic", "rdma-io-tonic"]
     script = f"""set terminal svg size 720,420 background "white"
         set output "{out / 'performance.svg'}"
         set title "64 B echo with 1, 8 and 64 in flight: {fabric}"
@@ -159,27 +165,41 @@ def plot():
 
 
 processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-rounds = len(runs["calls-1", "rdma-rpc"]["1 thread"])
-sections = [
-    f"RDMA rows: {fabric}. Machine: {os.cpu_count()} cores, {processor[1] if processor else 'unknown'}. Rounds: {rounds}.",
-    targets(),
-    f"With 100 connection ends idle, the process used {own('lifecycle', 'idle_cpu_percent')}% of a CPU, on keepalives.",
-    "![Round trip against throughput](performance.svg)",
-    comparison("Round trip, one in flight, µs", "calls-1", "p50_us"),
-    floor(),
-    comparison("Calls/s, 64 in flight", "calls-64", "calls_per_sec"),
-    comparison("1 MiB, MiB/s", "large", "mib"),
-    comparison("Calls/s on the host's TCP, 64 in flight", "tcp", "calls_per_sec"),
-    table(["Calls/s, one in flight on each connection", "Median (range)"],
-          [[f"{count:,} connections", figure(f"connections-{count}", "rdma-rpc", "calls_per_sec")] for count in (100, 1000)]),
-    growth(),
-    criterion(),
-]
-if failures:
-    sections.append("Runs that failed, and are left out: " + "; ".join(f"{count} of {what}" for what, count in failures.items()) + ".")
+rounds = len(results.runs["null-serial", OURS][""])
+sections = {
+    "null card": [
+        f"Machine: {os.cpu_count()} cores, {processor[1] if processor else 'unknown'}. Rounds: {rounds}.",
+        null_card_comparison(),
+        null_card_targets(),
+        neighbours(),
+    ],
+    "connections": [
+        f"RDMA rows: {fabric}.",
+        crowds(),
+        f"With 100 connection ends idle, the process used {own('lifecycle', 'idle_cpu_percent')}% of a CPU, on keepalives.",
+        growth(),
+    ],
+    "peers": [
+        f"RDMA rows: {fabric}.",
+        targets(),
+        "![Round trip against throughput](performance.svg)",
+        comparison("Round trip, one in flight, µs", "calls-1", "p50_us"),
+        beside_raw_verbs(),
+        comparison("Calls/s, 64 in flight", "calls-64", "calls_per_sec"),
+        comparison("1 MiB, MiB/s", "large", "mib"),
+        comparison("Calls/s on the host's TCP, 64 in flight", "tcp", "calls_per_sec"),
+        criterion(),
+    ],
+}
+if results.failures:
+    failed = "; ".join(f"{times} of {what}" for what, times in results.failures.items())
+    sections["peers"].append(f"Runs that failed, and are left out: {failed}.")
 plot()
-start, end = "<!-- scripts/bench writes from here -->", "<!-- to here -->"
-before, rest = page.read_text().split(start)
-body = "\n\n".join([start, *sections, end])
-(out / page.name).write_text(before + body + rest.split(end)[1])
-print(body)
+text = page.read_text()
+for name, parts in sections.items():
+    start, end = f"<!-- scripts/bench writes from here: {name} -->", "<!-- to here -->"
+    before, rest = text.split(start)
+    body = "\n\n".join([start, *parts, end])
+    text = before + body + rest.split(end, 1)[1]
+    print(body)
+(out / page.name).write_text(text)

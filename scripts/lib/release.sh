@@ -30,6 +30,20 @@ build_released_command() {
   cp "$release/target/debug/rdma-rpc" out/
 }
 
+# Builds $release/target/release/{cost,rdma-rpc}: today's benchmark on the released libraries, and
+# the released command.
+build_released_benchmarks() {
+  local folder=$release/benchmarks
+  need_released_source
+  [[ -d $folder ]] || cp -a "$release/source" "$folder"
+  rm -rf "$folder/benches"
+  # With their times, so that cargo builds again only what has changed.
+  cp -a "$root"/{benches,Cargo.lock} "$folder/"
+  sed -i '/^dlopen = /d' "$folder/benches/Cargo.toml"
+  cargo build --release --manifest-path "$folder/Cargo.toml" --target-dir "$release/target" \
+    --package rdma-rpc-benches --package rdma-rpc-cli --bin cost --bin rdma-rpc
+}
+
 install_semver_checks() {
   say "building cargo-semver-checks; this happens once, and takes about ten minutes"
   # It has little to read, so a quick build matters more than a quick run.

@@ -6,10 +6,14 @@
 mod neighbours;
 mod stubs;
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use clap::Parser;
+use core_affinity::{CoreId, get_core_ids, set_for_current};
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use rdma_rpc::{Address, Channel, Server, memory};
 use rdma_rpc_benches::{Error, runtime, status_kib};
@@ -37,7 +41,7 @@ struct Load {
     /// The runtime's threads; 1 is the current-thread runtime
     #[arg(long, default_value_t = 1)]
     workers: usize,
-    /// Give the server a thread and a runtime of its own
+    /// Give the server a core, a thread and a runtime of its own
     #[arg(long)]
     apart: bool,
     /// Use tonic's stubs, through the bridge
@@ -125,14 +129,28 @@ impl Load {
     }
 }
 
+/// Read before any thread has been kept to one.
+static CORES: LazyLock<Vec<CoreId>> = LazyLock::new(|| get_core_ids().unwrap_or_default());
+
+/// Linux may otherwise leave two threads that wake each other on the same core.
+fn keep_to_core(index: usize) {
+    CORES.get(index).copied().map(set_for_current);
+}
+
 fn main() -> Result<(), Error> {
     let load = Load::parse();
     let callers = runtime(load.workers)?;
     let mut server = callers.handle().clone();
+    if load.apart || load.neighbours {
+        keep_to_core(0);
+    }
     if load.apart {
         let own = runtime(1)?;
         server = own.handle().clone();
-        std::thread::spawn(move || own.block_on(std::future::pending::<()>()));
+        std::thread::spawn(move || {
+            keep_to_core(1);
+            own.block_on(std::future::pending::<()>())
+        });
     }
     let fields = match load.bridge {
         true => callers.block_on(load.run::<Bridged>(server)),

@@ -34,6 +34,7 @@ async fn tcp_echo() -> Result<[f64; 2], Error> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let mut client = std::net::TcpStream::connect(listener.local_addr()?)?;
     let trips = tokio::task::spawn_blocking(move || {
+        crate::keep_to_core(1);
         let trip = |_| {
             std::thread::sleep(TICK);
             let began = Instant::now();
