@@ -418,7 +418,8 @@ async fn visit(place: Place, action: impl FnOnce(Library) + Send + 'static) -> R
     rig.assert_idle(&channel).await;
     // Where the caller happens to drop a value last, its panic is the caller's own.
     outcome.unwrap_or_else(|panic| {
-        assert!(matches!(place, Place::DroppedStatus), "{place:?}: {panic}");
+        let may_be_last = matches!(place, Place::DroppedStatus | Place::DroppedUnsentMessage);
+        assert!(may_be_last, "{place:?}: {panic}");
         Ok(())
     })
 }

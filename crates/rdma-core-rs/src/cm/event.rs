@@ -45,8 +45,8 @@ impl RawEvent {
             (copy, id)
         };
         match event.kind {
-            // SAFETY: a request's id is new, and ours.
             RDMA_CM_EVENT_CONNECT_REQUEST => {
+                // SAFETY: a request's id is new, and ours.
                 event.child = Some(unsafe { Id::adopt(id) }.map(Box::new))
             }
             RDMA_CM_EVENT_DEVICE_REMOVAL => blocking::offload_setup(device::sweep),
