@@ -57,3 +57,11 @@ build_binary() {
   cargo build --manifest-path "${root:?}/Cargo.toml" --package "$1" --bin "$2" \
     --message-format json-render-diagnostics | jq --raw-output '.executable // empty'
 }
+
+# tested_binary NAME: the same for a program as the workspace's tests build it. Any other choice of
+# packages has other features, and so builds the dependencies again.
+tested_binary() {
+  need_packages jq
+  cargo test --manifest-path "${root:?}/Cargo.toml" --workspace --no-run --message-format json-render-diagnostics |
+    jq --raw-output --arg name "$1" 'select(.target.name == $name and (.profile.test | not)) | .executable // empty'
+}
