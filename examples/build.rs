@@ -3,7 +3,8 @@
 use std::{env, error::Error, fs, path::Path};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let protos = ["greeter", "numbers", "blocks"].map(|name| format!("../proto/{name}.proto"));
+    let protos =
+        ["greeter", "numbers", "blocks", "pages"].map(|name| format!("../proto/{name}.proto"));
     rdma_rpc_build::compile_protos(&protos, &["../proto"])?;
 
     // Only tonic-both needs the rest: tonic's own stubs for the greeter.

@@ -2,7 +2,8 @@
 
 use std::alloc::System;
 
-use rdma_rpc::Channel;
+use bytes::Bytes;
+use rdma_rpc::{Channel, Request, Response, Server, Status, raw};
 use rdma_rpc_benches::{EchoService, echo, runtime};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
@@ -41,6 +42,42 @@ async fn cost(size: usize, in_flight: usize) -> Cost {
     }
 }
 
+/// The bytes of heap that each kept reply of 8 B holds, having come in among larger things.
+async fn retained() -> usize {
+    const KEPT: usize = 500;
+    let mirror = tower::service_fn(async |mut request: Request<Bytes>| {
+        let attachment = request.take_attachment();
+        let response = Response::new(request.into_inner());
+        Ok::<_, Status>(
+            attachment
+                .into_iter()
+                .fold(response, Response::with_attachment),
+        )
+    });
+    let server = Server::builder().fallback_service(raw::Unary::new(mirror));
+    tokio::spawn(server.bind("mem://kept").await.unwrap().serve());
+    let client = raw::Client::new(Channel::connect("mem://kept").await.unwrap());
+    let (small, larger) = (Bytes::from("8 bytes!"), Bytes::from(vec![0; 5000]));
+    let (mut kept, mut heap) = (Vec::with_capacity(3 * KEPT), Region::new(ALLOCATOR));
+    for round in 0..KEPT + 50 {
+        let (_, beside) = tokio::join!(
+            client.unary("/a/B", larger.clone()),
+            client.unary("/a/B", small.clone())
+        );
+        let attached = Request::new(small.clone()).with_attachment(larger.clone());
+        let within = client.unary("/a/B", attached).await;
+        kept.extend([beside, within].map(|reply| reply.unwrap().into_inner()));
+        if round == 49 {
+            heap.reset();
+        }
+    }
+    let change = heap.change();
+    change
+        .bytes_allocated
+        .saturating_sub(change.bytes_deallocated)
+        / (2 * KEPT)
+}
+
 #[test]
 fn a_call_stays_within_its_allocations_sends_and_copies() {
     runtime(1).unwrap().block_on(async {
@@ -57,5 +94,7 @@ fn a_call_stays_within_its_allocations_sends_and_copies() {
             larger.copied_bytes <= 4.0 * 4023.0 && larger.sends == 2.0,
             "{larger:?}"
         );
+        let retained = retained().await;
+        assert!(retained <= 128, "{retained} B");
     });
 }

@@ -145,6 +145,25 @@ fn the_block_store_copies_nothing_on_a_device() {
     );
 }
 
+fn cache_pages(address: &str) -> String {
+    let output = start!("kv-cache", address).ends_with(0);
+    let summary = "stored and fetched 2048 pages; 16777216 B moved with no copy";
+    assert!(output.contains(summary), "{output}");
+    output
+}
+
+#[test]
+fn the_cache_moves_its_pages_in_place() {
+    cache_pages("mem://demo");
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn the_cache_registers_ahead_and_copies_nothing_on_a_device() {
+    let output = cache_pages(&format!("rdma://{}:0", env::var("RDMA_TEST_HOST").unwrap()));
+    assert!(output.starts_with("registered with [\""), "{output}");
+}
+
 #[cfg(feature = "metrics")]
 #[test]
 fn prometheus_gets_every_kind_of_metric() {

@@ -11,7 +11,7 @@ use http_body::Frame;
 use rdma_rpc::{Attachment, Body, Code, Status, body::Part, metadata::MetadataMap};
 use tonic::body::Body as HttpBody;
 
-use crate::{COPY_LIMIT, Direction, PREFIX, status};
+use crate::{COPY_LIMIT, Direction, PREFIX, heap, status};
 
 pub(crate) fn to_http(body: Body, direction: Direction, trailers: MetadataMap) -> HttpBody {
     HttpBody::new(Frames {
@@ -61,6 +61,7 @@ impl Frames {
     fn begin(&mut self, message: Bytes) -> Result<Bytes, Status> {
         let len = u32::try_from(message.len())
             .map_err(|_| Status::resource_exhausted("gRPC has no messages of 4 GiB or more"))?;
+        heap::keep_room_for(message.len());
         let small = message.len() <= COPY_LIMIT;
         let mut frame = Vec::with_capacity(PREFIX + if small { message.len() } else { 0 });
         frame.put_u8(0);

@@ -38,6 +38,7 @@
 mod channel;
 mod frames;
 mod headers;
+mod heap;
 mod messages;
 mod service;
 mod status;

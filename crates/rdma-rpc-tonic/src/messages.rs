@@ -11,7 +11,10 @@ use http_body::Body as _;
 use rdma_rpc::{Body, Status, body::Part, metadata::MetadataMap};
 use tonic::body::Body as HttpBody;
 
-use crate::{COPY_LIMIT, Direction, PREFIX, headers, status};
+use crate::{COPY_LIMIT, Direction, PREFIX, headers, heap, status};
+
+/// What follows a larger reply may be large too, and would be held outside the server's budget.
+const READ_AHEAD_LIMIT: usize = 32 << 10;
 
 /// The native form of `body`, and its trailers if it was all there at once.
 ///
@@ -32,7 +35,9 @@ pub(crate) fn from_http(body: HttpBody, direction: Direction) -> (Body, Metadata
         Poll::Pending => None,
     };
     let first = read_ahead();
-    let second = matches!(first, Some(Ok(Part::Message(..)))).then(read_ahead);
+    let may_be_whole = matches!(&first, Some(Ok(Part::Message(payload, _)))
+        if direction == Direction::Request || payload.len() <= READ_AHEAD_LIMIT);
+    let second = may_be_whole.then(read_ahead);
     match (first, second.flatten()) {
         (Some(Ok(Part::Message(payload, _))), Some(Ok(Part::Trailers(trailers)))) => {
             (payload.into(), trailers)
@@ -76,6 +81,7 @@ impl Messages {
                     self.chunk.advance(len);
                     return Ok(Some(message));
                 } else if len <= self.chunk.len() {
+                    heap::keep_room_for(len);
                     let mut message = self.chunk.split_to(len);
                     message.advance(PREFIX);
                     return Ok(Some(message));

@@ -101,6 +101,10 @@ impl Payload {
         }
     }
 
+    pub(crate) fn is_encoded(&self) -> bool {
+        !matches!(self.0, Content::Message(..))
+    }
+
     /// Fills `target`, which has the length of this payload. Returns false if a message falls short
     /// of the length that it gave.
     #[inline]

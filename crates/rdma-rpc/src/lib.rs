@@ -43,6 +43,7 @@ pub mod channel;
 #[doc(hidden)]
 pub mod codegen;
 mod conn;
+mod copies;
 pub mod health;
 pub mod interceptor;
 pub mod metadata;
@@ -65,6 +66,7 @@ mod wire;
 pub use attachment::{Attached, Attachment};
 pub use body::Body;
 pub use channel::Channel;
+pub use copies::Copies;
 pub use http::Extensions;
 pub use method::Method;
 #[cfg(feature = "test-util")]

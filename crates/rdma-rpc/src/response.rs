@@ -47,7 +47,7 @@ impl<T> Response<T> {
     }
 
     /// The same response with another message.
-    #[inline]
+    #[inline(always)]
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Response<U> {
         Response {
             message: change(self.message),

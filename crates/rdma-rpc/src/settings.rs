@@ -4,20 +4,23 @@ use std::{fmt::Debug, ops::RangeInclusive};
 
 use rdma_transport::{Config, Error, ErrorKind};
 
-use crate::wire::limits::Limits;
+use crate::proto::Options;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Settings {
     pub(crate) transport: Config,
-    pub(crate) limits: Limits,
+    pub(crate) options: Options,
 }
 
 impl Settings {
     /// Checks every setting, and returns the transport's, which announce our limits.
     pub(crate) fn transport_config(&self) -> Result<Config, Error> {
-        self.limits.validate()?;
+        self.options.limits.validate()?;
         self.transport.validate()?;
-        Ok(self.transport.clone().greeting(self.limits.encode()))
+        Ok(self
+            .transport
+            .clone()
+            .greeting(self.options.limits.greeting()))
     }
 }
 
@@ -49,9 +52,17 @@ macro_rules! common_setters {
             /// default 128 KiB. A message over half of it is sent only when its reader asks.
             window,
         }
+
+        /// Fails an attachment over 16 KiB with `FailedPrecondition`, naming the reason, where this
+        /// side would otherwise copy it. See [`Copies`](crate::Copies).
+        pub fn require_zero_copy(mut self) -> Self {
+            self.settings.options.require_zero_copy = true;
+            self
+        }
+
         $crate::settings::common_setters! { @transport
-            /// How many receives a connection keeps posted: 3 to 4096, default 16. A connection
-            /// holds `slots + 3` slots of registered memory.
+            /// The most receives that a connection keeps posted: 3 to 4096, default 16. An idle
+            /// connection keeps three.
             slots(slots: usize),
             /// The size of a slot: 512 B to 1 MiB, default 8 KiB (64 KiB on `tcp://`).
             slot_size(bytes: usize),
@@ -79,7 +90,7 @@ macro_rules! common_setters {
     (@limits $($(#[$doc:meta])* $name:ident,)*) => {$(
         $(#[$doc])*
         pub fn $name(mut self, bytes: usize) -> Self {
-            self.settings.limits.$name = bytes;
+            self.settings.options.limits.$name = bytes;
             self
         }
     )*};

@@ -7,7 +7,7 @@ use std::{
 
 pub use rdma_transport::Stats as TransportStats;
 
-use crate::{Peer, conn::Connection, sync::lock};
+use crate::{Copies, Peer, conn::Connection, sync::lock};
 
 /// What a channel or a server has done since it was made.
 #[derive(Clone, Debug, Default)]
@@ -23,6 +23,8 @@ pub struct Stats {
     pub calls: u64,
     /// The counters of every connection, added up.
     pub transport: TransportStats,
+    /// The copies of every connection, added up.
+    pub copies: Copies,
     /// The connections that are open now.
     pub connections: Vec<ConnectionStats>,
 }
@@ -41,6 +43,10 @@ pub struct ConnectionStats {
     pub active_attachments: usize,
     /// Bytes of messages that have arrived and wait to be read.
     pub unread_bytes: usize,
+    /// On a server, the bytes of large replies and their attachments that have yet to leave.
+    pub reply_bytes: usize,
+    /// Attachments and large messages that did not move in place.
+    pub copies: Copies,
     /// SENDs, doorbells, completions, wake-ups, credit stalls and copied bytes.
     pub transport: TransportStats,
 }
@@ -92,6 +98,7 @@ impl Stats {
     fn add(&mut self, connection: &ConnectionStats) {
         self.calls += connection.calls;
         self.transport += connection.transport;
+        self.copies += connection.copies;
     }
 }
 

@@ -171,6 +171,11 @@ pub(crate) fn reconnect(cause: &Error) {
     });
 }
 
+pub(crate) fn copied(reason: &'static str) {
+    #[cfg(feature = "metrics")]
+    record(|| metrics::counter!("rdma_rpc_copies_total", "reason" => reason).increment(1));
+}
+
 /// Something took the slower way: `"address"` for a channel, or `"attachment"`.
 pub(crate) fn fallback(kind: &'static str) {
     #[cfg(feature = "metrics")]

@@ -54,8 +54,8 @@ counters! {
     wakeups,
     /// Times that frames had to wait for the peer to return credits.
     credit_stalls,
-    /// Bytes written into send slots or copied out of receive slots.
+    /// Bytes written into send slots, staged for the second queue pair, or copied out of receive slots.
     copied_bytes,
-    /// Bytes sent or received on the second queue pair, which are never copied.
+    /// Bytes sent or received on the second queue pair, that this side did not copy.
     direct_bytes,
 }

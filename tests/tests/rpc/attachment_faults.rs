@@ -123,9 +123,9 @@ async fn a_tiny_device_moves_more_pieces_than_any_queue_holds() {
     });
     let rig = Rig::start(&sim.address()).await;
     let (client, channel) = rig.connect().await;
-    let data = filled(BufferPool::global(), 1, 1_000_000).freeze();
+    let data = filled(BufferPool::global(), 1, 1000 * 4096).freeze();
     let segments: Vec<_> = (0..1000)
-        .map(|index| data.slice(index * 1000..(index + 1) * 1000))
+        .map(|index| data.slice(index * 4096..(index + 1) * 4096))
         .collect();
     assert!(
         echo_attachment(&client, segments)
@@ -135,7 +135,7 @@ async fn a_tiny_device_moves_more_pieces_than_any_queue_holds() {
             .unwrap()[..]
             == data
     );
-    assert_eq!(channel.stats().transport.direct_bytes, 2_000_000);
+    assert_eq!(channel.stats().transport.direct_bytes, 2 * 1000 * 4096);
     echoed(&client, 1, 4 << 20).await;
     sim.assert_lawful();
 }

@@ -26,9 +26,9 @@ on_every_fabric!(
     another_protocol_on_the_same_transport_is_named,
 );
 
-/// Default limits, with every feature bit set and a field from some later version.
+/// Default limits, with every unknown feature bit set and a field from some later version.
 const GREETING: &[u8] =
-    b"CALL\xff\xff\xff\xff\0\x04\0\0\0\0\x02\0\0\0\0\x01\0\0\x01\0\0\0\0\x40more";
+    b"CALL\xfe\xff\xff\xff\0\x04\0\0\0\0\x02\0\0\0\0\x01\0\0\x01\0\0\0\0\x40more";
 const MESSAGE: u8 = 1;
 const END: u8 = 2;
 const METADATA: u8 = 4;

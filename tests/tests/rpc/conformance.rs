@@ -407,6 +407,10 @@ async fn calls_that_time_out_before_large_replies_leave_nothing(fabric: Fabric) 
 }
 
 async fn small_calls_overtake_a_large_one(fabric: Fabric) {
+    // The simulation's pieces take no time, so only its chunks can be overtaken.
+    if let Fabric::Sim(sim) = &fabric {
+        sim.hardware(|hardware| hardware.bulk = false);
+    }
     let rig = Rig::start(&fabric.address()).await;
     let (client, channel) = rig.connect().await;
     let large = tokio::spawn({
@@ -416,8 +420,9 @@ async fn small_calls_overtake_a_large_one(fabric: Fabric) {
     let mut in_mid_transfer = 0;
     while !large.is_finished() {
         echoed(&client, 2, 10).await;
-        let copied = channel.stats().transport.copied_bytes;
-        in_mid_transfer += usize::from((1 << 20..14 << 20).contains(&copied));
+        let stats = channel.stats().transport;
+        let moved = (stats.copied_bytes + stats.direct_bytes) % (15 << 20);
+        in_mid_transfer += usize::from((1 << 20..14 << 20).contains(&moved));
     }
     large.await.unwrap();
     assert!(in_mid_transfer > 0);

@@ -8,13 +8,16 @@ mod conformance;
 mod deadlines;
 mod extremes;
 mod generated;
+mod large_messages;
 mod layers;
 mod overload;
 mod reconnect;
 mod runtimes;
+mod segments;
 mod shutdown;
 mod streams;
 mod threads;
+mod unread_replies;
 mod user_code;
 
 use rdma_transport::testing::{Fabric, Sim};

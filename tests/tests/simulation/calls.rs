@@ -14,7 +14,7 @@ use rdma_transport::testing::pattern;
 
 use crate::{chaos::pause, world::pick};
 
-pub(crate) const LARGEST: usize = 70_000;
+pub(crate) const LARGEST: usize = 90_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Shape {
@@ -117,7 +117,11 @@ impl Plan {
             let mut buffer = pool.get(self.attachment).unwrap();
             buffer.copy_from_slice(&pattern(id, self.attachment));
             let front = buffer.split_to(self.attachment / (1 + id as usize % 3));
-            item.attachment = Some(vec![front, buffer].into());
+            let mut segments = vec![front.freeze(), buffer.freeze()];
+            if id.is_multiple_of(2) {
+                segments[0] = segments[0].to_vec().into();
+            }
+            item.attachment = Some(segments.into());
         }
         item
     }

@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures::future::try_join_all;
-use rdma_rpc::{Channel, Request, Server, Stats, memory::BufferPool};
+use rdma_rpc::{Body, Channel, Request, Server, Stats, memory::BufferPool};
 use rdma_rpc_tests::{Client, Probe, Rig, order};
 use rdma_transport::testing::{Resources, Sim};
 use tokio::{
     runtime::Handle,
     time::{Instant, sleep, timeout},
 };
+use tower::Service;
 
 use crate::{
-    calls::{Outcome, Plan},
+    calls::{LARGEST, Outcome, Plan},
     chaos,
 };
 
@@ -26,6 +27,7 @@ pub(crate) struct World {
     pub(crate) sim: Sim,
     pub(crate) probe: Probe,
     settings: u64,
+    budget: usize,
 }
 
 impl World {
@@ -46,6 +48,7 @@ impl World {
             sim,
             probe: Probe::default(),
             settings,
+            budget: pick(rng, [100_000, 1 << 30]),
         }
     }
 
@@ -57,7 +60,7 @@ impl World {
             .slot_size(pick(rng, [512, 2048, 8192]))
             .window(WINDOW)
             .max_calls(pick(rng, [1, 4, 1024]))
-            .memory_budget(pick(rng, [100_000, 1 << 30]))
+            .memory_budget(self.budget)
             .shutdown_grace(Duration::from_millis(pick(rng, [0, 20, 5000])));
         Rig::start_probe(&self.sim.address(), server, self.probe.clone()).await
     }
@@ -70,7 +73,7 @@ pub(crate) fn pick<T, const N: usize>(rng: &mut Rng, options: [T; N]) -> T {
 pub(crate) fn assert_within_windows(stats: &Stats) {
     for connection in &stats.connections {
         // Beside its window, a call may hold the one large message that its reader asked for.
-        let bound = connection.active_calls * (WINDOW + crate::calls::LARGEST);
+        let bound = connection.active_calls * (WINDOW + LARGEST);
         assert!(connection.unread_bytes <= bound, "{connection:?}");
     }
 }
@@ -123,10 +126,46 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
         );
     }
     assert_eq!(server.handle.stats().connections.len(), channels.len());
+    hoard_replies(&server, world.budget, rng).await;
     drop(channels);
     assert_nothing_is_left(sim, server, &pool).await;
     sim.assert_lawful();
     trace
+}
+
+/// Replies that nobody asks for stay within the budget, and all come once they are read.
+async fn hoard_replies(server: &Rig, budget: usize, rng: &mut Rng) {
+    // An older one may have a second queue pair whose crash has yet to be noticed.
+    let (_, channel) = server.connect().await;
+    let (len, is_attached) = (pick(rng, [70_000, LARGEST]), rng.bool());
+    let mut wanted = order(0, 0);
+    match is_attached {
+        true => wanted.attachment_size = len as u32,
+        false => wanted.reply_size = len as u32,
+    }
+    let request =
+        || Request::new(Body::from_message(wanted.clone())).with_method("/probe.v1.Probe/Run");
+    let unread: Vec<_> = (0..4).map(|_| channel.clone().call(request())).collect();
+    let held = || -> usize {
+        let connections = server.handle.stats().connections;
+        connections.iter().map(|it| it.reply_bytes).sum()
+    };
+    sleep(Duration::from_secs(1)).await;
+    // A share, or two larger replies.
+    let most = (budget / 4).max(2 * (len + 16));
+    assert!(
+        (len..=most).contains(&held()),
+        "{} B of replies are held",
+        held()
+    );
+    for response in unread {
+        let mut response = response.await.expect("a reply that is read comes");
+        if let Some(attachment) = response.take_attachment() {
+            attachment.receive().await.unwrap();
+        }
+    }
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(held(), 0);
 }
 
 /// Starts every plan on one of the channels. Gives how and when each ended.

@@ -1,12 +1,14 @@
 //! What all of a server's connections may use together, and each one's share of it.
 
 mod count;
+mod replies;
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use self::count::CallCount;
+pub(crate) use self::replies::{CallReplies, ReplyShare};
+use self::{count::CallCount, replies::ReplyBudget};
 use crate::Status;
 
 /// Memory is counted in these units, so that any size fits a semaphore.
@@ -19,6 +21,7 @@ pub(crate) struct Budget {
     calls: CallCount,
     units: usize,
     memory: Arc<Semaphore>,
+    replies: Arc<ReplyBudget>,
 }
 
 /// One connection's count of calls against the budget.
@@ -33,6 +36,7 @@ pub(crate) struct MemoryShare {
     budget: Arc<Budget>,
     units: usize,
     memory: Arc<Semaphore>,
+    pub(crate) replies: Arc<ReplyShare>,
 }
 
 /// Memory set aside until this is dropped.
@@ -48,6 +52,7 @@ impl Budget {
             calls: CallCount::new(max_calls),
             units,
             memory: Arc::new(Semaphore::new(units)),
+            replies: ReplyBudget::new(bytes),
         })
     }
 
@@ -58,6 +63,7 @@ impl Budget {
             budget: self.clone(),
             units,
             memory: Arc::new(Semaphore::new(units)),
+            replies: self.replies.share(),
         };
         let shard = CallCount::this_threads_shard();
         (

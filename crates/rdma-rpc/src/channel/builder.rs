@@ -200,7 +200,7 @@ impl ChannelBuilder {
         Ok(Plan {
             connector: Connector::new(self.source.into_iter().fold(config.clone(), Config::source)),
             fallback_connector: Connector::new(config),
-            limits: self.settings.limits,
+            options: self.settings.options,
             target: self.target?,
             fallback: self.fallback.transpose()?,
             resolver: self.resolver,

@@ -85,7 +85,7 @@ async fn use_one_connection(
         Tier::Fallback => &plan.fallback_connector,
     };
     let mut link = connector.connect_resolved(lookup).link().await?;
-    let connection = Connection::open(&mut link, plan.limits, None).await?;
+    let connection = Connection::open(&mut link, plan.options, None).await?;
     tracing::info!(parent: link.span(), device = link.peer().device(), "connected");
     let (since, unusable) = (Instant::now(), connection.unusable());
     let registration = subchannel.picker.registry.register(&connection);

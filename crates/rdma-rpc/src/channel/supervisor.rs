@@ -21,7 +21,7 @@ use super::{
     resolve::{AnyResolver, no_endpoints},
     subchannel::keep_connected,
 };
-use crate::{Address, Error, ErrorKind, telemetry, wire::limits::Limits};
+use crate::{Address, Error, ErrorKind, proto::Options, telemetry};
 
 /// How long the main address may take before the fallback is tried beside it.
 const HEAD_START: Duration = Duration::from_secs(1);
@@ -31,7 +31,7 @@ const MIN_REFRESH: Duration = Duration::from_secs(1);
 pub(super) struct Plan {
     pub(super) connector: Connector,
     pub(super) fallback_connector: Connector,
-    pub(super) limits: Limits,
+    pub(super) options: Options,
     pub(super) target: Address,
     pub(super) fallback: Option<Address>,
     pub(super) resolver: Arc<dyn AnyResolver>,

@@ -6,8 +6,9 @@ use tokio::sync::oneshot;
 
 use super::shared::{Connection, State};
 use crate::{
+    copies::Copied,
     proto::{Event, Unusable},
-    telemetry::Measurement,
+    telemetry::{self, Measurement},
     user_code,
 };
 
@@ -21,6 +22,7 @@ enum Chore {
     Discard(Box<dyn Send>),
     Tell(oneshot::Sender<Unusable>, Box<Unusable>),
     Record(Measurement),
+    Warn(Copied),
 }
 
 impl Chores {
@@ -45,6 +47,10 @@ impl Chores {
             Event::AttachmentSettled(ticket) => return state.attachment_waiters.remove(&ticket)?,
             Event::Forgotten(key) => Some(Chore::Discard(Box::new(state.permits.remove(&key)))),
             Event::Discard(value) => Some(Chore::Discard(value)),
+            Event::Copied(reason) => {
+                state.copies.count(reason);
+                Some(Chore::Warn(reason))
+            }
             Event::Unusable(why) => state.on_unusable.take().map(|to| Chore::Tell(to, why)),
             Event::Report(report) => state.meters.on_report(*report).map(Chore::Record),
         };
@@ -73,6 +79,10 @@ impl Chores {
                 Chore::Discard(value) => user_code::discard(value),
                 Chore::Tell(subchannel, why) => drop(subchannel.send(*why)),
                 Chore::Record(measurement) => measurement.record(connection.side()),
+                Chore::Warn(reason) => {
+                    telemetry::copied(reason.name());
+                    reason.warn(connection.peer.address());
+                }
             }
         }
     }

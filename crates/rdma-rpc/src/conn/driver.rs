@@ -273,10 +273,17 @@ impl<D: Dispatch> Driver<D> {
 #[inline(never)]
 fn on_bulk_event(proto: &mut proto::Connection, event: BulkEvent) {
     match event {
-        BulkEvent::SendPrepared { id, in_place, .. } => proto.on_send_prepared(id, in_place),
+        BulkEvent::SendPrepared {
+            id, sizes, copied, ..
+        } => proto.on_send_prepared(id, &sizes, copied),
         BulkEvent::Posted { id, len, .. } => proto.on_posted(id, len),
         BulkEvent::Received { id, .. } => proto.on_received(id),
-        BulkEvent::NotInPlace { id, buffers, .. } => proto.on_not_in_place(id, buffers),
+        BulkEvent::NotInPlace {
+            id,
+            buffers,
+            reason,
+            ..
+        } => proto.on_not_in_place(id, buffers, reason),
         BulkEvent::ReceiveCancelled { id, .. } => proto.on_receive_cancelled(id),
         _ => {}
     }

@@ -10,6 +10,7 @@ mod driver;
 mod offered;
 mod permit;
 mod recv_stream;
+mod reply_account;
 mod send_stream;
 mod shared;
 mod watchdog;

@@ -7,9 +7,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use futures::TryStreamExt;
-
-use super::{Connection, RecvStream, offered};
+use super::{Connection, RecvStream, offered, reply_account::ReplyAccount};
 use crate::{
     Attachment, Body, Code, Extensions, Request, Response, Status,
     body::{Part, Payload},
@@ -78,6 +76,12 @@ impl SendStream {
         }
     }
 
+    /// The task of a handler that the dispatcher has counted runs for the first time.
+    #[inline]
+    pub(crate) fn on_handler_started(&self) {
+        self.connection.on_handler_started();
+    }
+
     /// Ready with false if the call is over, and with true if `wanted` holds.
     fn poll_until(&self, cx: &Context<'_>, wanted: Wanted) -> Poll<bool> {
         self.connection.with(|state| {
@@ -113,14 +117,16 @@ impl SendStream {
     /// Sends every message of `body`, and returns its trailers.
     async fn pump(&self, mut body: Body) -> Result<MetadataMap, Status> {
         let mut trailers = MetadataMap::new();
-        while let Some(part) = body.try_next().await? {
+        let mut account = ReplyAccount::new(&self.connection, self.key);
+        while let Some(part) = account.next(&mut body).await? {
             match part {
                 Part::Trailers(more) => trailers.merge(more),
                 Part::Message(payload, mut attachment) => {
                     Attachment::bring_here(&mut attachment).await?;
                     let segments = Attachment::segments_to_send(&attachment);
-                    let record = Record::message(&self.connection.terms, payload, segments)?;
+                    let mut record = Record::message(&self.connection.terms, payload, segments)?;
                     drop(attachment);
+                    account.count(&mut record)?;
                     if !self.push(record) && !poll_fn(|cx| self.poll_until(cx, Wanted::Room)).await
                     {
                         return Err(Status::cancelled("the call is over"));
@@ -189,13 +195,19 @@ impl SendStream {
         extras: Option<Box<Extras>>,
     ) -> Result<Record, Status> {
         let terms = &self.connection.terms;
-        let Some(extras) = extras else {
-            return Record::message(terms, payload, None);
+        let mut record = match extras {
+            None => Record::message(terms, payload, None)?,
+            Some(extras) => {
+                let segments = Attachment::segments_to_send(&extras.attachment);
+                let mut record = Record::message(terms, payload, segments)?;
+                record.set_headers(terms, &extras.metadata)?;
+                record.set_trailers(terms, extras.trailers)?;
+                record
+            }
         };
-        let segments = Attachment::segments_to_send(&extras.attachment);
-        let mut record = Record::message(terms, payload, segments)?;
-        record.set_headers(terms, &extras.metadata)?;
-        record.set_trailers(terms, extras.trailers)?;
+        if record.is_large() {
+            ReplyAccount::new(&self.connection, self.key).count(&mut record)?;
+        }
         Ok(record)
     }
 

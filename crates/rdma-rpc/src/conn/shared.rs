@@ -22,13 +22,16 @@ use tokio::{
 
 use super::{chores::Chores, driver::CLOSE_TIMEOUT, permit::CallPermits};
 use crate::{
-    ConnectionStats, Error, Peer,
-    admission::{CallQuota, MemoryShare},
-    proto::{self, Key, Terms, Ticket, Unusable},
+    ConnectionStats, Copies, Error, Peer, Scheme,
+    admission::{CallQuota, MemoryShare, ReplyShare},
+    proto::{self, Key, Options, Terms, Ticket, Unusable},
     sync::lock,
     telemetry::CallMeters,
-    wire::limits::Limits,
+    wire::limits::{Limits, announces_bulk},
 };
+
+/// The most handlers whose tasks have yet to run. Their replies are not counted before they do.
+const MAX_STARTING: usize = 16;
 
 pub(crate) struct Connection {
     state: Mutex<State>,
@@ -40,6 +43,7 @@ pub(crate) struct Connection {
     pub(super) runtime: runtime::Id,
     /// The calls in flight, for balancing without the lock. Whoever unlocks brings it up to date.
     load: AtomicUsize,
+    starting: AtomicUsize,
     counters: Arc<Counters>,
 }
 
@@ -50,6 +54,7 @@ pub(super) struct State {
     pub(super) attachment_waiters: BTreeMap<Ticket, Option<Waker>>,
     pub(super) permits: BTreeMap<Key, CallPermits>,
     pub(super) meters: CallMeters,
+    pub(super) copies: Copies,
     pub(super) on_unusable: Option<oneshot::Sender<Unusable>>,
     /// `None` while the driver is sure to take another turn.
     pub(super) driver: Option<Waker>,
@@ -76,7 +81,7 @@ impl Connection {
     /// driver has to be started on this runtime.
     pub(crate) async fn open(
         link: &mut Link,
-        own: Limits,
+        own: Options,
         share: Option<(CallQuota, Arc<MemoryShare>)>,
     ) -> Result<Arc<Self>, Error> {
         let limits = match Limits::decode(link.peer_greeting()) {
@@ -88,25 +93,32 @@ impl Connection {
         };
         link.require_reading();
         let (quota, memory) = share.unzip();
+        let terms = Terms {
+            limits,
+            max_frame: link.max_frame_size(),
+            is_rdma: link.peer().address().scheme() != Scheme::Tcp,
+            bulk: announces_bulk(link.peer_greeting()),
+        };
         let state = State {
-            proto: proto::Connection::new(own, limits, quota, cfg!(feature = "metrics")),
+            proto: proto::Connection::new(own, &terms, quota, cfg!(feature = "metrics")),
             waiters: Vec::new(),
             attachment_waiters: BTreeMap::new(),
             permits: BTreeMap::new(),
             meters: CallMeters::default(),
+            copies: Copies::default(),
             on_unusable: None,
             driver: None,
             ending: None,
             probed_at: None,
         };
-        let max_frame = link.max_frame_size();
         Ok(Arc::new(Self {
             state: Mutex::new(state),
-            terms: Terms { limits, max_frame },
+            terms,
             peer: link.peer().clone(),
             memory,
             runtime: Handle::current().id(),
             load: AtomicUsize::new(0),
+            starting: AtomicUsize::new(0),
             counters: link.counters().clone(),
         }))
     }
@@ -158,6 +170,30 @@ impl Connection {
         self.load.load(Relaxed)
     }
 
+    #[inline]
+    pub(crate) fn replies(&self) -> Option<&Arc<ReplyShare>> {
+        self.memory.as_ref().map(|memory| &memory.replies)
+    }
+
+    /// If not, the driver is woken when it may.
+    #[inline]
+    pub(crate) fn may_spawn_handler(&self) -> bool {
+        self.starting.load(Relaxed) < MAX_STARTING
+    }
+
+    #[inline]
+    pub(crate) fn on_handler_spawned(&self) {
+        self.starting.fetch_add(1, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn on_handler_started(&self) {
+        if self.starting.fetch_sub(1, Relaxed) == MAX_STARTING / 2 {
+            let driver = self.lock().driver.take();
+            driver.into_iter().for_each(Waker::wake);
+        }
+    }
+
     /// On a client: resolves when the connection takes no more calls.
     pub(crate) fn unusable(&self) -> oneshot::Receiver<Unusable> {
         let (sender, receiver) = oneshot::channel();
@@ -184,13 +220,17 @@ impl Connection {
     }
 
     pub(crate) fn stats(&self) -> ConnectionStats {
-        let counts = self.lock().proto.counts();
+        let state = self.lock();
+        let (counts, copies) = (state.proto.counts(), state.copies);
+        drop(state);
         ConnectionStats {
             peer: self.peer.clone(),
             calls: counts.calls_begun,
             active_calls: counts.calls,
             active_attachments: counts.attachments,
             unread_bytes: counts.unread_bytes,
+            reply_bytes: self.replies().map_or(0, |replies| replies.bytes()),
+            copies,
             transport: self.counters.snapshot(),
         }
     }

@@ -37,6 +37,8 @@ pub(super) struct Call {
     pub(super) is_watched: bool,
     /// Until the call is open.
     pub(super) method: Option<Method>,
+    /// On a server, the number that the client gave the method.
+    pub(super) method_number: u16,
     pub(super) deadline: Option<Instant>,
     pub(super) retry: Retry,
     /// How it ended, for the metrics.
@@ -109,6 +111,7 @@ impl Calls {
             has_owner: false,
             is_watched: false,
             method: None,
+            method_number: 0,
             deadline: None,
             retry: Retry::Never,
             code: Code::Ok,

@@ -4,6 +4,10 @@
 //! been read. So up to half of it always comes free, and no more can be waited for: a larger
 //! message is announced instead, and sent only when its reader asks for it with GRANT. A granted
 //! message takes nothing from the window.
+//!
+//! A large message may instead be *offered* in its announcement, like an attachment. Taking the
+//! offer then stands for the GRANT. If it is within half the window, the announcement is charged for
+//! it, and the receiver takes it at once.
 
 use crate::{
     Error,
@@ -22,6 +26,8 @@ enum Large {
     #[default]
     None,
     Announced(u32),
+    Offered(u32),
+    /// With the size that its record has to give, which is 0 for one that was offered.
     Granted(u32),
 }
 
@@ -36,6 +42,12 @@ fn cost(header: &RecordHeader) -> usize {
         true => MESSAGE_OVERHEAD + header.message as usize + inline,
         false => 0,
     }
+}
+
+/// What an announcement that offers its message takes from the window.
+fn cost_of_offered(header: &RecordHeader, window: usize) -> usize {
+    let cost = MESSAGE_OVERHEAD + header.message as usize;
+    if cost <= window / 2 { cost } else { 0 }
 }
 
 #[inline]
@@ -55,6 +67,8 @@ pub(super) struct SendWindow {
 pub(super) enum Charge {
     Bytes(u32),
     Announces(u32),
+    /// With the bytes that it takes.
+    Offers(u32),
 }
 
 impl SendWindow {
@@ -63,9 +77,13 @@ impl SendWindow {
     pub(super) fn charge_for(&self, header: &RecordHeader, window: usize) -> Option<Charge> {
         let cost = cost(header);
         match self.large {
+            Large::None if header.offers_message() => {
+                let cost = cost_of_offered(header, window);
+                (self.used + cost <= window).then_some(Charge::Offers(cost as u32))
+            }
             Large::None if header.has(flag::ANNOUNCE) => Some(Charge::Announces(header.message)),
             Large::None => (self.used + cost <= window).then_some(Charge::Bytes(cost as u32)),
-            Large::Announced(_) => None,
+            Large::Announced(_) | Large::Offered(_) => None,
             Large::Granted(_) => Some(Charge::Bytes(0)),
         }
     }
@@ -77,6 +95,20 @@ impl SendWindow {
                 (self.used, self.large) = (self.used + bytes as usize, Large::None)
             }
             Charge::Announces(len) => self.large = Large::Announced(len),
+            Charge::Offers(bytes) => {
+                (self.used, self.large) = (self.used + bytes as usize, Large::Offered(0))
+            }
+        }
+    }
+
+    pub(super) fn has_offered(&self) -> bool {
+        matches!(self.large, Large::Offered(_))
+    }
+
+    /// The peer has asked for all of the offered message, or for no more of it.
+    pub(super) fn on_offer_resolved(&mut self) {
+        if self.has_offered() {
+            self.large = Large::Granted(0);
         }
     }
 
@@ -107,7 +139,10 @@ impl RecvWindow {
     /// Checks that the peer may send this record, and returns what it takes from the window.
     #[inline]
     pub(super) fn admit(&mut self, header: &RecordHeader, window: usize) -> Result<usize, Error> {
-        let cost = cost(header);
+        let cost = match header.offers_message() {
+            true => cost_of_offered(header, window),
+            false => cost(header),
+        };
         match self.large {
             Large::None if self.used + cost <= window => {
                 self.used += cost;
@@ -135,15 +170,18 @@ impl RecvWindow {
         })
     }
 
-    pub(super) fn on_announce(&mut self, len: u32) {
-        self.large = Large::Announced(len);
+    pub(super) fn on_announce(&mut self, header: &RecordHeader) {
+        self.large = match header.offers_message() {
+            true => Large::Offered(header.message),
+            false => Large::Announced(header.message),
+        };
     }
 
     /// The size of the message that waits for a grant.
     #[inline]
     pub(super) fn announced(&self) -> Option<usize> {
         match self.large {
-            Large::Announced(len) => Some(len as usize),
+            Large::Announced(len) | Large::Offered(len) => Some(len as usize),
             _ => None,
         }
     }
@@ -154,10 +192,11 @@ impl RecvWindow {
 
     /// Returns false if no message waits for a grant.
     pub(super) fn grant(&mut self) -> bool {
-        let Large::Announced(len) = self.large else {
-            return false;
+        self.large = match self.large {
+            Large::Announced(len) => Large::Granted(len),
+            Large::Offered(_) => Large::Granted(0),
+            _ => return false,
         };
-        self.large = Large::Granted(len);
         true
     }
 }

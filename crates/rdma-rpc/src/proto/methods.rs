@@ -64,6 +64,10 @@ impl ClientMethods {
 pub(super) struct ServerMethods(Vec<Method>);
 
 impl ServerMethods {
+    pub(super) fn get(&self, number: u16) -> Option<&Method> {
+        self.0.get(usize::from(number))
+    }
+
     #[inline]
     pub(super) fn resolve(&mut self, number: u16, name: Option<Box<str>>) -> Result<Method, Error> {
         let (known, index) = (&mut self.0, usize::from(number));

@@ -31,7 +31,9 @@ mod timers;
 
 pub(crate) use attachment::{Destination, Ticket};
 pub(crate) use calls::{Key, Retry};
-pub(crate) use connection::{Answer, Connection, Failure, FrameSink, IncomingCall, Read, Wanted};
+pub(crate) use connection::{
+    Answer, Connection, Failure, FrameSink, IncomingCall, Options, Read, Wanted,
+};
 pub(crate) use output::{BulkCommand, Event, Report, Unusable};
 pub(crate) use record::{Record, Terms};
 pub(crate) use recv::{Message, ReceivedAttachment};

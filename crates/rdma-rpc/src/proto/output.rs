@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::{Key, Ticket, parts::Parts};
-use crate::{Code, Error, Method, memory::Buffer, wire::frame::ControlFrame};
+use crate::{Code, Error, Method, copies::Copied, memory::Buffer, wire::frame::ControlFrame};
 
 /// Something for the owner to do once it has let go of its lock.
 pub(crate) enum Event {
@@ -17,6 +17,8 @@ pub(crate) enum Event {
     Forgotten(Key),
     /// Dropping this may run a user's code.
     Discard(Box<dyn Send>),
+    /// An attachment or a large message does not move in place.
+    Copied(Copied),
     Unusable(Box<Unusable>),
     Report(Box<Report>),
 }

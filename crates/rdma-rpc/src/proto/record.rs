@@ -8,6 +8,7 @@ use super::parts::Parts;
 use crate::{
     Code, Status,
     body::Payload,
+    memory::BufferPool,
     metadata::MetadataMap,
     user_code,
     wire::{
@@ -19,6 +20,11 @@ use crate::{
 
 /// An attachment of up to this size travels with its message.
 pub(super) const INLINE_ATTACHMENT: usize = 16 << 10;
+/// A message from this size up is encoded into registered memory, and moves like an attachment. It is
+/// the least that has to wait for its reader under the default window.
+pub(super) const LARGE_MESSAGE: usize = (64 << 10) - 63;
+/// A reply's message counts against the server's budget if it is over this size.
+const COUNTED_MESSAGE: usize = 32 << 10;
 /// Stands for the id of an offer that has not been made.
 const SOME_OFFER: u32 = u32::MAX;
 
@@ -27,6 +33,10 @@ const SOME_OFFER: u32 = u32::MAX;
 pub(crate) struct Terms {
     pub(crate) limits: Limits,
     pub(crate) max_frame: usize,
+    /// False on `tcp://`, where nothing moves in place.
+    pub(crate) is_rdma: bool,
+    /// It takes offered messages, and more offers and segments.
+    pub(crate) bulk: bool,
 }
 
 #[derive(Default)]
@@ -46,8 +56,18 @@ struct Sections {
     attachment: Parts,
     attachment_len: usize,
     /// The id of the offer and the number of sizes, once it is prepared.
-    offer: Option<(u32, u16)>,
+    offer: Option<(u32, u32)>,
     status: Bytes,
+    /// The size of the message, if that is offered in an announcement and not sent in the record.
+    offered_message: usize,
+}
+
+struct Guarded<G>(Bytes, G);
+
+impl<G> AsRef<[u8]> for Guarded<G> {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
 }
 
 impl Record {
@@ -71,7 +91,10 @@ impl Record {
         if let Some(segments) = attachment {
             record.attach(terms, segments)?;
         } else if len + MAX_PREFIX > terms.max_frame {
-            record.encode_if_chunked(terms)?;
+            record.encode()?;
+        }
+        if len >= LARGE_MESSAGE && len > terms.max_frame && terms.bulk {
+            record.sections.get_or_insert_default().offered_message = len;
         }
         Ok(record)
     }
@@ -92,18 +115,57 @@ impl Record {
     /// Chunks are written under the lock, so a message that may need them is encoded now. Call this
     /// whenever the record grows.
     fn encode_if_chunked(&mut self, terms: &Terms) -> Result<(), Status> {
-        let sections = self.sections.as_ref();
-        let sizes = sections.map_or(0, |sections| 4 * sections.attachment.all().len());
-        let longest = MAX_PREFIX + self.header().body_len() as usize + sizes;
-        if longest > terms.max_frame
-            && let Some(payload) = self.payload.take()
+        // An offer's list of sizes is not yet known.
+        let longest = MAX_PREFIX + self.header().body_len() as usize;
+        match longest > terms.max_frame || self.lacks_offer() {
+            true => self.encode(),
+            false => Ok(()),
+        }
+    }
+
+    fn encode(&mut self) -> Result<(), Status> {
+        let (Some(payload), len) = (self.payload.take(), self.len as usize) else {
+            return Ok(());
+        };
+        let pooled = match len >= LARGE_MESSAGE && !payload.is_encoded() {
+            true => Some(BufferPool::global().get(len)?),
+            false => None,
+        };
+        // A pooled buffer holds old bytes, so it is sent only if the encoder has filled it.
+        let encode = || match pooled {
+            Some(mut buffer) => payload.write(&mut buffer).then(|| buffer.freeze()),
+            None => Some(payload.into_bytes()),
+        };
+        let encoded = user_code::run("a message's encoder", encode).ok().flatten();
+        let encoded = encoded.filter(|it| it.len() == len);
+        self.payload = Some(encoded.ok_or_else(unencodable)?.into());
+        Ok(())
+    }
+
+    /// Whether it holds enough for a server to count.
+    #[inline]
+    pub(crate) fn is_large(&self) -> bool {
+        self.len as usize > COUNTED_MESSAGE || self.lacks_offer()
+    }
+
+    /// Ties a guard to each large part, which is dropped when that has left or been given up.
+    pub(crate) fn guard<G: Send + 'static>(
+        &mut self,
+        guard_for: impl Fn(usize) -> G,
+    ) -> Result<(), Status> {
+        let tie = |bytes, len| Bytes::from_owner(Guarded(bytes, guard_for(len)));
+        if self.len as usize > COUNTED_MESSAGE {
+            self.encode()?;
+            let payload = self.payload.take();
+            self.payload = payload.map(|it| tie(it.into_bytes(), self.len as usize).into());
+        }
+        if self.lacks_offer()
+            && let Some(sections) = &mut self.sections
         {
-            let encoded = user_code::run("a message's encoder", || payload.into_bytes());
-            let encoded = encoded.map_err(|_| unencodable())?;
-            if encoded.len() != self.len as usize {
-                return Err(unencodable());
-            }
-            self.payload = Some(encoded.into());
+            let mut segments = std::mem::take(&mut sections.attachment).into_vec();
+            let last = segments.pop();
+            segments.extend(last.map(|last| tie(last, sections.attachment_len)));
+            sections.attachment = Parts::new(segments);
         }
         Ok(())
     }
@@ -191,29 +253,43 @@ impl Record {
     /// What it counts towards the backlog at which a stream's sender is held up.
     #[inline]
     pub(super) fn backlog_cost(&self) -> usize {
-        let attachment = self.sections.as_ref().map_or(0, |it| it.attachment_len);
+        let sections = self.sections.as_ref();
+        let offered = sections.map_or(0, |it| it.attachment_len + it.offered_message);
         match self.payload {
-            Some(_) => size_of::<Self>() + self.len as usize + attachment,
+            Some(_) => size_of::<Self>() + self.len as usize + offered,
             None => 0,
         }
     }
 
-    /// Splits off the record that goes ahead of a large message: the headers and its size.
+    #[inline]
+    pub(super) fn must_offer_message(&self) -> bool {
+        let sections = self.sections.as_ref();
+        sections.is_some_and(|it| it.offered_message > 0)
+    }
+
+    /// Splits off the record that goes ahead of a large message: the headers, its size and, if it
+    /// is to be offered, the message itself in the place of an attachment.
     pub(super) fn announcement(&mut self) -> Self {
-        let flags = flag::ANNOUNCE | self.flags & flag::METADATA;
-        self.flags &= !flag::METADATA;
-        let sections = self.sections.as_mut().map(|sections| {
-            Box::new(Sections {
-                metadata: std::mem::take(&mut sections.metadata),
-                ..Sections::default()
-            })
-        });
-        Self {
-            flags,
+        let mut ahead = Self {
+            flags: flag::ANNOUNCE | self.flags & flag::METADATA,
             len: self.len,
             payload: None,
-            sections,
+            sections: None,
+        };
+        self.flags &= !flag::METADATA;
+        if let Some(own) = &mut self.sections {
+            let sections = ahead.sections.insert(Box::default());
+            sections.metadata = std::mem::take(&mut own.metadata);
+            if own.offered_message > 0 {
+                let message = self.payload.replace(Bytes::new().into());
+                let message = Vec::from_iter(message.map(Payload::into_bytes));
+                sections.attachment = Parts::new(message);
+                sections.attachment_len = own.offered_message;
+                ahead.flags |= flag::ATTACHMENT;
+                self.len = 0;
+            }
         }
+        ahead
     }
 
     /// Whether it has a large attachment, and no offer for it yet.
@@ -229,11 +305,11 @@ impl Record {
 
     /// Puts an offer in the place of the attachment that was taken. With no `sizes`, the peer can
     /// ask for it only in chunks.
-    pub(super) fn set_offer(&mut self, id: u32, sizes: &[Bytes]) {
+    pub(super) fn set_offer(&mut self, id: u32, sizes: &[usize]) {
         let sections = self.sections.get_or_insert_default();
-        sections.offer = Some((id, sizes.len() as u16));
+        sections.offer = Some((id, sizes.len() as u32));
         if !sizes.is_empty() {
-            let size = |segment: &Bytes| (segment.len() as u32).to_le_bytes();
+            let size = |size: &usize| (*size as u32).to_le_bytes();
             sections.attachment = Parts::new(vec![sizes.iter().flat_map(size).collect()]);
         }
     }

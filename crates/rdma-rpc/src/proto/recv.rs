@@ -19,7 +19,9 @@ pub(crate) struct Message {
     pub(crate) bytes: Bytes,
     pub(crate) attachment: Option<Box<ReceivedAttachment>>,
     /// What it took from the window.
-    pub(super) cost: usize,
+    pub(super) cost: u32,
+    /// The offer under which its bytes are still on their way, or 0.
+    pub(super) landing: u32,
 }
 
 pub(crate) enum ReceivedAttachment {
@@ -35,14 +37,6 @@ impl Message {
     /// Whether it was too large for the window, and came only once it was granted.
     pub(crate) fn was_granted(&self) -> bool {
         self.cost == 0
-    }
-
-    /// Copies a message that may wait long, so that it does not keep a whole packet allocated.
-    fn unpin(&mut self) {
-        self.bytes = Bytes::copy_from_slice(&self.bytes);
-        if let Some(ReceivedAttachment::Data(data)) = self.attachment.as_deref_mut() {
-            *data = Bytes::copy_from_slice(data);
-        }
     }
 }
 
@@ -73,6 +67,8 @@ pub(super) struct RecvHalf {
     /// The trailers of a clean end, or the failure.
     pub(super) end: Option<Result<MetadataMap, Status>>,
     partial: Option<Box<PartialRecord>>,
+    /// An offered message, from its announcement until the record that stands for it.
+    pub(super) offered: Option<Box<Message>>,
     pub(super) window: RecvWindow,
     /// A reader waits for [`Event::Readable`].
     has_waiter: bool,
@@ -150,10 +146,10 @@ impl RecvHalf {
         })
     }
 
-    /// Whether it has neither a partial record nor a reader to tell.
+    /// Whether it has no partial record, no offered message and no reader to tell.
     #[inline]
     pub(super) fn is_stopped(&self) -> bool {
-        self.partial.is_none() && !self.has_waiter
+        self.partial.is_none() && self.offered.is_none() && !self.has_waiter
     }
 
     /// Skips the rest of a partial record. Returns the id of the offer in it, or 0.
@@ -166,10 +162,44 @@ impl RecvHalf {
 
     #[inline]
     pub(super) fn push(&mut self, mut message: Message) {
-        if self.messages.len() >= 2 && !message.was_granted() {
-            message.unpin();
+        if let Some(offered) = self.offered.take() {
+            let attachment = message.attachment;
+            message = Message {
+                attachment,
+                ..*offered
+            };
         }
         self.messages.push_back(message);
+    }
+
+    /// Whether the next message to be read has yet to land.
+    #[inline]
+    pub(super) fn is_landing(&self) -> bool {
+        self.messages.front().is_some_and(|it| it.landing != 0)
+    }
+
+    pub(super) fn on_landed(&mut self, offer: u32, bytes: Bytes) {
+        let mut messages = self.messages.iter_mut().chain(self.offered.as_deref_mut());
+        if let Some(message) = messages.find(|it| it.landing == offer) {
+            (message.bytes, message.landing) = (bytes, 0);
+        }
+    }
+
+    /// Takes out the first message that has yet to land, and all behind it.
+    pub(super) fn split_off_landing(&mut self) -> Option<VecDeque<Message>> {
+        let first = self.messages.iter().position(|it| it.landing != 0)?;
+        Some(self.messages.split_off(first))
+    }
+
+    /// How many sizes of segments a partial record has room for.
+    pub(super) fn partial_segments(&self) -> usize {
+        let partial = self.partial.as_ref().filter(|it| it.bytes.is_some());
+        partial.map_or(0, |it| it.header.segments as usize)
+    }
+
+    /// Whether a reader waits, and nothing is here or on its way.
+    pub(super) fn is_starved(&self) -> bool {
+        self.has_waiter && self.messages.is_empty() && self.partial.is_none()
     }
 
     #[inline]

@@ -48,6 +48,10 @@ impl Scheduler {
         self.parked.push_back(key);
     }
 
+    pub(super) fn parked(&self) -> Vec<Key> {
+        self.parked.iter().copied().collect()
+    }
+
     pub(super) fn unpark_all(&mut self) {
         self.records.append(&mut self.parked);
     }

@@ -61,7 +61,7 @@ impl SendHalf {
 
     #[inline(always)]
     pub(super) fn push(&mut self, mut record: Record, window: usize) {
-        if must_be_announced(&record.header(), window) {
+        if record.must_offer_message() || must_be_announced(&record.header(), window) {
             self.announce(&mut record);
         }
         self.backlog += record.backlog_cost();
@@ -123,8 +123,8 @@ impl SendHalf {
         self.unoffered.is_some()
     }
 
-    pub(super) fn on_attachment_added(&mut self, id: u32) {
-        self.attachments += 1;
+    pub(super) fn on_attachment_added(&mut self, id: u32, is_message: bool) {
+        self.attachments += u8::from(!is_message);
         self.unoffered = Some(id);
     }
 

@@ -19,6 +19,8 @@ pub(crate) enum Timer {
     IncomingAttachment(u32),
     /// Time to look for calls whose first record has stopped arriving.
     StalledCalls,
+    /// Time to look for calls that wait for attachments which nobody takes.
+    StalledOffers,
 }
 
 #[derive(Default)]

@@ -20,16 +20,19 @@ pin_project! {
         stream: Option<BoxFuture<'static, ()>>,
         sender: Option<SendStream>,
         span: Span,
+        // The dispatcher counts it until its first poll.
+        is_starting: bool,
     }
 }
 
 impl<F> Handler<F> {
-    pub(super) fn new(future: F, sender: SendStream, span: Span) -> Self {
+    pub(super) fn new(future: F, sender: SendStream, span: Span, is_starting: bool) -> Self {
         Self {
             future: Some(future),
             stream: None,
             sender: Some(sender),
             span,
+            is_starting,
         }
     }
 }
@@ -46,6 +49,9 @@ where
         let _entered = this.span.enter();
         if let (Some(future), Some(sender)) = (this.future.as_mut().as_pin_mut(), &mut *this.sender)
         {
+            if std::mem::take(this.is_starting) {
+                sender.on_handler_started();
+            }
             let Poll::Ready(outcome) = future.poll(cx) else {
                 std::task::ready!(sender.poll_over(cx));
                 this.future.set(None);

@@ -6,6 +6,7 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
+use futures::future::BoxFuture;
 use tracing::Instrument;
 
 use super::{call::Handler, routes::boxed};
@@ -24,6 +25,9 @@ pub(super) struct Dispatcher<S> {
     waiting: bool,
     failures_seen: u64,
     single_threaded: bool,
+    /// How many calls, at the front of the queue, wait for room for their replies.
+    held_up: usize,
+    room: Option<BoxFuture<'static, Result<(), Status>>>,
 }
 
 impl<S: RpcService + Clone> Dispatcher<S> {
@@ -34,6 +38,8 @@ impl<S: RpcService + Clone> Dispatcher<S> {
             waiting: false,
             failures_seen: 0,
             single_threaded: is_single_threaded(),
+            held_up: 0,
+            room: None,
         }
     }
 
@@ -44,7 +50,57 @@ impl<S: RpcService + Clone> Dispatcher<S> {
         self.waiting = false;
     }
 
-    /// Starts the first call, if the service is ready for it. Returns how many tasks that took.
+    /// Whether there is a call that may start. It is then the first of those that are not held up.
+    #[inline]
+    fn has_next(&mut self, cx: &mut Context<'_>, calls: &mut VecDeque<IncomingCall>) -> bool {
+        if self.connection.replies().is_some_and(|it| it.is_full()) {
+            return self.has_next_while_full(cx, calls);
+        }
+        (self.held_up, self.room) = (0, None);
+        !calls.is_empty()
+    }
+
+    #[cold]
+    fn has_next_while_full(
+        &mut self,
+        cx: &mut Context<'_>,
+        calls: &mut VecDeque<IncomingCall>,
+    ) -> bool {
+        let Some(share) = self.connection.replies().cloned() else {
+            return !calls.is_empty();
+        };
+        let is_large = |call: &&IncomingCall| share.is_large(Some(&call.method));
+        self.held_up += calls.range(self.held_up..).take_while(is_large).count();
+        if self.held_up == 0 {
+            self.room = None;
+        } else if let Poll::Ready(outcome) = (self.room)
+            .get_or_insert_with(|| {
+                Box::pin(async move { share.wait_while(|| share.is_full()).await })
+            })
+            .as_mut()
+            .poll(cx)
+        {
+            let held_up = std::mem::take(&mut self.held_up);
+            self.room = None;
+            if let Err(status) = outcome {
+                for call in calls.drain(..held_up) {
+                    self.connection
+                        .refuse(call, status.clone(), Verdict::Refused);
+                }
+            }
+        }
+        calls.len() > self.held_up
+    }
+
+    #[inline]
+    fn take_next(&self, calls: &mut VecDeque<IncomingCall>) -> Option<IncomingCall> {
+        match self.held_up {
+            0 => calls.pop_front(),
+            index => calls.remove(index),
+        }
+    }
+
+    /// Starts the next call, if the service is ready for it. Returns how many tasks that took.
     #[inline]
     fn poll_start(
         &mut self,
@@ -54,7 +110,7 @@ impl<S: RpcService + Clone> Dispatcher<S> {
         self.waiting = true;
         std::task::ready!(self.service.poll_ready(cx)).map_err(Status::from_error)?;
         self.waiting = false;
-        let Some(call) = calls.pop_front() else {
+        let Some(call) = self.take_next(calls) else {
             return Poll::Ready(Ok(0));
         };
         let (request, mut sender) = self.connection.accept(call);
@@ -63,7 +119,8 @@ impl<S: RpcService + Clone> Dispatcher<S> {
         let future = self.service.call(request);
         if !self.single_threaded {
             drop(entered);
-            tokio::spawn(Handler::new(future, sender, span));
+            self.connection.on_handler_spawned();
+            tokio::spawn(Handler::new(future, sender, span, true));
             return Poll::Ready(Ok(1));
         }
         // With one thread a task gains nothing for a handler that never waits. One that does is
@@ -74,12 +131,22 @@ impl<S: RpcService + Clone> Dispatcher<S> {
             .poll(&mut Context::from_waker(Waker::noop()))
         {
             Poll::Ready(outcome) => match sender.respond(outcome) {
-                Some(response) => drop(tokio::spawn(
-                    sender.stream(response).instrument(span.clone()),
-                )),
+                Some(response) => {
+                    self.connection.on_handler_spawned();
+                    let stream = async move {
+                        sender.on_handler_started();
+                        sender.stream(response).await;
+                    };
+                    tokio::spawn(stream.instrument(span.clone()));
+                }
                 None => return Poll::Ready(Ok(0)),
             },
-            Poll::Pending => drop(tokio::spawn(Handler::new(future, sender, span.clone()))),
+            Poll::Pending => drop(tokio::spawn(Handler::new(
+                future,
+                sender,
+                span.clone(),
+                false,
+            ))),
         }
         Poll::Ready(Ok(1))
     }
@@ -94,6 +161,7 @@ impl<S: RpcService + Clone> Dispatch for Dispatcher<S> {
         failures: u64,
     ) -> usize {
         if draining || std::mem::replace(&mut self.failures_seen, failures) != failures {
+            self.held_up = 0;
             for call in std::mem::take(calls) {
                 if draining || self.connection.is_over(&call) {
                     let verdict = if draining {
@@ -109,7 +177,7 @@ impl<S: RpcService + Clone> Dispatch for Dispatcher<S> {
             }
         }
         let mut started = 0;
-        while !calls.is_empty() {
+        while self.has_next(cx, calls) && self.connection.may_spawn_handler() {
             // A panic fails one call, whose sender is dropped, and not the connection.
             let outcome = user_code::run("a layer or a handler", || self.poll_start(cx, calls));
             let failure = match outcome {
@@ -122,7 +190,7 @@ impl<S: RpcService + Clone> Dispatch for Dispatcher<S> {
                 Err(_) => Status::internal("a layer panicked"),
             };
             if self.waiting
-                && let Some(call) = calls.pop_front()
+                && let Some(call) = self.take_next(calls)
             {
                 self.connection.refuse(call, failure, Verdict::Refused);
             }

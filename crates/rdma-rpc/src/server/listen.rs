@@ -11,9 +11,9 @@ use crate::{
     Address, Error, ErrorKind, RejectReason, RpcService, Stats,
     admission::Budget,
     conn::{Connection, Driver},
+    proto::Options,
     stats::ConnectionRegistry,
     user_code,
-    wire::limits::Limits,
 };
 
 /// Something that happens once. Those who wait for it are woken in order, unlike with `watch`,
@@ -40,7 +40,7 @@ pub struct Listening<S> {
     listeners: Vec<Listener>,
     addresses: Vec<Address>,
     service: S,
-    limits: Limits,
+    options: Options,
     policy: Policy,
     workers: Workers,
     handle: ServerHandle,
@@ -70,7 +70,7 @@ impl<S: RpcService + Clone> Listening<S> {
     pub(super) fn new(
         listeners: Vec<Listener>,
         service: S,
-        limits: Limits,
+        options: Options,
         policy: Policy,
         workers: Workers,
     ) -> Self {
@@ -81,7 +81,7 @@ impl<S: RpcService + Clone> Listening<S> {
                 .collect(),
             listeners,
             service,
-            limits,
+            options,
             policy,
             workers,
             handle: ServerHandle {
@@ -121,7 +121,7 @@ impl<S: RpcService + Clone> Listening<S> {
         let Self {
             listeners,
             service,
-            limits,
+            options,
             policy,
             workers,
             handle,
@@ -147,7 +147,7 @@ impl<S: RpcService + Clone> Listening<S> {
                         incoming.reject(reason);
                     }
                     Ok(service) => {
-                        let serve = serve_connection(incoming, service, limits, budget.clone(), handle.clone());
+                        let serve = serve_connection(incoming, service, options, budget.clone(), handle.clone());
                         let (runtime, place) = workers.choose();
                         connections.spawn_on(serve.map(|()| drop(place)), &runtime);
                     }
@@ -198,14 +198,14 @@ impl Policy {
 async fn serve_connection(
     incoming: Incoming,
     service: impl RpcService + Clone,
-    limits: Limits,
+    options: Options,
     budget: Arc<Budget>,
     handle: ServerHandle,
 ) {
     let peer = incoming.peer().address().clone();
     let open = async {
         let mut link = incoming.accept().link().await?;
-        let connection = Connection::open(&mut link, limits, Some(budget.share())).await?;
+        let connection = Connection::open(&mut link, options, Some(budget.share())).await?;
         Ok::<_, Error>((link, connection))
     };
     let (link, connection) = tokio::select! {

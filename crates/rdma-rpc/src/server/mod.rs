@@ -144,7 +144,7 @@ impl<L> Server<L> {
 
     /// The most calls on one connection, default 1,024. Further ones wait in the client.
     pub fn max_calls(mut self, calls: usize) -> Self {
-        self.settings.limits.max_calls = calls;
+        self.settings.options.limits.max_calls = calls;
         self
     }
 
@@ -155,11 +155,13 @@ impl<L> Server<L> {
         self
     }
 
-    /// The memory for all requests' large messages, and for attachments taken with `receive()`.
-    /// Default 2 GiB, of which one connection can have a quarter.
+    /// The memory for large messages and attachments, in each direction. Default 2 GiB, of which
+    /// one connection can have a quarter.
     ///
-    /// Each counts until its call takes the next or ends. One that finds no room within 30 s
-    /// fails with `ResourceExhausted`.
+    /// A request's message, or an attachment taken with `receive()`, counts until its call takes
+    /// the next or ends. A reply counts until it has left, and while replies fill the budget, the
+    /// methods that give large ones are not started. A call that finds no room within 30 s fails
+    /// with `ResourceExhausted`.
     pub fn memory_budget(mut self, bytes: usize) -> Self {
         self.policy.memory_budget = bytes;
         self
@@ -245,7 +247,7 @@ impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
         Ok(Listening::new(
             listeners,
             service,
-            self.settings.limits,
+            self.settings.options,
             self.policy,
             workers,
         ))

@@ -11,7 +11,9 @@ use crate::{Code, Error, method::is_valid_path};
 
 pub(crate) const HEADER: usize = 8;
 /// The most bytes of a record's first frame before its sections.
-pub(crate) const MAX_PREFIX: usize = HEADER + 8 + 256 + 4 * 3 + 10;
+pub(crate) const MAX_PREFIX: usize = HEADER + 8 + 256 + 4 * 3 + 14;
+/// As a count of segments, this says that the real count follows.
+const LONG_LIST: u16 = u16::MAX;
 /// The method number of a call whose name is not to be remembered.
 pub(crate) const UNNUMBERED: u16 = u16::MAX;
 /// Fits the smallest frame.
@@ -42,7 +44,8 @@ pub(crate) mod flag {
     pub(crate) const METADATA: u8 = 4;
     pub(crate) const STATUS: u8 = 8;
     pub(crate) const ATTACHMENT: u8 = 16;
-    /// The next record has a message of the given size, and waits for a GRANT.
+    /// The next record has a message of the given size, and waits for a GRANT. With ATTACHMENT, the
+    /// message is offered instead, and the next record stands for it.
     pub(crate) const ANNOUNCE: u8 = 32;
     pub(crate) const PLAIN: u8 = MESSAGE | END;
     pub(super) const TIMEOUT: u8 = 64;
@@ -61,7 +64,7 @@ pub(crate) struct RecordHeader {
     /// The id under which the attachment is offered, or 0 if it is in the record.
     pub(crate) offer: u32,
     /// How many segment sizes an offer lists. With none, it can move only in chunks.
-    pub(crate) segments: u16,
+    pub(crate) segments: u32,
     pub(crate) status: u32,
 }
 
@@ -170,12 +173,23 @@ impl RecordHeader {
         self.flags & flags != 0
     }
 
+    /// Whether its offer is of a message, and not of an attachment.
+    #[inline]
+    pub(crate) fn offers_message(&self) -> bool {
+        self.has(flag::ANNOUNCE) && self.has(flag::ATTACHMENT)
+    }
+
+    #[inline]
+    fn has_long_list(&self) -> bool {
+        self.segments >= LONG_LIST.into()
+    }
+
     /// The bytes of the attachment's section: its data, or the sizes of its segments.
     #[inline]
     pub(crate) fn attachment_section(&self) -> usize {
         match self.offer {
             0 => self.attachment as usize,
-            _ => 4 * usize::from(self.segments),
+            _ => 4 * self.segments as usize,
         }
     }
 
@@ -200,7 +214,10 @@ impl RecordHeader {
         let opening = opening.map_or(0, |opening| {
             opening.timeout_micros.map_or(0, |_| 8) + opening.name.map_or(0, |name| 1 + name.len())
         });
-        let attachment = if self.has(flag::ATTACHMENT) { 10 } else { 0 };
+        let attachment = match self.has(flag::ATTACHMENT) {
+            true => 10 + 4 * usize::from(self.has_long_list()),
+            false => 0,
+        };
         HEADER + opening + 4 * (self.flags & sized).count_ones() as usize + attachment
     }
 
@@ -231,7 +248,11 @@ impl RecordHeader {
         if self.has(flag::ATTACHMENT) {
             put(space, self.attachment.to_le_bytes());
             put(space, self.offer.to_le_bytes());
-            put(space, self.segments.to_le_bytes());
+            let count = self.segments.min(LONG_LIST.into()) as u16;
+            put(space, count.to_le_bytes());
+            if self.has_long_list() {
+                put(space, self.segments.to_le_bytes());
+            }
         }
         if self.has(flag::STATUS) {
             put(space, self.status.to_le_bytes());
@@ -253,13 +274,18 @@ impl RecordHeader {
             ..Self::default()
         };
         if header.has(flag::ATTACHMENT) {
-            header.segments = u16::from_le_bytes(get(bytes)?);
+            header.segments = match u16::from_le_bytes(get(bytes)?) {
+                LONG_LIST => u32::from_le_bytes(get(bytes)?),
+                count => count.into(),
+            };
         }
         if header.has(flag::STATUS) {
             header.status = u32::from_le_bytes(get(bytes)?);
         }
         let senseless = header.has(flag::ANNOUNCE) && header.has(flag::MESSAGE | flag::END)
-            || header.has(flag::ATTACHMENT) && !header.has(flag::MESSAGE)
+            || header.has(flag::ATTACHMENT) && !header.has(flag::MESSAGE | flag::ANNOUNCE)
+            || header.offers_message()
+                && (header.offer == 0 || header.attachment != header.message)
             || header.has(flag::STATUS) && !header.has(flag::END)
             || bytes.len() as u64 > header.body_len();
         (!senseless).then_some(header)

@@ -186,3 +186,41 @@ fn metadata_and_status() {
     );
     assert_eq!(read.metadata(), &metadata);
 }
+
+#[test]
+fn the_bulk_feature() {
+    let golden = b"CALL\x01\0\0\0\0\x04\0\0\0\0\x02\0\0\0\0\x01\0\0\x01\0\0\0\0\x40";
+    assert_eq!(Limits::default().greeting(), golden[..]);
+    let announces = super::limits::announces_bulk;
+    assert!(announces(golden) && !announces(&Limits::default().encode()));
+
+    let offered_message = RecordHeader {
+        flags: flag::ANNOUNCE | flag::ATTACHMENT,
+        message: 1 << 20,
+        attachment: 1 << 20,
+        offer: 4,
+        segments: 1,
+        ..RecordHeader::default()
+    };
+    let long_list = RecordHeader {
+        flags: flag::MESSAGE | flag::ATTACHMENT,
+        message: 0,
+        segments: 1 << 16,
+        ..offered_message
+    };
+    let cases: [(_, &[u8]); 2] = [
+        (
+            offered_message,
+            b"\x02\x30\0\0\x07\0\0\0\0\0\x10\0\0\0\x10\0\x04\0\0\0\x01\0",
+        ),
+        (
+            long_list,
+            b"\x02\x11\0\0\x07\0\0\0\0\0\0\0\0\0\x10\0\x04\0\0\0\xff\xff\0\0\x01\0",
+        ),
+    ];
+    for (header, golden) in cases {
+        assert_eq!(prefix(header, None), golden);
+        let (call, data) = (7, Bytes::new());
+        assert_eq!(decode(golden), Frame::Data { call, header, data });
+    }
+}

@@ -17,7 +17,7 @@ fn shapes() -> impl Strategy<Value = RecordHeader> {
         flag::MESSAGE | flag::ATTACHMENT,
     ]);
     let end = prop::sample::select(vec![0, flag::END, flag::END | flag::STATUS]);
-    let parts = (any::<bool>(), body, end, any::<[u32; 5]>(), any::<u16>());
+    let parts = (any::<bool>(), body, end, any::<[u32; 5]>(), 0..140_000u32);
     parts.prop_map(|(headers, body, end, sizes, segments)| {
         let end = if body == flag::ANNOUNCE { 0 } else { end };
         let flags = (u8::from(headers) * flag::METADATA) | body | end;
@@ -28,7 +28,7 @@ fn shapes() -> impl Strategy<Value = RecordHeader> {
             message: size(1, flag::MESSAGE | flag::ANNOUNCE),
             attachment: size(2, flag::ATTACHMENT),
             offer: size(3, flag::ATTACHMENT),
-            segments: segments * u16::from(flags & flag::ATTACHMENT != 0),
+            segments: segments * u32::from(flags & flag::ATTACHMENT != 0),
             status: size(4, flag::STATUS),
         }
     })

@@ -7,12 +7,9 @@
 pub(crate) mod queue_pair;
 mod recv;
 mod send;
+mod staging;
 
-use std::{
-    collections::VecDeque,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::{collections::VecDeque, sync::Arc, task::Context};
 
 use bytes::Bytes;
 
@@ -20,12 +17,26 @@ use self::{queue_pair::BulkQueuePair, recv::Receives, send::Sends};
 use crate::{
     Error, ErrorKind,
     foreign::Contained,
-    memory::{Buffer, Device, Key},
+    memory::{Buffer, Device},
     stats::Counters,
 };
 
 /// The largest piece.
 const MAX_PIECE: usize = 1 << 20;
+
+/// Why bytes of a [bulk transfer](crate::link#bulk-transfers) are copied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum CopyReason {
+    /// Neighbouring segments are under 4 KiB each, and are quicker to gather.
+    SmallSegments,
+    /// The memory is not a [`Buffer`]'s or an [`Arena`](crate::memory::Arena)'s.
+    Unregistered,
+    /// The locked-memory limit, or the device, did not allow the memory to be registered.
+    RegistrationRefused,
+    /// The connection has no second queue pair, as on `tcp://`.
+    NoQueuePair,
+}
 
 /// What has happened to a [bulk transfer](crate::link#bulk-transfers).
 #[derive(Debug)]
@@ -36,8 +47,11 @@ pub enum BulkEvent {
     SendPrepared {
         /// The transfer.
         id: u64,
-        /// If false, the link has dropped the transfer, and its data has to go in frames.
-        in_place: bool,
+        /// What to tell the receiver. With none, the link has dropped the transfer, and its data
+        /// has to go in frames.
+        sizes: Vec<usize>,
+        /// How many of its bytes are copied on this side, if any, and the reason for most of them.
+        copied: Option<(usize, CopyReason)>,
     },
     /// A receive will be posted ahead of any frame that is committed from now on. Tell the sender.
     #[non_exhaustive]
@@ -60,6 +74,8 @@ pub enum BulkEvent {
         id: u64,
         /// Its buffers, cut to its size.
         buffers: Vec<Buffer>,
+        /// Why.
+        reason: CopyReason,
     },
     /// This is the last event of a transfer that was cancelled.
     #[non_exhaustive]
@@ -112,12 +128,12 @@ impl Bulk {
 
     pub(crate) fn send_piece(&mut self, id: u64, len: usize) -> Result<(), Error> {
         self.busy = true;
-        let (piece, key) = self.sends.next_piece(id, len)?;
-        self.queue_pair.send(piece, key)
+        self.queue_pair.send(self.sends.next_piece(id, len)?)
     }
 
     pub(crate) fn cancel_send(&mut self, id: u64) {
         self.sends.cancel(id);
+        self.release_staging();
     }
 
     pub(crate) fn receive_into(
@@ -151,10 +167,17 @@ impl Bulk {
         }
         self.sends.advance(cx, &mut self.queue_pair, events);
         self.receives.advance(cx, &mut self.queue_pair, events);
+        self.release_staging();
         self.has_news = false;
         self.busy =
             !self.queue_pair.is_idle() || self.sends.is_preparing() || self.receives.is_posting();
         Ok(())
+    }
+
+    fn release_staging(&mut self) {
+        if !self.sends.may_need_staging() {
+            self.queue_pair.release_staging();
+        }
     }
 
     pub(crate) fn reap(&mut self, events: &mut VecDeque<BulkEvent>) -> Result<(), Error> {
@@ -166,24 +189,6 @@ impl Bulk {
 pub(crate) fn contain(segments: Vec<Bytes>) -> VecDeque<Bytes> {
     let contain = |segment| Bytes::from_owner(Contained(segment));
     segments.into_iter().map(contain).collect()
-}
-
-/// A key for every segment, or `None` if any has to be copied. Starts every registration.
-fn all_keys(polls: impl Iterator<Item = Poll<Option<Key>>>) -> Poll<Option<VecDeque<Key>>> {
-    let mut keys = VecDeque::new();
-    let mut pending = false;
-    for poll in polls {
-        match poll {
-            Poll::Ready(Some(key)) => keys.push_back(key),
-            Poll::Ready(None) => return Poll::Ready(None),
-            Poll::Pending => pending = true,
-        }
-    }
-    if pending {
-        Poll::Pending
-    } else {
-        Poll::Ready(Some(keys))
-    }
 }
 
 fn invalid(id: u64, why: &str) -> Error {

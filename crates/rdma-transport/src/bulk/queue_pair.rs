@@ -12,6 +12,7 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use tokio::time::{Sleep, sleep};
 
+use super::{CopyReason, staging::Staging};
 use crate::{
     Error, ErrorKind,
     fabric::{Completion, Depths, Payload},
@@ -24,6 +25,8 @@ use crate::{
 const MAX_DEPTH: usize = 32;
 /// The wire is shared with small calls, which wait behind whatever is in flight.
 const MAX_BYTES_IN_FLIGHT: usize = 2 << 20;
+/// Pieces share a doorbell and a completion until they come to this much.
+const BATCH_BYTES: usize = 128 << 10;
 
 pub(crate) fn depths(limits: &Limits) -> Depths {
     let depth = MAX_DEPTH
@@ -45,6 +48,13 @@ pub(super) enum State {
     Unavailable,
 }
 
+/// What the peer has posted one receive for.
+pub(crate) enum Piece {
+    InPlace(Bytes, Key),
+    /// With their total size. They are copied when their turn comes.
+    Staged(Vec<Bytes>, usize),
+}
+
 /// How the queue pair comes about: the connector makes it, and the listener waits for it.
 pub(crate) struct Opener {
     pub(crate) side: Side,
@@ -64,12 +74,13 @@ pub(crate) struct BulkQueuePair {
     pub(crate) failure_untold: bool,
     queue: Option<ArmedQueue>,
     depth: usize,
-    queued: VecDeque<Payload>,
+    queued: VecDeque<Piece>,
+    staging: Staging,
     batch: Vec<Payload>,
     sends_in_flight: usize,
     bytes_in_flight: usize,
-    staged: Vec<Slot>,
-    /// Receives that are staged or posted.
+    unposted: Vec<Slot>,
+    /// Receives that have yet to be filled, the unposted ones included.
     expected: usize,
     device: Arc<Device>,
     counters: Arc<Counters>,
@@ -87,10 +98,11 @@ impl BulkQueuePair {
             queue: None,
             depth: depths(&device.limits).receive,
             queued: VecDeque::new(),
+            staging: Staging::default(),
             batch: Vec::new(),
             sends_in_flight: 0,
             bytes_in_flight: 0,
-            staged: Vec::new(),
+            unposted: Vec::new(),
             expected: 0,
             device,
             counters,
@@ -125,24 +137,35 @@ impl BulkQueuePair {
         }
     }
 
-    /// The key for `bytes`, or `None` if they cannot be registered and so must be copied.
-    pub(super) fn poll_key(&self, cx: &Context<'_>, bytes: &[u8]) -> Poll<Option<Key>> {
-        self.device.poll_key(cx, bytes, warn_of_copying)
+    pub(super) fn poll_key(&self, cx: &Context<'_>, bytes: &[u8]) -> Poll<Result<Key, CopyReason>> {
+        poll_key(&self.device, cx, bytes)
     }
 
-    pub(super) fn can_receive(&self) -> bool {
-        self.state == State::Open && self.expected < self.depth
+    pub(super) fn poll_staging(&mut self, cx: &Context<'_>) -> Poll<Result<(), CopyReason>> {
+        self.staging.poll_ready(cx, &self.device)
+    }
+
+    /// Gives the staging memory back to its pool, unless a piece may still need it.
+    pub(super) fn release_staging(&mut self) {
+        if self.sends_in_flight == 0 && self.queued.is_empty() {
+            self.staging = Staging::None;
+        }
+    }
+
+    /// The most receives that can be posted.
+    pub(super) fn depth(&self) -> usize {
+        self.depth
     }
 
     /// Posts a receive, ahead of any frame of the same flush. The piece must fill `buffer`,
     /// which is dropped once it has, or once the queue pair is gone.
     pub(super) fn receive(&mut self, buffer: Buffer, key: Key) {
         self.expected += 1;
-        self.staged.push(Slot::new(buffer, key));
+        self.unposted.push(Slot::new(buffer, key));
     }
 
     /// Queues a piece that the peer has posted a receive for.
-    pub(crate) fn send(&mut self, bytes: Bytes, key: Key) -> Result<(), Error> {
+    pub(crate) fn send(&mut self, piece: Piece) -> Result<(), Error> {
         if self.queued.len() >= MAX_DEPTH {
             return Err(Error::protocol(
                 "it asked for more pieces than it can have receives for",
@@ -153,7 +176,7 @@ impl BulkQueuePair {
             (self.state, self.give_up, self.wanted) = (State::Pending, None, false);
         }
         self.open();
-        self.queued.push_back(Payload::Shared { bytes, key });
+        self.queued.push_back(piece);
         Ok(())
     }
 
@@ -241,7 +264,10 @@ impl BulkQueuePair {
                 Completion::SentInline(count) => self.sends_in_flight -= count,
                 Completion::Sent(payload) => {
                     let len = payload.bytes().len();
-                    self.counters.direct_bytes.add(len);
+                    match payload {
+                        Payload::Slot { slot, .. } => self.staging.put_back(slot),
+                        Payload::Shared { .. } => self.counters.direct_bytes.add(len),
+                    }
                     self.bytes_in_flight -= len;
                     self.sends_in_flight -= 1;
                 }
@@ -252,38 +278,58 @@ impl BulkQueuePair {
 
     pub(crate) fn post_receives(&mut self) -> Result<(), Error> {
         match &mut self.queue {
-            Some(queue) if !self.staged.is_empty() => queue
+            Some(queue) if !self.unposted.is_empty() => queue
                 .endpoint
-                .post_receives(&mut self.staged)
+                .post_receives(&mut self.unposted)
                 .map_err(in_context),
             _ => Ok(()),
         }
     }
 
     pub(crate) fn post_sends(&mut self) -> Result<(), Error> {
-        let Some(queue) = &mut self.queue else {
-            if self.state == State::Unavailable && !self.queued.is_empty() {
-                let text = "the peer waits for an attachment on a queue pair that did not open";
-                return Err(Error::new(ErrorKind::Disconnected, text));
-            }
+        if self.queued.is_empty() {
             return Ok(());
-        };
-        while self.sends_in_flight < self.depth
-            && self.bytes_in_flight < MAX_BYTES_IN_FLIGHT
-            && let Some(piece) = self.queued.pop_front()
-        {
-            self.sends_in_flight += 1;
-            self.bytes_in_flight += piece.bytes().len();
-            // Each is signalled: the memory is the caller's, who may be waiting for it.
-            self.batch.push(piece);
-            self.counters.sends.add(1);
+        } else if self.queue.is_none() && self.state == State::Unavailable {
+            let text = "the peer waits for an attachment on a queue pair that did not open";
+            return Err(Error::new(ErrorKind::Disconnected, text));
+        }
+        while self.queue.is_some() {
+            let full_at = self.bytes_in_flight + BATCH_BYTES;
+            while self.bytes_in_flight < full_at
+                && let Some(payload) = self.next_payload()
+            {
+                self.sends_in_flight += 1;
+                self.bytes_in_flight += payload.bytes().len();
+                self.batch.push(payload);
+            }
+            let Some(queue) = self.queue.as_mut().filter(|_| !self.batch.is_empty()) else {
+                break;
+            };
+            self.counters.sends.add(self.batch.len());
             self.counters.doorbells.add(1);
-            queue
-                .endpoint
-                .post_sends(&mut self.batch, true)
-                .map_err(in_context)?;
+            // Always signalled: the memory is the caller's, who may be waiting for it.
+            let posted = queue.endpoint.post_sends(&mut self.batch, true);
+            posted.map_err(in_context)?;
         }
         Ok(())
+    }
+
+    /// The next piece, if there is room to send it.
+    fn next_payload(&mut self) -> Option<Payload> {
+        if self.sends_in_flight >= self.depth || self.bytes_in_flight >= MAX_BYTES_IN_FLIGHT {
+            return None;
+        }
+        match self.queued.pop_front()? {
+            Piece::InPlace(bytes, key) => Some(Payload::Shared { bytes, key }),
+            Piece::Staged(parts, len) => {
+                let Some(slot) = self.staging.fill(&parts) else {
+                    self.queued.push_front(Piece::Staged(parts, len));
+                    return None;
+                };
+                self.counters.copied_bytes.add(len);
+                Some(Payload::Slot { slot, len })
+            }
+        }
     }
 
     pub(crate) fn poll_completions(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
@@ -292,6 +338,15 @@ impl BulkQueuePair {
             None => Poll::Pending,
         }
     }
+}
+
+/// The key for `bytes`, or why they have to be copied.
+pub(super) fn poll_key(
+    device: &Arc<Device>,
+    cx: &Context<'_>,
+    bytes: &[u8],
+) -> Poll<Result<Key, CopyReason>> {
+    device.poll_key(cx, bytes, warn_of_copying)
 }
 
 /// Warns once: under a tight limit this happens with every large buffer.

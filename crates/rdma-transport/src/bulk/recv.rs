@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    BulkEvent, MAX_PIECE, all_keys, invalid,
+    BulkEvent, CopyReason, MAX_PIECE, invalid,
     queue_pair::{BulkQueuePair, State},
 };
 use crate::{
@@ -25,6 +25,7 @@ pub(super) struct Receives {
     posting: VecDeque<u64>,
     /// In the order in which they will be filled.
     posted: VecDeque<Piece>,
+    posted_bytes: usize,
 }
 
 struct Transfer {
@@ -42,20 +43,25 @@ struct Piece {
 }
 
 impl Transfer {
-    /// The keys for receiving it in place, or `None` if it cannot be.
+    /// A key for each buffer, unless it cannot be received in place. Starts every registration.
     fn poll_keys(
         &self,
         cx: &Context<'_>,
         queue_pair: &mut BulkQueuePair,
-    ) -> Poll<Option<VecDeque<Key>>> {
+    ) -> Poll<Result<VecDeque<Key>, CopyReason>> {
         if queue_pair.state() == State::Unavailable {
-            return Poll::Ready(None);
+            return Poll::Ready(Err(CopyReason::NoQueuePair));
         }
         queue_pair.open();
-        let buffers = self.buffers.iter();
-        match all_keys(buffers.map(|buffer| queue_pair.poll_key(cx, buffer))) {
-            Poll::Ready(Some(_)) if queue_pair.state() == State::Pending => Poll::Pending,
-            decided => decided,
+        let mut keys = VecDeque::with_capacity(self.buffers.len());
+        for buffer in &self.buffers {
+            if let Poll::Ready(key) = queue_pair.poll_key(cx, buffer)? {
+                keys.push_back(key);
+            }
+        }
+        match keys.len() == self.buffers.len() && queue_pair.state() == State::Open {
+            true => Poll::Ready(Ok(keys)),
+            false => Poll::Pending,
         }
     }
 
@@ -116,6 +122,8 @@ impl Receives {
     ) {
         let mut stuck = 0;
         while stuck < self.posting.len()
+            && self.posted.len() < queue_pair.depth()
+            && self.posted_bytes < MAX_POSTED_BYTES
             && let Some(id) = self.posting.pop_front()
         {
             let step = self.post_piece(id, cx, queue_pair, events);
@@ -138,17 +146,19 @@ impl Receives {
             return Poll::Ready(false);
         };
         if transfer.keys.is_none() {
-            transfer.keys = ready!(transfer.poll_keys(cx, queue_pair));
-        }
-        if transfer.keys.is_none() {
-            let buffers = std::mem::take(&mut transfer.buffers).into();
-            self.transfers.remove(&id);
-            events.push_back(BulkEvent::NotInPlace { id, buffers });
-            return Poll::Ready(false);
-        }
-        let posted_bytes: usize = self.posted.iter().map(|piece| piece.len).sum();
-        if !queue_pair.can_receive() || posted_bytes >= MAX_POSTED_BYTES {
-            return Poll::Pending;
+            match ready!(transfer.poll_keys(cx, queue_pair)) {
+                Ok(keys) => transfer.keys = Some(keys),
+                Err(reason) => {
+                    let buffers = std::mem::take(&mut transfer.buffers).into();
+                    self.transfers.remove(&id);
+                    events.push_back(BulkEvent::NotInPlace {
+                        id,
+                        buffers,
+                        reason,
+                    });
+                    return Poll::Ready(false);
+                }
+            }
         }
         let Some((buffer, key)) = transfer.next_piece() else {
             return Poll::Ready(false);
@@ -157,13 +167,18 @@ impl Receives {
         queue_pair.receive(buffer, key);
         let completes = is_last.then_some(id);
         self.posted.push_back(Piece { len, completes });
+        self.posted_bytes += len;
         events.push_back(BulkEvent::Posted { id, len });
         Poll::Ready(!is_last)
     }
 
     /// The oldest posted receive has been filled.
     pub(super) fn on_filled(&mut self, events: &mut VecDeque<BulkEvent>) {
-        if let Some(id) = self.posted.pop_front().and_then(|piece| piece.completes) {
+        let Some(piece) = self.posted.pop_front() else {
+            return;
+        };
+        self.posted_bytes -= piece.len;
+        if let Some(id) = piece.completes {
             self.transfers.remove(&id);
             events.push_back(BulkEvent::Received { id });
         }

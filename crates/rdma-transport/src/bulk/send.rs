@@ -1,34 +1,136 @@
-//! Outgoing transfers: registering their segments, and cutting them into pieces.
+//! Outgoing transfers: choosing a path for each segment, and cutting them into pieces.
+//!
+//! The peer is told the sizes of *runs*, which no piece crosses. A run is one registered segment,
+//! which is sent as it is, or up to a staging slot's worth of neighbours that have to be copied.
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
 
 use super::{
-    BulkEvent, MAX_PIECE, all_keys, invalid,
-    queue_pair::{BulkQueuePair, State},
+    BulkEvent, CopyReason, MAX_PIECE, invalid,
+    queue_pair::{BulkQueuePair, Piece, State},
+    staging::SLOT_SIZE,
 };
 use crate::{Error, memory::Key};
+
+/// Copying a segment below this size costs less than a work request on each side.
+const SMALL_SEGMENT: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Sends {
     transfers: BTreeMap<u64, Transfer>,
     /// Those whose segments are being registered.
     preparing: Vec<u64>,
+    /// How many transfers have staged runs.
+    staged: usize,
 }
 
-/// The bytes not yet asked for and, once it is prepared, a key for each segment.
 struct Transfer {
+    /// The bytes not yet asked for.
     segments: VecDeque<Bytes>,
-    keys: VecDeque<Key>,
+    /// Empty until it is prepared.
+    runs: VecDeque<Run>,
+    is_staged: bool,
+}
+
+struct Run {
+    len: usize,
+    /// `None` if it is staged.
+    key: Option<Key>,
+}
+
+#[derive(Default)]
+struct Plan {
+    runs: VecDeque<Run>,
+    staged_bytes: usize,
+    /// Why most of those are staged.
+    reason: Option<CopyReason>,
+}
+
+impl Plan {
+    fn stage(&mut self, mut len: usize) {
+        self.staged_bytes += len;
+        while len > 0 {
+            let open = |run: &&mut Run| run.key.is_none() && run.len < SLOT_SIZE;
+            match self.runs.back_mut().filter(open) {
+                Some(run) => {
+                    let more = len.min(SLOT_SIZE - run.len);
+                    run.len += more;
+                    len -= more;
+                }
+                None => self.runs.push_back(Run { len: 0, key: None }),
+            }
+        }
+    }
+
+    /// Starts every registration that is needed. An error means that no piece can be sent.
+    fn poll(
+        segments: &VecDeque<Bytes>,
+        cx: &Context<'_>,
+        queue_pair: &mut BulkQueuePair,
+    ) -> Poll<Result<Self, CopyReason>> {
+        if queue_pair.state() == State::Unavailable {
+            return Poll::Ready(Err(CopyReason::NoQueuePair));
+        }
+        let is_small = |index| {
+            segments
+                .get(index)
+                .is_some_and(|it| it.len() < SMALL_SEGMENT)
+        };
+        let (mut plan, mut pending) = (Self::default(), false);
+        let mut bytes_by_reason = BTreeMap::<_, usize>::new();
+        for (index, segment) in segments.iter().enumerate() {
+            let len = segment.len();
+            // A small one between two large ones would be a piece of its own anyway.
+            let key =
+                match is_small(index) && (is_small(index.wrapping_sub(1)) || is_small(index + 1)) {
+                    true => Poll::Ready(Err(CopyReason::SmallSegments)),
+                    false => queue_pair.poll_key(cx, segment),
+                };
+            match key {
+                Poll::Ready(Ok(key)) => plan.runs.push_back(Run {
+                    len,
+                    key: Some(key),
+                }),
+                Poll::Ready(Err(reason)) => {
+                    *bytes_by_reason.entry(reason).or_default() += len;
+                    plan.stage(len);
+                }
+                Poll::Pending => pending = true,
+            }
+        }
+        if pending {
+            return Poll::Pending;
+        } else if plan.staged_bytes > 0 {
+            ready!(queue_pair.poll_staging(cx))?;
+        }
+        let most = bytes_by_reason.into_iter().max_by_key(|(_, bytes)| *bytes);
+        plan.reason = most.map(|(reason, _)| reason);
+        Poll::Ready(Ok(plan))
+    }
+}
+
+impl Transfer {
+    /// Up to `most` bytes of the first segment.
+    fn take(&mut self, most: usize) -> Bytes {
+        match self.segments.front_mut() {
+            Some(segment) if segment.len() > most => segment.split_to(most),
+            _ => self.segments.pop_front().unwrap_or_default(),
+        }
+    }
 }
 
 impl Sends {
     pub(super) fn is_preparing(&self) -> bool {
         !self.preparing.is_empty()
+    }
+
+    pub(super) fn may_need_staging(&self) -> bool {
+        self.staged > 0 || self.is_preparing()
     }
 
     pub(super) fn prepare(&mut self, id: u64, segments: VecDeque<Bytes>) -> Result<(), Error> {
@@ -37,8 +139,12 @@ impl Sends {
         } else if self.transfers.contains_key(&id) {
             return Err(invalid(id, "is already being sent"));
         }
-        let keys = VecDeque::new();
-        self.transfers.insert(id, Transfer { segments, keys });
+        let transfer = Transfer {
+            segments,
+            runs: VecDeque::new(),
+            is_staged: false,
+        };
+        self.transfers.insert(id, transfer);
         self.preparing.push(id);
         Ok(())
     }
@@ -53,53 +159,67 @@ impl Sends {
             let Some(transfer) = self.transfers.get_mut(&id) else {
                 return false;
             };
-            let segments = transfer.segments.iter();
-            let keys = match queue_pair.state() {
-                State::Unavailable => Poll::Ready(None),
-                _ => all_keys(segments.map(|segment| queue_pair.poll_key(cx, segment))),
-            };
-            let Poll::Ready(keys) = keys else {
+            let Poll::Ready(plan) = Plan::poll(&transfer.segments, cx, queue_pair) else {
                 return true;
             };
-            let in_place = keys.is_some();
-            match keys {
-                Some(keys) => {
-                    transfer.keys = keys;
-                    queue_pair.anticipate();
-                }
-                None => drop(self.transfers.remove(&id)),
+            let plan = plan.unwrap_or_else(|reason| Plan {
+                runs: VecDeque::new(),
+                staged_bytes: transfer.segments.iter().map(Bytes::len).sum(),
+                reason: Some(reason),
+            });
+            events.push_back(BulkEvent::SendPrepared {
+                id,
+                sizes: plan.runs.iter().map(|run| run.len).collect(),
+                copied: plan.reason.map(|reason| (plan.staged_bytes, reason)),
+            });
+            if plan.runs.is_empty() {
+                self.transfers.remove(&id);
+            } else {
+                (transfer.runs, transfer.is_staged) = (plan.runs, plan.staged_bytes > 0);
+                self.staged += usize::from(transfer.is_staged);
+                queue_pair.anticipate();
             }
-            events.push_back(BulkEvent::SendPrepared { id, in_place });
             false
         });
     }
 
-    /// A piece never crosses from one segment into the next.
-    pub(super) fn next_piece(&mut self, id: u64, len: usize) -> Result<(Bytes, Key), Error> {
+    pub(super) fn next_piece(&mut self, id: u64, len: usize) -> Result<Piece, Error> {
         let unlawful = || {
             Error::protocol(format_args!(
                 "it asked for {len} B that transfer {id} does not have"
             ))
         };
-        let Transfer { segments, keys } = self.transfers.get_mut(&id).ok_or_else(unlawful)?;
-        let (segment, key) = segments
-            .front_mut()
-            .zip(keys.front().cloned())
-            .filter(|(segment, _)| (1..=MAX_PIECE.min(segment.len())).contains(&len))
-            .ok_or_else(unlawful)?;
-        let piece = segment.split_to(len);
-        if segment.is_empty() {
-            segments.pop_front();
-            keys.pop_front();
+        let transfer = self.transfers.get_mut(&id).ok_or_else(unlawful)?;
+        let run = transfer.runs.front_mut();
+        let run = run.filter(|run| (1..=MAX_PIECE.min(run.len)).contains(&len));
+        let run = run.ok_or_else(unlawful)?;
+        run.len -= len;
+        let piece = match run.key.clone() {
+            Some(key) => Piece::InPlace(transfer.take(len), key),
+            None => {
+                let (mut parts, mut missing) = (Vec::new(), len);
+                while missing > 0 {
+                    let part = transfer.take(missing);
+                    missing -= part.len();
+                    parts.push(part);
+                }
+                Piece::Staged(parts, len)
+            }
+        };
+        transfer.runs.pop_front_if(|run| run.len == 0);
+        if transfer.runs.is_empty() {
+            self.remove(id);
         }
-        if segments.is_empty() {
-            self.transfers.remove(&id);
-        }
-        Ok((piece, key))
+        Ok(piece)
+    }
+
+    fn remove(&mut self, id: u64) {
+        let is_staged = self.transfers.remove(&id).is_some_and(|it| it.is_staged);
+        self.staged -= usize::from(is_staged);
     }
 
     pub(super) fn cancel(&mut self, id: u64) {
-        self.transfers.remove(&id);
+        self.remove(id);
         self.preparing.retain(|&other| other != id);
     }
 }

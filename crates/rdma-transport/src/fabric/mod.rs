@@ -217,6 +217,14 @@ pub(crate) async fn listen(local: &Address, config: &Config) -> Result<Box<dyn A
     }
 }
 
+/// Every RDMA device that can be used. There is none without the libraries or the kernel's support.
+pub(crate) async fn devices() -> Result<Vec<Arc<Device>>, Error> {
+    #[cfg(has_verbs)]
+    return verbs::devices().await;
+    #[cfg(not(has_verbs))]
+    Ok(Vec::new())
+}
+
 fn socket(address: &Address) -> Result<SocketAddr, Error> {
     address
         .socket()

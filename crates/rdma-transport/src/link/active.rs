@@ -224,7 +224,7 @@ impl ActiveLink {
         let moved = mem::take(&mut self.outbox.moved);
         let observed = Observed {
             heard: mem::take(&mut self.heard),
-            peer_is_starved: !inbox.packets.is_empty()
+            peer_is_starved: !inbox.runs.is_empty()
                 && !self.peer_always_reads
                 && self.outbox.credits.peer_is_starved(),
             stalled: self.peer_always_reads && self.outbox.is_stuck() && !moved,
@@ -238,7 +238,7 @@ impl ActiveLink {
                 self.outbox.urgent = Some(packet::PING);
             }
         }
-        self.plan_ticks(had_frames || moved || !inbox.packets.is_empty());
+        self.plan_ticks(had_frames || moved || !inbox.runs.is_empty());
         Ok(())
     }
 
@@ -250,7 +250,7 @@ impl ActiveLink {
         if let Some(keepalive) = &mut self.keepalive {
             keepalive.on_heard();
         }
-        self.plan_ticks(!inbox.packets.is_empty());
+        self.plan_ticks(!inbox.runs.is_empty());
     }
 
     fn plan_ticks(&mut self, is_busy: bool) {
@@ -343,7 +343,7 @@ impl ActiveLink {
                 }
                 self.handle_completions(&mut unread)?;
                 self.queue.endpoint.post_receives(&mut self.ring.reposts)?;
-                for _ in unread.packets.drain(..) {
+                for _ in unread.runs.drain(..).filter(|run| run.has_credit) {
                     self.outbox.credits.release();
                 }
             }

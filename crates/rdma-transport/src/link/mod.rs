@@ -58,7 +58,7 @@
 //!
 //! | Sender | Your frame | Receiver |
 //! |---|---|---|
-//! | [`prepare_send`](Link::prepare_send), then [`SendPrepared`](BulkEvent::SendPrepared) | the sizes of the segments → | [`receive_into`](Link::receive_into) |
+//! | [`prepare_send`](Link::prepare_send), then [`SendPrepared`](BulkEvent::SendPrepared) | its `sizes` → | [`receive_into`](Link::receive_into) |
 //! | [`send_piece`](Link::send_piece) | ← the size of a piece | each [`Posted`](BulkEvent::Posted), in order |
 //! | | | [`Received`](BulkEvent::Received) |
 //! | [`cancel_send`](Link::cancel_send) | ← no more is wanted | [`cancel_receive`](Link::cancel_receive), then [`ReceiveCancelled`](BulkEvent::ReceiveCancelled) |
@@ -67,8 +67,9 @@
 //! reach the sender and be answered with `send_piece`**, in order, even for a cancelled transfer.
 //! Otherwise the next transfer's bytes land in this one's buffers.
 //!
-//! Either side may find that it cannot move the data in place, as on `tcp://` or with ordinary
-//! memory. The data then has to go in frames.
+//! Each of the sender's segments takes its own path: small or unregistered ones are copied through
+//! registered memory, and the others are not touched. Either side may find that it cannot move pieces
+//! at all, as on `tcp://` or without locked memory. The data then has to go in frames.
 
 mod active;
 pub(crate) mod armed_queue;
@@ -94,7 +95,10 @@ use crate::{
     reactor::Seat,
     wire::packet::{self, FRAME_HEADER, HEADER, kind},
 };
-pub use crate::{bulk::BulkEvent, stats::Counters};
+pub use crate::{
+    bulk::{BulkEvent, CopyReason},
+    stats::Counters,
+};
 
 /// A queue pair that has seen ESTABLISHED. Nothing else can become a [`Link`], and nothing but
 /// a link can send frames.
@@ -205,10 +209,8 @@ impl Link {
     /// close has the kind [`Closed`](ErrorKind::Closed).
     #[inline]
     pub fn next_frame(&mut self) -> Result<Option<Bytes>, Error> {
-        let Inbox {
-            current, packets, ..
-        } = &self.inbox;
-        if current.is_empty() && packets.is_empty() && self.failure.is_none() {
+        let Inbox { current, runs, .. } = &self.inbox;
+        if current.is_empty() && runs.is_empty() && self.failure.is_none() {
             return Ok(None);
         }
         loop {
@@ -231,11 +233,11 @@ impl Link {
     #[inline(always)]
     pub(crate) fn next_of_any_kind(&mut self) -> Result<Option<(u8, Bytes)>, Error> {
         if self.inbox.current.is_empty() {
-            let Some(packet) = self.inbox.packets.pop_front() else {
+            let Some(run) = self.inbox.runs.pop_front() else {
                 return self.failure.clone().map_or(Ok(None), Err);
             };
-            self.inbox.current = packet;
-            if let Some(active) = &mut self.active {
+            self.inbox.current = run.frames;
+            if let Some(active) = self.active.as_mut().filter(|_| run.has_credit) {
                 active.outbox.credits.release();
             }
         }
@@ -389,7 +391,7 @@ impl Link {
         }
     }
 
-    /// Receives a transfer whose segments have these `sizes` into the front of `buffers`. Each
+    /// Receives a transfer that was prepared with these `sizes` into the front of `buffers`. Each
     /// buffer is dropped when the card has finished with it: see [`Buffer::on_return`].
     ///
     /// It fails if the buffers are too small, if there is no segment or an empty one, or if `id` is

@@ -11,8 +11,8 @@ const HEADROOM: usize = 256 << 20;
 /// What locked memory is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// The slots that a connection cannot do without.
-    Connection,
+    /// The slots that a connection cannot do without, or an arena.
+    Required,
     /// The rings of a connection's queue pair and completion queue.
     #[cfg_attr(not(any(has_verbs, test)), expect(dead_code))]
     Queues,
@@ -218,8 +218,8 @@ mod tests {
         let half = budget.charge(500, Purpose::Optional).unwrap();
         assert!(budget.charge(1, Purpose::Optional).is_err());
         let queues = budget.charge(100, Purpose::Queues).unwrap();
-        let rest = budget.charge(400, Purpose::Connection).unwrap();
-        let error = budget.charge(7, Purpose::Connection).unwrap_err();
+        let rest = budget.charge(400, Purpose::Required).unwrap();
+        let error = budget.charge(7, Purpose::Required).unwrap_err();
         for part in [
             "wanted 7 B",
             "100 B in queues",

@@ -15,14 +15,15 @@ use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::{
+    arena::Borrow,
     pool::Shelves,
     region::{Memory, Region},
 };
 
 /// Bytes at a stable address, which can be sent and received without a copy.
 ///
-/// Get one from a [`BufferPool`](super::BufferPool), or wrap memory of your own with
-/// [`register`](Self::register). To send it, [`freeze`](Self::freeze) it.
+/// Get one from a [`BufferPool`](super::BufferPool), from an [`Arena`](super::Arena), or by wrapping
+/// memory of your own with [`register`](Self::register). To send it, [`freeze`](Self::freeze) it.
 ///
 /// ```
 /// use rdma_transport::memory::Buffer;
@@ -51,6 +52,9 @@ enum Lease {
     },
     /// The whole buffer, untouched until it is sent back.
     Loan(Option<(Buffer, oneshot::Sender<Buffer>)>),
+    Arena {
+        _borrow: Borrow,
+    },
 }
 
 impl Drop for Lease {
@@ -66,6 +70,7 @@ impl Drop for Lease {
                     let _ = lender.send(whole);
                 }
             }
+            Self::Arena { .. } => {}
         }
     }
 }
@@ -88,6 +93,13 @@ impl Buffer {
     pub(super) unsafe fn over(region: Arc<Region>, home: Weak<Shelves>) -> Self {
         let bytes = region.memory.bytes();
         let lease = Arc::new(Lease::Region { region, home });
+        Self { bytes, lease }
+    }
+
+    /// # Safety
+    /// `borrow` must keep `bytes` allocated, and rule out any other way to them.
+    pub(super) unsafe fn borrowed(bytes: NonNull<[u8]>, borrow: Borrow) -> Self {
+        let lease = Arc::new(Lease::Arena { _borrow: borrow });
         Self { bytes, lease }
     }
 
@@ -131,7 +143,6 @@ impl Buffer {
     }
 
     /// The range, without making a reference to bytes that the card may be writing.
-    #[cfg_attr(not(has_verbs), expect(dead_code))]
     pub(crate) fn as_raw(&self) -> NonNull<[u8]> {
         self.bytes
     }

@@ -3,7 +3,10 @@
 use std::{
     collections::BTreeMap,
     mem,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Context, Poll, Waker},
     time::Duration,
 };
@@ -15,6 +18,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
+    bulk::CopyReason,
     sync::{lock, offloaded},
 };
 
@@ -54,8 +58,14 @@ struct State {
 
 enum Registration {
     UnderWay(Vec<Waker>),
-    Done { key: Key, used: Instant },
-    Refused { at: Instant },
+    Done {
+        key: Key,
+        used: Instant,
+        is_kept: Arc<AtomicBool>,
+    },
+    Refused {
+        at: Instant,
+    },
 }
 
 impl Device {
@@ -117,7 +127,7 @@ impl Device {
 
     /// `count` registered slots for a new connection. This blocks.
     pub(crate) fn slots(self: &Arc<Self>, count: usize, size: usize) -> Result<Vec<Slot>, Error> {
-        self.slots_for(Purpose::Connection, count, size)
+        self.slots_for(Purpose::Required, count, size)
     }
 
     pub(crate) fn slots_for(
@@ -128,17 +138,26 @@ impl Device {
     ) -> Result<Vec<Slot>, Error> {
         let block = self.slot_pool.get(count * size)?;
         let region = Region::containing(&block).expect("a pool's buffer lies in a region");
-        let cached = lock(&self.state).key(region.address());
-        let key = match cached {
-            Some(key) => key,
-            None => {
-                let now = Instant::now();
-                let key = self.register(&region, purpose, now)?;
-                self.record(&region, Some(key.clone()), now);
-                key
-            }
-        };
+        let key = self.key_now(&region, purpose)?;
         Ok(Slot::cut(block, &key, size))
+    }
+
+    /// Registers `region`, unless it already is. This blocks.
+    fn key_now(self: &Arc<Self>, region: &Region, purpose: Purpose) -> Result<Key, Error> {
+        if let Some(key) = lock(&self.state).key(region.address()) {
+            return Ok(key);
+        }
+        let now = Instant::now();
+        let key = self.register(region, purpose, now)?;
+        self.record(region, Some(key.clone()), now);
+        Ok(key)
+    }
+
+    /// Registers an arena's region, off the async runtime.
+    pub(super) async fn register_ahead(self: &Arc<Self>, region: Arc<Region>) -> Result<(), Error> {
+        let (registrar, device) = (self.registrar()?, self.clone());
+        let register = move || device.key_now(&region, Purpose::Required).map(drop);
+        offloaded(|job| registrar.offload(job), register).await
     }
 
     /// Calls `create` to make queues that lock `bytes`, which count until the charge is dropped.
@@ -163,21 +182,18 @@ impl Device {
 
     /// The key that covers `bytes`, registering their region in the background if need be.
     ///
-    /// `None` means that they are ordinary memory, or were refused. `on_refusal` is then told the
-    /// device's name and why.
+    /// If that is refused, `on_refusal` is told the device's name and why.
     pub(crate) fn poll_key(
         self: &Arc<Self>,
         cx: &Context<'_>,
         bytes: &[u8],
         on_refusal: fn(&str, &Error),
-    ) -> Poll<Option<Key>> {
-        let Some(region) = Region::containing(bytes) else {
-            return Poll::Ready(None);
-        };
+    ) -> Poll<Result<Key, CopyReason>> {
+        let region = Region::containing(bytes).ok_or(CopyReason::Unregistered)?;
         let now = Instant::now();
         let mut state = lock(&self.state);
         if let Some(key) = state.key(region.address()) {
-            return Poll::Ready(Some(key));
+            return Poll::Ready(Ok(key));
         }
         match state.registrations.get_mut(&region.address()) {
             Some(Registration::UnderWay(wakers)) => {
@@ -187,20 +203,23 @@ impl Device {
                 return Poll::Pending;
             }
             Some(Registration::Refused { at }) if now - *at < SETTLING_TIME => {
-                return Poll::Ready(None);
+                return Poll::Ready(Err(CopyReason::RegistrationRefused));
             }
             _ => {}
         }
-        let Some(registrar) = state.registrar.clone() else {
-            return Poll::Ready(None);
-        };
+        let registrar = state.registrar.clone();
+        let registrar = registrar.ok_or(CopyReason::RegistrationRefused)?;
         let under_way = Registration::UnderWay(vec![cx.waker().clone()]);
         state.registrations.insert(region.address(), under_way);
         drop(state);
         let device = self.clone();
         registrar.offload(Box::new(move || {
             let started = std::time::Instant::now();
-            let key = device.register(&region, Purpose::Optional, now);
+            let purpose = match region.is_kept.load(Relaxed) {
+                true => Purpose::Required,
+                false => Purpose::Optional,
+            };
+            let key = device.register(&region, purpose, now);
             if let Err(error) = &key {
                 on_refusal(&device.name, error);
             }
@@ -249,8 +268,9 @@ impl Device {
     /// Deregisters what no queue pair is using. Returns whether there was any.
     fn evict_idle(&self, purpose: Purpose, now: Instant) -> bool {
         let evictable = |_: &usize, registration: &mut Registration| match registration {
-            Registration::Done { key, used } => {
+            Registration::Done { key, used, is_kept } => {
                 Arc::strong_count(key) == 1
+                    && !is_kept.load(Relaxed)
                     && (!purpose.is_optional() || now - *used >= SETTLING_TIME)
             }
             _ => false,
@@ -265,7 +285,11 @@ impl Device {
     fn record(self: &Arc<Self>, region: &Region, key: Option<Key>, now: Instant) {
         region.note_device(self);
         let outcome = match key {
-            Some(key) => Registration::Done { key, used: now },
+            Some(key) => Registration::Done {
+                key,
+                used: now,
+                is_kept: region.is_kept.clone(),
+            },
             None => Registration::Refused { at: now },
         };
         let mut state = lock(&self.state);
@@ -284,7 +308,7 @@ impl Device {
 
 impl State {
     fn key(&mut self, region: usize) -> Option<Key> {
-        let Registration::Done { key, used } = self.registrations.get_mut(&region)? else {
+        let Registration::Done { key, used, .. } = self.registrations.get_mut(&region)? else {
             return None;
         };
         *used = Instant::now();
@@ -302,8 +326,6 @@ impl Registration {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
     use super::*;
     use crate::memory::Unregistered;
 

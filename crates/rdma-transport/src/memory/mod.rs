@@ -4,6 +4,8 @@
 //! connection on that device first needs it, and the device owns the registration. So a buffer
 //! outlives reconnects and device removal, and never carries a stale key.
 
+mod arena;
+mod borrows;
 mod budget;
 mod buffer;
 mod device;
@@ -12,6 +14,7 @@ mod region;
 mod registrar;
 mod slot;
 
+pub use arena::Arena;
 #[cfg(has_verbs)]
 pub(crate) use budget::Charge;
 pub(crate) use budget::{Budget, Purpose};

@@ -6,7 +6,10 @@ use std::{
     alloc::{Layout, alloc_zeroed},
     collections::BTreeMap,
     ptr::NonNull,
-    sync::{Arc, Mutex, Weak},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use super::{ALIGNMENT, Device};
@@ -100,6 +103,8 @@ pub(super) struct Region {
     pub(super) memory: Arc<Memory>,
     devices: Mutex<Vec<Weak<Device>>>,
     listed: bool,
+    /// Whether its registrations must not be evicted. They share this.
+    pub(super) is_kept: Arc<AtomicBool>,
 }
 
 /// Every live region, by its first address.
@@ -111,6 +116,7 @@ impl Region {
         let region = Arc::new(Self {
             memory: Arc::new(memory),
             devices: Mutex::default(),
+            is_kept: Arc::default(),
             // Memory that wraps a buffer is served by that buffer's region.
             listed: len > 0 && Self::covering(start, len).is_none(),
         });
@@ -138,6 +144,10 @@ impl Region {
 
     pub(super) fn len(&self) -> usize {
         self.memory.bytes.len()
+    }
+
+    pub(super) fn set_kept(&self, is_kept: bool) {
+        self.is_kept.store(is_kept, Relaxed);
     }
 
     pub(super) fn note_device(&self, device: &Arc<Device>) {

@@ -20,7 +20,7 @@ impl Slot {
     }
 
     /// Cuts a block into slots of `size`. It returns to its pool with the last of them.
-    pub(super) fn cut(mut block: Buffer, key: &Key, size: usize) -> Vec<Self> {
+    pub(crate) fn cut(mut block: Buffer, key: &Key, size: usize) -> Vec<Self> {
         let count = block.len() / size;
         let next = |_| Self::new(block.split_to(size), key.clone());
         (0..count).map(next).collect()

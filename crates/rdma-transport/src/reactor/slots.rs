@@ -99,7 +99,7 @@ impl SlotPool {
             return Ok(());
         }
         let count = (wanted - total).max(total / 2);
-        match self.add(count, Purpose::Connection) {
+        match self.add(count, Purpose::Required) {
             Err(error) if total == 0 => Err(error),
             _ => Ok(()),
         }

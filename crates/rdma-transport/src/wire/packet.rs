@@ -56,6 +56,13 @@ pub(crate) fn frame_header(kind: u8, len: usize) -> [u8; FRAME_HEADER] {
     (len as u32 | u32::from(kind) << 24).to_le_bytes()
 }
 
+/// The length, with its header, that the first of `frames` claims.
+#[inline]
+pub(crate) fn frame_len(frames: &[u8]) -> Option<usize> {
+    let &[a, b, c, _] = frames.first_chunk()?;
+    Some(FRAME_HEADER + u32::from_le_bytes([a, b, c, 0]) as usize)
+}
+
 /// Takes the first frame off `frames`, and returns its kind and content.
 #[inline]
 pub(crate) fn split_frame(frames: &mut Bytes) -> Result<(u8, Bytes), Error> {

@@ -59,10 +59,10 @@ async fn a_transfer_after_a_cancelled_one_gets_its_own_bytes(fabric: Fabric) {
         let data = registered(&pattern(id, LEN)).freeze();
         sender.prepare_send(id, vec![data]).unwrap();
         let event = next_event(&mut sender, &mut receiver).await;
-        let BulkEvent::SendPrepared { in_place, .. } = event else {
+        let BulkEvent::SendPrepared { sizes, .. } = event else {
             panic!("{event:?}");
         };
-        assert_eq!(in_place, !matches!(fabric, Fabric::Tcp));
+        assert_eq!(sizes.is_empty(), matches!(fabric, Fabric::Tcp));
     }
     let mut buffers = [(); 2].map(|()| registered(&vec![0; LEN]));
     let returned = buffers[1].on_return();

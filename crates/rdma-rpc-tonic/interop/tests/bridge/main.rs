@@ -1,6 +1,7 @@
 //! tonic's stubs over the bridge, with each other and with native ones.
 
 mod handlers;
+mod large_messages;
 mod layers;
 mod native_client;
 mod rig;

@@ -1,4 +1,4 @@
-//! The rendezvous by which a large attachment moves.
+//! The rendezvous by which a large attachment moves, and a large message as if it were one.
 //!
 //! Its record carries only an offer. The data stays with the sender until the receiver has memory
 //! for it and answers in one of three ways:
@@ -24,7 +24,31 @@ pub(super) use recv::IncomingAttachments;
 pub(crate) use recv::Ticket;
 pub(super) use send::OutgoingAttachments;
 
-/// Offers that one side may have unanswered on a connection.
-pub(super) const MAX_OFFERS: usize = 1024;
-/// Data in more segments than this is copied.
-const MAX_SEGMENTS: usize = 1024;
+/// Attachments that one call may have on offer. Its sender then waits.
+pub(super) const MAX_OFFERS_PER_CALL: u8 = 16;
+/// Segments that one side may have listed in all its unanswered offers.
+const MAX_LISTED: usize = 1 << 20;
+
+/// What one side may offer the other.
+#[derive(Clone, Copy)]
+pub(super) struct OfferLimits {
+    /// Attachments that are unanswered.
+    pub(super) offers: usize,
+    /// In one offer. Data in more is copied.
+    pub(super) segments: usize,
+    pub(super) messages: bool,
+}
+
+impl OfferLimits {
+    pub(super) const VERSION_1: Self = Self {
+        offers: 1024,
+        segments: 1024,
+        messages: false,
+    };
+    /// The link may cut 65,536 segments into half as many again.
+    pub(super) const BULK: Self = Self {
+        offers: 1 << 16,
+        segments: 1 << 17,
+        messages: true,
+    };
+}

@@ -3,14 +3,17 @@
 use std::{collections::BTreeMap, mem, time::Instant};
 
 use bytes::{Buf, Bytes};
+use futures::FutureExt;
 
-use super::{Destination, MAX_OFFERS, MAX_SEGMENTS};
+use super::{Destination, MAX_LISTED, MAX_OFFERS_PER_CALL, OfferLimits};
 use crate::{
     Error,
-    memory::Buffer,
+    copies::Copied,
+    memory::{Buffer, BufferPool, Returned},
     proto::{
-        BulkCommand, Event, ReceivedAttachment,
+        BulkCommand, Event, Key, ReceivedAttachment,
         output::Output,
+        record::LARGE_MESSAGE,
         timers::{Timer, Timers},
     },
     wire::{
@@ -25,51 +28,91 @@ use crate::{
 pub(crate) struct Ticket(pub(crate) u64);
 
 impl Ticket {
-    fn offer(self) -> u32 {
+    pub(in crate::proto) fn offer(self) -> u32 {
         self.0 as u32
     }
 }
 
 struct IncomingAttachment {
     ticket: Ticket,
+    call: Key,
+    kind: Kind,
     phase: Phase,
     /// Bytes that have yet to come in chunks.
     remaining: usize,
     deadline: Option<Instant>,
 }
 
+enum Kind {
+    /// `is_old` once a check for stalls has found it untaken.
+    Attachment { is_old: bool },
+    /// With the way back for its buffer, once it has one.
+    Message(Option<Returned>),
+}
+
 /// ```text
-/// Untaken ─ buffers ─┬─▶ InPlace ─ the last piece ──────────────┬─▶ Complete
+/// Untaken ─ buffers ─┬─▶ InPlace ─ the last piece ──────────────┬─▶ Settled
 ///                    │      │ the link cannot                   │
 ///                    └──────┴─▶ Pulling ─ the last CHUNK ───────┘
 /// ```
 ///
-/// Giving it up before it is complete removes it, and declines the offer.
+/// Giving it up before it is settled removes it, and declines the offer.
 enum Phase {
     /// With the sizes of the sender's segments, or none if the sender cannot send in place.
     Untaken(Vec<usize>),
     /// The link has the buffers.
     InPlace,
     Pulling(Destination),
-    Complete,
+    /// All here, or declined since it would have been copied.
+    Settled(Result<(), Copied>),
 }
 
 /// By the id of the offer.
-#[derive(Default)]
 pub(crate) struct IncomingAttachments {
     by_offer: BTreeMap<u32, IncomingAttachment>,
     serial: u32,
+    limits: OfferLimits,
+    require_zero_copy: bool,
+    /// Why an offer that lists no segments is copied.
+    unlisted: Copied,
+    /// Untaken attachments, and the segments of all untaken offers.
     untaken: usize,
+    listed: usize,
+}
+
+impl IncomingAttachment {
+    fn is_message(&self) -> bool {
+        matches!(self.kind, Kind::Message(_))
+    }
+
+    fn is_settled(&self) -> bool {
+        matches!(self.phase, Phase::Settled(_))
+    }
 }
 
 impl IncomingAttachments {
+    pub(in crate::proto) fn new(
+        limits: OfferLimits,
+        require_zero_copy: bool,
+        unlisted: Copied,
+    ) -> Self {
+        Self {
+            by_offer: BTreeMap::new(),
+            serial: 0,
+            limits,
+            require_zero_copy,
+            unlisted,
+            untaken: 0,
+            listed: 0,
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.by_offer.len()
     }
 
-    pub(crate) fn are_all_complete(&self) -> bool {
-        let mut all = self.by_offer.values();
-        all.all(|it| matches!(it.phase, Phase::Complete))
+    pub(crate) fn are_all_settled(&self) -> bool {
+        self.by_offer.values().all(IncomingAttachment::is_settled)
     }
 
     fn find(&mut self, ticket: Ticket) -> Option<&mut IncomingAttachment> {
@@ -77,34 +120,59 @@ impl IncomingAttachments {
         attachment.filter(|it| it.ticket == ticket)
     }
 
-    /// `None` if it has been given up.
-    pub(crate) fn is_complete(&mut self, ticket: Ticket) -> Option<bool> {
-        Some(matches!(self.find(ticket)?.phase, Phase::Complete))
+    /// `None` if it has been given up, and `Some(None)` until it is settled.
+    pub(crate) fn outcome(&mut self, ticket: Ticket) -> Option<Option<Result<(), Copied>>> {
+        Some(match self.find(ticket)?.phase {
+            Phase::Settled(outcome) => Some(outcome),
+            _ => None,
+        })
+    }
+
+    /// Checks that an offer may list `segments`, beside those in records that are still `arriving`.
+    pub(crate) fn check_list(&self, segments: u32, arriving: usize) -> Result<(), Error> {
+        let segments = segments as usize;
+        match segments <= self.limits.segments && self.listed + arriving + segments <= MAX_LISTED {
+            true => Ok(()),
+            false => Err(violation("its offers list too many segments")),
+        }
     }
 
     pub(crate) fn on_offer(
         &mut self,
+        call: Key,
         header: &RecordHeader,
         mut sizes: Bytes,
         deadline: Option<Instant>,
         timers: &mut Timers,
     ) -> Result<ReceivedAttachment, Error> {
         let (id, len) = (header.offer, header.attachment as usize);
+        let is_message = header.offers_message();
+        self.check_list(header.segments, 0)?;
         let sizes: Vec<_> = (0..header.segments)
             .map(|_| sizes.get_u32_le() as usize)
             .collect();
         let adds_up = sizes.is_empty() || sizes.iter().sum::<usize>() == len;
-        if len == 0 || !adds_up || sizes.contains(&0) || sizes.len() > MAX_SEGMENTS {
+        if len == 0 || !adds_up || sizes.contains(&0) {
             return Err(violation("an attachment whose segments do not add up"));
-        } else if self.untaken >= MAX_OFFERS || self.by_offer.contains_key(&id) {
+        } else if is_message && (!self.limits.messages || len < LARGE_MESSAGE) {
+            return Err(violation("it offered a message that it had to send"));
+        } else if !is_message && self.untaken >= self.limits.offers
+            || self.by_offer.contains_key(&id)
+        {
             return Err(violation("too many attachments on offer, or one id twice"));
         }
         timers.set(deadline, Timer::IncomingAttachment(id));
-        self.untaken += 1;
+        self.untaken += usize::from(!is_message);
+        self.listed += sizes.len();
         self.serial = self.serial.wrapping_add(1);
         let ticket = Ticket(u64::from(self.serial) << 32 | u64::from(id));
         let attachment = IncomingAttachment {
             ticket,
+            call,
+            kind: match is_message {
+                true => Kind::Message(None),
+                false => Kind::Attachment { is_old: false },
+            },
             phase: Phase::Untaken(sizes),
             remaining: len,
             deadline,
@@ -119,29 +187,93 @@ impl IncomingAttachments {
 
     /// Gives an attachment somewhere to go. `buffers` have room for all of it.
     pub(crate) fn take(&mut self, ticket: Ticket, buffers: Vec<Buffer>, output: &mut Output) {
-        let Some(IncomingAttachment { phase, .. }) = self.find(ticket) else {
+        let Some(attachment) = self.find(ticket) else {
             return output.discard(buffers);
         };
-        let Phase::Untaken(sizes) = phase else {
+        let Phase::Untaken(sizes) = &mut attachment.phase else {
             return output.discard(buffers);
         };
         let sizes = mem::take(sizes);
-        *phase = Phase::InPlace;
-        self.untaken -= 1;
+        attachment.phase = Phase::InPlace;
+        self.untaken -= usize::from(!attachment.is_message());
+        self.listed -= sizes.len();
         match sizes.is_empty() {
-            true => self.pull(ticket, buffers, output),
+            true => self.pull(ticket, buffers, self.unlisted, output),
             false => output.command(BulkCommand::ReceiveInto(ticket.0, sizes, buffers)),
         }
     }
 
-    /// Asks for the data in chunks.
-    pub(crate) fn pull(&mut self, ticket: Ticket, buffers: Vec<Buffer>, output: &mut Output) {
+    /// Asks for the data in chunks, if copying is allowed.
+    pub(crate) fn pull(
+        &mut self,
+        ticket: Ticket,
+        buffers: Vec<Buffer>,
+        reason: Copied,
+        output: &mut Output,
+    ) {
+        let (offer, require_zero_copy) = (ticket.offer(), self.require_zero_copy);
         let Some(attachment) = self.find(ticket) else {
             return output.discard(buffers);
         };
+        if require_zero_copy && !attachment.is_message() {
+            attachment.phase = Phase::Settled(Err(reason));
+            output.discard(buffers);
+            output.event(Event::AttachmentSettled(ticket));
+            return output.send(ControlFrame::Decline { offer });
+        }
         attachment.phase = Phase::Pulling(Destination::new(buffers));
-        let offer = ticket.offer();
+        output.event(Event::Copied(reason));
         output.send(ControlFrame::Pull { offer });
+    }
+
+    /// Asks for an offered message, into a buffer from the pool.
+    pub(crate) fn fetch_message(&mut self, offer: u32, output: &mut Output) -> Result<(), Error> {
+        if let Some(message) = self.by_offer.get_mut(&offer) {
+            let mut buffer = BufferPool::global().get(message.remaining)?;
+            message.kind = Kind::Message(Some(buffer.on_return()));
+            let ticket = message.ticket;
+            self.take(ticket, vec![buffer], output);
+        }
+        Ok(())
+    }
+
+    /// Removes an offered message that is all here, and returns it with its call.
+    pub(crate) fn take_message(&mut self, offer: u32, timers: &mut Timers) -> Option<(Key, Bytes)> {
+        let message = self.by_offer.get_mut(&offer).filter(|it| it.is_settled())?;
+        let Kind::Message(Some(returned)) = &mut message.kind else {
+            return None;
+        };
+        // Whoever filled the buffer has let go of it by now.
+        let buffer = tokio::task::unconstrained(returned).now_or_never()?;
+        let message = self.by_offer.remove(&offer)?;
+        timers.cancel(message.deadline, Timer::IncomingAttachment(offer));
+        Some((message.call, buffer.freeze()))
+    }
+
+    /// The call, if this is the offer of a message.
+    pub(crate) fn call_of_message(&self, offer: u32) -> Option<Key> {
+        let message = self.by_offer.get(&offer).filter(|it| it.is_message())?;
+        Some(message.call)
+    }
+
+    pub(crate) fn calls_with_messages(&self) -> Vec<Key> {
+        let messages = self.by_offer.values().filter(|it| it.is_message());
+        messages.map(|it| it.call).collect()
+    }
+
+    /// The calls that have left all their offers untaken since this was last asked.
+    pub(crate) fn held_up_calls(&mut self) -> Vec<Key> {
+        let mut counts = BTreeMap::<_, usize>::new();
+        for attachment in self.by_offer.values_mut() {
+            if let (Kind::Attachment { is_old }, Phase::Untaken(_)) =
+                (&mut attachment.kind, &attachment.phase)
+            {
+                *counts.entry(attachment.call).or_default() +=
+                    usize::from(mem::replace(is_old, true));
+            }
+        }
+        counts.retain(|_, count| *count >= MAX_OFFERS_PER_CALL.into());
+        counts.into_keys().collect()
     }
 
     /// The sender hears of every posted receive, even if the attachment has been given up.
@@ -157,8 +289,12 @@ impl IncomingAttachments {
 
     pub(crate) fn on_received(&mut self, ticket: Ticket, output: &mut Output) {
         if let Some(attachment) = self.find(ticket) {
-            output.discard(mem::replace(&mut attachment.phase, Phase::Complete));
-            output.event(Event::AttachmentSettled(ticket));
+            let before = mem::replace(&mut attachment.phase, Phase::Settled(Ok(())));
+            // A message's buffer is no user's, and is needed back at once.
+            if !attachment.is_message() {
+                output.discard(before);
+                output.event(Event::AttachmentSettled(ticket));
+            }
         }
     }
 
@@ -189,7 +325,7 @@ impl IncomingAttachments {
     /// Gives an attachment up, unless its data is all here.
     pub(crate) fn abandon(&mut self, offer: u32, timers: &mut Timers, output: &mut Output) {
         let attachment = self.by_offer.get(&offer);
-        if let Some(attachment) = attachment.filter(|it| !matches!(it.phase, Phase::Complete)) {
+        if let Some(attachment) = attachment.filter(|it| !it.is_settled()) {
             self.remove(attachment.ticket, timers, output);
         }
     }
@@ -208,9 +344,11 @@ impl IncomingAttachments {
             return;
         };
         timers.cancel(attachment.deadline, Timer::IncomingAttachment(offer));
+        let is_message = attachment.is_message();
         match attachment.phase {
-            Phase::Untaken(_) => {
-                self.untaken -= 1;
+            Phase::Untaken(sizes) => {
+                self.untaken -= usize::from(!is_message);
+                self.listed -= sizes.len();
                 output.send(ControlFrame::Decline { offer });
             }
             Phase::InPlace => output.command(BulkCommand::CancelReceive(ticket.0)),
@@ -218,7 +356,7 @@ impl IncomingAttachments {
                 output.discard(destination);
                 output.send(ControlFrame::Decline { offer });
             }
-            Phase::Complete => {}
+            Phase::Settled(_) => {}
         }
         output.event(Event::AttachmentSettled(ticket));
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, mem, time::Instant};
 
-use super::{MAX_OFFERS, MAX_SEGMENTS};
+use super::{MAX_LISTED, OfferLimits};
 use crate::{
     Error,
     proto::{
@@ -14,10 +14,17 @@ use crate::{
     wire::{frame::ControlFrame, violation},
 };
 
-const MAX_OFFERS_PER_CALL: u8 = 16;
+/// Whose an offer is, and of what.
+#[derive(Clone, Copy)]
+pub(crate) struct Owner {
+    pub(crate) call: Key,
+    pub(crate) is_message: bool,
+}
 
 struct OutgoingAttachment {
-    call: Key,
+    owner: Owner,
+    /// How many segments its offer lists.
+    listed: usize,
     phase: Phase,
     /// Empty once the link alone needs it.
     data: Parts,
@@ -42,57 +49,89 @@ enum Phase {
 }
 
 /// By the id of the offer, which is also the id of the link's transfer.
-#[derive(Default)]
 pub(crate) struct OutgoingAttachments {
     by_id: BTreeMap<u32, OutgoingAttachment>,
     last_id: u32,
+    limits: OfferLimits,
+    /// Offers of messages are not among these. Each call has at most one.
+    attachments: usize,
+    listed: usize,
+    /// An offer has been resolved since this was last cleared.
+    pub(crate) has_moved: bool,
 }
 
 impl OutgoingAttachments {
+    pub(in crate::proto) fn new(limits: OfferLimits) -> Self {
+        Self {
+            by_id: BTreeMap::new(),
+            last_id: 0,
+            limits,
+            attachments: 0,
+            listed: 0,
+            has_moved: false,
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.by_id.len()
     }
 
-    /// Whether a call that already has `of_call` may have another.
-    pub(crate) fn has_room(&self, of_call: u8) -> bool {
-        of_call < MAX_OFFERS_PER_CALL && self.len() < MAX_OFFERS
+    pub(crate) fn is_full(&self) -> bool {
+        self.attachments >= self.limits.offers
     }
 
-    /// Takes the attachment out of `record`, and returns its id. The record has its offer at once
-    /// if the data can only be copied, and otherwise after [`on_prepared`](Self::on_prepared).
+    /// Takes the attachment out of `record`, and returns its id. The record has its offer after
+    /// [`on_prepared`](Self::on_prepared).
     pub(crate) fn add(&mut self, call: Key, record: &mut Record, output: &mut Output) -> u32 {
         let mut id = self.last_id.wrapping_add(1);
         while id == 0 || self.by_id.contains_key(&id) {
             id = id.wrapping_add(1);
         }
         self.last_id = id;
+        let is_message = record.header().offers_message();
         let data = record.take_attachment();
-        let in_place = data.all().len() <= MAX_SEGMENTS;
-        match in_place {
-            true => output.command(BulkCommand::PrepareSend(id.into(), data.clone())),
-            false => record.set_offer(id, &[]),
-        }
+        output.command(BulkCommand::PrepareSend(id.into(), data.clone()));
         let attachment = OutgoingAttachment {
-            call,
+            owner: Owner { call, is_message },
+            listed: 0,
             phase: Phase::Preparing,
             data,
-            in_place,
+            in_place: true,
             deadline: None,
             withdrawn: false,
         };
         self.by_id.insert(id, attachment);
+        self.attachments += usize::from(!is_message);
         id
     }
 
-    pub(crate) fn call_of(&self, id: u32) -> Option<Key> {
-        self.by_id.get(&id).map(|attachment| attachment.call)
+    pub(crate) fn owner_of(&self, id: u32) -> Option<Owner> {
+        self.by_id.get(&id).map(|attachment| attachment.owner)
     }
 
-    pub(crate) fn on_prepared(&mut self, id: u32, in_place: bool, record: &mut Record) {
+    pub(crate) fn is_in_place(&self, id: u32) -> bool {
+        self.by_id.get(&id).is_some_and(|it| it.in_place)
+    }
+
+    /// Returns false if the peer does not take so many `sizes`. The data can then only be pulled.
+    pub(crate) fn on_prepared(
+        &mut self,
+        id: u32,
+        sizes: &[usize],
+        record: &mut Record,
+        output: &mut Output,
+    ) -> bool {
+        let fit = sizes.len() <= self.limits.segments.min(MAX_LISTED - self.listed);
         if let Some(attachment) = self.by_id.get_mut(&id) {
-            attachment.in_place = in_place;
-            record.set_offer(id, if in_place { attachment.data.all() } else { &[] });
+            let sizes = if fit { sizes } else { &[] };
+            (attachment.in_place, attachment.listed) = (!sizes.is_empty(), sizes.len());
+            self.listed += sizes.len();
+            record.set_offer(id, sizes);
         }
+        if !fit {
+            output.command(BulkCommand::CancelSend(id.into()));
+        }
+        fit
     }
 
     /// The first frame of its record has been written.
@@ -144,7 +183,9 @@ impl OutgoingAttachments {
         if mem::take(&mut attachment.in_place) {
             output.command(BulkCommand::CancelSend(id.into()));
         }
-        output.report(|| Report::AttachmentCopied);
+        if !attachment.owner.is_message {
+            output.report(|| Report::AttachmentCopied);
+        }
         Ok(!attachment.withdrawn)
     }
 
@@ -168,23 +209,25 @@ impl OutgoingAttachments {
     }
 
     pub(crate) fn ids_where(&self, chosen: impl Fn(Key) -> bool) -> Vec<u32> {
-        let chosen = self.by_id.iter().filter(|(_, it)| chosen(it.call));
+        let chosen = self.by_id.iter().filter(|(_, it)| chosen(it.owner.call));
         chosen.map(|(id, _)| *id).collect()
     }
 
-    /// Returns the call that it belonged to.
     pub(crate) fn remove(
         &mut self,
         id: u32,
         timers: &mut Timers,
         output: &mut Output,
-    ) -> Option<Key> {
+    ) -> Option<Owner> {
         let attachment = self.by_id.remove(&id)?;
+        self.attachments -= usize::from(!attachment.owner.is_message);
+        self.listed -= attachment.listed;
+        self.has_moved |= !attachment.owner.is_message;
         timers.cancel(attachment.deadline, Timer::OutgoingAttachment(id));
         if attachment.in_place {
             output.command(BulkCommand::CancelSend(id.into()));
         }
         output.discard(attachment.data);
-        Some(attachment.call)
+        Some(attachment.owner)
     }
 }

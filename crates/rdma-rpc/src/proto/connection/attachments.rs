@@ -2,11 +2,21 @@
 
 use std::time::Instant;
 
-use super::Connection;
+use rdma_transport::link::CopyReason;
+
+use super::{Connection, STALL_TIME};
 use crate::{
     Error, Status,
+    copies::Copied,
     memory::Buffer,
-    proto::{Key, Ticket, attachment::IncomingAttachments, deadline_passed, scheduler::Chunked},
+    proto::{
+        Event, Key, Side, Ticket,
+        attachment::{IncomingAttachments, MAX_OFFERS_PER_CALL},
+        deadline_passed,
+        record::INLINE_ATTACHMENT,
+        scheduler::Chunked,
+        timers::Timer,
+    },
     wire::frame::ControlFrame,
 };
 
@@ -25,8 +35,8 @@ impl Connection {
         now: impl Fn() -> Instant,
     ) -> Option<Result<(), Status>> {
         let withdrawn = || Status::cancelled("the sender withdrew the attachment");
-        match self.incoming.is_complete(ticket) {
-            Some(complete) => complete.then_some(Ok(())),
+        match self.incoming.outcome(ticket) {
+            Some(outcome) => outcome.map(|outcome| outcome.map_err(Copied::refusal)),
             None if deadline.is_some_and(|at| at <= now()) => Some(Err(deadline_passed())),
             None => Some(Err(self.loss().unwrap_or_else(withdrawn))),
         }
@@ -41,13 +51,29 @@ impl Connection {
 
 /// What the link reports, under the names of its events.
 impl Connection {
-    pub(crate) fn on_send_prepared(&mut self, id: u64, in_place: bool) {
+    pub(crate) fn on_send_prepared(
+        &mut self,
+        id: u64,
+        sizes: &[usize],
+        copied: Option<(usize, CopyReason)>,
+    ) {
         let id = id as u32;
-        if let Some(key) = self.outgoing.call_of(id)
-            && let Some(record) = self.calls.get(key).and_then(|call| call.send.front())
-        {
-            self.outgoing.on_prepared(id, in_place, record);
-            self.schedule(key);
+        let Some(owner) = self.outgoing.owner_of(id) else {
+            return;
+        };
+        let Some(record) = self.calls.get(owner.call).and_then(|it| it.send.front()) else {
+            return;
+        };
+        let fit = self
+            .outgoing
+            .on_prepared(id, sizes, record, &mut self.output);
+        self.schedule(owner.call);
+        match copied {
+            _ if !fit => self.on_copy(id, Copied::TooManySegments),
+            // A message is copied once in any case, whether by its encoder or by the link.
+            Some((_, CopyReason::Unregistered)) if owner.is_message => {}
+            Some((bytes, reason)) if bytes > INLINE_ATTACHMENT => self.on_copy(id, reason.into()),
+            _ => {}
         }
     }
 
@@ -57,10 +83,12 @@ impl Connection {
 
     pub(crate) fn on_received(&mut self, id: u64) {
         self.incoming.on_received(Ticket(id), &mut self.output);
+        self.land_message(Ticket(id).offer());
     }
 
-    pub(crate) fn on_not_in_place(&mut self, id: u64, buffers: Vec<Buffer>) {
-        self.incoming.pull(Ticket(id), buffers, &mut self.output);
+    pub(crate) fn on_not_in_place(&mut self, id: u64, buffers: Vec<Buffer>, reason: CopyReason) {
+        self.incoming
+            .pull(Ticket(id), buffers, reason.into(), &mut self.output);
     }
 
     pub(crate) fn on_receive_cancelled(&mut self, id: u64) {
@@ -71,20 +99,71 @@ impl Connection {
 impl Connection {
     /// Starts preparing the attachment of a call's next record, or has the call wait for room.
     #[cold]
-    pub(super) fn prepare_attachment(&mut self, key: Key) {
+    pub(super) fn prepare_attachment(&mut self, key: Key, now: impl Fn() -> Instant) {
         let Some(send) = self.calls.get(key).map(|call| &mut call.send) else {
             return;
         };
+        let is_message = send.front().is_some_and(|it| it.header().offers_message());
         if send.is_preparing_attachment() {
             return send.unschedule();
-        } else if !self.outgoing.has_room(send.attachments()) {
+        } else if !is_message && send.attachments() >= MAX_OFFERS_PER_CALL {
+            return self.scheduler.park(key, &mut self.calls);
+        } else if !is_message && self.outgoing.is_full() {
+            self.check_offers(now);
             return self.scheduler.park(key, &mut self.calls);
         }
         if let Some(record) = send.front() {
             let id = self.outgoing.add(key, record, &mut self.output);
-            send.on_attachment_added(id);
-            // Its next turn finds either the offer, or that it has to wait for the link.
-            self.scheduler.add_record(key);
+            send.on_attachment_added(id, is_message);
+            send.unschedule();
+        }
+    }
+
+    /// An offer of ours has to be copied. That is counted, or else forbidden.
+    fn on_copy(&mut self, id: u32, reason: Copied) {
+        match self.outgoing.owner_of(id) {
+            Some(owner) if self.require_zero_copy && !owner.is_message => {
+                if self.outgoing.is_offered(id) {
+                    self.outgoing.withdraw(id, &mut self.output);
+                }
+                self.abort(owner.call, reason.refusal());
+            }
+            _ => self.output.event(Event::Copied(reason)),
+        }
+    }
+
+    pub(super) fn check_offers(&mut self, now: impl Fn() -> Instant) {
+        if !std::mem::replace(&mut self.checks_offers, true) {
+            self.outgoing.has_moved = false;
+            self.timers
+                .set(Some(now() + STALL_TIME), Timer::StalledOffers);
+        }
+    }
+
+    /// A reader may mean to take attachments only after more have come, which then never can.
+    pub(super) fn fail_stalled_offers(&mut self, now: Instant) {
+        let stalled = |count: usize, whose| {
+            Status::resource_exhausted(format!(
+                "{whose} limit of {count} attachments on offer was reached, and none was taken \
+                 for {STALL_TIME:?}: receive or drop some before waiting for more"
+            ))
+        };
+        self.checks_offers = false;
+        if self.outgoing.is_full() && !self.outgoing.has_moved {
+            for key in self.scheduler.parked() {
+                let call = self.calls.live(key);
+                if call.is_some_and(|call| call.send.attachments() < MAX_OFFERS_PER_CALL) {
+                    self.abort(key, stalled(self.offer_limits.offers, "the connection's"));
+                }
+            }
+        }
+        for key in self.incoming.held_up_calls() {
+            if self.calls.live(key).is_some_and(|it| it.recv.is_starved()) {
+                self.abort(key, stalled(MAX_OFFERS_PER_CALL.into(), "the call's"));
+            }
+        }
+        if self.outgoing.is_full() || self.incoming.len() > 0 {
+            self.check_offers(|| now);
         }
     }
 
@@ -96,10 +175,23 @@ impl Connection {
     }
 
     pub(super) fn on_pull(&mut self, id: u32) -> Result<(), Error> {
+        let was_in_place = self.outgoing.is_in_place(id);
         if self.outgoing.on_pull(id, &mut self.output)? {
             self.scheduler.add_chunked(Chunked::Attachment(id));
+            if was_in_place {
+                self.on_copy(id, Copied::Peer);
+            }
         }
         Ok(())
+    }
+
+    pub(super) fn on_withdraw(&mut self, id: u32) {
+        let status = match self.role.side() {
+            // A server withdraws a message only at its deadline.
+            Side::Client => deadline_passed(),
+            Side::Server => Status::cancelled("the client gave the call up"),
+        };
+        self.on_offer_lapsed(id, status);
     }
 
     /// A DECLINE may cross the last piece, so one for an unknown offer is no fault.
@@ -113,7 +205,7 @@ impl Connection {
         if self
             .calls
             .get(key)
-            .is_some_and(|it| it.send.attachments() > 0)
+            .is_some_and(|it| it.send.attachments() > 0 || it.send.window.has_offered())
         {
             for id in self.outgoing.ids_where(|call| call == key) {
                 self.outgoing.withdraw(id, &mut self.output);
@@ -122,9 +214,15 @@ impl Connection {
     }
 
     pub(super) fn remove_outgoing(&mut self, id: u32) {
-        let key = self.outgoing.remove(id, &mut self.timers, &mut self.output);
-        if let Some(call) = key.and_then(|key| self.calls.get(key)) {
-            call.send.on_attachment_removed();
+        let owner = self.outgoing.remove(id, &mut self.timers, &mut self.output);
+        if let Some(owner) = owner
+            && let Some(call) = self.calls.get(owner.call)
+        {
+            match owner.is_message {
+                true => call.send.window.on_offer_resolved(),
+                false => call.send.on_attachment_removed(),
+            }
+            self.schedule(owner.call);
         }
         self.scheduler.unpark_all();
         self.output.want_driver();

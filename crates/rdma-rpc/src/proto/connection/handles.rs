@@ -7,9 +7,12 @@ use std::{mem, time::Instant};
 
 use super::Connection;
 use crate::{
-    Code, Status,
+    Code, Method, Status,
     metadata::MetadataMap,
-    proto::{Key, Message, Record, Retry, call_state::CallState, deadline_passed, timers::Timer},
+    proto::{
+        Key, Message, Record, Retry, call_state::CallState, deadline_passed, role::Role,
+        timers::Timer,
+    },
     wire::frame::{ControlFrame, Verdict},
 };
 
@@ -56,8 +59,13 @@ impl Connection {
         let call = self.calls.get(key).expect("a call is kept for its owner");
         let recv = &mut call.recv;
         let (unread, announced) = (recv.unread(), recv.window.announced().is_some());
+        let is_landing = recv.is_landing();
         let answer = match &mut recv.end {
-            Some(Ok(trailers)) if unread == 1 => {
+            None | Some(Ok(_)) if is_landing && !streaming => {
+                recv.wait();
+                return None;
+            }
+            Some(Ok(trailers)) if unread == 1 && !is_landing => {
                 let headers = recv.headers.take().unwrap_or_default();
                 let any = !headers.is_empty() || !trailers.is_empty();
                 let metadata = any.then(|| Box::new((headers, mem::take(trailers))));
@@ -95,9 +103,12 @@ impl Connection {
             return Read::End(Err(self.loss().unwrap_or_else(over)));
         };
         let recv = &mut call.recv;
-        if let Some(message) = recv.pop() {
+        if recv.is_landing() {
+            recv.wait();
+            return Read::Arriving;
+        } else if let Some(message) = recv.pop() {
             if let (CallState::Open { id }, None) = (call.state, &recv.end)
-                && let Some(bytes) = recv.window.on_read(message.cost, self.own.window)
+                && let Some(bytes) = recv.window.on_read(message.cost as usize, self.own.window)
             {
                 let bytes = bytes as u32;
                 self.output.send(ControlFrame::Window { call: id, bytes });
@@ -122,7 +133,10 @@ impl Connection {
             && let CallState::Open { id } = call.state
             && call.recv.window.grant()
         {
-            self.output.send(ControlFrame::Grant { call: id });
+            match call.recv.offered.as_ref().map(|it| it.landing) {
+                Some(offer) => self.fetch_message(key, offer),
+                None => self.output.send(ControlFrame::Grant { call: id }),
+            }
             return true;
         }
         false
@@ -184,6 +198,14 @@ impl Connection {
 
     pub(crate) fn is_over(&mut self, key: Key) -> bool {
         self.calls.live(key).is_none()
+    }
+
+    /// `None` if a server's call is over, and otherwise its method if the client numbered that.
+    pub(crate) fn method(&mut self, key: Key) -> Option<Option<Method>> {
+        let (call, Role::Server(server)) = (self.calls.live(key)?, &self.role) else {
+            return None;
+        };
+        Some(server.methods.get(call.method_number).cloned())
     }
 
     pub(crate) fn deadline(&mut self, key: Key) -> Option<Instant> {

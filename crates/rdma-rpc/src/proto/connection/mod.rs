@@ -3,6 +3,7 @@
 
 mod attachments;
 mod handles;
+mod offered_messages;
 mod receive;
 mod transmit;
 
@@ -14,8 +15,9 @@ pub(crate) use self::{
     transmit::FrameSink,
 };
 use super::{
-    BulkCommand, Event, Key, ReceivedAttachment, Record, Report, Retry, Side, Unusable,
-    attachment::{IncomingAttachments, OutgoingAttachments},
+    BulkCommand, Event, Key, Message, ReceivedAttachment, Record, Report, Retry, Side, Terms,
+    Unusable,
+    attachment::{IncomingAttachments, OfferLimits, OutgoingAttachments},
     call_state::CallState,
     calls::{Call, Calls},
     deadline_passed,
@@ -27,6 +29,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Method, RejectReason, Status,
     admission::CallQuota,
+    copies::Copied,
     wire::{
         frame::{ControlFrame, Reset, Verdict},
         limits::Limits,
@@ -46,12 +49,23 @@ enum Phase {
     Closed(Status),
 }
 
+/// This side's settings.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Options {
+    pub(crate) limits: Limits,
+    pub(crate) require_zero_copy: bool,
+}
+
 /// One side of one connection.
 pub(crate) struct Connection {
     role: Role,
     phase: Phase,
     own: Limits,
     peer: Limits,
+    offer_limits: OfferLimits,
+    require_zero_copy: bool,
+    /// Whether the timer for stalled offers is set.
+    checks_offers: bool,
     calls: Calls,
     scheduler: Scheduler,
     outgoing: OutgoingAttachments,
@@ -72,19 +86,30 @@ pub(crate) struct Counts {
 
 impl Connection {
     /// A server's side if it has a `quota`, and otherwise a client's.
-    pub(crate) fn new(own: Limits, peer: Limits, quota: Option<CallQuota>, reports: bool) -> Self {
+    pub(crate) fn new(own: Options, peer: &Terms, quota: Option<CallQuota>, reports: bool) -> Self {
+        let offer_limits = match peer.bulk {
+            true => OfferLimits::BULK,
+            false => OfferLimits::VERSION_1,
+        };
+        let unlisted = match peer.is_rdma {
+            true => Copied::Peer,
+            false => Copied::NoQueuePair,
+        };
         Self {
             role: match quota {
                 Some(quota) => Role::Server(Server::new(quota)),
                 None => Role::Client(Client::default()),
             },
             phase: Phase::Open,
-            own,
-            peer,
+            own: own.limits,
+            peer: peer.limits,
+            offer_limits,
+            require_zero_copy: own.require_zero_copy,
+            checks_offers: false,
             calls: Calls::default(),
             scheduler: Scheduler::default(),
-            outgoing: OutgoingAttachments::default(),
-            incoming: IncomingAttachments::default(),
+            outgoing: OutgoingAttachments::new(offer_limits),
+            incoming: IncomingAttachments::new(offer_limits, own.require_zero_copy, unlisted),
             timers: Timers::default(),
             output: Output::new(reports),
             failures: 0,
@@ -205,6 +230,7 @@ impl Connection {
 
     /// `verdict` is what a server tells the client, if the call has no handler to wait for.
     fn abort_as(&mut self, key: Key, status: Status, verdict: Verdict) {
+        self.fail_landing_messages(key, &status, Retry::Never);
         let Some(call) = self.calls.live(key) else {
             return self.output.discard(status);
         };
@@ -246,6 +272,9 @@ impl Connection {
         call.send.stop(key, &mut self.output);
         call.recv.notify(key, &mut self.output);
         let (unoffered, unseen) = (call.send.take_unoffered(), call.recv.stop());
+        if let Some(offered) = call.recv.offered.take() {
+            self.give_up_message(&offered);
+        }
         if let Some(id) = unoffered {
             self.remove_outgoing(id);
         }
@@ -323,9 +352,16 @@ impl Connection {
 
     fn discard_messages(&mut self, key: Key) {
         while let Some(message) = self.calls.get(key).and_then(|call| call.recv.pop()) {
-            if let Some(ReceivedAttachment::Offer { ticket, .. }) = message.attachment.as_deref() {
-                self.release_attachment(*ticket);
-            }
+            self.give_up_message(&message);
+        }
+    }
+
+    /// Refuses whatever of a message, and of its attachment, has not arrived.
+    fn give_up_message(&mut self, message: &Message) {
+        self.incoming
+            .abandon(message.landing, &mut self.timers, &mut self.output);
+        if let Some(ReceivedAttachment::Offer { ticket, .. }) = message.attachment.as_deref() {
+            self.release_attachment(*ticket);
         }
     }
 
@@ -340,10 +376,8 @@ impl Connection {
             match timer {
                 Timer::Deadline(key) => self.abort(key, deadline_passed()),
                 Timer::OutgoingAttachment(id) => self.outgoing.withdraw(id, &mut self.output),
-                Timer::IncomingAttachment(id) => {
-                    self.incoming
-                        .abandon(id, &mut self.timers, &mut self.output);
-                }
+                Timer::IncomingAttachment(id) => self.on_offer_lapsed(id, deadline_passed()),
+                Timer::StalledOffers => self.fail_stalled_offers(now),
                 Timer::StalledCalls => self.refuse_stalled_calls(now),
             }
         }
@@ -400,7 +434,7 @@ impl Connection {
             && self.role.side() == Side::Client
             && self.calls.in_flight() == 0
             && self.outgoing.len() == 0
-            && self.incoming.are_all_complete()
+            && self.incoming.are_all_settled()
             && self.output.backlog() == (0, 0)
     }
 
@@ -423,6 +457,9 @@ impl Connection {
         let status = status.caused_by(cause.clone());
         self.phase = Phase::Closed(status.clone());
         self.output.close();
+        for key in self.incoming.calls_with_messages() {
+            self.fail_landing_messages(key, &status, Retry::IfIdempotent);
+        }
         self.fail_calls(&status, |state| state != CallState::Closed);
         for id in self.outgoing.ids_where(|_| true) {
             self.remove_outgoing(id);

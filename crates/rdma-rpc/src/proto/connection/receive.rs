@@ -13,7 +13,7 @@ use crate::{
     Error, Method, Status,
     metadata::MetadataMap,
     proto::{
-        Key, Message, ReceivedAttachment, Report, Retry, Side, attachment::MAX_OFFERS,
+        Key, Message, ReceivedAttachment, Report, Retry, Side, attachment::OfferLimits,
         call_state::CallState, calls::Call, recv::Assembled, role::Role,
     },
     request::is_finite,
@@ -88,7 +88,9 @@ impl Connection {
                 return key.map_or(Ok(()), |key| self.on_more(key, &data, new_calls));
             }
             Frame::Chunk { offer, data } => {
-                return self.incoming.on_chunk(offer, &data, &mut self.output);
+                self.incoming.on_chunk(offer, &data, &mut self.output)?;
+                self.land_message(offer);
+                return Ok(());
             }
             Frame::Control(frame) => return self.on_control_frame(frame),
             Frame::Unknown => return Ok(()),
@@ -103,10 +105,18 @@ impl Connection {
             return self.on_more(key, &data, new_calls);
         }
         let cost = call.recv.admit(&header, self.own.window)?;
+        if header.offer != 0 {
+            self.check_offers(&now);
+        }
         if header.body_len() == data.len() as u64 {
             return self.on_record(key, &header, cost, data, new_calls);
+        } else if header.segments as usize > OfferLimits::VERSION_1.segments {
+            let arriving = self.calls.iter().map(|(_, it)| it.recv.partial_segments());
+            self.incoming.check_list(header.segments, arriving.sum())?;
         }
-        call.recv.begin_partial(&header, Some(cost))?;
+        if let Some(call) = self.calls.get(key) {
+            call.recv.begin_partial(&header, Some(cost))?;
+        }
         self.check_for_stalls(now);
         self.on_more(key, &data, new_calls)
     }
@@ -116,7 +126,8 @@ impl Connection {
     pub(crate) fn check_backlog(&self) -> Result<(), Error> {
         // A lawful peer's limits leave it no way to be owed this many.
         let (owed, _) = self.output.backlog();
-        if owed > 0 && owed > 16 * (self.calls.ids_used() + MAX_OFFERS) + 4 * self.own.max_calls {
+        let offers = 16 * OfferLimits::VERSION_1.offers + 2 * self.offer_limits.offers;
+        if owed > 0 && owed > 16 * self.calls.ids_used() + offers + 4 * self.own.max_calls {
             return Err(violation("it keeps asking, and does not read the answers"));
         }
         Ok(())
@@ -177,7 +188,9 @@ impl Connection {
         let timeout = opening.timeout_micros.map(Duration::from_micros);
         let deadline = timeout.filter(is_finite).map(|timeout| now() + timeout);
         let state = CallState::Arriving { id };
-        Ok(Some(self.begin(state, method, deadline).0))
+        let (key, call) = self.begin(state, method, deadline);
+        call.method_number = opening.method;
+        Ok(Some(key))
     }
 
     #[inline(never)]
@@ -219,7 +232,13 @@ impl Connection {
         let mut end = Ok(MetadataMap::new());
         let mut attachment = None;
         if header.has(flag::METADATA | flag::STATUS | flag::ATTACHMENT) {
-            match decode_metadata(bytes.split_to(header.metadata as usize), limit) {
+            let size = bytes.len();
+            // A small section that is kept must not keep the rest of its record.
+            let apart = |section: Bytes| match section.len() < size / 2 {
+                true => Bytes::copy_from_slice(&section),
+                false => section,
+            };
+            match decode_metadata(apart(bytes.split_to(header.metadata as usize)), limit) {
                 Ok(decoded) => metadata = decoded,
                 Err(status) => {
                     self.abort(key, status);
@@ -232,18 +251,20 @@ impl Connection {
                 if self.role.side() == Side::Server {
                     return Err(violation("a client sent a status"));
                 }
-                end = decode_status(bytes.split_off(bytes.len() - header.status as usize), limit);
+                let section = bytes.split_off(bytes.len() - header.status as usize);
+                end = decode_status(apart(section), limit);
             }
             if header.has(flag::ATTACHMENT) {
-                let (section, deadline) =
-                    (bytes.split_off(header.message as usize), self.deadline(key));
+                let section = bytes.split_off(bytes.len() - header.attachment_section());
+                let (deadline, timers) = (self.deadline(key), &mut self.timers);
                 attachment = Some(Box::new(match header.offer {
-                    0 => ReceivedAttachment::Data(section),
+                    0 => ReceivedAttachment::Data(apart(section)),
                     _ => self
                         .incoming
-                        .on_offer(header, section, deadline, &mut self.timers)?,
+                        .on_offer(key, header, section, deadline, timers)?,
                 }));
             }
+            bytes = apart(bytes);
         }
         let Some(call) = self.calls.get(key) else {
             return Ok(());
@@ -251,7 +272,8 @@ impl Connection {
         let mut message = header.has(flag::MESSAGE).then_some(Message {
             bytes,
             attachment,
-            cost,
+            cost: cost as u32,
+            landing: 0,
         });
         if let Some(method) = call.method.take() {
             call.state.open();
@@ -273,10 +295,12 @@ impl Connection {
             call.recv.push(message);
         }
         if header.has(flag::ANNOUNCE) {
-            call.recv.window.on_announce(header.message);
+            call.recv.window.on_announce(header);
         }
         call.recv.notify(key, &mut self.output);
-        if header.has(flag::END) {
+        if header.offers_message() {
+            self.on_message_offered(key, header.offer, cost);
+        } else if header.has(flag::END) {
             if let Err(status) = &end {
                 call.code = status.code();
             }
@@ -316,10 +340,7 @@ impl Connection {
             (ControlFrame::Ready { offer, bytes }, _) => self.on_ready(offer, bytes as usize)?,
             (ControlFrame::Pull { offer }, _) => self.on_pull(offer)?,
             (ControlFrame::Decline { offer }, _) => self.on_decline(offer),
-            (ControlFrame::Withdraw { offer }, _) => {
-                self.incoming
-                    .abandon(offer, &mut self.timers, &mut self.output);
-            }
+            (ControlFrame::Withdraw { offer }, _) => self.on_withdraw(offer),
             (
                 ControlFrame::Cancel { .. } | ControlFrame::Reset { .. } | ControlFrame::GoAway,
                 _,
@@ -363,13 +384,10 @@ fn check_limits(own: &Limits, header: &RecordHeader) -> Result<(), Status> {
             own.max_metadata,
         )?;
         check("a status", header.status, "max_metadata", own.max_metadata)?;
-        let what = "an attachment";
-        check(
-            what,
-            header.attachment,
-            "max_attachment",
-            own.max_attachment,
-        )?;
+        if !header.offers_message() {
+            let (what, size) = ("an attachment", header.attachment);
+            check(what, size, "max_attachment", own.max_attachment)?;
+        }
     }
     Ok(())
 }

@@ -14,11 +14,12 @@ use std::time::Instant;
 use super::Connection;
 use crate::{
     Status,
+    copies::Copied,
     proto::{
-        Key, Record, Side, deadline_passed,
+        Event, Key, Record, Side, deadline_passed,
         flow::Charge,
         parts::Parts,
-        record::unencodable,
+        record::{LARGE_MESSAGE, unencodable},
         role::Role,
         scheduler::{Chunked, Turn},
         send::Unsent,
@@ -154,7 +155,7 @@ impl Connection {
             return Ok(None);
         };
         if lacks_offer {
-            self.prepare_attachment(key);
+            self.prepare_attachment(key, now);
             return Ok(None);
         }
         let mut opening = None;
@@ -218,6 +219,12 @@ impl Connection {
         sink.commit_frame(frame.len as usize);
         call.state.open();
         call.send.window.spend(frame.charge);
+        if let Charge::Announces(len) = frame.charge
+            && len as usize >= LARGE_MESSAGE
+            && !self.offer_limits.messages
+        {
+            self.output.event(Event::Copied(Copied::Peer));
+        }
         if frame.names_method
             && let (Some(method), Role::Client(client)) = (call.method.take(), &mut self.role)
         {

@@ -1,7 +1,9 @@
 //! The rendezvous. Each test plays both links.
 
+use rdma_transport::link::CopyReason;
+
 use super::*;
-use crate::{ErrorKind, Status, memory::Buffer};
+use crate::{ErrorKind, Status, copies::Copied, memory::Buffer, wire::frame::flag};
 
 const LEN: usize = 20_000;
 
@@ -14,12 +16,7 @@ impl Pair {
     /// Answers every PrepareSend, until the client has nothing more to write.
     fn prepare(&mut self, in_place: bool) -> Vec<&'static str> {
         let mut frames = self.up();
-        while let commands @ [_, ..] = &self.client.commands()[..] {
-            for command in commands {
-                if let BulkCommand::PrepareSend(id, _) = command {
-                    self.client.proto.on_send_prepared(*id, in_place);
-                }
-            }
+        while self.client.prepare(in_place) {
             frames.extend(self.up());
         }
         frames
@@ -124,7 +121,9 @@ fn if_either_side_cannot_move_it_in_place_it_is_pulled_in_chunks() {
             let BulkCommand::ReceiveInto(id, _, buffers) = command else {
                 panic!("an unexpected command");
             };
-            pair.server.proto.on_not_in_place(id, buffers);
+            pair.server
+                .proto
+                .on_not_in_place(id, buffers, CopyReason::NoQueuePair);
         }
         assert_eq!(pair.down(), ["PULL"]);
         let cancels = matches!(pair.client.commands()[..], [BulkCommand::CancelSend(1)]);
@@ -206,7 +205,7 @@ fn an_attachment_that_was_never_offered_goes_with_its_call() {
         commands[..],
         [BulkCommand::PrepareSend(1, _), BulkCommand::CancelSend(1)]
     ));
-    pair.client.proto.on_send_prepared(1, true);
+    pair.client.proto.on_send_prepared(1, &[LEN], None);
     assert_eq!((pair.up(), pair.attachments()), (vec!["CANCEL"], [0, 0]));
 }
 
@@ -253,15 +252,81 @@ fn a_calls_seventeenth_offer_waits_for_an_answer_to_another() {
 }
 
 #[test]
-fn too_many_segments_are_offered_for_pulling_without_asking_the_link() {
-    let mut pair = Pair::new();
+fn more_segments_than_the_peer_takes_are_pulled() {
+    for (bulk, segments, is_listed) in [
+        (false, 1024, true),
+        (false, 1025, false),
+        (true, 70_000, true),
+    ] {
+        let mut pair = Pair::build(bulk, |_| {});
+        let (call, handler) = pair.stream(None);
+        pair.attach(call, &vec![data(20); segments]);
+        pair.prepare(true);
+        let is_counted = |event: &Event| matches!(event, Event::Copied(_));
+        assert_eq!(pair.client.events().iter().any(is_counted), !is_listed);
+        let attachment = pair.server.message(handler).attachment;
+        let Some(&ReceivedAttachment::Offer { ticket, len, .. }) = attachment.as_deref() else {
+            panic!("the message has no offer");
+        };
+        let buffers = vec![Buffer::register(vec![0; len])];
+        pair.server.proto.take_attachment(ticket, buffers);
+        match &pair.server.commands()[..] {
+            [BulkCommand::ReceiveInto(_, sizes, _)] => {
+                assert!(is_listed && *sizes == vec![20; segments])
+            }
+            _ => assert!(!is_listed && pair.down() == ["PULL"]),
+        }
+    }
+}
+
+#[test]
+fn the_lists_of_untaken_offers_are_bounded_together() {
+    let mut pair = Pair::build(true, |_| {});
     let (call, handler) = pair.stream(None);
-    pair.attach(call, &vec![data(10); LEN / 10]);
-    assert_eq!(pair.up(), ["DATA"]);
-    let ticket = pair.ticket(handler);
-    drop(pair.take(ticket));
-    assert_eq!(pair.down(), ["PULL"]);
-    assert!(pair.client.commands().is_empty() && pair.server.commands().is_empty());
+    let pages = vec![data(1); 1 << 17];
+    (0..9).for_each(|_| pair.attach(call, &pages));
+    pair.prepare(true);
+    let is_copied = |event: &&Event| matches!(event, Event::Copied(Copied::TooManySegments));
+    assert_eq!(pair.client.events().iter().filter(is_copied).count(), 1);
+    assert_eq!(pair.server.proto.counts().attachments, 9);
+
+    let header = crate::wire::frame::RecordHeader {
+        flags: flag::MESSAGE | flag::ATTACHMENT,
+        attachment: 2000,
+        offer: 99,
+        segments: 2000,
+        ..Default::default()
+    };
+    let mut one_more = vec![0; header.prefix_len(None)];
+    header.encode(0, None, &mut &mut one_more[..]);
+    pair.server.message(handler);
+    assert_violation(
+        pair.server.read(one_more.into(), pair.now),
+        "too many segments",
+    );
+}
+
+#[test]
+fn a_call_behind_a_released_peers_limit_on_offers_fails_unless_some_are_taken() {
+    let mut pair = Pair::new();
+    let calls: Vec<_> = (0..66).map(|_| pair.stream(None)).collect();
+    for (index, (call, _)) in calls.iter().enumerate() {
+        for _ in 0..if index < 64 { 16 } else { 1 } {
+            pair.attach(*call, &[data(LEN)]);
+        }
+        pair.prepare(true);
+    }
+    pair.advance(29 * SECOND);
+    let ticket = pair.ticket(calls[0].1);
+    pair.server.proto.release_attachment(ticket);
+    pair.down();
+    assert_eq!(pair.prepare(true), ["DATA"]);
+    pair.advance(SECOND);
+    assert!(!pair.client.proto.is_over(calls[65].0));
+    pair.advance(30 * SECOND);
+    let failure = (Code::ResourceExhausted, true, Retry::Never);
+    assert_eq!(pair.failure(calls[65].0), failure);
+    assert!(!pair.client.proto.is_over(calls[64].0));
 }
 
 #[test]

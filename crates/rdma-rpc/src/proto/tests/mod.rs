@@ -3,6 +3,7 @@
 mod attachments;
 mod calls;
 mod flow;
+mod offered_messages;
 mod timers;
 
 use std::{
@@ -100,7 +101,7 @@ impl End {
             Event::AttachmentSettled(_) => Some("AttachmentSettled"),
             Event::Unusable(_) => Some("Unusable"),
             Event::Forgotten(_) => Some("Forgotten"),
-            Event::Discard(_) | Event::Report(_) => None,
+            Event::Discard(_) | Event::Report(_) | Event::Copied(_) => None,
         };
         self.events().into_iter().filter_map(name).collect()
     }
@@ -109,6 +110,20 @@ impl End {
         let mut commands = Vec::new();
         self.proto.take_bulk_commands(&mut commands);
         commands
+    }
+
+    /// Plays the link's part in each PrepareSend. Returns whether there was any.
+    fn prepare(&mut self, in_place: bool) -> bool {
+        let mut any = false;
+        for command in self.commands() {
+            if let BulkCommand::PrepareSend(id, parts) = command {
+                let sizes = parts.all().iter().map(Bytes::len).filter(|_| in_place);
+                self.proto
+                    .on_send_prepared(id, &Vec::from_iter(sizes), None);
+                any = true;
+            }
+        }
+        any
     }
 
     #[track_caller]
@@ -132,18 +147,25 @@ impl Pair {
         Self::with(|_| {})
     }
 
-    /// Both sides get the same limits.
+    /// Both sides get the same limits, and take each other for version 0.1.0.
     fn with(change: impl FnOnce(&mut Limits)) -> Self {
-        let mut limits = Limits::default();
-        change(&mut limits);
+        Self::build(false, |options| change(&mut options.limits))
+    }
+
+    fn build(bulk: bool, change: impl FnOnce(&mut Options)) -> Self {
+        let mut options = Options::default();
+        change(&mut options);
         let (quota, _) = Budget::new(1 << 20, 1).share();
+        let terms = Terms {
+            limits: options.limits,
+            max_frame: MAX_FRAME,
+            is_rdma: true,
+            bulk,
+        };
         Self {
-            client: End::new(Connection::new(limits, limits, None, true)),
-            server: End::new(Connection::new(limits, limits, Some(quota), true)),
-            terms: Terms {
-                limits,
-                max_frame: MAX_FRAME,
-            },
+            client: End::new(Connection::new(options, &terms, None, true)),
+            server: End::new(Connection::new(options, &terms, Some(quota), true)),
+            terms,
             now: Instant::now(),
         }
     }

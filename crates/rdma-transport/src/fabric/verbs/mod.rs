@@ -7,6 +7,7 @@ mod errors;
 
 use std::{
     net::{IpAddr, Ipv6Addr, SocketAddr},
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -16,7 +17,7 @@ use rdma_core_rs as rdma;
 
 use self::endpoint::VerbsEndpoint;
 use super::{Acceptor, Endpoint, Request};
-use crate::{Config, Error, ErrorKind, Scheme, sync::offloaded};
+use crate::{Config, Error, ErrorKind, Scheme, memory::Device, sync::offloaded};
 
 /// For `Scheme::Ib` the IPv6 address is a GID.
 pub(super) async fn resolve(
@@ -77,6 +78,19 @@ pub(super) async fn listen(
         listener: offloaded(rdma::offload_setup, bind).await?,
         arriving: None,
     }))
+}
+
+pub(super) async fn devices() -> Result<Vec<Arc<Device>>, Error> {
+    let cards = offloaded(rdma::offload_setup, rdma::Device::all).await;
+    let cards = match cards.map_err(errors::convert) {
+        Err(error) if error.kind() == ErrorKind::NoDevice => Vec::new(),
+        cards => cards?,
+    };
+    let mut devices = Vec::new();
+    for card in &cards {
+        devices.push(domain::Domain::of(card).await?.device);
+    }
+    Ok(devices)
 }
 
 /// The shortest of a card's waits, 4.096 µs × 2^n, that is not below `timeout`.

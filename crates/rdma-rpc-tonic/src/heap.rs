@@ -1,0 +1,31 @@
+//! Keeping the heap's pages from one large message to the next.
+//!
+//! tonic allocates a buffer for each message that it encodes or decodes. glibc gives such memory
+//! back to the kernel at once, and faulting it in again takes ten times as long as the call. But it
+//! keeps up to twice the largest block that has been freed (`M_MMAP_THRESHOLD` in mallopt(3)). So
+//! one block is allocated and freed, untouched, which costs no memory and changes no setting that
+//! the program has made.
+
+use std::{
+    hint::black_box,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+/// Buffers for shorter messages stay within what glibc keeps anyway.
+const SMALLEST_MESSAGE: usize = 16 << 10;
+/// A block's size, in messages. One call can have four buffers, and several calls may run.
+const MESSAGES: usize = 8;
+/// glibc takes no notice of a block over 32 MiB.
+const LARGEST_BLOCK: usize = 31 << 20;
+
+#[inline]
+pub(crate) fn keep_room_for(message_len: usize) {
+    static FREED: AtomicUsize = AtomicUsize::new(0);
+    if message_len < SMALLEST_MESSAGE {
+        return;
+    }
+    let size = LARGEST_BLOCK.min(message_len.min(LARGEST_BLOCK).next_power_of_two() * MESSAGES);
+    if FREED.fetch_max(size, Relaxed) < size {
+        drop(black_box(Vec::<u8>::with_capacity(size)));
+    }
+}

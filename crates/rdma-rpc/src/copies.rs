@@ -1,0 +1,119 @@
+//! Why data that could have moved in place was copied, and what to do about it.
+
+use std::{
+    collections::BTreeMap,
+    ops::AddAssign,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use rdma_transport::link::CopyReason;
+
+use crate::{Address, Scheme, Status, sync::lock};
+
+/// The least time between two warnings for one reason, in the whole process.
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $field:ident, $variant:ident: $advice:literal,)*) => {
+        /// How many attachments and large messages this side has copied, by reason.
+        ///
+        /// Up to 16 KiB of each, such as a header, may be copied without counting.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Copies {
+            $($(#[$doc])* pub $field: u64,)*
+        }
+
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub(crate) enum Copied {
+            $($variant,)*
+        }
+
+        impl Copies {
+            pub(crate) fn count(&mut self, reason: Copied) {
+                match reason {
+                    $(Copied::$variant => self.$field += 1,)*
+                }
+            }
+        }
+
+        impl AddAssign for Copies {
+            fn add_assign(&mut self, other: Self) {
+                $(self.$field += other.$field;)*
+            }
+        }
+
+        impl Copied {
+            pub(crate) fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => stringify!($field),)*
+                }
+            }
+
+            fn advice(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $advice,)*
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// Neighbouring segments were under 4 KiB each.
+    small_segments, SmallSegments: "its segments are under 4 KiB; use larger ones",
+    /// The memory came from neither a `Buffer` nor an `Arena`.
+    unregistered, Unregistered:
+        "its memory is not registered; take it from a BufferPool or an Arena",
+    /// The locked-memory limit, or the device, did not allow the memory to be registered.
+    registration_refused, RegistrationRefused:
+        "its memory could not be registered; raise the locked-memory limit, as with `ulimit -l`",
+    /// The connection had no second queue pair, as on `tcp://`.
+    no_queue_pair, NoQueuePair:
+        "the connection has no second queue pair; use rdma://, and see the log for why one did not open",
+    /// There were more segments than the peer takes, in one attachment or in all those on offer.
+    too_many_segments, TooManySegments:
+        "the peer takes no more segments; send fewer at a time, or upgrade a peer that runs 0.1.0",
+    /// The peer could not move it in place.
+    peer, Peer:
+        "the peer cannot move it in place; see the peer's log, or upgrade a peer that runs 0.1.0",
+}
+
+impl From<CopyReason> for Copied {
+    fn from(reason: CopyReason) -> Self {
+        match reason {
+            CopyReason::SmallSegments => Self::SmallSegments,
+            CopyReason::Unregistered => Self::Unregistered,
+            CopyReason::RegistrationRefused => Self::RegistrationRefused,
+            _ => Self::NoQueuePair,
+        }
+    }
+}
+
+impl Copied {
+    /// What `require_zero_copy` makes of it.
+    pub(crate) fn refusal(self) -> Status {
+        Status::failed_precondition(format!(
+            "require_zero_copy is set, and an attachment would be copied: {}",
+            self.advice()
+        ))
+    }
+
+    /// Nobody expects `tcp://` not to copy, so it gets no warning.
+    pub(crate) fn warn(self, peer: &Address) {
+        static LAST: Mutex<BTreeMap<Copied, Instant>> = Mutex::new(BTreeMap::new());
+        if peer.scheme() == Scheme::Tcp {
+            return;
+        }
+        let mut last = lock(&LAST);
+        if last
+            .get(&self)
+            .is_none_or(|at| at.elapsed() >= WARNING_INTERVAL)
+        {
+            last.insert(self, Instant::now());
+            drop(last);
+            tracing::warn!(%peer, reason = self.name(), "bulk data is being copied: {}", self.advice());
+        }
+    }
+}

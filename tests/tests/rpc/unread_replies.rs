@@ -1,0 +1,201 @@
+//! What a client leaves unread is bounded on the server, and stops nothing else without a word.
+
+use std::time::Duration;
+
+use futures::{
+    StreamExt, TryStreamExt,
+    channel::mpsc,
+    future::{join_all, try_join_all},
+    stream,
+};
+use rdma_rpc::{Body, Channel, Code, Request, Response, Server, Status, channel::ResponseFuture};
+use rdma_rpc_tests::{Rig, assert_fails, order, pb::Order, settle};
+use rdma_transport::testing::{Sim, eventually, pattern};
+use tokio::time::{Instant, sleep};
+use tower::Service;
+
+const REPLY: usize = 100_000;
+/// A connection's share holds five replies.
+const BUDGET: usize = 4 * 5 * REPLY;
+
+async fn start() -> Rig {
+    let server = Server::builder().memory_budget(BUDGET);
+    Rig::start_with(&Sim::new().address(), server).await
+}
+
+fn large(id: u64) -> Order {
+    Order {
+        reply_size: REPLY as u32,
+        ..order(id, 0)
+    }
+}
+
+/// The call leaves at once, and its reply is not asked for until this is awaited.
+fn ask(channel: &Channel, method: &'static str, order: Order) -> ResponseFuture {
+    let request = Request::new(Body::from_message(order)).with_method(method);
+    channel.clone().call(request)
+}
+
+async fn read(response: ResponseFuture) -> Result<Response<bytes::Bytes>, Status> {
+    let mut response = response.await?.into_unary().await?;
+    if let Some(attachment) = response.take_attachment() {
+        attachment.receive().await?;
+    }
+    Ok(response)
+}
+
+fn replies_held(rig: &Rig) -> usize {
+    let connections = rig.handle.stats().connections;
+    connections.iter().map(|it| it.reply_bytes / REPLY).sum()
+}
+
+async fn hoard_and_then_read(most_held: usize) {
+    let attached = |id| Order {
+        attachment_size: REPLY as u32,
+        ..order(id, 0)
+    };
+    let streamed = |id| Order {
+        count: 1,
+        ..large(id)
+    };
+    let shapes = [
+        ("/probe.v1.Probe/Run", large as fn(u64) -> Order),
+        ("/probe.v1.Probe/Run", attached),
+        ("/probe.v1.Probe/Download", streamed),
+    ];
+    for (method, wanted) in shapes {
+        let rig = start().await;
+        let (client, channel) = rig.connect().await;
+        let unread: Vec<_> = (1..=100)
+            .map(|id| ask(&channel, method, wanted(id)))
+            .collect();
+        eventually("the share is full", || replies_held(&rig) >= 5).await;
+        client.run_again(order(0, 10)).await.unwrap();
+        sleep(Duration::from_millis(100)).await;
+        assert!(
+            replies_held(&rig) <= most_held,
+            "{method}: {}",
+            replies_held(&rig)
+        );
+        read(ask(&rig.connect().await.1, method, wanted(0)))
+            .await
+            .unwrap();
+        try_join_all(unread.into_iter().map(read)).await.unwrap();
+        eventually("nothing is held", || replies_held(&rig) == 0).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn unread_replies_of_every_shape_stay_within_a_share_and_come_when_they_are_read() {
+    hoard_and_then_read(5 + 16).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn so_they_do_when_handlers_are_tasks() {
+    hoard_and_then_read(5 + 16 + 2).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_waits_for_room_in_vain_has_not_run() {
+    let rig = start().await;
+    let mut hoards = Vec::new();
+    for id in 1..=5 {
+        let (client, channel) = rig.connect().await;
+        let run = |_| ask(&channel, "/probe.v1.Probe/Run", large(0));
+        hoards.extend((0..5).map(run));
+        settle().await;
+        let started = Instant::now();
+        let text = "memory_budget limit of 2000000 B";
+        let status = assert_fails(client.run(large(id)).await, Code::ResourceExhausted, text);
+        assert!(!status.may_have_run() && rig.record.runs(id) == 0);
+        assert!(started.elapsed() <= Duration::from_secs(30));
+    }
+    assert_eq!(replies_held(&rig), 20, "four connections fill the budget");
+    drop(hoards);
+    rig.connect().await.0.run(large(9)).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_huge_unread_reply_stops_no_other_call() {
+    let rig = start().await;
+    let (client, channel) = rig.connect().await;
+    let huge = Order {
+        reply_size: 2 * BUDGET as u32,
+        ..order(1, 0)
+    };
+    let unread = ask(&channel, "/probe.v1.Probe/Run", huge);
+    settle().await;
+    let started = Instant::now();
+    try_join_all((2..20).map(|id| client.run(large(id))))
+        .await
+        .unwrap();
+    assert!(started.elapsed().is_zero());
+    read(unread).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn open_streams_are_not_polled_while_the_share_is_full() {
+    let rig = start().await;
+    let (client, _) = rig.connect().await;
+    let mut chats = Vec::new();
+    for _ in 0..20 {
+        let (sender, orders) = mpsc::unbounded();
+        chats.push((sender, client.chat(orders).await.unwrap().into_inner()));
+    }
+    for (sender, _) in &chats {
+        (0..3).for_each(|_| sender.unbounded_send(large(1)).unwrap());
+        sender.close_channel();
+        settle().await;
+    }
+    assert_eq!(replies_held(&rig), 5);
+    // Each is read to its end before the next, so it must keep its place.
+    for (_, replies) in chats {
+        assert_eq!(replies.try_collect::<Vec<_>>().await.unwrap().len(), 3);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn thousands_of_replies_can_be_gathered_before_their_attachments_are_taken() {
+    let rig = Rig::start(&Sim::new().address()).await;
+    let (client, channel) = rig.connect().await;
+    let wanted = |id| Order {
+        attachment_size: 20_000,
+        ..order(id, 0)
+    };
+    let replies = join_all((1..=2500).map(|id| client.run(wanted(id)))).await;
+    for (id, reply) in (1..).zip(replies) {
+        let attachment = reply.unwrap().take_attachment().unwrap();
+        assert!(attachment.receive().await.unwrap()[..] == pattern(id, 20_000));
+    }
+    rig.assert_idle(&channel).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn gathering_a_stream_past_its_limit_on_offers_is_an_error_that_names_it() {
+    let rig = Rig::start(&Sim::new().address()).await;
+    let (client, _) = rig.connect().await;
+    for count in [16, 17] {
+        let wanted = Order {
+            count,
+            attachment_size: 20_000,
+            ..order(1, 0)
+        };
+        let replies = client.download(wanted).await.unwrap().into_inner();
+        let next = async |mut replies: rdma_rpc::Streaming<Order>| {
+            let item = replies.message_with_attachment().await?;
+            Ok::<_, Status>(item.map(|item| (item, replies)))
+        };
+        let gathered = stream::try_unfold(replies, next)
+            .boxed()
+            .try_collect::<Vec<_>>()
+            .await;
+        match count {
+            16 => assert_eq!(gathered.unwrap().len(), 16),
+            _ => drop(assert_fails(
+                gathered,
+                Code::ResourceExhausted,
+                "limit of 16 attachments",
+            )),
+        }
+    }
+}
