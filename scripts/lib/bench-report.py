@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench_results import NAMES, OURS, Results, number, table, verdict
+from bench_results import MIB, NAMES, OURS, Results, number, table, verdict
 
 folder, page, out = map(Path, sys.argv[1:4])
 fabric = sys.argv[4]
@@ -50,6 +50,21 @@ def null_card_targets() -> str:
         shown, *judged = verdict(now, "", "at most", goal)
         rows.append([name, number(before), shown, "", *judged])
     return table(["Measure", "0.1.0", "Now", "Gain", "Target", "Met"], rows)
+
+
+def bulk() -> str:
+    def row(name: str, size: int, who: str, goal: float) -> list[str]:
+        ours, floor = (rate(f"size-{size}", each) for each in (who, "floor"))
+        return [f"{name}: time over the floor's", number(1e6 / ours), number(1e6 / floor), *verdict(floor / ours, "×", "at most", goal)]
+
+    bridge, rival = (rate(f"size-{MIB}", who) for who in ("bridge", "rdma-io-tonic"))
+    rows = [
+        row("1 MiB message", MIB, OURS, 4),
+        row("1 MiB attachment", MIB, "attachment", 1.25),
+        row("64 KiB attachment", 64 << 10, "attachment", 6),
+        ["1 MiB through the bridge: rate over rdma-io-tonic's", number(1e6 / bridge), number(1e6 / rival), *verdict(bridge / rival, "×", "at least", 1.2)],
+    ]
+    return table(["A serial echo on one thread", "Ours, µs", "The other, µs", "Ratio", "Target", "Met"], rows)
 
 
 def neighbours() -> str:
@@ -104,6 +119,7 @@ def targets() -> str:
         ("RDMA", "The same for the bridge, over 0.1.0's", gain("bridge-64"), "×", "at least", 1),
         ("RDMA", "1 MiB attachments, of `ib_send_bw`", 100 * own("large", "mib") / figure("large", "ib_send_bw", "mib").value, "%", "at least", 90),
         ("RDMA", "The same, over 0.1.0", gain("large"), "×", "at least", 1),
+        ("RDMA", "1 MiB messages, over ruapc", rate("large", "message") / rate("large", "ruapc-rdma"), "×", "at least", 1),
         ("RDMA", "SENDs per call, serial", round(own(serial, "sends_per_call"), 2), "", "at most", 2),
         ("RDMA", "SENDs per call, 64 in flight", own(busy, "sends_per_call", best_busy), "", "at most", 0.25),
         ("RDMA", "First good call after a 100 ms outage, median of 21", own("lifecycle", "recovery_p50_ms"), " ms", "at most", 100),
@@ -148,20 +164,37 @@ def criterion() -> str:
     return table(["Criterion, where the RDMA rows ran", "Time"], times)
 
 
-def plot() -> None:
-    lines = [OURS, "bridge", "ruapc-rdma", "tonic", "rdma-io-tonic"]
-    script = f"""set terminal svg size 720,420 background "white"
-        set output "{out / 'performance.svg'}"
-        set title "64 B echo with 1, 8 and 64 in flight: {fabric}"
+def plot(file: str, title: str, x: str, y: str, lines: dict[str, list[tuple[float, float]]], settings: str = "") -> None:
+    script = f"""set terminal svg size 720,440 background "white"
+        set output "{out / file}"
+        set title "{title}"
         set logscale xy; set grid; set key outside bottom center horizontal
-        set xlabel "calls per second"; set ylabel "median round trip, µs"
-        plot {', '.join(f'"-" with linespoints linewidth 2 pointtype 7 pointsize 0.6 title "{NAMES[who]}"' for who in lines)}\n"""
-    for who in lines:
-        for load in ("calls-1", "calls-8", "calls-64"):
-            best = figure(load, who, "calls_per_sec")
-            script += f"{best.value} {trip(load, who, best.settings)}\n"
-        script += "e\n"
+        set xlabel "{x}"; set ylabel "{y}"; {settings}
+        plot {', '.join(f'"-" with linespoints linewidth 2 pointtype 7 pointsize 0.6 title "{name}"' for name in lines)}\n"""
+    for points in lines.values():
+        script += "".join(f"{across} {up}\n" for across, up in points) + "e\n"
     subprocess.run(["gnuplot"], input=script, text=True, check=True)
+
+
+def plot_small_calls() -> None:
+    def point(who: str, load: str) -> tuple[float, float]:
+        best = figure(load, who, "calls_per_sec")
+        return best.value, trip(load, who, best.settings)
+
+    entrants = [OURS, "bridge", "ruapc-rdma", "tonic", "rdma-io-tonic"]
+    lines = {NAMES[who]: [point(who, f"calls-{count}") for count in (1, 8, 64)] for who in entrants}
+    plot("performance.svg", f"64 B echo with 1, 8 and 64 in flight: {fabric}", "calls per second", "median round trip, µs", lines)
+
+
+def plot_sizes() -> None:
+    def line(entrant: str) -> list[tuple[float, float]]:
+        loads = [load for load, who in results.runs if who == entrant and re.fullmatch(r"size-\d+", load)]
+        return sorted((int(load.removeprefix("size-")), 1e6 / rate(load, entrant)) for load in loads)
+
+    entrants = [OURS, "attachment", "bridge", "ruapc-rdma", "rdma-io-tonic", "floor"]
+    lines = {NAMES["message" if who == OURS else who]: line(who) for who in entrants}
+    ticks = "set xtics ('64 B' 64, '1 KiB' 2**10, '16 KiB' 2**14, '64 KiB' 2**16, '1 MiB' 2**20, '16 MiB' 2**24); set xrange [50:2e7]"
+    plot("sizes.svg", "A serial echo on one thread, on the null card", "bytes each way", "round trip, µs", lines, ticks)
 
 
 processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -173,6 +206,7 @@ sections = {
         null_card_targets(),
         neighbours(),
     ],
+    "sizes": ["![Round trip against size](sizes.svg)", bulk()],
     "connections": [
         f"RDMA rows: {fabric}.",
         crowds(),
@@ -194,7 +228,8 @@ sections = {
 if results.failures:
     failed = "; ".join(f"{times} of {what}" for what, times in results.failures.items())
     sections["peers"].append(f"Runs that failed, and are left out: {failed}.")
-plot()
+plot_small_calls()
+plot_sizes()
 text = page.read_text()
 for name, parts in sections.items():
     start, end = f"<!-- scripts/bench writes from here: {name} -->", "<!-- to here -->"

@@ -13,6 +13,8 @@ NAMES = {
     OURS: "rdma-rpc",
     "released": "rdma-rpc 0.1.0",
     "bridge": "tonic stubs on rdma-rpc",
+    "message": "rdma-rpc, as a message",
+    "attachment": "rdma-rpc, as an attachment",
     "floor": "a bare echo in C",
     "raw": "raw verbs",
     "ib_send_bw": "`ib_send_bw`",

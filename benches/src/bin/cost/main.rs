@@ -21,7 +21,6 @@ use tokio::runtime::Handle;
 
 use self::stubs::{Bridged, Native, Sample, Stubs};
 
-const SIZE: usize = 64;
 /// Connections that are being made at one time.
 const CONNECTING: usize = 8;
 
@@ -47,6 +46,12 @@ struct Load {
     /// Use tonic's stubs, through the bridge
     #[arg(long)]
     bridge: bool,
+    /// Bytes each way, from 64 up
+    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(64..))]
+    size: u32,
+    /// Send them as an attachment, of which only the ends are checked
+    #[arg(long, conflicts_with = "bridge")]
+    attachment: bool,
     /// Put a deadline on every call
     #[arg(long)]
     deadline: bool,
@@ -68,7 +73,10 @@ impl Load {
         let timeout = self.deadline.then_some(Duration::from_secs(10));
         let caller = |(caller, channel): (usize, &Channel)| {
             let mut client = S::client(channel.clone());
-            let data = Bytes::from(vec![caller as u8; SIZE]);
+            let data = Bytes::from(vec![caller as u8; self.size as usize]);
+            if self.attachment {
+                return tokio::spawn(stubs::echo_attachments(channel.clone(), data, calls));
+            }
             tokio::spawn(async move {
                 for number in 0..calls {
                     let sample = Sample {
@@ -89,7 +97,11 @@ impl Load {
     }
 
     async fn run<S: Stubs>(&self, server_runtime: Handle) -> Result<String, Error> {
-        let server = S::add_service(Server::builder().max_connections(usize::MAX));
+        let server = Server::builder().max_connections(usize::MAX);
+        let server = match self.attachment {
+            true => stubs::add_attachment_mirror(server),
+            false => S::add_service(server),
+        };
         let server = server_runtime
             .spawn(server.bind(self.address.clone()))
             .await??;

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use rdma_rpc::{Channel, Request, Response, Server, Status};
+use bytes::Bytes;
+use rdma_rpc::{Channel, Request, Response, Server, Status, memory::BufferPool};
 use rdma_rpc_benches::Error;
 
 pub(crate) use self::native::Sample;
@@ -48,6 +49,46 @@ impl bridged::mirror_server::Mirror for Mirror {
     }
 }
 
+struct AttachmentMirror;
+
+impl native::mirror_server::Mirror for AttachmentMirror {
+    async fn reflect(&self, mut request: Request<Sample>) -> Result<Response<Sample>, Status> {
+        let attachment = request.take_attachment();
+        let attachment = attachment.ok_or_else(|| Status::invalid_argument("no attachment"))?;
+        Ok(Response::new(request.into_inner()).with_attachment(attachment.receive().await?))
+    }
+}
+
+pub(crate) fn add_attachment_mirror(server: Server) -> Server {
+    server.add_service(native::mirror_server::MirrorServer::new(AttachmentMirror))
+}
+
+/// Each call sends the buffer that the last one received, stamped at both ends.
+pub(crate) async fn echo_attachments(
+    channel: Channel,
+    data: Bytes,
+    calls: u64,
+) -> Result<(), Error> {
+    let (client, last) = (Native::new(channel), data.len() - 8);
+    let mut buffer = BufferPool::global().get(data.len())?;
+    buffer.copy_from_slice(&data);
+    for number in 0..calls {
+        let stamp = number.to_le_bytes();
+        buffer[..8].copy_from_slice(&stamp);
+        buffer[last..].copy_from_slice(&stamp);
+        let request = Request::new(Sample::default()).with_attachment(buffer);
+        let attachment = client.reflect(request).await?.take_attachment();
+        buffer = attachment.ok_or("no attachment came")?.receive().await?;
+        if buffer[..8] != stamp || buffer[last..] != stamp {
+            return Err("the reply differs from the request".into());
+        }
+    }
+    match buffer[8..last] == data[8..last] {
+        true => Ok(()),
+        false => Err("the data has changed on its way".into()),
+    }
+}
+
 pub(crate) type Native = native::mirror_client::MirrorClient;
 pub(crate) type Bridged = bridged::mirror_client::MirrorClient<rdma_rpc_tonic::Channel>;
 
@@ -72,11 +113,12 @@ impl Stubs for Native {
 impl Stubs for Bridged {
     fn add_service(server: Server) -> Server {
         let service = bridged::mirror_server::MirrorServer::new(Mirror);
+        let service = service.max_decoding_message_size(usize::MAX);
         server.add_service(rdma_rpc_tonic::service(service))
     }
 
     fn client(channel: Channel) -> Self {
-        Self::new(rdma_rpc_tonic::Channel::new(channel))
+        Self::new(rdma_rpc_tonic::Channel::new(channel)).max_decoding_message_size(usize::MAX)
     }
 
     async fn call(&mut self, sample: Sample, timeout: Option<Duration>) -> Result<Sample, Error> {
