@@ -1,7 +1,7 @@
 //! Keeping the heap's pages from one large message to the next.
 //!
 //! tonic allocates a buffer for each message that it encodes or decodes. glibc gives such memory
-//! back to the kernel at once, and faulting it in again takes ten times as long as the call. But it
+//! back to the kernel at once, and faulting it in again takes longer than the rest of the call. But it
 //! keeps up to twice the largest block that has been freed (`M_MMAP_THRESHOLD` in mallopt(3)). So
 //! one block is allocated and freed, untouched, which costs no memory and changes no setting that
 //! the program has made.
