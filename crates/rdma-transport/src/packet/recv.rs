@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use bytes::{Bytes, BytesMut};
 
-use crate::wire::packet::frame_len;
+use crate::wire::packet::{FRAME_HEADER, peek_frame};
 
 /// A run is at most this many times its smallest frame.
 const RUN_RATIO: usize = 8;
@@ -54,7 +54,8 @@ fn first_run(frames: &[u8]) -> usize {
     let (mut len, mut smallest) = (0, usize::MAX);
     while len < frames.len() {
         let rest = &frames[len..];
-        let next = frame_len(rest).map_or(rest.len(), |next| next.min(rest.len()));
+        let next =
+            peek_frame(rest).map_or(rest.len(), |(_, len)| rest.len().min(FRAME_HEADER + len));
         smallest = smallest.min(next);
         if len + next > RUN_RATIO * smallest {
             break;
@@ -69,7 +70,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::wire::packet::{FRAME_HEADER, frame_header, split_frame};
+    use crate::wire::packet::{frame_header, split_frame};
 
     proptest! {
         #![proptest_config(crate::seeded_cases(256))]

@@ -56,21 +56,21 @@ pub(crate) fn frame_header(kind: u8, len: usize) -> [u8; FRAME_HEADER] {
     (len as u32 | u32::from(kind) << 24).to_le_bytes()
 }
 
-/// The length, with its header, that the first of `frames` claims.
+/// The kind of the first of `frames`, and the length that it claims for its content.
 #[inline]
-pub(crate) fn frame_len(frames: &[u8]) -> Option<usize> {
-    let &[a, b, c, _] = frames.first_chunk()?;
-    Some(FRAME_HEADER + u32::from_le_bytes([a, b, c, 0]) as usize)
+pub(crate) fn peek_frame(frames: &[u8]) -> Option<(u8, usize)> {
+    let &[a, b, c, kind] = frames.first_chunk()?;
+    Some((kind, u32::from_le_bytes([a, b, c, 0]) as usize))
 }
 
 /// Takes the first frame off `frames`, and returns its kind and content.
 #[inline]
 pub(crate) fn split_frame(frames: &mut Bytes) -> Result<(u8, Bytes), Error> {
-    let Some(&[a, b, c, kind]) = frames.first_chunk() else {
+    let Some((kind, len)) = peek_frame(frames) else {
         return Err(Error::protocol("a packet ends inside a frame header"));
     };
     frames.advance(FRAME_HEADER);
-    let (len, left) = (u32::from_le_bytes([a, b, c, 0]) as usize, frames.len());
+    let left = frames.len();
     if len > left {
         return Err(Error::protocol(format_args!(
             "a frame of {len} B in the last {left} B of a packet"
