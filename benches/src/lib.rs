@@ -58,6 +58,11 @@ impl pb::echo_server::Echo for Echo {
     }
 }
 
+/// A server with default settings, and the echo service.
+pub fn echo_server() -> Server {
+    Server::builder().add_service(EchoServer::new(Echo))
+}
+
 /// An echo server in a task of this process.
 #[derive(Debug)]
 pub struct EchoService {
@@ -71,10 +76,7 @@ pub struct EchoService {
 impl EchoService {
     /// Starts one with default settings.
     pub async fn start(address: &Address) -> Result<Self, Error> {
-        let server = Server::builder()
-            .add_service(EchoServer::new(Echo))
-            .bind(address)
-            .await?;
+        let server = echo_server().bind(address).await?;
         Ok(Self {
             address: server.local_address().clone(),
             handle: server.handle(),

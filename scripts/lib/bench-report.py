@@ -67,6 +67,27 @@ def bulk() -> str:
     return table(["A serial echo on one thread", "Ours, µs", "The other, µs", "Ratio", "Target", "Met"], rows)
 
 
+def resumption() -> str:
+    rows = []
+    for name, load in (("serial", "null-serial"), ("64 in flight", "null-busy")):
+        off, on = count(f"{load}-instructions"), count(f"{load}-resuming-instructions")
+        rows += [
+            ["Null card", f"Instructions a call, {name}", number(off), number(on), *verdict(100 * (on / off - 1), "%", "at most", 10)],
+            ["Null card", f"Calls/s, {name}", number(rate(load)), number(rate(f"{load}-resuming")), "", "", ""],
+        ]
+    attachments = [(load, "attachment") for load in (f"size-{MIB}", "size-resuming")]
+    copied = [figure(*each, "copied_per_call").value for each in attachments]
+    rows += [
+        ["Null card", "A 1 MiB attachment's echo, µs", *(number(1e6 / rate(*each)) for each in attachments), "", "", ""],
+        ["Null card", "The same: bytes that the client copies", *map(number, copied), *verdict(100 * copied[1] / (2 * MIB), "%", "at most", 0.1)],
+    ]
+    for name, load in (("another device", "failover-device"), ("`tcp://`", "failover-tcp")):
+        if results.has(load):
+            waits = figure(load, OURS, "longest_ms")
+            rows.append(["RDMA", f"From a device's loss to a reply over {name}, ms", "", str(waits), *verdict(waits.high, " ms", "at most", 1000)])
+    return table(["Where", "Measure", "Off", "On", "Result", "Target", "Met"], rows)
+
+
 def neighbours() -> str:
     def spread(who: str, kind: str) -> str:
         return " / ".join(number(figure("null-neighbours", who, f"{kind}_p{share}_us").value) for share in (50, 99))
@@ -207,6 +228,7 @@ sections = {
         neighbours(),
     ],
     "sizes": ["![Round trip against size](sizes.svg)", bulk()],
+    "resumption": [f"RDMA rows: {fabric}.", resumption()],
     "connections": [
         f"RDMA rows: {fabric}.",
         crowds(),

@@ -39,7 +39,7 @@ build_released_benchmarks() {
   rm -rf "$folder/benches"
   # With their times, so that cargo builds again only what has changed.
   cp -a "$root"/{benches,Cargo.lock} "$folder/"
-  sed -i 's/^dlopen = .*/dlopen = []/' "$folder/benches/Cargo.toml"
+  sed -i 's/^dlopen = .*/dlopen = []/; s/, "unreleased"]/]/' "$folder/benches/Cargo.toml"
   cargo build --release --manifest-path "$folder/Cargo.toml" --target-dir "$release/target" \
     --package rdma-rpc-benches --package rdma-rpc-cli --bin cost --bin rdma-rpc
 }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Drives two linked rxe guests from the host. Each runs guest-agent, which lists what it can do.
+# Drives two linked guests from the host. Each runs guest-agent, which lists what it can do.
 
 # Generous, because the lab emulates its CPUs. It only turns a hang into a failure.
 patience=120
@@ -28,11 +28,11 @@ close_lab() {
   say "failed; the logs are in $lab"
 }
 
-# boot HOST: returns at once, and `on` waits for the guest.
+# boot HOST [LAB_OPTION...]: returns at once, and `on` waits for the guest.
 boot() {
   rm -rf "$lab/host$1"
   mkdir "$lab/host$1"
-  "${root:?}/scripts/lab" --link "$lab" --host "$1" --share "$lab" --timeout "$guest_limit" -- \
+  "${root:?}/scripts/lab" --link "$lab" --host "$1" --share "$lab" --timeout "$guest_limit" "${@:2}" -- \
     "$root/scripts/lib/guest-agent" "$lab" "$1" >>"$lab/host$1.log" 2>&1 &
   guests[$1]=$!
 }

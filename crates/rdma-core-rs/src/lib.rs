@@ -76,6 +76,7 @@ pub use cm::{
 };
 pub use device::{
     Device, DeviceEvent, DeviceEvents, Fabric, Gid, Identity, Limits, Port, PortState,
+    next_network_change,
 };
 pub use error::{Error, Result};
 pub use memory::{

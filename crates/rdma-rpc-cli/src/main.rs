@@ -60,11 +60,21 @@ enum Command {
     Doctor,
 }
 
+impl Arguments {
+    fn validate(&self) -> Result<(), String> {
+        match (&self.command, self.link.client_option()) {
+            (Command::Perf(perf), _) => perf.validate(),
+            (Command::Serve(_) | Command::Doctor, Some(option)) => {
+                Err(format!("{option} is for commands that connect to a server"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    if let Command::Perf(perf) = &arguments.command
-        && let Err(text) = perf.validate()
-    {
+    if let Err(text) = arguments.validate() {
         let mut command = Arguments::command();
         command.error(ErrorKind::ValueValidation, text).exit();
     }

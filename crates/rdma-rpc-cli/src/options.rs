@@ -21,6 +21,12 @@ pub(crate) struct Link {
     /// How to wait for the device; auto spins briefly and then sleeps
     #[arg(long, global = true, value_name = "MODE", default_value = "auto")]
     wait: Waiting,
+    /// When connecting: an address to use while ADDR is unavailable, such as tcp://node1:7472
+    #[arg(long, global = true, value_name = "ADDR")]
+    fallback: Option<Address>,
+    /// When connecting: keep calls alive through a lost connection, for up to this long
+    #[arg(long, global = true, value_name = "DURATION", value_parser = duration)]
+    resume: Option<Duration>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -35,6 +41,11 @@ impl Link {
         let builder = Channel::builder(address)
             .wait(self.wait())
             .max_message(MAX_MESSAGE);
+        let builder = self.fallback.iter().fold(builder, ChannelBuilder::fallback);
+        let builder = self
+            .resume
+            .into_iter()
+            .fold(builder, ChannelBuilder::resume);
         match self.keepalive {
             Some((interval, timeout)) => builder.keepalive(interval, timeout),
             None => builder,
@@ -52,6 +63,12 @@ impl Link {
             Some((interval, timeout)) => builder.keepalive(interval, timeout),
             None => builder,
         }
+    }
+
+    /// The first option that was given and that only a client has.
+    pub(crate) fn client_option(&self) -> Option<&'static str> {
+        let fallback = self.fallback.as_ref().map(|_| "--fallback");
+        fallback.or(self.resume.map(|_| "--resume"))
     }
 
     /// How long a peer may be silent before it is given up.

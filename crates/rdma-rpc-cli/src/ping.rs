@@ -82,29 +82,45 @@ impl Ping {
     }
 }
 
-/// Prints each new connection, and each reason for having none that differs from the last.
+/// Prints each new connection or link, and each reason for having none that differs from the last.
 async fn show_changes(channel: &Channel) -> Result<()> {
-    let (mut connections, mut last_error) = (0, None);
+    let (mut shown, mut last_error) = ((0, 0), None);
+    // Counting shows even a connection that was replaced between two looks.
+    let counts = || {
+        let stats = channel.stats();
+        (stats.connections_made, stats.transport.resumptions)
+    };
     loop {
-        // Counting connections shows even one that was replaced between two looks.
         let is_news = |state: &ChannelState| match state {
-            ChannelState::Ready(_) => channel.stats().connections_made > connections,
-            ChannelState::BackingOff(error) => Some(error.to_string()) != last_error,
-            _ => false,
+            ChannelState::Ready(_) => counts() != shown,
+            _ => complaint(state).is_some_and(|text| Some(text) != last_error),
         };
         match channel.wait_for(is_news).await {
             ChannelState::Ready(peer) => {
-                let again = if connections == 0 { "" } else { "re" };
+                let what = match std::mem::replace(&mut shown, counts()) {
+                    (0, _) => "connected to",
+                    (_, resumptions) if resumptions < shown.1 => "resumed with",
+                    _ => "reconnected to",
+                };
                 let (address, device) = (peer.address(), peer.device());
-                output::line(format_args!("{again}connected to {address} on {device}"))?;
-                (connections, last_error) = (channel.stats().connections_made, None);
-            }
-            ChannelState::BackingOff(error) => {
-                output::line(format_args!("no connection: {error}"))?;
-                last_error = Some(error.to_string());
+                output::line(format_args!("{what} {address} on {device}"))?;
+                last_error = None;
             }
             ChannelState::Closed(error) => bail!(error),
-            _ => {}
+            state => {
+                last_error = complaint(&state);
+                last_error
+                    .iter()
+                    .try_for_each(|text| output::line(format_args!("{text}")))?;
+            }
         }
+    }
+}
+
+fn complaint(state: &ChannelState) -> Option<String> {
+    match state {
+        ChannelState::BackingOff(error) => Some(format!("no connection: {error}")),
+        ChannelState::Suspended(error) => Some(format!("suspended: {error}")),
+        _ => None,
     }
 }

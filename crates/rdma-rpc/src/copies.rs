@@ -78,6 +78,9 @@ reasons! {
     /// The peer could not move it in place.
     peer, Peer:
         "the peer cannot move it in place; see the peer's log, or upgrade a peer that runs 0.1.0",
+    /// It was under way when a session changed its connection, and was finished by copying.
+    resumed, Resumed:
+        "it was under way when its connection was lost; see the log for why that happened",
 }
 
 impl From<CopyReason> for Copied {
@@ -86,6 +89,7 @@ impl From<CopyReason> for Copied {
             CopyReason::SmallSegments => Self::SmallSegments,
             CopyReason::Unregistered => Self::Unregistered,
             CopyReason::RegistrationRefused => Self::RegistrationRefused,
+            CopyReason::Resumed => Self::Resumed,
             _ => Self::NoQueuePair,
         }
     }

@@ -35,6 +35,10 @@ pub struct Stats {
 pub struct ConnectionStats {
     /// The other end.
     pub peer: Peer,
+    /// Whether it has lost its link, and waits to be [resumed](crate::channel::ChannelBuilder::resume).
+    pub is_suspended: bool,
+    /// With resumption, the bytes that have been sent and are kept until the peer confirms them.
+    pub kept_bytes: usize,
     /// Calls begun.
     pub calls: u64,
     /// Calls that it still keeps a record of.
@@ -47,7 +51,7 @@ pub struct ConnectionStats {
     pub reply_bytes: usize,
     /// Attachments and large messages that did not move in place.
     pub copies: Copies,
-    /// SENDs, doorbells, completions, wake-ups, credit stalls and copied bytes.
+    /// SENDs, doorbells, completions, wake-ups, credit stalls, copied bytes and suspensions.
     pub transport: TransportStats,
 }
 

@@ -130,13 +130,23 @@ impl ConnectionMeter {
         #[cfg(feature = "metrics")]
         record(|| {
             const PAUSE: Duration = Duration::from_millis(100);
-            if !last && self.0.is_some_and(|(_, at)| at.elapsed() < PAUSE) {
+            let now = counters.snapshot();
+            let before = self.0.map(|(stats, _)| stats).unwrap_or_default();
+            let (suspensions, resumptions) = (
+                now.suspensions - before.suspensions,
+                now.resumptions - before.resumptions,
+            );
+            let is_recent = self.0.is_some_and(|(_, at)| at.elapsed() < PAUSE);
+            if is_recent && !last && suspensions + resumptions == 0 {
                 return;
             }
-            let now = counters.snapshot();
-            let report = self.0.replace((now, std::time::Instant::now()));
-            let before = report.map(|(stats, _)| stats).unwrap_or_default();
+            self.0 = Some((now, std::time::Instant::now()));
             let add = |name: &'static str, growth| metrics::counter!(name).increment(growth);
+            add("rdma_rpc_suspensions_total", suspensions);
+            add("rdma_rpc_resumptions_total", resumptions);
+            let given_up = u64::from(last && now.suspensions > now.resumptions);
+            metrics::gauge!("rdma_rpc_suspended_sessions")
+                .increment(suspensions as f64 - (resumptions + given_up) as f64);
             add("rdma_rpc_sends_total", now.sends - before.sends);
             add(
                 "rdma_rpc_credit_stalls_total",

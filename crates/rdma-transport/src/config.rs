@@ -15,7 +15,8 @@ use crate::{Error, ErrorKind};
 pub(crate) const SLOTS: RangeInclusive<usize> = 3..=4096;
 pub(crate) const SLOT_SIZES: RangeInclusive<usize> = 512..=1 << 20;
 const MAX_GREETING: usize = 256;
-const TIMES: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(86_400);
+pub(crate) const TIMES: RangeInclusive<Duration> =
+    Duration::from_millis(10)..=Duration::from_secs(86_400);
 const ACK_TIMEOUTS: RangeInclusive<Duration> = Duration::from_micros(8)..=Duration::from_secs(60);
 /// The top bit of a partition key only tells full members from limited ones.
 const PARTITION_NUMBER: u16 = 0x7fff;
@@ -52,6 +53,7 @@ pub struct Config {
     pub(crate) partition_key: Option<u16>,
     pub(crate) traffic_class: Option<u8>,
     pub(crate) greeting: Bytes,
+    pub(crate) proves_path: bool,
 }
 
 impl Default for Config {
@@ -69,6 +71,7 @@ impl Default for Config {
             partition_key: None,
             traffic_class: None,
             greeting: Bytes::new(),
+            proves_path: false,
         }
     }
 }
@@ -185,6 +188,15 @@ impl Config {
         self
     }
 
+    /// Has a connector send a full-size packet each way before a connection counts as made. A path
+    /// that loses them, as between unequal MTUs, fails with
+    /// [`LargePacketsLost`](ErrorKind::LargePacketsLost). `tcp://` needs no proof.
+    #[must_use]
+    pub fn prove_path(mut self) -> Self {
+        self.proves_path = true;
+        self
+    }
+
     /// Checks every setting against its range.
     pub fn validate(&self) -> Result<(), Error> {
         check_range("slots", self.slots, SLOTS)?;
@@ -221,7 +233,7 @@ impl Config {
 }
 
 /// Refuses a setting outside its range, naming both.
-fn check_range<T: PartialOrd + Debug>(
+pub(crate) fn check_range<T: PartialOrd + Debug>(
     name: &str,
     value: T,
     range: RangeInclusive<T>,

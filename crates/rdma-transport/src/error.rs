@@ -49,6 +49,10 @@ pub enum ErrorKind {
     DeviceRemoved,
     /// A call to the device or the operating system failed.
     Io,
+    /// The connection was made, but the path does not carry full-size packets.
+    LargePacketsLost,
+    /// The server does not have the session that was to be resumed.
+    SessionUnknown,
 }
 
 /// Why a listener refused a connection.

@@ -39,6 +39,7 @@ pub mod memory;
 mod packet;
 mod peer;
 mod reactor;
+pub mod session;
 mod setup;
 mod stats;
 mod sync;

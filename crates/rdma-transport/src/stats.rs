@@ -58,4 +58,8 @@ counters! {
     copied_bytes,
     /// Bytes sent or received on the second queue pair, that this side did not copy.
     direct_bytes,
+    /// Times that a session has lost its link, or left it for a better one.
+    suspensions,
+    /// Times that it has gone on over a new link.
+    resumptions,
 }

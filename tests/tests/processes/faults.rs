@@ -13,6 +13,7 @@ use crate::{process::Process, site::Site};
 on_tcp_and_device!(
     twenty_kills_of_the_server_repeat_no_call_and_leak_nothing,
     a_stopped_peer_is_released_by_keepalive_on_either_side,
+    a_session_loses_no_call_when_either_side_is_stopped,
 );
 
 fn twenty_kills_of_the_server_repeat_no_call_and_leak_nothing(site: &Site) {
@@ -62,6 +63,25 @@ fn a_stopped_peer_is_released_by_keepalive_on_either_side(site: &Site) {
 
     site.assert_back_to(&baseline, &load, &server);
     assert!(load.finish()["unavailable"] > 0);
+    site.audit();
+}
+
+fn a_session_loses_no_call_when_either_side_is_stopped(site: &Site) {
+    let server = site.serve("--keepalive-ms 1000");
+    let load = site.load("--keepalive-ms 1000 --resume-ms 60000");
+    let baseline = site.warm_up(&load, &server);
+
+    for (stopped, watcher) in [(&server, &load), (&load, &server)] {
+        let resumptions = load.report()["resumptions"];
+        stopped.signal("STOP");
+        watcher.until("it suspends the session", |now| now["suspended"] == 1);
+        stopped.signal("CONT");
+        load.until("it resumes", |now| now["resumptions"] > resumptions);
+        load.gains("ok", 20);
+    }
+
+    site.assert_back_to(&baseline, &load, &server);
+    assert_eq!(load.finish()["unavailable"], 0);
     site.audit();
 }
 

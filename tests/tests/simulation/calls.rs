@@ -212,13 +212,14 @@ impl Plan {
         }
     }
 
+    /// `calm` means that no connection may have been lost.
     pub(crate) fn judge(&self, outcome: &Outcome, record: &Record, calm: bool) {
         let completed = matches!(outcome, Ok(true));
         let may_have_run = outcome.as_ref().err().is_none_or(Status::may_have_run);
         let most = match self.shape {
             _ if !may_have_run => 0,
             Shape::Download => 0,
-            Shape::Idempotent => 4,
+            Shape::Idempotent if !calm => 4,
             _ => 1,
         };
         let least = usize::from(completed).min(most);

@@ -4,10 +4,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rdma_rpc_tests::Rig;
-use rdma_transport::testing::{Faults, Incident, Side, Step};
+use rdma_transport::testing::{Faults, Incident, Side, Sim, Step};
 use tokio::{task::yield_now, time::sleep};
 
 use crate::world::{World, pick};
+
+/// The first so many of [`strike`]'s faults only delay packets.
+const DELAYS: u8 = 5;
 
 /// Lets time pass: a few turns of the runtime, so as to strike inside a call, or some milliseconds.
 pub(crate) async fn pause(rng: &mut Rng, most_millis: u64) {
@@ -19,7 +22,7 @@ pub(crate) async fn pause(rng: &mut Rng, most_millis: u64) {
     }
 }
 
-fn heal(faults: &mut Faults) {
+pub(crate) fn heal(faults: &mut Faults) {
     let (shuffle, exact) = (faults.shuffle.take(), faults.exact_private_data);
     *faults = Faults::default();
     (faults.shuffle, faults.exact_private_data) = (shuffle, exact);
@@ -37,46 +40,7 @@ pub(crate) async fn reign(
     for _ in 0..rng.u8(..20) {
         pause(rng, 8).await;
         let side = pick(rng, [Side::Active, Side::Passive]);
-        match rng.u8(..if calm { 5 } else { 15 }) {
-            0 => sim.faults(|faults| faults.hold_towards = Some(side)),
-            1 => sim.faults(|faults| faults.hold_send_completions = true),
-            2 => sim.faults(|faults| faults.hold_pieces = true),
-            3 | 4 => sim.faults(heal),
-            5..=7 => {
-                use Incident::*;
-                let incident = pick(
-                    rng,
-                    [
-                        FailedCompletion,
-                        Disconnected,
-                        Unreachable,
-                        Rejected(28),
-                        Crash,
-                    ],
-                );
-                rng.choice(sim.ids(side))
-                    .into_iter()
-                    .for_each(|id| sim.inflict_on(id, incident));
-            }
-            8 => {
-                let step = pick(
-                    rng,
-                    [
-                        pick(&mut rng.clone(), Step::SETUP),
-                        Step::Register,
-                        Step::PostSend,
-                    ],
-                );
-                sim.faults(|faults| faults.fail = Some((step, rng.usize(1..4))));
-            }
-            9 => {
-                sim.faults(|faults| faults.reject = Some((pick(rng, [8, 10, 28]), rng.usize(1..6))))
-            }
-            10 => {
-                sim.faults(|faults| faults.partition = true);
-                sleep(Duration::from_millis(pick(rng, [5, 3000, 20_000]))).await;
-                sim.faults(|faults| faults.partition = false);
-            }
+        match rng.u8(..if calm { DELAYS } else { 15 }) {
             11 => {
                 server.kill().await;
                 pause(rng, 100).await;
@@ -86,15 +50,59 @@ pub(crate) async fn reign(
                 server.shut_down().await;
                 server = world.server().await;
             }
-            _ => {
-                sim.unplug();
-                pause(rng, 100).await;
-                sim.plug_in();
-            }
+            fault => strike(sim, side, fault, rng).await,
         }
         watch();
     }
     pause(rng, 100).await;
     sim.faults(heal);
     server
+}
+
+/// One of twelve faults of the network, by its number. Both processes live through it.
+pub(crate) async fn strike(sim: &Sim, side: Side, fault: u8, rng: &mut Rng) {
+    match fault {
+        0 => sim.faults(|faults| faults.hold_towards = Some(side)),
+        1 => sim.faults(|faults| faults.hold_send_completions = true),
+        2 => sim.faults(|faults| faults.hold_pieces = true),
+        3 | 4 => sim.faults(heal),
+        5..=7 => {
+            use Incident::*;
+            let incident = pick(
+                rng,
+                [
+                    FailedCompletion,
+                    Disconnected,
+                    Unreachable,
+                    Rejected(28),
+                    Crash,
+                ],
+            );
+            rng.choice(sim.ids(side))
+                .into_iter()
+                .for_each(|id| sim.inflict_on(id, incident));
+        }
+        8 => {
+            let step = pick(
+                rng,
+                [
+                    pick(&mut rng.clone(), Step::SETUP),
+                    Step::Register,
+                    Step::PostSend,
+                ],
+            );
+            sim.faults(|faults| faults.fail = Some((step, rng.usize(1..4))));
+        }
+        9 => sim.faults(|faults| faults.reject = Some((pick(rng, [8, 10, 28]), rng.usize(1..6)))),
+        10 => {
+            sim.faults(|faults| faults.partition = true);
+            sleep(Duration::from_millis(pick(rng, [5, 3000, 20_000]))).await;
+            sim.faults(|faults| faults.partition = false);
+        }
+        _ => {
+            sim.unplug();
+            pause(rng, 100).await;
+            sim.plug_in();
+        }
+    }
 }

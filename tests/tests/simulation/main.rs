@@ -4,6 +4,7 @@
 
 mod calls;
 mod chaos;
+mod resumption;
 mod tampering;
 mod world;
 
@@ -71,4 +72,5 @@ fn every_promise_holds_for_every_seed() {
     }));
     run_every_seed("faults", world::live);
     run_every_seed("tampering", tampering::live);
+    run_every_seed("resumption", resumption::live);
 }

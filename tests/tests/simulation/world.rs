@@ -32,8 +32,17 @@ pub(crate) struct World {
 
 impl World {
     pub(crate) fn draw(rng: &mut Rng) -> Self {
-        let sim = Sim::new();
         let settings = rng.u64(..);
+        Self {
+            sim: Self::network(rng),
+            probe: Probe::default(),
+            settings,
+            budget: pick(rng, [100_000, 1 << 30]),
+        }
+    }
+
+    pub(crate) fn network(rng: &mut Rng) -> Sim {
+        let sim = Sim::new();
         sim.hardware(|hardware| {
             hardware.max_queue_depth = pick(rng, [3, 8, 1024]);
             hardware.max_completions = pick(rng, [8, 64, 4096]);
@@ -44,25 +53,23 @@ impl World {
         sim.faults(|faults| {
             (faults.shuffle, faults.exact_private_data) = (Some(rng.fork()), rng.bool())
         });
-        Self {
-            sim,
-            probe: Probe::default(),
-            settings,
-            budget: pick(rng, [100_000, 1 << 30]),
-        }
+        sim
     }
 
     /// A server with this world's settings.
     pub(crate) async fn server(&self) -> Rig {
+        Rig::start_probe(&self.sim.address(), self.builder(), self.probe.clone()).await
+    }
+
+    pub(crate) fn builder(&self) -> Server {
         let rng = &mut Rng::with_seed(self.settings);
-        let server = Server::builder()
+        Server::builder()
             .slots(pick(rng, [3, 4, 16]))
             .slot_size(pick(rng, [512, 2048, 8192]))
             .window(WINDOW)
             .max_calls(pick(rng, [1, 4, 1024]))
             .memory_budget(self.budget)
-            .shutdown_grace(Duration::from_millis(pick(rng, [0, 20, 5000])));
-        Rig::start_probe(&self.sim.address(), server, self.probe.clone()).await
+            .shutdown_grace(Duration::from_millis(pick(rng, [0, 20, 5000])))
     }
 }
 

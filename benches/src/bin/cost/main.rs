@@ -1,7 +1,8 @@
 //! What a call costs as a user writes it: generated stubs, default settings, the system's
 //! allocator, and a spawned task for each caller. Both ends are in this process. Prints JSON.
 //!
-//! `scripts/bench` also builds this against the released commit, so it uses no newer API.
+//! `scripts/bench` also builds this against the released commit, so newer API needs the feature
+//! `unreleased`.
 
 mod neighbours;
 mod stubs;
@@ -55,6 +56,10 @@ struct Load {
     /// Put a deadline on every call
     #[arg(long)]
     deadline: bool,
+    /// Turn resumption on
+    #[cfg(feature = "unreleased")]
+    #[arg(long)]
+    resume: bool,
     /// Report on a TCP echo and a 1 ms timer that share the callers' runtime, and not on the calls
     #[arg(long)]
     neighbours: bool,
@@ -107,10 +112,16 @@ impl Load {
             .await??;
         let address = server.local_address().clone();
         server_runtime.spawn(server.serve());
-        let first = Channel::connect(&address).await?;
+        let builder = Channel::builder(&address);
+        #[cfg(feature = "unreleased")]
+        let builder = match self.resume {
+            true => builder.resume(Duration::from_secs(60)),
+            false => builder,
+        };
+        let first = builder.clone().connect().await?;
         let (idle_kib, idle_registered) = (status_kib("VmRSS")?, memory::usage().registered_bytes);
 
-        let others = stream::iter(1..self.connections).map(|_| Channel::connect(&address));
+        let others = stream::iter(1..self.connections).map(|_| builder.clone().connect());
         let mut channels: Vec<_> = others.buffer_unordered(CONNECTING).try_collect().await?;
         channels.push(first);
         self.call::<S>(&channels, self.calls / 10).await?;
@@ -126,7 +137,11 @@ impl Load {
         let calls = self.calls * (self.in_flight * self.connections) as u64;
         let rate = calls as f64 / began.elapsed().as_secs_f64();
         let risen_kib = status_kib("VmRSS")?.saturating_sub(idle_kib);
-        let mut fields = format!(r#""calls_per_sec":{rate:.0},"risen_kib":{risen_kib}"#);
+        let stats = channels[0].stats();
+        let copied = stats.transport.copied_bytes / stats.calls.max(1);
+        let mut fields = format!(
+            r#""calls_per_sec":{rate:.0},"risen_kib":{risen_kib},"copied_per_call":{copied}"#
+        );
 
         if let Some(seconds) = self.linger {
             channels.drain(..self.connections - 1);

@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use super::event::RawEvent;
+use super::follow;
 use super::id::{Ends, Id, ends_accessors};
 use super::{Address, ConnectParams, Failure, FailureEvent};
 use crate::blocking::{BlockingPool, Deferred};
@@ -136,6 +137,12 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
     /// Do not swap it for another: the connection stops and destroys whichever it holds.
     pub fn queue_pair(&mut self) -> &mut QueuePair<S, R> {
         &mut self.parts.queue_pair
+    }
+
+    /// Ends when this side's port goes down, or, on the connecting side, when the local address
+    /// leaves the device. The connection itself would fail only once a send had run out of retries.
+    pub fn path_lost(&self) -> impl Future<Output = ()> + Send + use<S, R> {
+        follow::until_path_is_lost(self.ends.clone(), self.active)
     }
 
     /// Polls for the next event.

@@ -168,10 +168,12 @@ impl Id {
     pub(super) fn ends(&self) -> Result<Ends> {
         let device = self.device()?.ok_or(Error::NoDevice)?;
         // SAFETY: the id is live.
-        let fabric = device.fabric(unsafe { (*self.raw).port_num });
+        let port = unsafe { (*self.raw).port_num };
+        let fabric = device.fabric(port);
         match (self.local_address(), self.peer_address()) {
             (Some(local), Some(peer)) => Ok(Ends {
                 device,
+                port,
                 fabric,
                 local,
                 peer,
@@ -210,6 +212,7 @@ impl Drop for Id {
 #[derive(Clone, Debug)]
 pub(super) struct Ends {
     pub(super) device: Device,
+    pub(super) port: u8,
     pub(super) fabric: Fabric,
     pub(super) local: Address,
     pub(super) peer: Address,

@@ -16,6 +16,7 @@ pub(crate) use context::QueuePermit;
 pub use event::{DeviceEvent, DeviceEvents};
 pub use info::{Fabric, Gid, Identity, Limits, Port, PortState};
 pub(crate) use monitor::address_changes;
+pub use monitor::next_network_change;
 use provider::Provider;
 pub(crate) use registry::{for_cm_context, open_cm_contexts, root_cause, sweep};
 

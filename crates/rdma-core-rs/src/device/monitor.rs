@@ -31,6 +31,15 @@ pub(crate) fn address_changes() -> watch::Receiver<()> {
     ADDRESS_CHANGES.subscribe()
 }
 
+/// Ends when, after this call, a device comes, a port comes up or changes, or an IP address does.
+///
+/// It is only a reason to look again. Nothing is watched before the process has used a device.
+pub fn next_network_change() -> impl Future<Output = ()> + Send {
+    let mut changes = address_changes();
+    // The sender is a static, so this never fails.
+    async move { drop(changes.changed().await) }
+}
+
 pub(super) struct Monitor {
     wake: Arc<File>,
 }
@@ -118,8 +127,9 @@ fn run(mut wake: &File, hotplug: Option<&File>, addresses: Option<&File>) {
             continue;
         }
         let _ = wake.read(&mut [0; 8]);
-        suspect |= hotplug.is_some_and(|socket| saw(socket, is_rdma_removal));
-        let mut changed = addresses.is_some_and(|socket| saw(socket, |_| true));
+        let came_or_went = hotplug.is_some_and(|socket| saw(socket, is_rdma_hotplug));
+        suspect |= came_or_went;
+        let mut changed = came_or_went | addresses.is_some_and(|socket| saw(socket, |_| true));
         for (device, _) in devices
             .iter()
             .zip(&fds[3..])
@@ -130,7 +140,10 @@ fn run(mut wake: &File, hotplug: Option<&File>, addresses: Option<&File>) {
                 Ok(Some(event)) => {
                     tracing::debug!(device = device.name(), ?event, "device event");
                     suspect |= event == DeviceEvent::Fatal;
-                    changed |= matches!(event, DeviceEvent::PortChanged(_));
+                    changed |= matches!(
+                        event,
+                        DeviceEvent::PortChanged(_) | DeviceEvent::PortActive(_)
+                    );
                     device.0.publish(event);
                 }
                 Err(_) => {
@@ -161,7 +174,8 @@ fn saw(mut socket: &File, matters: fn(&[u8]) -> bool) -> bool {
     }
 }
 
-fn is_rdma_removal(message: &[u8]) -> bool {
+fn is_rdma_hotplug(message: &[u8]) -> bool {
     const CLASS: &[u8] = b"/infiniband";
-    message.starts_with(b"remove@") && message.windows(CLASS.len()).any(|part| part == CLASS)
+    (message.starts_with(b"remove@") || message.starts_with(b"add@"))
+        && message.windows(CLASS.len()).any(|part| part == CLASS)
 }

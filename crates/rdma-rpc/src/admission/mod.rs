@@ -3,8 +3,9 @@
 mod count;
 mod replies;
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
+use rdma_transport::session::Session;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub(crate) use self::replies::{CallReplies, ReplyShare};
@@ -57,13 +58,16 @@ impl Budget {
     }
 
     /// A connection gets a quarter of the memory, or one larger thing at a time.
-    pub(crate) fn share(self: &Arc<Self>) -> (CallQuota, Arc<MemoryShare>) {
+    pub(crate) fn share(
+        self: &Arc<Self>,
+        session: Option<&Session>,
+    ) -> (CallQuota, Arc<MemoryShare>) {
         let (budget, units) = (self.clone(), self.units.div_ceil(4));
         let memory = MemoryShare {
             budget: self.clone(),
             units,
             memory: Arc::new(Semaphore::new(units)),
-            replies: self.replies.share(),
+            replies: self.replies.share(session.cloned()),
         };
         let shard = CallCount::this_threads_shard();
         (
@@ -119,8 +123,8 @@ impl MemoryShare {
                 _permits: [own, shared],
             })
         };
-        let reservation = tokio::time::timeout(MEMORY_WAIT, both).await;
-        reservation.ok().flatten().ok_or_else(|| {
+        let reservation = within_memory_wait(self.replies.session.as_ref(), both).await;
+        reservation.flatten().ok_or_else(|| {
             Status::resource_exhausted(format!(
                 "the server found no room for {bytes} B within {MEMORY_WAIT:?}: its memory_budget \
                  limit of {} B is in use",
@@ -128,4 +132,20 @@ impl MemoryShare {
             ))
         })
     }
+}
+
+/// Gives up after [`MEMORY_WAIT`] in which the connection had a link, since nothing frees its memory
+/// while it has none.
+async fn within_memory_wait<T>(
+    session: Option<&Session>,
+    wait: impl Future<Output = T>,
+) -> Option<T> {
+    let (mut wait, mut left) = (pin!(wait), MEMORY_WAIT);
+    while !left.is_zero() {
+        if let Ok(outcome) = tokio::time::timeout(left, &mut wait).await {
+            return Some(outcome);
+        }
+        left = MEMORY_WAIT.saturating_sub(session.map_or(Duration::MAX, Session::uptime));
+    }
+    None
 }

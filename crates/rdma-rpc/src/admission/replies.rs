@@ -13,9 +13,10 @@ use std::{
     },
 };
 
-use tokio::{sync::Notify, time::timeout};
+use rdma_transport::session::Session;
+use tokio::sync::Notify;
 
-use super::MEMORY_WAIT;
+use super::{MEMORY_WAIT, within_memory_wait};
 use crate::{Method, Status, sync::lock};
 
 /// Clients choose the names, so beyond this many, every method is taken for a large one.
@@ -38,6 +39,7 @@ pub(crate) struct ReplyShare {
     is_full: AtomicBool,
     /// Told whenever a reply leaves.
     freed: Notify,
+    pub(super) session: Option<Session>,
 }
 
 #[derive(Default)]
@@ -66,10 +68,11 @@ impl ReplyBudget {
         })
     }
 
-    pub(super) fn share(self: &Arc<Self>) -> Arc<ReplyShare> {
+    pub(super) fn share(self: &Arc<Self>, session: Option<Session>) -> Arc<ReplyShare> {
         Arc::new(ReplyShare {
             budget: self.clone(),
             limit: self.limit.div_ceil(4),
+            session,
             books: Mutex::default(),
             is_full: AtomicBool::new(false),
             freed: Notify::new(),
@@ -121,7 +124,7 @@ impl ReplyShare {
             let either = async {
                 tokio::select! { biased; () = own => {}, () = all => {} }
             };
-            timeout(MEMORY_WAIT, either).await.map_err(|_| {
+            within_memory_wait(self.session.as_ref(), either).await.ok_or_else(|| {
                 Status::resource_exhausted(format!(
                     "the server's memory_budget limit of {} B, of which a connection can have a \
                      quarter, has been full of unread replies for {MEMORY_WAIT:?}; {} B are this \

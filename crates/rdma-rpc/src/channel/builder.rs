@@ -28,6 +28,7 @@ pub struct ChannelBuilder {
     fallback: Option<Result<Address, Error>>,
     resolver: Arc<dyn AnyResolver>,
     source: Option<IpAddr>,
+    resume: Option<Duration>,
     balance: bool,
     refresh: Duration,
     connections: usize,
@@ -45,6 +46,7 @@ impl ChannelBuilder {
             fallback: None,
             resolver: Arc::new(Dns),
             source: None,
+            resume: None,
             balance: false,
             refresh: Duration::from_secs(30),
             connections: 1,
@@ -94,9 +96,22 @@ impl ChannelBuilder {
     /// An address to use while the main one is unavailable, usually `tcp://`.
     ///
     /// The channel turns to it when the main address fails or takes over a second, keeps trying
-    /// the main one, and returns when it can. [`Channel::state`] shows which is in use.
+    /// the main one, and returns once that has carried a full-size packet each way.
+    /// [`Channel::state`] shows which is in use.
     pub fn fallback(mut self, address: impl ToAddress) -> Self {
         self.fallback = Some(address.to_address());
+        self
+    }
+
+    /// Keeps calls alive when a connection is lost, and tries for up to `time` to go on with them
+    /// over a new one: 10 ms to 24 h. Off by default.
+    ///
+    /// The new connection may be to any of the server's addresses, or to the
+    /// [`fallback`](Self::fallback). Each handler runs once, and each message arrives once and in
+    /// order. Deadlines and cancels hold meanwhile. If the time runs out, or the server has restarted
+    /// or [does not allow it](crate::Server::max_resume_time), calls fail as they would without this.
+    pub fn resume(mut self, time: Duration) -> Self {
+        self.resume = Some(time);
         self
     }
 
@@ -197,8 +212,16 @@ impl ChannelBuilder {
         )?;
         check_range("refresh_interval", self.refresh, shortest..=longest)?;
         let config = self.settings.transport_config()?;
+        if let Some(time) = self.resume {
+            check_range("resume", time, Duration::from_millis(10)..=longest)?;
+        }
+        let mut main = self.source.into_iter().fold(config.clone(), Config::source);
+        if self.fallback.is_some() {
+            main = main.prove_path();
+        }
         Ok(Plan {
-            connector: Connector::new(self.source.into_iter().fold(config.clone(), Config::source)),
+            connector: Connector::new(main),
+            resume: self.resume,
             fallback_connector: Connector::new(config),
             options: self.settings.options,
             target: self.target?,

@@ -15,7 +15,7 @@ use futures::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
 use tracing::{Instrument, Span};
 
-use super::Shared;
+use super::{ChannelState, Shared};
 use crate::{
     Attachment, Body, Error, Request, Response, Status,
     conn::RecvStream,
@@ -196,7 +196,9 @@ impl Outgoing {
                     connect_by = Instant::now() + policy.connect_timeout;
                 }
             }
-            let sent = self.send_when_connected(connect_by, was_accepted).await;
+            let sent = self
+                .send_when_connected(&mut connect_by, was_accepted)
+                .await;
             let mut reader = sent.map_err(|status| self.turned_away(status).ran(retries > 0))?;
             was_accepted = true;
             let sent_at = Instant::now();
@@ -212,7 +214,7 @@ impl Outgoing {
     /// A call that some connection has already accepted waits whatever the limit on waiting calls.
     async fn send_when_connected(
         &self,
-        connect_by: Instant,
+        connect_by: &mut Instant,
         was_accepted: bool,
     ) -> Result<RecvStream, Status> {
         let Shared { picker, policy, .. } = &*self.channel;
@@ -239,7 +241,11 @@ impl Outgoing {
                 };
                 place = Some(Place::take(&picker.waiting_calls, limit)?);
             }
-            if timeout_at(deadline.unwrap_or(connect_by), change)
+            if deadline.is_none() && matches!(picker.state(), ChannelState::Suspended(_)) {
+                // A suspension has its own limit.
+                change.await;
+                *connect_by = Instant::now() + policy.connect_timeout;
+            } else if timeout_at(deadline.unwrap_or(*connect_by), change)
                 .await
                 .is_err()
             {

@@ -4,7 +4,9 @@ mod backoff;
 mod builder;
 mod call;
 mod picker;
+mod probation;
 mod resolve;
+mod resume;
 mod subchannel;
 mod supervisor;
 
@@ -86,6 +88,9 @@ pub enum ChannelState {
     BackingOff(Error),
     /// It was closed, or its address or settings are wrong.
     Closed(Error),
+    /// The connection ended with this error, and is being [resumed](ChannelBuilder::resume). Its
+    /// calls wait, and so do new ones.
+    Suspended(Error),
 }
 
 impl Channel {

@@ -8,7 +8,7 @@ use std::{
 use tokio::sync::{Notify, futures::OwnedNotified};
 
 use super::ChannelState;
-use crate::{Error, Peer, conn::Connection, stats::ConnectionRegistry, sync::lock};
+use crate::{Error, conn::Connection, stats::ConnectionRegistry, sync::lock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tier {
@@ -42,6 +42,8 @@ struct Health {
     /// Whether the next attempt will most likely fail in the same way.
     lasting: bool,
     backing_off: bool,
+    /// Its connection, while that waits to be resumed, and what ended the link.
+    suspended: Option<(Arc<Connection>, Error)>,
 }
 
 /// One connection after another, to one address. Dropping it drains the last.
@@ -94,6 +96,7 @@ impl Picker {
                 error: None,
                 lasting: false,
                 backing_off: false,
+                suspended: None,
             };
             inner.subchannels.insert(inner.last_number, health);
             inner.last_number
@@ -125,7 +128,9 @@ impl Picker {
         if let Some(cause) = &inner.closed {
             return ChannelState::Closed(cause.clone());
         } else if let Some((_, connection)) = inner.usable().first() {
-            return ChannelState::Ready(Peer::clone(&connection.peer));
+            return ChannelState::Ready(connection.current_peer());
+        } else if let Some(cause) = inner.subchannels.values().find_map(Health::suspension) {
+            return ChannelState::Suspended(cause);
         }
         let all_back_off = inner
             .subchannels
@@ -173,6 +178,17 @@ impl Picker {
             && (!self.has_fallback || inner.of(Tier::Fallback).next().is_some());
         let closed = inner.closed.clone();
         closed.or_else(|| all_failed.then(|| inner.last_error()).flatten())
+    }
+
+    pub(super) async fn fallback_has_failed(&self) {
+        self.until(|| {
+            let inner = lock(&self.inner);
+            let has_failed = inner
+                .of(Tier::Fallback)
+                .any(|it| it.error.is_some() || it.suspended.is_some());
+            has_failed.then_some(())
+        })
+        .await;
     }
 
     /// Waits until `wanted` accepts whether the main tier is up, and its count of failures.
@@ -224,7 +240,7 @@ impl Inner {
     fn last_error(&self) -> Option<Error> {
         let of = |tier| {
             self.of(tier)
-                .find_map(|subchannel| subchannel.error.clone())
+                .find_map(|subchannel| subchannel.error.clone().or_else(|| subchannel.suspension()))
         };
         match (of(Tier::Main), of(Tier::Fallback)) {
             (Some(main), Some(fallback)) => Some(Error::new(
@@ -236,13 +252,22 @@ impl Inner {
     }
 }
 
+impl Health {
+    fn suspension(&self) -> Option<Error> {
+        self.suspended.as_ref().map(|(_, cause)| cause.clone())
+    }
+}
+
 impl Subchannel {
     fn set(&self, connection: Option<Arc<Connection>>, change: impl FnOnce(&mut Health, &mut u64)) {
+        // The old connections are returned, so that they are dropped outside the lock.
         self.picker.update(|inner| {
+            let mut suspended = None;
             if let Some(health) = inner.subchannels.get_mut(&self.number) {
+                suspended = health.suspended.take();
                 change(health, &mut inner.failures);
             }
-            inner.replace_connection(self, connection)
+            (suspended, inner.replace_connection(self, connection))
         });
     }
 
@@ -252,6 +277,12 @@ impl Subchannel {
 
     pub(super) fn ready(&self, connection: Arc<Connection>) {
         self.set(Some(connection), |health, _| health.error = None);
+    }
+
+    pub(super) fn suspended(&self, connection: Arc<Connection>, cause: Error) {
+        self.set(None, |health, _| {
+            health.suspended = Some((connection, cause))
+        });
     }
 
     pub(super) fn failed(&self, error: Error, lasting: bool) {
@@ -266,8 +297,11 @@ impl Subchannel {
 impl Drop for Subchannel {
     fn drop(&mut self) {
         let last = self.picker.update(|inner| {
-            inner.subchannels.remove(&self.number);
-            inner.replace_connection(self, None)
+            let health = inner.subchannels.remove(&self.number);
+            let suspended = health
+                .and_then(|it| it.suspended)
+                .map(|(connection, _)| connection);
+            inner.replace_connection(self, None).or(suspended)
         });
         if let Some(connection) = last {
             connection.drain();

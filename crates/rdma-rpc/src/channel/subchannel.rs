@@ -1,12 +1,16 @@
 //! The task of a subchannel, which keeps one connection up: connect, watch, back off, and again.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use rdma_transport::session::{Session, SessionState};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::Instrument;
 
 use super::{
     picker::{Subchannel, Tier},
+    probation::Probation,
     resolve::{AnyResolver, resolve_fully},
+    resume::Resumer,
     supervisor::Plan,
 };
 use crate::{
@@ -26,22 +30,25 @@ pub(super) async fn keep_connected(
     subchannel: Subchannel,
 ) {
     let mut backoff = plan.backoff;
-    let mut reported = false;
+    let mut probation = Probation::default();
+    let mut reported = None;
     loop {
         subchannel.connecting();
         let mut lasting = false;
-        let (cause, healthy) =
+        let (cause, healthy, age) =
             match use_one_connection(&plan, &resolver, &target, &subchannel).await {
-                Ok(ended) => {
-                    reported = false;
-                    ended
+                Ok((Unusable { cause, answered }, age)) => {
+                    reported = None;
+                    (cause, answered || age >= HEALTHY_AGE, Some(age))
                 }
                 Err(error) => {
                     subchannel
                         .picker
                         .registry
                         .note(|stats| stats.connections_failed += 1);
-                    match std::mem::replace(&mut reported, true) {
+                    // A path that has come up and loses packets is news, after whatever came before.
+                    let loses_packets = error.kind() == ErrorKind::LargePacketsLost;
+                    match reported.replace(loses_packets) >= Some(loses_packets) {
                         false => tracing::warn!(%target, %error, "cannot connect; trying on"),
                         true => tracing::debug!(%target, %error, "still cannot connect"),
                     }
@@ -49,15 +56,20 @@ pub(super) async fn keep_connected(
                     if lasting {
                         backoff.slow_down();
                     }
-                    (error, false)
+                    (error, false, None)
                 }
             };
         telemetry::reconnect(&cause);
-        if healthy {
+        let penalty = match (subchannel.tier, &plan.fallback) {
+            (Tier::Main, Some(_)) => probation.penalty(&cause, age),
+            _ => Duration::ZERO,
+        };
+        if healthy && penalty.is_zero() {
             backoff.reset();
         } else {
             subchannel.failed(cause, lasting);
             sleep(backoff.next_delay()).await;
+            let _ = timeout(penalty, subchannel.picker.fallback_has_failed()).await;
         }
     }
 }
@@ -71,27 +83,64 @@ fn is_lasting(error: &Error) -> bool {
     )
 }
 
-/// Connects, and returns when that connection takes no more calls: why, and whether it had
-/// proved healthy. Its driver may outlive this, to finish the calls that it has.
+/// Connects, and returns when that connection takes no more calls: why, and how long it had
+/// lasted. Its driver may outlive this, to finish the calls that it has.
 async fn use_one_connection(
-    plan: &Plan,
+    plan: &Arc<Plan>,
     resolver: &Arc<dyn AnyResolver>,
     target: &Address,
     subchannel: &Subchannel,
-) -> Result<(Error, bool), Error> {
+) -> Result<(Unusable, Duration), Error> {
     let lookup = resolve_fully(resolver.clone(), target.clone());
-    let connector = match subchannel.tier {
-        Tier::Main => &plan.connector,
-        Tier::Fallback => &plan.fallback_connector,
+    let connector = plan.connector(subchannel.tier);
+    let mut link = match plan.resume {
+        Some(keep) => Box::pin(Session::connect(connector, lookup, keep)).await?,
+        None => connector.connect_resolved(lookup).link().await?,
     };
-    let mut link = connector.connect_resolved(lookup).link().await?;
     let connection = Connection::open(&mut link, plan.options, None).await?;
     tracing::info!(parent: link.span(), device = link.peer().device(), "connected");
     let (since, unusable) = (Instant::now(), connection.unusable());
     let registration = subchannel.picker.registry.register(&connection);
+    if let Some(session) = connection.session.clone() {
+        let main = match subchannel.tier {
+            Tier::Main => (resolver.clone(), target.clone()),
+            Tier::Fallback => (plan.resolver.clone(), plan.target.clone()),
+        };
+        let resumer = Resumer::new(
+            plan.clone(),
+            subchannel.picker.clone(),
+            session,
+            subchannel.tier,
+            main,
+        );
+        tokio::spawn(resumer.run().instrument(link.span().clone()));
+    }
     tokio::spawn(Driver::new(link, connection.clone(), (), registration).run());
-    subchannel.ready(connection);
-    let stopped = |_| Error::new(ErrorKind::Closed, "the runtime is shutting down");
-    let Unusable { cause, answered } = unusable.await.map_err(stopped)?;
-    Ok((cause, answered || since.elapsed() >= HEALTHY_AGE))
+    subchannel.ready(connection.clone());
+    let unusable = tokio::select! {
+        biased;
+        unusable = unusable => unusable,
+        never = show_suspensions(&connection, subchannel) => never,
+    };
+    let unusable =
+        unusable.map_err(|_| Error::new(ErrorKind::Closed, "the runtime is shutting down"))?;
+    // A server that drains has freed its addresses, so nothing could be resumed.
+    if let Some(session) = &connection.session {
+        session.stop(unusable.cause.clone());
+    }
+    Ok((unusable, since.elapsed()))
+}
+
+/// Keeps new calls off a connection while it is suspended, since another may be able to take them.
+async fn show_suspensions<T>(connection: &Arc<Connection>, subchannel: &Subchannel) -> T {
+    while let Some(session) = &connection.session {
+        let change = session.next_change();
+        match session.state() {
+            SessionState::Active => subchannel.ready(connection.clone()),
+            SessionState::Suspended(cause) => subchannel.suspended(connection.clone(), cause),
+            _ => break,
+        }
+        change.await;
+    }
+    pending().await
 }

@@ -31,6 +31,7 @@ const MIN_REFRESH: Duration = Duration::from_secs(1);
 pub(super) struct Plan {
     pub(super) connector: Connector,
     pub(super) fallback_connector: Connector,
+    pub(super) resume: Option<Duration>,
     pub(super) options: Options,
     pub(super) target: Address,
     pub(super) fallback: Option<Address>,
@@ -40,6 +41,15 @@ pub(super) struct Plan {
     pub(super) refresh: Option<Duration>,
     pub(super) connections: usize,
     pub(super) backoff: Backoff,
+}
+
+impl Plan {
+    pub(super) fn connector(&self, tier: Tier) -> &Connector {
+        match tier {
+            Tier::Main => &self.connector,
+            Tier::Fallback => &self.fallback_connector,
+        }
+    }
 }
 
 /// Closes the picker if the supervisor is stopped from outside, as when its runtime ends.
@@ -153,9 +163,7 @@ async fn use_fallback(plan: &Arc<Plan>, picker: &Arc<Picker>, address: &Address)
         let _ = timeout(HEAD_START, outcome).await;
         let mut subchannels = None;
         if picker.main_tier(|up, _| up).now_or_never().is_none() {
-            tracing::warn!(main = %plan.target, fallback = %address, "turning to the fallback");
-            telemetry::fallback("address");
-            picker.registry.note(|stats| stats.fallbacks += 1);
+            note_fallback(plan, picker, address);
             subchannels = Some(start_subchannels(
                 plan,
                 picker,
@@ -168,4 +176,10 @@ async fn use_fallback(plan: &Arc<Plan>, picker: &Arc<Picker>, address: &Address)
         drop(subchannels);
         picker.main_tier(|up, _| !up).await;
     }
+}
+
+pub(super) fn note_fallback(plan: &Plan, picker: &Picker, address: &Address) {
+    tracing::warn!(main = %plan.target, fallback = %address, "turning to the fallback");
+    telemetry::fallback("address");
+    picker.registry.note(|stats| stats.fallbacks += 1);
 }

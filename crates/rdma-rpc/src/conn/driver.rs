@@ -10,7 +10,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rdma_transport::link::{BulkEvent, Link};
+use rdma_transport::{
+    link::{BulkEvent, Link},
+    session::Session,
+};
 use tokio::{
     runtime::{Handle, RuntimeFlavor},
     time::{Sleep, sleep_until},
@@ -20,7 +23,7 @@ use tracing::Instrument;
 use super::{Connection, chores::Chores, shared::now};
 use crate::{
     Error, ErrorKind,
-    proto::{self, BulkCommand, FrameSink, IncomingCall},
+    proto::{self, BulkCommand, FrameSink, IncomingCall, Side},
     stats::Registration,
     telemetry::ConnectionMeter,
 };
@@ -210,9 +213,14 @@ impl<D: Dispatch> Driver<D> {
         state.proto.check_backlog()?;
         if timed_out {
             self.timer_is_set = false;
-            state.proto.handle_timeout(now());
+            let uptime = link.session().map_or(Duration::MAX, Session::uptime);
+            state.proto.handle_timeout(now(), uptime);
         }
-        while let Some(reserved) = state.proto.transmit(link, now) {
+        // A call that has not been written can still go to the next connection.
+        let holds_back = self.connection.side() == Side::Client
+            && state.proto.has_unsent_records()
+            && link.poll_confirmed(cx).is_pending();
+        while !holds_back && let Some(reserved) = state.proto.transmit(link, now) {
             drop(state);
             let filled = reserved.fill(link);
             state = self.connection.lock();
@@ -285,6 +293,7 @@ fn on_bulk_event(proto: &mut proto::Connection, event: BulkEvent) {
             ..
         } => proto.on_not_in_place(id, buffers, reason),
         BulkEvent::ReceiveCancelled { id, .. } => proto.on_receive_cancelled(id),
+        BulkEvent::EndedInFrames { .. } => proto.on_ended_in_frames(),
         _ => {}
     }
 }

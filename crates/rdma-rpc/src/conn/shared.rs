@@ -14,7 +14,10 @@ use std::{
     time::Instant,
 };
 
-use rdma_transport::link::{Counters, Link};
+use rdma_transport::{
+    link::{Counters, Link},
+    session::{Session, SessionState},
+};
 use tokio::{
     runtime::{self, Handle},
     sync::oneshot,
@@ -36,7 +39,9 @@ const MAX_STARTING: usize = 16;
 pub(crate) struct Connection {
     state: Mutex<State>,
     pub(crate) terms: Terms,
+    /// The other end of its first link.
     pub(crate) peer: Peer,
+    pub(crate) session: Option<Session>,
     /// A server's share of its memory budget. A client has none.
     pub(super) memory: Option<Arc<MemoryShare>>,
     /// The runtime that the driver is on.
@@ -115,6 +120,7 @@ impl Connection {
             state: Mutex::new(state),
             terms,
             peer: link.peer().clone(),
+            session: link.session().cloned(),
             memory,
             runtime: Handle::current().id(),
             load: AtomicUsize::new(0),
@@ -159,6 +165,14 @@ impl Connection {
         chores.run(self);
     }
 
+    /// The other end of the link that it has now, or last had.
+    pub(crate) fn current_peer(&self) -> Peer {
+        self.session
+            .as_ref()
+            .map_or_else(|| self.peer.clone(), Session::peer)
+    }
+
+    #[inline]
     pub(crate) fn side(&self) -> proto::Side {
         match self.memory {
             Some(_) => proto::Side::Server,
@@ -223,8 +237,12 @@ impl Connection {
         let state = self.lock();
         let (counts, copies) = (state.proto.counts(), state.copies);
         drop(state);
+        let session = self.session.as_ref();
         ConnectionStats {
-            peer: self.peer.clone(),
+            peer: self.current_peer(),
+            is_suspended: session
+                .is_some_and(|it| matches!(it.state(), SessionState::Suspended(_))),
+            kept_bytes: session.map_or(0, Session::kept_bytes),
             calls: counts.calls_begun,
             active_calls: counts.calls,
             active_attachments: counts.attachments,

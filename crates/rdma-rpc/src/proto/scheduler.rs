@@ -39,6 +39,11 @@ impl Scheduler {
         self.records.push_back(key);
     }
 
+    #[inline]
+    pub(super) fn has_records(&self) -> bool {
+        !self.records.is_empty()
+    }
+
     pub(super) fn add_chunked(&mut self, chunked: Chunked) {
         self.chunks.push_back(chunked);
     }

@@ -3,7 +3,7 @@
 use std::{fmt, future::pending, pin::pin, sync::Arc};
 
 use futures::{FutureExt, StreamExt, stream};
-use rdma_transport::{Incoming, Listener};
+use rdma_transport::{Incoming, Listener, link::Link, session::Sessions};
 use tokio::{sync::Semaphore, task::JoinSet};
 
 use super::{Policy, cores::Workers, dispatch::Dispatcher};
@@ -63,6 +63,16 @@ impl ServerHandle {
     /// Begins a graceful shutdown; see [`Listening::serve_with_shutdown`].
     pub fn shutdown(&self) {
         self.draining.open();
+    }
+
+    fn on_failure(&self, peer: &Address, error: &Error) {
+        match error.kind() {
+            ErrorKind::OutOfMemory | ErrorKind::Io => {
+                tracing::warn!(%peer, %error, "cannot accept")
+            }
+            _ => tracing::info!(%peer, %error, "a connection failed to open"),
+        }
+        self.registry.note(|stats| stats.connections_failed += 1);
     }
 }
 
@@ -133,7 +143,13 @@ impl<S: RpcService + Clone> Listening<S> {
             let next = async |mut listener: Listener| Some((listener.accept().await, listener));
             stream::unfold(listener, next).boxed()
         }));
-        let mut connections = JoinSet::new();
+        let sessions = Sessions::new(
+            policy.max_resume_time,
+            policy.max_suspended_sessions,
+            policy.max_suspended_bytes,
+        );
+        // A client that resumes has its place already, so those have a limit of their own.
+        let (mut connections, mut resuming) = (JoinSet::new(), JoinSet::new());
         let (mut signal, mut draining) = (pin!(signal), pin!(handle.draining.opened()));
         loop {
             tokio::select! {
@@ -141,17 +157,22 @@ impl<S: RpcService + Clone> Listening<S> {
                 () = &mut signal => break,
                 () = &mut draining => break,
                 Some(_) = connections.join_next() => {}
-                Some(incoming) = requests.next() => match policy.admit(&incoming, connections.len(), &service) {
-                    Err(reason) => {
-                        handle.registry.note(|stats| stats.connections_failed += 1);
-                        incoming.reject(reason);
-                    }
-                    Ok(service) => {
-                        let serve = serve_connection(incoming, service, options, budget.clone(), handle.clone());
-                        let (runtime, place) = workers.choose();
-                        connections.spawn_on(serve.map(|()| drop(place)), &runtime);
-                    }
-                },
+                Some(_) = resuming.join_next() => {}
+                Some(incoming) = requests.next() => {
+                    let tasks = if incoming.is_resuming() { &mut resuming } else { &mut connections };
+                    let (sessions, handle) = (sessions.clone(), handle.clone());
+                    let task = match policy.admit(&incoming, tasks.len(), &service) {
+                        Err(reason) => {
+                            handle.registry.note(|stats| stats.connections_failed += 1);
+                            incoming.reject(reason);
+                            continue;
+                        }
+                        Ok(None) => async move { drop(accept(incoming, &sessions, &handle).await) }.boxed(),
+                        Ok(Some(service)) => serve_connection(incoming, service, options, budget.clone(), sessions, handle).boxed(),
+                    };
+                    let (runtime, place) = workers.choose();
+                    tasks.spawn_on(task.map(|()| drop(place)), &runtime);
+                }
             }
         }
 
@@ -160,7 +181,7 @@ impl<S: RpcService + Clone> Listening<S> {
         while let Some(Some(incoming)) = requests.next().now_or_never() {
             incoming.reject(RejectReason::Draining);
         }
-        drop(requests);
+        drop((requests, resuming));
         let drained = async { while connections.join_next().await.is_some() {} };
         if tokio::time::timeout(policy.shutdown_grace, drained)
             .await
@@ -174,13 +195,13 @@ impl<S: RpcService + Clone> Listening<S> {
 }
 
 impl Policy {
-    /// The service for a new connection, or the reason to reject it.
+    /// The service for a new connection, unless it resumes one; or the reason to reject it.
     fn admit<S: Clone>(
         &self,
         incoming: &Incoming,
         connections: usize,
         service: &S,
-    ) -> Result<S, RejectReason> {
+    ) -> Result<Option<S>, RejectReason> {
         let allows = || {
             self.filter
                 .as_ref()
@@ -191,8 +212,18 @@ impl Policy {
         } else if connections >= self.max_connections {
             return Err(RejectReason::Busy);
         }
-        user_code::run("a layer", || service.clone()).map_err(|_| RejectReason::Unspecified)
+        let clone = || (!incoming.is_resuming()).then(|| service.clone());
+        user_code::run("a layer", clone).map_err(|_| RejectReason::Unspecified)
     }
+}
+
+/// Gives no link if the peer has resumed a session, or has failed.
+async fn accept(incoming: Incoming, sessions: &Sessions, handle: &ServerHandle) -> Option<Link> {
+    let peer = incoming.peer().address().clone();
+    let accepted = sessions.accept(incoming).await;
+    accepted
+        .inspect_err(|error| handle.on_failure(&peer, error))
+        .ok()?
 }
 
 async fn serve_connection(
@@ -200,26 +231,23 @@ async fn serve_connection(
     service: impl RpcService + Clone,
     options: Options,
     budget: Arc<Budget>,
+    sessions: Sessions,
     handle: ServerHandle,
 ) {
-    let peer = incoming.peer().address().clone();
-    let open = async {
-        let mut link = incoming.accept().link().await?;
-        let connection = Connection::open(&mut link, options, Some(budget.share())).await?;
-        Ok::<_, Error>((link, connection))
-    };
+    let open = Box::pin(async {
+        let mut link = accept(incoming, &sessions, &handle).await?;
+        let share = budget.share(link.session());
+        let opened = Connection::open(&mut link, options, Some(share)).await;
+        let connection =
+            opened.inspect_err(|error| handle.on_failure(link.peer().address(), error));
+        Some((link, connection.ok()?))
+    });
     let (link, connection) = tokio::select! {
         biased;
         () = handle.out_of_time.opened() => return,
         opened = open => match opened {
-            Ok(opened) => opened,
-            Err(error) => {
-                match error.kind() {
-                    ErrorKind::OutOfMemory | ErrorKind::Io => tracing::warn!(%peer, %error, "cannot accept"),
-                    _ => tracing::info!(%peer, %error, "a connection failed to open"),
-                }
-                return handle.registry.note(|stats| stats.connections_failed += 1);
-            }
+            Some(opened) => opened,
+            None => return,
         },
     };
     let dispatcher = Dispatcher::new(service, connection.clone());
@@ -235,6 +263,10 @@ async fn serve_connection(
     let shut_down = async {
         handle.draining.opened().await;
         connection.drain();
+        if let Some(session) = &connection.session {
+            let kind = ErrorKind::Rejected(RejectReason::Draining);
+            session.stop(Error::new(kind, "the server is shutting down"));
+        }
         handle.out_of_time.opened().await;
         let text = "the server shut down, and its time of grace is over";
         connection.terminate(Error::new(ErrorKind::Disconnected, text));

@@ -36,7 +36,7 @@ use crate::{
 /// ```
 ///
 /// Each call's handler is a task of its own, which is dropped when the call is cancelled, passes
-/// its deadline or loses its connection. On a current-thread runtime it becomes one only when it
+/// its deadline or loses its connection for good. On a current-thread runtime it becomes one only when it
 /// first has to wait.
 #[derive(Debug)]
 #[must_use = "a server does nothing until it serves"]
@@ -57,6 +57,9 @@ struct Policy {
     max_connections: usize,
     max_total_calls: usize,
     memory_budget: usize,
+    max_resume_time: Duration,
+    max_suspended_sessions: usize,
+    max_suspended_bytes: usize,
     shutdown_grace: Duration,
     filter: Option<Arc<Filter>>,
 }
@@ -74,6 +77,9 @@ impl Server {
                 max_connections: 4096,
                 max_total_calls: 16_384,
                 memory_budget: 2 << 30,
+                max_resume_time: Duration::from_secs(60),
+                max_suspended_sessions: 4096,
+                max_suspended_bytes: 1 << 30,
                 shutdown_grace: Duration::from_secs(30),
                 filter: None,
             },
@@ -167,9 +173,31 @@ impl<L> Server<L> {
         self
     }
 
-    /// The most connections, default 4,096. Further ones are rejected as busy.
+    /// The most connections, suspended ones included; default 4,096. Further ones are rejected as busy.
     pub fn max_connections(mut self, connections: usize) -> Self {
         self.policy.max_connections = connections;
+        self
+    }
+
+    /// The longest that a connection which has lost its link waits for a client that asked to
+    /// [resume](crate::channel::ChannelBuilder::resume). Default 60 s; zero allows no resumption.
+    ///
+    /// Its handlers go on meanwhile, and it counts against every other limit.
+    pub fn max_resume_time(mut self, time: Duration) -> Self {
+        self.policy.max_resume_time = time;
+        self
+    }
+
+    /// The most connections that wait to be resumed, default 4,096. A further one ends with its link.
+    pub fn max_suspended_sessions(mut self, sessions: usize) -> Self {
+        self.policy.max_suspended_sessions = sessions;
+        self
+    }
+
+    /// The most that those connections together keep to send again, default 1 GiB. One that would
+    /// pass it ends with its link.
+    pub fn max_suspended_bytes(mut self, bytes: usize) -> Self {
+        self.policy.max_suspended_bytes = bytes;
         self
     }
 

@@ -4,16 +4,20 @@
 //! in which they were posted, so a piece finds its buffer by order alone: the receiver reports each
 //! receive as it posts it, and the sender queues its pieces in the order of those reports.
 
+mod kept;
+mod posted;
 pub(crate) mod queue_pair;
 mod recv;
 mod send;
 mod staging;
+mod transfers;
 
 use std::{collections::VecDeque, sync::Arc, task::Context};
 
 use bytes::Bytes;
 
-use self::{queue_pair::BulkQueuePair, recv::Receives, send::Sends};
+use self::queue_pair::BulkQueuePair;
+pub(crate) use self::transfers::Transfers;
 use crate::{
     Error, ErrorKind,
     foreign::Contained,
@@ -36,6 +40,8 @@ pub enum CopyReason {
     RegistrationRefused,
     /// The connection has no second queue pair, as on `tcp://`.
     NoQueuePair,
+    /// The [session](crate::session) moved to a link that could not take over what was under way.
+    Resumed,
 }
 
 /// What has happened to a [bulk transfer](crate::link#bulk-transfers).
@@ -77,6 +83,13 @@ pub enum BulkEvent {
         /// Why.
         reason: CopyReason,
     },
+    /// A transfer in either direction was cut off by the loss of its session's link, and the link
+    /// has copied the end of it.
+    #[non_exhaustive]
+    EndedInFrames {
+        /// The transfer.
+        id: u64,
+    },
     /// This is the last event of a transfer that was cancelled.
     #[non_exhaustive]
     ReceiveCancelled {
@@ -88,8 +101,7 @@ pub enum BulkEvent {
 /// One link's transfers in both directions.
 pub(crate) struct Bulk {
     pub(crate) queue_pair: BulkQueuePair,
-    sends: Sends,
-    receives: Receives,
+    pub(crate) transfers: Transfers,
     /// False only while there is nothing to advance, reap or post, so frames pay for one test.
     busy: bool,
     /// Something has changed since the last `advance`, and no wake-up will come for it.
@@ -100,8 +112,7 @@ impl Bulk {
     pub(crate) fn new(device: Arc<Device>, counters: Arc<Counters>) -> Self {
         Self {
             queue_pair: BulkQueuePair::new(device, counters),
-            sends: Sends::default(),
-            receives: Receives::default(),
+            transfers: Transfers::default(),
             busy: false,
             has_news: false,
         }
@@ -117,37 +128,20 @@ impl Bulk {
         self.has_news
     }
 
-    fn note_change(&mut self) {
+    pub(crate) fn note_change(&mut self) {
         (self.busy, self.has_news) = (true, true);
     }
 
-    pub(crate) fn prepare_send(&mut self, id: u64, segments: VecDeque<Bytes>) -> Result<(), Error> {
-        self.note_change();
-        self.sends.prepare(id, segments)
+    /// Whether no piece is on its way in either direction, by either route.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.queue_pair.is_idle()
+            && self.transfers.are_all_confirmed()
+            && self.transfers.receives.posted.len() == 0
     }
 
-    pub(crate) fn send_piece(&mut self, id: u64, len: usize) -> Result<(), Error> {
+    pub(crate) fn send(&mut self, piece: queue_pair::Piece) -> Result<(), Error> {
         self.busy = true;
-        self.queue_pair.send(self.sends.next_piece(id, len)?)
-    }
-
-    pub(crate) fn cancel_send(&mut self, id: u64) {
-        self.sends.cancel(id);
-        self.release_staging();
-    }
-
-    pub(crate) fn receive_into(
-        &mut self,
-        id: u64,
-        sizes: Vec<usize>,
-        buffers: Vec<Buffer>,
-    ) -> Result<(), Error> {
-        self.note_change();
-        self.receives.begin(id, sizes, buffers)
-    }
-
-    pub(crate) fn cancel_receive(&mut self, id: u64) {
-        self.receives.cancel(id);
+        self.queue_pair.send(piece)
     }
 
     /// The peer could not open the queue pair.
@@ -165,23 +159,22 @@ impl Bulk {
         if !self.queue_pair.is_idle() {
             self.reap(events)?;
         }
-        self.sends.advance(cx, &mut self.queue_pair, events);
-        self.receives.advance(cx, &mut self.queue_pair, events);
+        self.transfers.advance(cx, &mut self.queue_pair, events);
         self.release_staging();
         self.has_news = false;
-        self.busy =
-            !self.queue_pair.is_idle() || self.sends.is_preparing() || self.receives.is_posting();
+        self.busy = !self.queue_pair.is_idle() || self.transfers.is_advancing();
         Ok(())
     }
 
-    fn release_staging(&mut self) {
-        if !self.sends.may_need_staging() {
+    pub(crate) fn release_staging(&mut self) {
+        if !self.transfers.sends.may_need_staging() {
             self.queue_pair.release_staging();
         }
     }
 
     pub(crate) fn reap(&mut self, events: &mut VecDeque<BulkEvent>) -> Result<(), Error> {
-        self.queue_pair.reap(|| self.receives.on_filled(events))
+        self.queue_pair
+            .reap(|| self.transfers.receives.on_filled(events))
     }
 }
 

@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// The most receives that either side has posted.
-const MAX_DEPTH: usize = 32;
+pub(super) const MAX_DEPTH: usize = 32;
 /// The wire is shared with small calls, which wait behind whatever is in flight.
 const MAX_BYTES_IN_FLIGHT: usize = 2 << 20;
 /// Pieces share a doorbell and a completion until they come to this much.
@@ -83,7 +83,7 @@ pub(crate) struct BulkQueuePair {
     /// Receives that have yet to be filled, the unposted ones included.
     expected: usize,
     device: Arc<Device>,
-    counters: Arc<Counters>,
+    pub(crate) counters: Arc<Counters>,
 }
 
 impl BulkQueuePair {

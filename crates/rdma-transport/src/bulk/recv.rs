@@ -7,6 +7,7 @@ use std::{
 
 use super::{
     BulkEvent, CopyReason, MAX_PIECE, invalid,
+    posted::{Piece, Posted, Whereabouts},
     queue_pair::{BulkQueuePair, State},
 };
 use crate::{
@@ -19,13 +20,35 @@ use crate::{
 const MAX_POSTED_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
-pub(super) struct Receives {
+pub(crate) struct Receives {
     transfers: BTreeMap<u64, Transfer>,
     /// Those that have receives still to post. They take turns, a piece each.
     posting: VecDeque<u64>,
-    /// In the order in which they will be filled.
-    posted: VecDeque<Piece>,
-    posted_bytes: usize,
+    pub(super) posted: Posted,
+    /// Set in a session.
+    pub(super) lends: bool,
+    pub(super) route: Route,
+}
+
+/// How the pieces that are asked for from now on will come. Only a session leaves `InPlace`.
+///
+/// ```text
+///            ┌─ the link is lost ◀── any
+///            ▼
+///         Unknown ── SENDER says yes ──▶ Switching ── all posted have come ──▶ InPlace
+///            │                             │   ▲
+///            │ no           no key for one │   │ none that has begun is left
+///            ▼                             ▼   │
+///          Frames                    FramesForNow
+/// ```
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Route {
+    #[default]
+    InPlace,
+    Unknown,
+    Switching,
+    Frames,
+    FramesForNow,
 }
 
 struct Transfer {
@@ -34,12 +57,8 @@ struct Transfer {
     buffers: VecDeque<Buffer>,
     /// One for each buffer, once they are registered and the queue pair is open.
     keys: Option<VecDeque<Key>>,
-}
-
-struct Piece {
-    len: usize,
-    /// The transfer that this piece completes, unless that has been cancelled.
-    completes: Option<u64>,
+    /// A piece has been asked for, so the rest has to come in pieces too.
+    has_begun: bool,
 }
 
 impl Transfer {
@@ -65,15 +84,15 @@ impl Transfer {
         }
     }
 
-    fn next_piece(&mut self) -> Option<(Buffer, Key)> {
-        let keys = self.keys.as_mut()?;
+    fn next_piece(&mut self) -> Option<(Buffer, Option<Key>)> {
         let (size, buffer) = self.sizes.front_mut().zip(self.buffers.front_mut())?;
         let piece = buffer.split_to(MAX_PIECE.min(*size));
-        let key = keys.front()?.clone();
+        let key = self.keys.as_ref().and_then(|keys| keys.front().cloned());
+        self.has_begun = true;
         *size -= piece.len();
         if buffer.is_empty() {
             self.buffers.pop_front();
-            keys.pop_front();
+            self.keys.as_mut().and_then(VecDeque::pop_front);
         }
         self.sizes.pop_front_if(|size| *size == 0);
         Some((piece, key))
@@ -85,7 +104,7 @@ impl Receives {
         !self.posting.is_empty()
     }
 
-    pub(super) fn begin(
+    pub(crate) fn begin(
         &mut self,
         id: u64,
         sizes: Vec<usize>,
@@ -108,6 +127,7 @@ impl Receives {
             sizes: sizes.into(),
             buffers: buffers.into(),
             keys: None,
+            has_begun: false,
         };
         self.transfers.insert(id, transfer);
         self.posting.push_back(id);
@@ -120,10 +140,14 @@ impl Receives {
         queue_pair: &mut BulkQueuePair,
         events: &mut VecDeque<BulkEvent>,
     ) {
+        if self.route != Route::InPlace {
+            self.choose_route(cx, queue_pair);
+        }
         let mut stuck = 0;
         while stuck < self.posting.len()
+            && !matches!(self.route, Route::Unknown | Route::Switching)
             && self.posted.len() < queue_pair.depth()
-            && self.posted_bytes < MAX_POSTED_BYTES
+            && self.posted.bytes < MAX_POSTED_BYTES
             && let Some(id) = self.posting.pop_front()
         {
             let step = self.post_piece(id, cx, queue_pair, events);
@@ -132,6 +156,36 @@ impl Receives {
                 self.posting.push_back(id);
             }
         }
+    }
+
+    #[cold]
+    fn choose_route(&mut self, cx: &Context<'_>, queue_pair: &mut BulkQueuePair) {
+        let mut begun = (self.transfers.values_mut())
+            .filter(|it| it.has_begun && it.keys.is_none() && !it.sizes.is_empty())
+            .peekable();
+        match self.route {
+            Route::Switching => {}
+            Route::FramesForNow if begun.peek().is_none() => self.route = Route::Switching,
+            _ => return,
+        }
+        let mut is_ready = self.posted.len() == 0;
+        for transfer in begun {
+            match transfer.poll_keys(cx, queue_pair) {
+                Poll::Ready(Ok(keys)) => transfer.keys = Some(keys),
+                Poll::Ready(Err(_)) => self.route = Route::FramesForNow,
+                Poll::Pending => is_ready = false,
+            }
+        }
+        if is_ready && self.route == Route::Switching {
+            self.route = Route::InPlace;
+        }
+    }
+
+    /// Lets go of all that belongs to a link that is lost.
+    pub(super) fn detach(&mut self) {
+        self.route = Route::Unknown;
+        self.posted.rewind();
+        self.transfers.values_mut().for_each(|it| it.keys = None);
     }
 
     /// Returns whether the transfer has more receives to post.
@@ -145,8 +199,13 @@ impl Receives {
         let Some(transfer) = self.transfers.get_mut(&id) else {
             return Poll::Ready(false);
         };
-        if transfer.keys.is_none() {
-            match ready!(transfer.poll_keys(cx, queue_pair)) {
+        let is_in_place = self.route == Route::InPlace;
+        if transfer.keys.is_none() && !transfer.has_begun {
+            let keys = match queue_pair.state() {
+                State::Pending | State::Open if !is_in_place => Err(CopyReason::Resumed),
+                _ => ready!(transfer.poll_keys(cx, queue_pair)),
+            };
+            match keys {
                 Ok(keys) => transfer.keys = Some(keys),
                 Err(reason) => {
                     let buffers = std::mem::take(&mut transfer.buffers).into();
@@ -160,36 +219,42 @@ impl Receives {
                 }
             }
         }
-        let Some((buffer, key)) = transfer.next_piece() else {
+        let Some((mut buffer, key)) = transfer.next_piece() else {
             return Poll::Ready(false);
         };
         let (len, is_last) = (buffer.len(), transfer.sizes.is_empty());
-        queue_pair.receive(buffer, key);
+        let buffer = match key.filter(|_| is_in_place) {
+            Some(key) => {
+                let loan = self.lends.then(|| buffer.on_return());
+                queue_pair.receive(buffer, key);
+                loan.map_or(Whereabouts::QueuePair, Whereabouts::Lent)
+            }
+            None => Whereabouts::Here(buffer),
+        };
         let completes = is_last.then_some(id);
-        self.posted.push_back(Piece { len, completes });
-        self.posted_bytes += len;
+        self.posted.push(Piece {
+            len,
+            completes,
+            buffer,
+        });
         events.push_back(BulkEvent::Posted { id, len });
         Poll::Ready(!is_last)
     }
 
     /// The oldest posted receive has been filled.
     pub(super) fn on_filled(&mut self, events: &mut VecDeque<BulkEvent>) {
-        let Some(piece) = self.posted.pop_front() else {
-            return;
-        };
-        self.posted_bytes -= piece.len;
-        if let Some(id) = piece.completes {
+        let came_in_frames = self.posted.has_landed();
+        if let Some(id) = self.posted.pop() {
             self.transfers.remove(&id);
+            events.extend(came_in_frames.then_some(BulkEvent::EndedInFrames { id }));
             events.push_back(BulkEvent::Received { id });
         }
     }
 
     /// Receives that are already posted keep their buffers, and the sender fills them all the same.
-    pub(super) fn cancel(&mut self, id: u64) {
+    pub(crate) fn cancel(&mut self, id: u64) {
         self.transfers.remove(&id);
         self.posting.retain(|&other| other != id);
-        for piece in &mut self.posted {
-            piece.completes.take_if(|completes| *completes == id);
-        }
+        self.posted.cancel(id);
     }
 }

@@ -21,7 +21,7 @@ use crate::{Error, memory::Key};
 const SMALL_SEGMENT: usize = 4096;
 
 #[derive(Default)]
-pub(super) struct Sends {
+pub(crate) struct Sends {
     transfers: BTreeMap<u64, Transfer>,
     /// Those whose segments are being registered.
     preparing: Vec<u64>,
@@ -39,8 +39,14 @@ struct Transfer {
 
 struct Run {
     len: usize,
-    /// `None` if it is staged.
-    key: Option<Key>,
+    path: Path,
+}
+
+enum Path {
+    InPlace(Key),
+    Staged,
+    /// It was in place on a link that is lost, and can only go in frames until it has a new key.
+    Unkeyed,
 }
 
 #[derive(Default)]
@@ -55,14 +61,17 @@ impl Plan {
     fn stage(&mut self, mut len: usize) {
         self.staged_bytes += len;
         while len > 0 {
-            let open = |run: &&mut Run| run.key.is_none() && run.len < SLOT_SIZE;
+            let open = |run: &&mut Run| matches!(run.path, Path::Staged) && run.len < SLOT_SIZE;
             match self.runs.back_mut().filter(open) {
                 Some(run) => {
                     let more = len.min(SLOT_SIZE - run.len);
                     run.len += more;
                     len -= more;
                 }
-                None => self.runs.push_back(Run { len: 0, key: None }),
+                None => self.runs.push_back(Run {
+                    len: 0,
+                    path: Path::Staged,
+                }),
             }
         }
     }
@@ -94,7 +103,7 @@ impl Plan {
             match key {
                 Poll::Ready(Ok(key)) => plan.runs.push_back(Run {
                     len,
-                    key: Some(key),
+                    path: Path::InPlace(key),
                 }),
                 Poll::Ready(Err(reason)) => {
                     *bytes_by_reason.entry(reason).or_default() += len;
@@ -122,6 +131,32 @@ impl Transfer {
             _ => self.segments.pop_front().unwrap_or_default(),
         }
     }
+
+    /// Starts every registration that its unkeyed runs need.
+    fn poll_keys(
+        &mut self,
+        cx: &Context<'_>,
+        queue_pair: &BulkQueuePair,
+    ) -> Poll<Result<(), CopyReason>> {
+        let (mut segments, mut outcome) = (self.segments.iter(), Poll::Ready(Ok(())));
+        // A staged run may end inside a segment. Any other is the whole of one.
+        let mut left_of_segment = 0;
+        for run in &mut self.runs {
+            while left_of_segment < run.len
+                && let Some(segment) = segments.next()
+            {
+                left_of_segment += segment.len();
+                if let Path::Unkeyed = run.path {
+                    match queue_pair.poll_key(cx, segment)? {
+                        Poll::Ready(key) => run.path = Path::InPlace(key),
+                        Poll::Pending => outcome = Poll::Pending,
+                    }
+                }
+            }
+            left_of_segment -= run.len;
+        }
+        outcome
+    }
 }
 
 impl Sends {
@@ -133,7 +168,7 @@ impl Sends {
         self.staged > 0 || self.is_preparing()
     }
 
-    pub(super) fn prepare(&mut self, id: u64, segments: VecDeque<Bytes>) -> Result<(), Error> {
+    pub(crate) fn prepare(&mut self, id: u64, segments: VecDeque<Bytes>) -> Result<(), Error> {
         if segments.is_empty() || segments.iter().any(Bytes::is_empty) {
             return Err(invalid(id, "has no segment, or an empty one"));
         } else if self.transfers.contains_key(&id) {
@@ -183,7 +218,36 @@ impl Sends {
         });
     }
 
-    pub(super) fn next_piece(&mut self, id: u64, len: usize) -> Result<Piece, Error> {
+    /// Lets go of all that belongs to a link that is lost.
+    pub(super) fn detach(&mut self) {
+        let runs = self.transfers.values_mut().flat_map(|it| &mut it.runs);
+        runs.filter(|run| matches!(run.path, Path::InPlace(_)))
+            .for_each(|run| run.path = Path::Unkeyed);
+    }
+
+    /// Makes the transfers that were prepared on an earlier link fit to go on this one.
+    pub(super) fn poll_attach(
+        &mut self,
+        cx: &Context<'_>,
+        queue_pair: &mut BulkQueuePair,
+    ) -> Poll<Result<(), CopyReason>> {
+        if queue_pair.state() == State::Unavailable {
+            return Poll::Ready(Err(CopyReason::NoQueuePair));
+        }
+        let mut is_pending = self.staged > 0 && queue_pair.poll_staging(cx)?.is_pending();
+        for transfer in self.transfers.values_mut() {
+            queue_pair.anticipate();
+            is_pending |= transfer.poll_keys(cx, queue_pair)?.is_pending();
+        }
+        if is_pending {
+            Poll::Pending
+        } else {
+            Poll::Ready(Ok(()))
+        }
+    }
+
+    /// Also returns whether it is the last.
+    pub(super) fn next_piece(&mut self, id: u64, len: usize) -> Result<(Piece, bool), Error> {
         let unlawful = || {
             Error::protocol(format_args!(
                 "it asked for {len} B that transfer {id} does not have"
@@ -194,9 +258,12 @@ impl Sends {
         let run = run.filter(|run| (1..=MAX_PIECE.min(run.len)).contains(&len));
         let run = run.ok_or_else(unlawful)?;
         run.len -= len;
-        let piece = match run.key.clone() {
-            Some(key) => Piece::InPlace(transfer.take(len), key),
-            None => {
+        let piece = match &run.path {
+            Path::InPlace(key) => {
+                let key = key.clone();
+                Piece::InPlace(transfer.take(len), key)
+            }
+            Path::Staged | Path::Unkeyed => {
                 let (mut parts, mut missing) = (Vec::new(), len);
                 while missing > 0 {
                     let part = transfer.take(missing);
@@ -207,10 +274,11 @@ impl Sends {
             }
         };
         transfer.runs.pop_front_if(|run| run.len == 0);
-        if transfer.runs.is_empty() {
+        let is_last = transfer.runs.is_empty();
+        if is_last {
             self.remove(id);
         }
-        Ok(piece)
+        Ok((piece, is_last))
     }
 
     fn remove(&mut self, id: u64) {
@@ -218,7 +286,7 @@ impl Sends {
         self.staged -= usize::from(is_staged);
     }
 
-    pub(super) fn cancel(&mut self, id: u64) {
+    pub(crate) fn cancel(&mut self, id: u64) {
         self.remove(id);
         self.preparing.retain(|&other| other != id);
     }

@@ -147,6 +147,10 @@ pub(crate) trait Endpoint: Send {
     /// Tells the CM that data has arrived, in case its last handshake packet was lost.
     fn notify_established(&mut self);
 
+    /// From now on, a sign that the path is gone ends the connection at once. That is for one that
+    /// can be replaced at no cost, since it might have recovered.
+    fn watch_path(&mut self) {}
+
     /// Has a waker of its own, apart from that of [`poll_notified`](Self::poll_notified).
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Event>;
 
@@ -223,6 +227,13 @@ pub(crate) async fn devices() -> Result<Vec<Arc<Device>>, Error> {
     return verbs::devices().await;
     #[cfg(not(has_verbs))]
     Ok(Vec::new())
+}
+
+pub(crate) fn next_network_change() -> impl Future<Output = ()> + Send {
+    #[cfg(has_verbs)]
+    return rdma_core_rs::next_network_change();
+    #[cfg(not(has_verbs))]
+    std::future::pending()
 }
 
 fn socket(address: &Address) -> Result<SocketAddr, Error> {

@@ -15,7 +15,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{Established, armed_queue::ArmedQueue};
+use super::{Established, armed_queue::ArmedQueue, confirmation::Confirmation};
 use crate::{
     Config, Error, ErrorKind,
     bulk::{Bulk, BulkEvent},
@@ -36,17 +36,20 @@ use crate::{
 /// The shortest keepalive tick gives 400, and a shrinking ring up to 500 more.
 const MAX_PINGS_PER_SECOND: u32 = 1000;
 
-pub(super) struct ActiveLink {
+pub(crate) struct ActiveLink {
     queue: ArmedQueue,
-    pub(super) outbox: Outbox,
-    pub(super) bulk: Bulk,
+    pub(crate) outbox: Outbox,
+    pub(crate) bulk: Bulk,
     ring: Ring,
     flag: WakeFlag,
     keepalive: Option<Keepalive>,
     ticks: Ticks,
     /// It has asked to sleep through ticks, which holds only until a frame comes or goes.
-    is_dozing: bool,
+    pub(crate) is_dozing: bool,
     heard: bool,
+    /// The peer has ended the connection on purpose.
+    pub(crate) heard_close: bool,
+    confirmation: Confirmation,
     pub(super) peer_always_reads: bool,
     pings: (Instant, u32),
     counters: Arc<Counters>,
@@ -76,11 +79,28 @@ impl ActiveLink {
             ticks: parts.seat.ticks(tick),
             is_dozing: false,
             heard: false,
+            heard_close: false,
+            confirmation: Confirmation::default(),
             peer_always_reads: false,
             pings: (Instant::now(), 0),
             counters,
             seat: parts.seat,
         }
+    }
+
+    /// Readies it to carry a session, whose counters go on from link to link.
+    pub(super) fn enter_session(&mut self, counters: &Arc<Counters>) {
+        self.counters = counters.clone();
+        self.outbox.counters = counters.clone();
+        self.bulk.queue_pair.counters = counters.clone();
+        self.queue.endpoint.watch_path();
+        self.flag.raise();
+    }
+
+    #[inline]
+    pub(super) fn poll_confirmed(&mut self, cx: &Context<'_>) -> Poll<()> {
+        let ping = || self.outbox.urgent = Some(packet::PING);
+        self.confirmation.poll(cx, &self.seat, &self.ticks, ping)
     }
 
     #[inline]
@@ -167,6 +187,7 @@ impl ActiveLink {
         let (header, frames) = Header::decode(packet)?;
         self.outbox.credits.on_packet(header.credits)?;
         self.heard = true;
+        self.confirmation.on_packet();
         let is_control = header.flags & !packet::SHORT != 0;
         if is_control {
             self.on_flags(header.flags, frames)?;
@@ -189,6 +210,7 @@ impl ActiveLink {
     #[cold]
     fn on_flags(&mut self, flags: u16, content: &[u8]) -> Result<(), Error> {
         if flags & packet::CLOSE != 0 {
+            self.heard_close = true;
             let text = "the peer closed the connection";
             let reason = String::from_utf8_lossy(&content[..content.len().min(512)]);
             return Err(match reason.is_empty() {

@@ -51,7 +51,7 @@
 //!
 //! # Bulk transfers
 //!
-//! A transfer moves bytes from the sender's [`Buffer`]s into the receiver's, without a copy, on a
+//! A transfer moves bytes from the sender's [`Buffer`](crate::memory::Buffer)s into the receiver's, without a copy, on a
 //! second queue pair. It goes in pieces, and a piece may be sent only once its receive is posted.
 //! The link keeps the pieces in order. Your protocol carries the news between the two sides, in
 //! frames of its own design, and names each transfer by an id of its choice:
@@ -71,9 +71,12 @@
 //! registered memory, and the others are not touched. Either side may find that it cannot move pieces
 //! at all, as on `tcp://` or without locked memory. The data then has to go in frames.
 
-mod active;
+pub(crate) mod active;
 pub(crate) mod armed_queue;
+mod confirmation;
 pub(crate) mod lifecycle;
+mod resumption;
+mod transfers;
 
 use std::{
     collections::VecDeque,
@@ -89,11 +92,15 @@ use tracing::Span;
 use self::{active::ActiveLink, armed_queue::ArmedQueue};
 use crate::{
     Config, Error, ErrorKind, Peer,
-    bulk::{Bulk, queue_pair::Opener},
-    memory::{Buffer, Key},
+    bulk::queue_pair::Opener,
+    memory::Key,
     packet::{credits::Depth, recv::Inbox, send::Bounds},
     reactor::Seat,
-    wire::packet::{self, FRAME_HEADER, HEADER, kind},
+    session::resumable::Resumable,
+    wire::{
+        packet::{self, FRAME_HEADER, HEADER, kind},
+        session::out_of_turn,
+    },
 };
 pub use crate::{
     bulk::{BulkEvent, CopyReason},
@@ -118,12 +125,14 @@ pub(crate) struct Established {
 /// Get one from [`Connecting::link`](crate::Connecting::link). Dropping it disconnects at once,
 /// without blocking, and its buffers are released when the card has finished with them.
 pub struct Link {
-    /// Gone once the link has failed, unless the peer can still be told why.
+    /// Gone while the link is suspended, and once it has failed unless the peer can still be told why.
     active: Option<Box<ActiveLink>>,
+    session: Option<Box<Resumable>>,
     failure: Option<Error>,
     inbox: Inbox,
     bulk_events: VecDeque<BulkEvent>,
     max_frame: usize,
+    peer_always_reads: bool,
     peer: Peer,
     pub(crate) greeting: Bytes,
     counters: Arc<Counters>,
@@ -136,9 +145,11 @@ impl Link {
         Self {
             max_frame: parts.bounds.packet - HEADER - FRAME_HEADER,
             active: Some(Box::new(ActiveLink::new(parts, config, counters.clone()))),
+            session: None,
             failure: None,
             inbox: Inbox::default(),
             bulk_events: VecDeque::new(),
+            peer_always_reads: false,
             peer,
             greeting: Bytes::new(),
             counters,
@@ -146,7 +157,7 @@ impl Link {
         }
     }
 
-    /// The other end.
+    /// The other end. In a session, it changes with the connection.
     pub fn peer(&self) -> &Peer {
         &self.peer
     }
@@ -175,6 +186,7 @@ impl Link {
     /// Declares that your protocol reads every frame as it comes, on both sides. Keepalive then
     /// gives up a peer that answers pings but has stopped reading.
     pub fn require_reading(&mut self) {
+        self.peer_always_reads = true;
         if let Some(active) = &mut self.active {
             active.peer_always_reads = true;
         }
@@ -196,10 +208,18 @@ impl Link {
     /// Takes in completions, events and timers, and moves bulk transfers on.
     #[inline]
     pub fn receive(&mut self, cx: &Context<'_>) {
-        if let (Some(active), None) = (&mut self.active, &self.failure)
-            && let Err(error) = active.receive(cx, &mut self.inbox, &mut self.bulk_events)
-        {
-            self.fail(error);
+        if self.session.is_some() {
+            self.take_orders(cx);
+        }
+        if let (Some(active), None) = (&mut self.active, &self.failure) {
+            let events = &mut self.bulk_events;
+            if let Err(error) = active.receive(cx, &mut self.inbox, events) {
+                self.fail(error);
+            } else if let Some(session) = &mut self.session {
+                session
+                    .stream
+                    .on_received(&mut active.outbox, &mut active.bulk.transfers, events);
+            }
         }
     }
 
@@ -216,16 +236,26 @@ impl Link {
         loop {
             match self.next_of_any_kind()? {
                 None => return Ok(None),
-                Some((kind::DATA, content)) => return Ok(Some(content)),
+                Some((kind::DATA, content)) => {
+                    let counted = self
+                        .session
+                        .as_mut()
+                        .map(|it| it.stream.on_data(content.len()));
+                    match counted {
+                        Some(Err(error)) => self.abort(error),
+                        _ => return Ok(Some(content)),
+                    }
+                }
                 Some((kind::NO_BULK, _)) => {
                     if let Some(active) = self.working() {
                         active.bulk.on_peer_failure();
                     }
                 }
                 Some((kind::FIRST_OPTIONAL.., _)) => {}
-                Some((kind, _)) => self.abort(Error::protocol(format_args!(
-                    "a transport frame of kind {kind}"
-                ))),
+                Some((kind @ kind::BEGIN..=kind::PIECE, content)) if self.session.is_some() => {
+                    self.on_session_frame(kind, &content);
+                }
+                Some((kind, _)) => self.abort(out_of_turn(kind)),
             }
         }
     }
@@ -254,12 +284,15 @@ impl Link {
 
     /// Space to write one frame into: at least `min` bytes, or the largest frame if that is less.
     ///
-    /// `None` means that the link has failed, or that it has no room until after a flush and a
-    /// wait. Until the next commit or flush, the same `min` gives the same bytes again. They start
+    /// `None` means that the link has failed or is suspended, or that it has no room until after a
+    /// flush and a wait. Until the next commit or flush, the same `min` gives the same bytes again. They start
     /// out as leftovers of any connection's frames, so overwrite all that you commit.
     #[inline(always)]
     pub fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]> {
         let min = min.min(self.max_frame);
+        if self.session.is_some() {
+            return self.reserve_in_session(min);
+        }
         self.working()?.outbox.reserve_frame(min)
     }
 
@@ -267,7 +300,10 @@ impl Link {
     /// the link.
     #[inline]
     pub fn commit_frame(&mut self, len: usize) {
-        self.commit_as(kind::DATA, len);
+        match self.session {
+            Some(_) => self.commit_in_session(len),
+            None => self.commit_as(kind::DATA, len),
+        }
     }
 
     #[inline]
@@ -302,9 +338,27 @@ impl Link {
         }
     }
 
+    pub(crate) fn has_delivered_slots(&mut self) -> bool {
+        self.working()
+            .is_some_and(|it| it.outbox.has_delivered_slots())
+    }
+
+    /// Pending while the link makes sure that it has not ended during a pause of this process or its
+    /// runtime. Ask before writing what could still go elsewhere, and go on with the loop meanwhile.
+    #[inline]
+    pub fn poll_confirmed(&mut self, cx: &Context<'_>) -> Poll<()> {
+        self.working()
+            .map_or(Poll::Ready(()), |active| active.poll_confirmed(cx))
+    }
+
     /// Posts the committed frames, and whatever credits and pings are due.
     #[inline]
     pub fn flush(&mut self) {
+        if let (Some(session), Some(active), None) =
+            (&mut self.session, &mut self.active, &self.failure)
+        {
+            session.flush(active, &mut self.bulk_events);
+        }
         if let Some(Err(error)) = self.working().map(ActiveLink::flush) {
             self.fail(error);
         }
@@ -314,11 +368,15 @@ impl Link {
     /// at once, as it always does once the link has failed.
     #[inline]
     pub fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if self.bulk_events.is_empty()
-            && let Some(active) = self.working()
-            && let Err(error) = ready!(active.poll_wait(cx))
-        {
-            self.fail(error);
+        if self.bulk_events.is_empty() && self.failure.is_none() {
+            // A suspended link is woken by its session.
+            let waited = self
+                .active
+                .as_mut()
+                .map_or(Poll::Pending, |it| it.poll_wait(cx));
+            if let Err(error) = ready!(waited) {
+                self.fail(error);
+            }
         }
         Poll::Ready(())
     }
@@ -338,11 +396,22 @@ impl Link {
             }
             // A transfer that was complete before the end still counts.
             let _ = active.bulk.reap(&mut self.bulk_events);
+            if let Some(session) = &mut self.session {
+                match session.suspend(error, &mut active, &mut self.bulk_events) {
+                    // These would follow a RESUME that is now never read.
+                    Ok(()) if session.stream.awaits_resume() => {
+                        return self.inbox = Inbox::default();
+                    }
+                    Ok(()) => return,
+                    Err(lasting) => error = lasting,
+                }
+            }
             // A peer at fault is still there, and can be told why.
             self.active = (error.kind() == ErrorKind::Protocol).then_some(active);
         }
         tracing::debug!(parent: &self.span, %error, "the connection ended");
         self.failure = Some(error);
+        self.session.iter_mut().for_each(|session| session.end());
     }
 
     /// Tells the peer why the connection ends, after the committed frames, and waits for up to
@@ -350,6 +419,7 @@ impl Link {
     pub async fn close(&mut self, reason: &str, limit: Duration) -> Result<(), Error> {
         let closed = || Error::new(ErrorKind::Closed, "the connection was closed on this side");
         let failure = self.failure.get_or_insert_with(closed);
+        self.session.iter_mut().for_each(|session| session.end());
         let Some(mut active) = self.active.take() else {
             return match failure.kind() {
                 ErrorKind::Closed => Ok(()),
@@ -361,75 +431,6 @@ impl Link {
             let text = format!("the peer did not confirm the close within {limit:?}");
             Err(Error::new(ErrorKind::TimedOut, text))
         })
-    }
-}
-
-/// [Bulk transfers](self#bulk-transfers). Sends and receives have separate ids. Once the link has
-/// failed, these drop what they are given.
-impl Link {
-    /// Gets `segments` ready to be sent, and answers with [`BulkEvent::SendPrepared`].
-    ///
-    /// It fails if a segment is empty, or if `id` is in use.
-    pub fn prepare_send(&mut self, id: u64, segments: Vec<Bytes>) -> Result<(), Error> {
-        let segments = crate::bulk::contain(segments);
-        self.bulk()
-            .map_or(Ok(()), |bulk| bulk.prepare_send(id, segments))
-    }
-
-    /// Sends the next `len` bytes of a prepared transfer, for which the peer has posted a receive.
-    /// With its last piece the transfer ends, and its id is free.
-    ///
-    /// It fails with [`Protocol`](ErrorKind::Protocol) if no lawful peer could have asked for it.
-    pub fn send_piece(&mut self, id: u64, len: usize) -> Result<(), Error> {
-        self.bulk().map_or(Ok(()), |bulk| bulk.send_piece(id, len))
-    }
-
-    /// Drops what is left of a transfer for which the peer will post no more receives.
-    pub fn cancel_send(&mut self, id: u64) {
-        if let Some(bulk) = self.bulk() {
-            bulk.cancel_send(id);
-        }
-    }
-
-    /// Receives a transfer that was prepared with these `sizes` into the front of `buffers`. Each
-    /// buffer is dropped when the card has finished with it: see [`Buffer::on_return`].
-    ///
-    /// It fails if the buffers are too small, if there is no segment or an empty one, or if `id` is
-    /// in use.
-    pub fn receive_into(
-        &mut self,
-        id: u64,
-        sizes: Vec<usize>,
-        buffers: Vec<Buffer>,
-    ) -> Result<(), Error> {
-        self.bulk()
-            .map_or(Ok(()), |bulk| bulk.receive_into(id, sizes, buffers))
-    }
-
-    /// Posts no more receives for a transfer, and answers with [`BulkEvent::ReceiveCancelled`].
-    pub fn cancel_receive(&mut self, id: u64) {
-        if let Some(bulk) = self.bulk() {
-            bulk.cancel_receive(id);
-            self.bulk_events
-                .push_back(BulkEvent::ReceiveCancelled { id });
-        }
-    }
-
-    /// The next thing that has happened to a transfer. Read these ahead of frames: a transfer may
-    /// have been completed before the link failed.
-    #[inline]
-    pub fn next_bulk_event(&mut self) -> Option<BulkEvent> {
-        self.bulk_events.pop_front()
-    }
-
-    /// Whether no piece is on its way and no event is unread, so that closing would cut none off.
-    pub fn is_bulk_idle(&self) -> bool {
-        let active = self.active.as_ref().filter(|_| self.failure.is_none());
-        self.bulk_events.is_empty() && active.is_none_or(|active| active.bulk.queue_pair.is_idle())
-    }
-
-    fn bulk(&mut self) -> Option<&mut Bulk> {
-        self.working().map(|active| &mut active.bulk)
     }
 }
 

@@ -63,13 +63,15 @@ pub(crate) struct Outbox {
     unsignalled: usize,
     /// Set while frames wait for room.
     pub(crate) blocked: bool,
+    /// Set while a session's frames wait for the peer to count earlier ones.
+    pub(crate) awaits_ack: bool,
     /// Set when a packet of frames is sealed, for the keepalive to clear.
     pub(crate) moved: bool,
     /// Flags that must leave even if no frame does. `Some(0)` answers a ping.
     pub(crate) urgent: Option<u16>,
     /// Flags for the next packet of frames.
     hints: u16,
-    counters: Arc<Counters>,
+    pub(crate) counters: Arc<Counters>,
 }
 
 impl Outbox {
@@ -92,6 +94,7 @@ impl Outbox {
             outstanding: 0,
             unsignalled: 0,
             blocked: false,
+            awaits_ack: false,
             moved: false,
             urgent: None,
             hints: 0,
@@ -107,6 +110,13 @@ impl Outbox {
         }
         let start = self.filled + FRAME_HEADER;
         self.space().get_mut(start..)
+    }
+
+    /// The last `len` bytes of the open packet.
+    #[inline]
+    pub(crate) fn last_committed(&mut self, len: usize) -> &[u8] {
+        let end = self.filled;
+        &self.space()[end - len..end]
     }
 
     /// The whole of the open packet.
@@ -286,7 +296,14 @@ impl Outbox {
 
     /// Whether frames were turned away because of the peer, and would be again.
     pub(crate) fn is_stuck(&self) -> bool {
-        self.blocked && (!self.credits.allows_data() || self.outstanding == self.bounds.depth)
+        self.awaits_ack
+            || self.blocked
+                && (!self.credits.allows_data() || self.outstanding == self.bounds.depth)
+    }
+
+    /// Whether every packet that took a slot has reached the peer's card.
+    pub(crate) fn has_delivered_slots(&self) -> bool {
+        self.held == 0
     }
 
     #[inline]

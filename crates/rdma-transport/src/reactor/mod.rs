@@ -14,13 +14,13 @@ pub(crate) mod ticker;
 use std::{
     sync::{
         Arc, Mutex, Weak,
-        atomic::{AtomicBool, AtomicU8, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed},
     },
     task::Waker,
     time::Duration,
 };
 
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, time::Instant};
 
 use self::{
     slots::SlotPool,
@@ -35,6 +35,9 @@ use crate::{
 
 /// A runtime gets another reactor, up to one for each worker, once each has this many connections.
 const CROWD: usize = 64;
+
+/// After a gap this long in their new work, a reactor's links may have news that is yet to be read.
+const PAUSE_MILLIS: u64 = 100;
 
 /// The bits of [`Reactor::traffic`].
 const SENT: u8 = 1;
@@ -66,6 +69,9 @@ struct Reactor {
     traffic: AtomicU8,
     /// A notification has ended a sleep, and no link has counted it yet.
     notified: AtomicBool,
+    /// About when a link last took new work, in milliseconds since `started`.
+    busy_at: AtomicU64,
+    started: Instant,
     control: Mutex<Control>,
 }
 
@@ -117,6 +123,8 @@ impl Seat {
             slots: Arc::downgrade(&slots),
             traffic: AtomicU8::new(0),
             notified: AtomicBool::new(false),
+            busy_at: AtomicU64::new(0),
+            started: Instant::now(),
             control: Mutex::new(Control {
                 waker: Waker::noop().clone(),
                 task: Some(0),
@@ -150,6 +158,28 @@ impl Seat {
             control.waker.wake_by_ref();
         }
         ticks
+    }
+
+    /// Whether some link has just been taking new work, as this one is about to.
+    #[inline]
+    pub(crate) fn stays_busy(&self, now: Instant) -> bool {
+        let gap = self
+            .millis(now)
+            .saturating_sub(self.reactor.busy_at.load(Relaxed));
+        // Written seldom, since links on other cores read it.
+        if (PAUSE_MILLIS / 10..PAUSE_MILLIS).contains(&gap) {
+            self.mark_busy(now);
+        }
+        gap < PAUSE_MILLIS
+    }
+
+    pub(crate) fn mark_busy(&self, now: Instant) {
+        self.reactor.busy_at.store(self.millis(now), Relaxed);
+    }
+
+    #[inline]
+    fn millis(&self, now: Instant) -> u64 {
+        (now - self.reactor.started).as_millis() as u64
     }
 
     /// Frames have left, so an answer is worth spinning for.

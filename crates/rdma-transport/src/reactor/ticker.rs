@@ -7,7 +7,7 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc, Mutex, Weak,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
     task::Waker,
     time::Duration,
@@ -19,6 +19,8 @@ use crate::sync::lock;
 
 /// A tick may come early by this share of its period, so that one wake-up serves many links.
 const SLACK: u32 = 16;
+/// A tick that comes this late shows that the runtime or the process has stood still.
+const LATE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Ticker {
@@ -31,6 +33,7 @@ pub(super) struct Ticker {
 struct Count {
     passed: AtomicU32,
     wake_at: AtomicU32,
+    was_late: AtomicBool,
     waker: Mutex<Waker>,
 }
 
@@ -43,6 +46,7 @@ impl Ticker {
         let count = Arc::new(Count {
             passed: AtomicU32::new(0),
             wake_at: AtomicU32::new(1),
+            was_late: AtomicBool::new(false),
             waker: Mutex::new(Waker::noop().clone()),
         });
         self.joined += 1;
@@ -62,6 +66,9 @@ impl Ticker {
             let Some(count) = link.1.upgrade() else {
                 continue;
             };
+            if now > due + LATE {
+                count.was_late.store(true, Relaxed);
+            }
             let passed = count.passed.fetch_add(1, Relaxed).wrapping_add(1);
             if passed >= count.wake_at.load(Relaxed) {
                 lock(&count.waker).wake_by_ref();
@@ -81,6 +88,16 @@ impl Ticks {
     /// How many have passed since this was last asked.
     pub(crate) fn take(&self) -> u32 {
         self.0.passed.swap(0, Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn was_late(&self) -> bool {
+        self.0.was_late.load(Relaxed)
+    }
+
+    /// Whether one has come late since this was last asked.
+    pub(crate) fn take_lateness(&self) -> bool {
+        self.0.was_late.swap(false, Relaxed)
     }
 
     /// Asks not to be woken before there are this many to take.
@@ -114,6 +131,7 @@ mod tests {
         for (late, woken) in [(0, 0), (100, 0), (0, 1)] {
             next = ticker.advance(next + late * second).unwrap();
             assert_eq!(wakes.0.load(Relaxed), woken);
+            assert_eq!(ticks.take_lateness(), late > 0);
         }
         assert_eq!(ticks.take(), 3);
         drop(ticks);

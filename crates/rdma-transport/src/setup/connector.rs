@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tracing::Instrument;
 
 use super::{
-    Connecting, bulk, connect_limit,
+    Connecting, bulk, connect_limit, exchange,
     handshake::{Prepared, established, greet},
     within,
 };
@@ -20,6 +20,16 @@ use crate::{
 const STALE_RETRIES: usize = 3;
 /// However many addresses share the connect timeout, each gets this much of it.
 const MIN_SHARE: Duration = Duration::from_secs(2);
+
+/// What a new connection is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Plain,
+    /// To be the first of a session.
+    Begin,
+    /// To take a session over.
+    Join,
+}
 
 /// Makes connections, each with a new CM id and queue pair.
 #[derive(Clone, Debug)]
@@ -49,8 +59,25 @@ impl Connector {
         &self,
         lookup: impl Future<Output = Result<Vec<Address>, Error>> + Send + 'static,
     ) -> Connecting {
+        let dial = self.dial(lookup, Purpose::Plain);
+        Connecting {
+            link: Box::pin(async { Ok(dial.await?.0) }),
+            close_timeout: self.config.handshake_timeout,
+        }
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Also gives whether the server allows the session that was asked for.
+    pub(crate) fn dial<L: Future<Output = Result<Vec<Address>, Error>>>(
+        &self,
+        lookup: L,
+        purpose: Purpose,
+    ) -> impl Future<Output = Result<(Link, bool), Error>> + use<L> {
         let config = self.config.clone();
-        let link = async move {
+        async move {
             config.validate()?;
             let limit = config.connect_timeout;
             let addresses = within(limit, "the name look-up gave no answer", lookup).await?;
@@ -58,7 +85,7 @@ impl Connector {
             let mut failure = None::<Error>;
             for address in addresses {
                 let span = tracing::info_span!("connection", side = "client", peer = %address);
-                let attempt = connect_past_stale(&address, &config, share);
+                let attempt = connect_past_stale(&address, &config, purpose, share);
                 let error = match attempt.instrument(span).await {
                     Ok(link) => return Ok(link),
                     Err(error) => error.context(format_args!("cannot connect to {address}")),
@@ -70,10 +97,6 @@ impl Connector {
             }
             let none = || Error::new(ErrorKind::Unreachable, "the name has no address");
             Err(failure.unwrap_or_else(none))
-        };
-        Connecting {
-            link: Box::pin(link),
-            close_timeout: self.config.handshake_timeout,
         }
     }
 }
@@ -81,8 +104,9 @@ impl Connector {
 async fn connect_past_stale(
     address: &Address,
     config: &Arc<Config>,
+    purpose: Purpose,
     limit: Duration,
-) -> Result<Link, Error> {
+) -> Result<(Link, bool), Error> {
     // The attempt has its whole time after this wait, or the last in line would be wasted.
     let _permit = match address.scheme() {
         Scheme::Rdma | Scheme::Ib => {
@@ -94,7 +118,7 @@ async fn connect_past_stale(
     };
     let mut retries = STALE_RETRIES;
     loop {
-        match connect(address, config, limit).await {
+        match connect(address, config, purpose, limit).await {
             Err(error) if error.kind() == ErrorKind::Stale && retries > 0 => {
                 tracing::info!(%error, "trying again with a new id");
                 retries -= 1;
@@ -104,16 +128,24 @@ async fn connect_past_stale(
     }
 }
 
-async fn connect(address: &Address, config: &Arc<Config>, limit: Duration) -> Result<Link, Error> {
+async fn connect(
+    address: &Address,
+    config: &Arc<Config>,
+    purpose: Purpose,
+    limit: Duration,
+) -> Result<(Link, bool), Error> {
     let reach = async {
         let mut endpoint = fabric::resolve(address, config).await?;
         let seat = Seat::new(&*endpoint, config)?;
         let (device, config) = (endpoint.device().clone(), config.clone());
         let prepare = move || Prepared::new(&mut *endpoint, seat, &config).map(|it| (endpoint, it));
         let (endpoint, mut prepared) = device.set_up(prepare).await??;
-        let request = PrivateData::Queue(prepared.receives).encode();
+        let request = match purpose {
+            Purpose::Join => PrivateData::Join(prepared.receives),
+            Purpose::Plain | Purpose::Begin => PrivateData::Queue(prepared.receives),
+        };
         let (mut queue, answer) =
-            established(endpoint.connect(request).await?, Side::Active).await?;
+            established(endpoint.connect(request.encode()).await?, Side::Active).await?;
         let PrivateData::Queue(peer) = PrivateData::decode(&answer)? else {
             return Err(Error::protocol(
                 "it accepted with the wrong kind of handshake",
@@ -139,14 +171,20 @@ async fn connect(address: &Address, config: &Arc<Config>, limit: Duration) -> Re
     };
     let site = bulk::Site::of(&parts);
     let mut link = Link::new(parts, peer, config);
-    let own = Greeting {
+    let mut own = Greeting {
         bulk: device.limits.bulk,
+        probe: (config.proves_path || purpose == Purpose::Join) && address.scheme() != Scheme::Tcp,
+        resume: purpose != Purpose::Plain,
         token: Token::default(),
         application: config.greeting.clone(),
     };
     let complaint = "the server accepted, but did not answer our greeting";
-    let greeting = greet(&mut link, Side::Active, &own);
+    let greeting = greet(&mut link, Side::Active, &mut own);
     let theirs = within(config.handshake_timeout, complaint, greeting).await?;
+    let has_session = own.resume && theirs.resume;
+    if own.probe && (has_session || purpose != Purpose::Join) {
+        exchange::prove_path(&mut link, theirs.probe, config.handshake_timeout).await?;
+    }
     if own.bulk && theirs.bulk {
         link.allow_bulk(bulk::connect(
             address.clone(),
@@ -155,5 +193,5 @@ async fn connect(address: &Address, config: &Arc<Config>, limit: Duration) -> Re
             theirs.token,
         ));
     }
-    Ok(link)
+    Ok((link, has_session))
 }

@@ -146,8 +146,13 @@ pub(crate) async fn established(
     Ok((queue, private_data))
 }
 
-/// Exchanges HELLO and SETTINGS. The active side speaks first, as iWARP requires.
-pub(super) async fn greet(link: &mut Link, side: Side, own: &Greeting) -> Result<Greeting, Error> {
+/// Exchanges HELLO and SETTINGS. The active side speaks first, as iWARP requires. The passive side
+/// clears the features of its `own` that were not asked for.
+pub(super) async fn greet(
+    link: &mut Link,
+    side: Side,
+    own: &mut Greeting,
+) -> Result<Greeting, Error> {
     let (own_kind, expected) = match side {
         Side::Active => (kind::HELLO, kind::SETTINGS),
         Side::Passive => (kind::SETTINGS, kind::HELLO),
@@ -166,7 +171,11 @@ pub(super) async fn greet(link: &mut Link, side: Side, own: &Greeting) -> Result
                 && let Some((kind, content)) = link.next_of_any_kind()?
             {
                 if kind == expected {
-                    heard = Some(Greeting::decode(&content)?);
+                    let theirs = heard.insert(Greeting::decode(&content)?);
+                    if side == Side::Passive {
+                        own.probe &= theirs.probe;
+                        own.resume &= theirs.resume;
+                    }
                 } else if kind < kind::FIRST_OPTIONAL {
                     return Poll::Ready(Err(Error::protocol("it did not begin with a greeting")));
                 }

@@ -9,6 +9,7 @@ use tracing::Instrument;
 use super::{
     Connecting,
     bulk::{Issuer, Site, Tokens},
+    exchange,
     handshake::{Prepared, established, greet},
     within,
 };
@@ -95,7 +96,7 @@ impl Listener {
         let endpoint = request.endpoint;
         let socket = endpoint.peer_addr();
         let error = match PrivateData::decode(&request.private_data) {
-            Ok(PrivateData::Queue(receives)) => {
+            Ok(data @ (PrivateData::Queue(receives) | PrivateData::Join(receives))) => {
                 let peer = Peer {
                     address: self.address.at(socket),
                     socket,
@@ -105,6 +106,7 @@ impl Listener {
                     endpoint,
                     peer,
                     receives,
+                    is_resuming: matches!(data, PrivateData::Join(_)),
                     config: self.config.clone(),
                     issuer: self.tokens.issuer(),
                 });
@@ -142,6 +144,7 @@ pub struct Incoming {
     endpoint: Box<dyn Endpoint>,
     peer: Peer,
     receives: Receives,
+    is_resuming: bool,
     config: Arc<Config>,
     issuer: Issuer,
 }
@@ -150,6 +153,17 @@ impl Incoming {
     /// Who is asking.
     pub fn peer(&self) -> &Peer {
         &self.peer
+    }
+
+    /// Whether it says that it has come to resume a [session](crate::session).
+    /// [`Sessions::accept`](crate::session::Sessions::accept) gives such a peer no link of its own, so
+    /// it need not count against a limit of connections.
+    pub fn is_resuming(&self) -> bool {
+        self.is_resuming
+    }
+
+    pub(crate) fn config(&self) -> &Arc<Config> {
+        &self.config
     }
 
     /// Refuses the peer, and tells it why.
@@ -163,20 +177,28 @@ impl Incoming {
     /// Await the result in a task of its own, so that a slow peer holds up no other. The connection
     /// belongs to the runtime of that task, which need not be the listener's.
     pub fn accept(self) -> Connecting {
-        let span = tracing::info_span!("connection", side = "server", peer = %self.peer.address);
-        let limit = self.config.handshake_timeout;
-        let link = within(
-            limit,
-            "the client did not finish the handshake",
-            self.establish(),
-        );
         Connecting {
-            link: Box::pin(link.instrument(span)),
-            close_timeout: limit,
+            close_timeout: self.config.handshake_timeout,
+            link: Box::pin(self.accept_then(false, |link, _| std::future::ready(Ok(link)))),
         }
     }
 
-    async fn establish(self) -> Result<Link, Error> {
+    /// `then` finishes the handshake, and is told whether both sides want a session.
+    pub(crate) fn accept_then<T, F: Future<Output = Result<T, Error>>>(
+        self,
+        allows_session: bool,
+        then: impl FnOnce(Link, bool) -> F,
+    ) -> impl Future<Output = Result<T, Error>> {
+        let span = tracing::info_span!("connection", side = "server", peer = %self.peer.address);
+        let limit = self.config.handshake_timeout;
+        let handshake = async move {
+            let (link, has_session) = self.establish(allows_session).await?;
+            then(link, has_session).await
+        };
+        within(limit, "the client did not finish the handshake", handshake).instrument(span)
+    }
+
+    async fn establish(self, allows_session: bool) -> Result<(Link, bool), Error> {
         let (mut endpoint, config) = (self.endpoint, self.config.clone());
         let (device, peer) = (endpoint.device().clone(), self.receives);
         let seat = endpoint
@@ -207,17 +229,23 @@ impl Incoming {
         let bulk = device.limits.bulk;
         let issued = bulk.then(|| self.issuer.issue(socket, site, &self.config));
         let (token, opener) = issued.flatten().unzip();
-        let own = Greeting {
+        let mut own = Greeting {
             bulk: opener.is_some(),
+            probe: true,
+            resume: allows_session,
             token: token.unwrap_or_default(),
             application: self.config.greeting.clone(),
         };
-        if greet(&mut link, Side::Passive, &own).await?.bulk
+        let theirs = greet(&mut link, Side::Passive, &mut own).await?;
+        if own.probe {
+            exchange::send_probe(&mut link).await?;
+        }
+        if theirs.bulk
             && let Some(opener) = opener
         {
             link.allow_bulk(opener);
         }
-        Ok(link)
+        Ok((link, own.resume))
     }
 }
 

@@ -3,6 +3,7 @@
 mod bulk;
 mod connect_limit;
 mod connector;
+pub(crate) mod exchange;
 mod handshake;
 mod listener;
 
@@ -14,6 +15,7 @@ use std::{
 };
 
 pub use connector::Connector;
+pub(crate) use connector::Purpose;
 use futures::future::BoxFuture;
 pub(crate) use handshake::established;
 pub use listener::{Incoming, Listener};
@@ -70,7 +72,7 @@ impl fmt::Debug for Connecting {
 }
 
 /// Abandons `step` after `limit`, with `complaint` as the cause.
-async fn within<T>(
+pub(crate) async fn within<T>(
     limit: Duration,
     complaint: &str,
     step: impl Future<Output = Result<T, Error>>,

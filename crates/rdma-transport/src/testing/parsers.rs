@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::wire::{greeting::Greeting, packet, private_data::PrivateData};
+use crate::wire::{greeting::Greeting, packet, private_data::PrivateData, session::SessionFrame};
 
 /// Reads `input` as CM private data, and as a greeting.
 pub fn parse_handshake(input: &[u8]) {
@@ -22,6 +22,11 @@ pub fn parse_packet(input: &[u8], mut each_frame: impl FnMut(&[u8])) {
     let (mut frames, mut again) = (Bytes::copy_from_slice(frames), header.encode().to_vec());
     while let Ok((kind, content)) = packet::split_frame(&mut frames) {
         each_frame(&content);
+        if let Ok(frame) = SessionFrame::decode(kind, &content) {
+            let mut space = [0; SessionFrame::LONGEST];
+            let (kind, len) = frame.encode(&mut space);
+            assert!(SessionFrame::decode(kind, &space[..len]).ok() == Some(frame));
+        }
         again.extend(packet::frame_header(kind, content.len()));
         again.extend(content);
     }

@@ -7,10 +7,16 @@ use crate::Error;
 
 /// The sender can use a second queue pair. Unknown feature bits are ignored.
 const BULK: u32 = 1;
+/// In HELLO it asks for a PROBE frame, and in SETTINGS it promises one.
+const PROBE: u32 = 2;
+/// In HELLO it asks for a session, and in SETTINGS it allows one.
+const RESUME: u32 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Greeting {
     pub(crate) bulk: bool,
+    pub(crate) probe: bool,
+    pub(crate) resume: bool,
     /// Zero in HELLO.
     pub(crate) token: Token,
     pub(crate) application: Bytes,
@@ -19,7 +25,8 @@ pub(crate) struct Greeting {
 impl Greeting {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
-        out.put_u32_le(if self.bulk { BULK } else { 0 });
+        let bit = |is_set: bool, bit| u32::from(is_set) * bit;
+        out.put_u32_le(bit(self.bulk, BULK) | bit(self.probe, PROBE) | bit(self.resume, RESUME));
         out.put_slice(&self.token);
         out.put_slice(&self.application);
         out
@@ -32,6 +39,8 @@ impl Greeting {
         bytes.try_copy_to_slice(&mut token).map_err(short)?;
         Ok(Self {
             bulk: features & BULK != 0,
+            probe: features & PROBE != 0,
+            resume: features & RESUME != 0,
             token,
             application: Bytes::copy_from_slice(bytes),
         })
@@ -44,12 +53,18 @@ mod tests {
 
     #[test]
     fn golden_bytes_and_unknown_features() {
-        let greeting = Greeting {
+        let mut greeting = Greeting {
             bulk: true,
+            probe: false,
+            resume: false,
             token: *b"0123456789abcdef",
             application: Bytes::from_static(b"hi"),
         };
         assert_eq!(greeting.encode(), b"\x01\0\0\x000123456789abcdefhi");
+        greeting.probe = true;
+        assert_eq!(greeting.encode()[..4], [3, 0, 0, 0]);
+        greeting.resume = true;
+        assert_eq!(greeting.encode()[..4], [7, 0, 0, 0]);
         let later = Greeting::decode(b"\xff\xff\xff\xff0123456789abcdefhi");
         assert_eq!(later.unwrap(), greeting);
     }

@@ -21,8 +21,15 @@ pub(crate) mod kind {
     pub(crate) const SETTINGS: u8 = 2;
     /// The connector could not open the second queue pair.
     pub(crate) const NO_BULK: u8 = 3;
+    /// This one and those up to `PIECE` belong to sessions. All but `PIECE` are a
+    /// [`SessionFrame`](crate::wire::session::SessionFrame).
+    pub(crate) const BEGIN: u8 = 4;
+    /// The next bytes of the pieces that were asked for.
+    pub(crate) const PIECE: u8 = 12;
     /// Unknown kinds from here up are skipped.
     pub(crate) const FIRST_OPTIONAL: u8 = 0x80;
+    /// Fills a packet, to show that the path carries one.
+    pub(crate) const PROBE: u8 = 0x80;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +106,8 @@ mod tests {
         assert_eq!(frame_header(kind::HELLO, 20), [20, 0, 0, 1]);
         assert_eq!(frame_header(kind::SETTINGS, 20), [20, 0, 0, 2]);
         assert_eq!(frame_header(kind::NO_BULK, 0), [0, 0, 0, 3]);
+        assert_eq!(frame_header(kind::PIECE, 5), [5, 0, 0, 12]);
+        assert_eq!(frame_header(kind::PROBE, 8184), [0xf8, 0x1f, 0, 0x80]);
     }
 
     proptest! {

@@ -38,6 +38,8 @@ pub(crate) struct Receives {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PrivateData {
     Queue(Receives),
+    /// A queue whose client means to resume a session on it.
+    Join(Receives),
     Bulk(Token),
     Reject(RejectReason),
 }
@@ -47,11 +49,12 @@ impl PrivateData {
         let mut out = PREFIX.to_vec();
         out.put_slice(&[VERSION, VERSION]);
         match self {
-            Self::Queue(receives) => {
+            Self::Queue(receives) | Self::Join(receives) => {
                 out.put_slice(&[QUEUE, 0]);
                 out.put_u16_le(receives.slots as u16);
                 out.put_u32_le(receives.slot_size as u32);
                 out.put_u16_le(receives.first.unwrap_or(0) as u16);
+                out.put_u8(matches!(self, Self::Join(_)).into());
             }
             Self::Bulk(token) => {
                 out.put_u64_le(BULK.into());
@@ -91,11 +94,17 @@ impl PrivateData {
                 Some(first) if !(*SLOTS.start()..=slots).contains(&first) => Err(Error::protocol(
                     format_args!("it starts with {first} of its {slots} slots"),
                 )),
-                first => Ok(Self::Queue(Receives {
-                    slots,
-                    slot_size,
-                    first,
-                })),
+                first => {
+                    let receives = Receives {
+                        slots,
+                        slot_size,
+                        first,
+                    };
+                    Ok(match fields.get_u8() & 1 {
+                        0 => Self::Queue(receives),
+                        _ => Self::Join(receives),
+                    })
+                }
             },
             BULK => {
                 let mut token = Token::default();
@@ -117,19 +126,27 @@ mod tests {
         first: None,
     });
 
-    fn starting_with(first: usize) -> PrivateData {
-        PrivateData::Queue(Receives {
+    fn receives(first: usize) -> Receives {
+        Receives {
             slots: 16,
             slot_size: 8192,
             first: Some(first),
-        })
+        }
+    }
+
+    fn starting_with(first: usize) -> PrivateData {
+        PrivateData::Queue(receives(first))
     }
 
     #[test]
     fn golden_bytes() {
-        let golden: [(PrivateData, &[u8]); 8] = [
+        let golden: [(PrivateData, &[u8]); 9] = [
             (DEFAULTS, b"\x01\0\x10\0\0\x20\0\0"),
             (starting_with(3), b"\x01\0\x10\0\0\x20\0\0\x03\0"),
+            (
+                PrivateData::Join(receives(3)),
+                b"\x01\0\x10\0\0\x20\0\0\x03\0\x01",
+            ),
             (
                 PrivateData::Bulk(*b"0123456789abcdef"),
                 b"\x02\0\0\0\0\0\0\x000123456789abcdef",

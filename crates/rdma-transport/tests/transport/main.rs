@@ -13,5 +13,6 @@ mod link;
 #[cfg(has_verbs)]
 mod locked_memory;
 mod reactor;
+mod sessions;
 mod simulation;
 mod support;

@@ -9,7 +9,10 @@ use std::{
     time::Duration,
 };
 
-use rdma_rpc::{Channel, channel::ChannelBuilder};
+use rdma_rpc::{
+    Address, Channel,
+    channel::{ChannelBuilder, ChannelState, Endpoints},
+};
 use rdma_rpc_tests::Client;
 use rdma_transport::testing::eventually;
 use tokio::{
@@ -36,6 +39,8 @@ const MIX: [Shape; 10] = {
 
 struct Load {
     builder: ChannelBuilder,
+    /// The server's, and then the fallback.
+    addresses: Vec<Address>,
     workers: usize,
     max_size: usize,
     churn: Option<Duration>,
@@ -47,13 +52,22 @@ struct Load {
 }
 
 pub(crate) async fn run(mut options: Options) -> Outcome {
-    let mut builder = Channel::builder(options.address()?);
+    let mut addresses = options.addresses()?;
+    let mut builder = Channel::builder(&addresses[0]).resolver(Endpoints::new(&addresses)?);
+    if let Some(fallback) = options.optional::<Address>("--fallback")? {
+        builder = builder.fallback(&fallback);
+        addresses.push(fallback);
+    }
+    if let Some(time) = options.millis("--resume-ms")? {
+        builder = builder.resume(time);
+    }
     if let Some(time) = options.millis("--keepalive-ms")? {
         builder = builder.keepalive(time, time);
     }
     let series: u16 = options.optional("--series")?.unwrap_or(1);
     let load = Arc::new(Load {
         builder,
+        addresses,
         workers: options.optional("--workers")?.unwrap_or(4),
         max_size: options.optional("--max-size")?.unwrap_or(1 << 20),
         churn: options.millis("--churn-ms")?,
@@ -120,10 +134,20 @@ impl Load {
     }
 
     fn report(&self) -> Outcome {
-        let stats = self.channel.lock().unwrap().as_ref().map(Channel::stats);
-        let resting = [("resting", stats.is_none().into())];
+        let channel = self.channel.lock().unwrap().clone();
+        let stats = channel.as_ref().map(Channel::stats);
+        let path = match channel.map(|channel| channel.state()) {
+            Some(ChannelState::Ready(peer)) => {
+                self.addresses.iter().position(|it| it == peer.address())
+            }
+            _ => None,
+        };
+        let own = [
+            ("resting", stats.is_none().into()),
+            ("path", path.map_or(0, |index| index + 1)),
+        ];
         let figures = report::of(&stats.unwrap_or_default()).into_iter();
-        report::print(figures.chain(resting).chain(self.tally.figures()));
+        report::print(figures.chain(own).chain(self.tally.figures()));
         self.tally.check()
     }
 

@@ -16,9 +16,18 @@ impl Options {
     }
 
     pub(crate) fn address(&mut self) -> Outcome<Address> {
-        let address = self.0.first().ok_or("the address is missing")?.parse()?;
+        match <[_; 1]>::try_from(self.addresses()?) {
+            Ok([only]) => Ok(only),
+            Err(_) => Err("only one address is allowed".into()),
+        }
+    }
+
+    /// One or more, with commas between them.
+    pub(crate) fn addresses(&mut self) -> Outcome<Vec<Address>> {
+        let list = self.0.first().ok_or("the address is missing")?;
+        let addresses = list.split(',').map(str::parse).collect::<Result<_, _>>()?;
         self.0.remove(0);
-        Ok(address)
+        Ok(addresses)
     }
 
     pub(crate) fn optional<T: FromStr>(&mut self, name: &str) -> Outcome<Option<T>> {

@@ -40,12 +40,21 @@ pub(crate) fn print(figures: impl IntoIterator<Item = (&'static str, usize)>) {
 }
 
 /// The figures of a channel or a server.
-pub(crate) fn of(stats: &Stats) -> [(&'static str, usize); 4] {
+pub(crate) fn of(stats: &Stats) -> [(&'static str, usize); 6] {
     [
         ("connections", stats.connections.len()),
         ("connections_made", stats.connections_made as usize),
         ("connections_failed", stats.connections_failed as usize),
         ("active", active(stats)),
+        (
+            "suspended",
+            stats
+                .connections
+                .iter()
+                .filter(|it| it.is_suspended)
+                .count(),
+        ),
+        ("resumptions", stats.transport.resumptions as usize),
     ]
 }
 

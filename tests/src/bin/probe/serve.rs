@@ -17,7 +17,7 @@ use crate::{Options, Outcome, journal::Journal, report};
 pub(crate) const ID_HEADER: &str = "call-id";
 
 pub(crate) async fn run(mut options: Options) -> Outcome {
-    let address = options.address()?;
+    let addresses = options.addresses()?;
     let runs = options.optional::<PathBuf>("--runs")?;
     let mut server = Server::builder();
     if let Some(time) = options.millis("--keepalive-ms")? {
@@ -27,7 +27,7 @@ pub(crate) async fn run(mut options: Options) -> Outcome {
 
     let service = Journalled(runs.as_deref().map(Journal::open).transpose()?);
     let server = server.add_service(ProbeServer::new(service));
-    let server = server.bind(address).await?;
+    let server = server.bind_all(addresses).await?;
     let (port, handle) = (server.local_address().port(), server.handle());
     let (mut serving, mut schedule) = (pin!(server.serve()), report::schedule());
     loop {

@@ -91,6 +91,11 @@ impl Connection {
             .pull(Ticket(id), buffers, reason.into(), &mut self.output);
     }
 
+    /// Even `require_zero_copy` allows it, since the alternative is to lose the call.
+    pub(crate) fn on_ended_in_frames(&mut self) {
+        self.output.event(Event::Copied(Copied::Resumed));
+    }
+
     pub(crate) fn on_receive_cancelled(&mut self, id: u64) {
         IncomingAttachments::on_cancelled(Ticket(id), &mut self.output);
     }

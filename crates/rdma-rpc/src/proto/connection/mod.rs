@@ -149,6 +149,12 @@ impl Connection {
         self.calls.in_flight()
     }
 
+    /// Whether a record, perhaps the first of a call, waits to be written.
+    #[inline]
+    pub(crate) fn has_unsent_records(&self) -> bool {
+        self.scheduler.has_records()
+    }
+
     /// Grows with each call that fails on this side.
     #[inline]
     pub(crate) fn failures(&self) -> u64 {
@@ -371,12 +377,17 @@ impl Connection {
         self.timers.next()
     }
 
-    pub(crate) fn handle_timeout(&mut self, now: Instant) {
+    /// The link has carried frames without a break for `uptime`. The peer is not to blame for a stall
+    /// before that.
+    pub(crate) fn handle_timeout(&mut self, now: Instant, uptime: Duration) {
         while let Some(timer) = self.timers.pop_due(now, &mut self.calls) {
             match timer {
                 Timer::Deadline(key) => self.abort(key, deadline_passed()),
                 Timer::OutgoingAttachment(id) => self.outgoing.withdraw(id, &mut self.output),
                 Timer::IncomingAttachment(id) => self.on_offer_lapsed(id, deadline_passed()),
+                Timer::StalledOffers | Timer::StalledCalls if uptime < STALL_TIME => {
+                    self.timers.set(Some(now + STALL_TIME), timer);
+                }
                 Timer::StalledOffers => self.fail_stalled_offers(now),
                 Timer::StalledCalls => self.refuse_stalled_calls(now),
             }

@@ -155,7 +155,7 @@ impl Pair {
     fn build(bulk: bool, change: impl FnOnce(&mut Options)) -> Self {
         let mut options = Options::default();
         change(&mut options);
-        let (quota, _) = Budget::new(1 << 20, 1).share();
+        let (quota, _) = Budget::new(1 << 20, 1).share(None);
         let terms = Terms {
             limits: options.limits,
             max_frame: MAX_FRAME,
@@ -180,8 +180,8 @@ impl Pair {
 
     fn advance(&mut self, time: Duration) {
         self.now += time;
-        self.client.proto.handle_timeout(self.now);
-        self.server.proto.handle_timeout(self.now);
+        self.client.proto.handle_timeout(self.now, Duration::MAX);
+        self.server.proto.handle_timeout(self.now, Duration::MAX);
     }
 
     fn record(&self, len: usize) -> Record {

@@ -114,7 +114,9 @@ impl SimEndpoint {
 
     /// Checks one SEND, and puts it on the wire.
     fn enqueue(&self, state: &mut State, send: Send) -> Result<(), Error> {
-        let fail_send = state.faults.fail_send;
+        let end = state.end(self.id);
+        let (side, number) = (end.side, end.sends_posted);
+        let breaks = state.faults.breaks(side, number, send.len);
         if let Some(delay) = state.faults.delay {
             self.delay_next_send(state, delay);
         }
@@ -133,7 +135,7 @@ impl SimEndpoint {
             _ if send.len == 0 => "a send of zero length",
             _ if !registered => "a send from memory that is not registered",
             Some(depths) if end.sends_outstanding < depths.send => {
-                if end.side == Side::Active && fail_send == Some(end.sends_posted) {
+                if breaks {
                     end.fail("RETRY_EXC_ERR");
                 }
                 end.sends_outstanding += 1;

@@ -32,6 +32,10 @@ pub struct Faults {
     pub reject: Option<(i32, usize)>,
     /// Each active queue pair fails at its SEND of this number, counting HELLO as 0.
     pub fail_send: Option<usize>,
+    /// The next so many queue pairs of this side that reach their SEND of this number fail at it.
+    pub cut: Option<(Side, usize, usize)>,
+    /// Longer SENDs from this side are lost, as between unequal MTUs.
+    pub mtu: Option<(Side, usize)>,
     /// Private data arrives at its exact length, as on iWARP, and not padded.
     pub exact_private_data: bool,
     /// Draws the order of events, and the size of each batch of completions.
@@ -138,6 +142,22 @@ impl Faults {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Whether `side`'s SEND of this number and length fails its queue pair.
+    #[inline]
+    pub(super) fn breaks(&mut self, side: Side, number: usize, len: usize) -> bool {
+        if let Some((whose, at, times)) = &mut self.cut
+            && (*whose, *at) == (side, number)
+            && *times > 0
+        {
+            *times -= 1;
+            return true;
+        }
+        side == Side::Active && self.fail_send == Some(number)
+            || self
+                .mtu
+                .is_some_and(|(whose, most)| whose == side && len > most)
     }
 
     pub(super) fn draw_order(&mut self) -> Order {

@@ -65,6 +65,7 @@ pub(super) struct VerbsEndpoint {
     domain: Domain,
     peer: SocketAddr,
     device_failure: Fuse<BoxFuture<'static, Error>>,
+    path_loss: Option<Fuse<BoxFuture<'static, ()>>>,
 }
 
 impl VerbsEndpoint {
@@ -93,6 +94,7 @@ impl VerbsEndpoint {
             rings: None,
             is_shared: false,
             own_region: None,
+            path_loss: None,
             peer: to_socket(peer),
             device_failure: device_failure(domain.protection.device()).boxed().fuse(),
             domain,
@@ -223,12 +225,32 @@ impl Endpoint for VerbsEndpoint {
         }
     }
 
+    fn watch_path(&mut self) {
+        if let Stage::Connected(connection) = &self.stage {
+            self.path_loss = Some(connection.path_lost().boxed().fuse());
+        }
+    }
+
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Event> {
         let Stage::Connected(connection) = &mut self.stage else {
             return Poll::Ready(Event::Failed(out_of_order()));
         };
         if let Poll::Ready(error) = self.device_failure.poll_unpin(cx) {
             return Poll::Ready(Event::Failed(error));
+        }
+        let path_is_gone = |why| {
+            let text = format!(
+                "the path through {} is gone: {why}",
+                self.domain.device.name
+            );
+            Event::Failed(Error::new(ErrorKind::Unreachable, text))
+        };
+        if self
+            .path_loss
+            .as_mut()
+            .is_some_and(|it| it.poll_unpin(cx).is_ready())
+        {
+            return Poll::Ready(path_is_gone("its port is down, or has lost the address"));
         }
         // `rdma-core-rs` has logged each event.
         loop {
@@ -247,6 +269,9 @@ impl Endpoint for VerbsEndpoint {
                 Ok(rdma::Event::DeviceRemoved) => {
                     let name = connection.device().name().into();
                     Event::Failed(convert(rdma::Error::DeviceRemoved(name)))
+                }
+                Ok(rdma::Event::AddressChanged) if self.path_loss.is_some() => {
+                    path_is_gone("a bond has failed over")
                 }
                 Ok(_) => continue,
                 Err(error) => Event::Failed(convert(error)),

@@ -1,0 +1,260 @@
+//! A link's part in its session: losing a connection, waiting, and taking the next one over.
+//!
+//! ```text
+//! Live ── the connection fails, or a successor comes ──▶ Suspended ── time is up, or `stop` ──▶ ended
+//!  ▲                                                      │     ▲
+//!  │                                            successor ▼     │ that one fails too
+//!  └───────────── both sides have said RESUME ────────── Rejoining
+//! ```
+
+use std::{
+    collections::VecDeque,
+    mem,
+    pin::Pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use tokio::{
+    sync::oneshot,
+    time::{Sleep, sleep},
+};
+use tracing::Span;
+
+use super::{Session, SessionState, Successor, registry::Entry, stream::Stream};
+use crate::{
+    Error, ErrorKind,
+    bulk::{BulkEvent, Transfers},
+    link::{Counters, active::ActiveLink},
+    wake_flag::WakeFlag,
+};
+
+/// A session gives up after this many links in a row have failed without delivering anything.
+const MAX_FRUITLESS: u32 = 32;
+
+pub(crate) struct Resumable {
+    pub(crate) session: Session,
+    pub(crate) stream: Stream,
+    /// The transfers, while there is no connection to hold them.
+    pub(crate) parked: Option<Transfers>,
+    /// From the loss of a connection until the session is live again.
+    outage: Option<Outage>,
+    keep: Duration,
+    /// On a server.
+    entry: Option<Entry>,
+    flag: WakeFlag,
+    counters: Arc<Counters>,
+    span: Span,
+}
+
+struct Outage {
+    cause: Error,
+    expiry: Pin<Box<Sleep>>,
+    /// Whether the old queue pairs have given back the buffers that were posted to them.
+    has_buffers: bool,
+    /// Tells a client's [`Session::resume`] how the link that it brought has fared.
+    outcome: Option<oneshot::Sender<Result<(), Error>>>,
+}
+
+/// What the link has to do.
+pub(crate) enum Order {
+    Adopt(Box<Successor>),
+    End(Error),
+}
+
+impl Resumable {
+    pub(super) fn new(
+        session: Session,
+        stream: Stream,
+        keep: Duration,
+        entry: Option<Entry>,
+        link: &crate::link::Link,
+    ) -> Self {
+        Self {
+            session,
+            stream,
+            parked: None,
+            outage: None,
+            keep,
+            entry,
+            flag: WakeFlag::new(),
+            counters: link.counters().clone(),
+            span: link.span().clone(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn poll_order(
+        &mut self,
+        cx: &Context<'_>,
+        active: Option<&mut ActiveLink>,
+    ) -> Option<Order> {
+        let waker = self.flag.take(cx)?;
+        self.attend(&mut Context::from_waker(&waker), active)
+    }
+
+    #[cold]
+    fn attend(&mut self, cx: &mut Context<'_>, active: Option<&mut ActiveLink>) -> Option<Order> {
+        let mut inner = self.session.lock();
+        inner.link.clone_from(cx.waker());
+        let (successor, stopped) = (inner.successor.take(), inner.stopped.clone());
+        let last_failure = inner.last_failure.clone();
+        drop(inner);
+        if let Some(successor) = successor {
+            self.flag.raise();
+            return Some(Order::Adopt(successor));
+        }
+        let outage = self.outage.as_mut()?;
+        let why = match stopped.filter(|_| active.is_none()) {
+            Some(reason) => format!("it cannot be resumed: {reason}"),
+            None if outage.expiry.as_mut().poll(cx).is_ready() => {
+                let last = last_failure.map(|error| format!(": {error}"));
+                format!(
+                    "it was not resumed within {:?}{}",
+                    self.keep,
+                    last.unwrap_or_default()
+                )
+            }
+            None => {
+                let transfers = active.map(|active| &mut active.bulk.transfers);
+                outage.has_buffers =
+                    transfers.is_some_and(|it| it.poll_buffers_returned(cx) == Poll::Ready(()));
+                return None;
+            }
+        };
+        Some(Order::End(and(&outage.cause, &why)))
+    }
+
+    /// Takes the transfers of a connection that has failed, unless the session has to end with it.
+    #[cold]
+    pub(crate) fn suspend(
+        &mut self,
+        error: Error,
+        active: &mut ActiveLink,
+        events: &mut VecDeque<BulkEvent>,
+    ) -> Result<(), Error> {
+        if active.heard_close
+            || matches!(error.kind(), ErrorKind::Protocol | ErrorKind::InvalidInput)
+        {
+            return Err(error);
+        } else if self.stream.fruitless_resumptions() >= MAX_FRUITLESS {
+            let why = format!("the last {MAX_FRUITLESS} connections delivered nothing");
+            return Err(and(&error, &why));
+        }
+        let transfers = self.parked.insert(mem::take(&mut active.bulk.transfers));
+        transfers.detach(events);
+        self.flag.raise();
+        if let Some(outage) = &mut self.outage {
+            if let Some(outcome) = outage.outcome.take() {
+                let _ = outcome.send(Err(error));
+            }
+            return Ok(());
+        }
+        if let Some(entry) = &mut self.entry {
+            let bytes = self.stream.kept_bytes() + transfers.kept_bytes();
+            entry.suspend(bytes).map_err(|why| and(&error, &why))?;
+        }
+        self.counters.suspensions.add(1);
+        let is_planned = self.session.update(|inner| {
+            (inner.state, inner.last_failure) = (SessionState::Suspended(error.clone()), None);
+            inner.is_moving
+        });
+        match self.entry {
+            None if is_planned => {}
+            None => tracing::warn!(parent: &self.span, %error, "the session is suspended"),
+            Some(_) => tracing::info!(parent: &self.span, %error, "the session is suspended"),
+        }
+        self.outage = Some(Outage {
+            cause: error,
+            expiry: Box::pin(sleep(self.keep)),
+            has_buffers: false,
+            outcome: None,
+        });
+        Ok(())
+    }
+
+    /// Moves a suspended session onto a new connection.
+    pub(crate) fn attach(
+        &mut self,
+        active: &mut ActiveLink,
+        successor: Successor,
+    ) -> Result<(), Error> {
+        active.bulk.transfers = self.parked.take().unwrap_or_default();
+        active.bulk.note_change();
+        self.stream.on_new_link();
+        self.session.lock().peer = successor.link.peer().clone();
+        if let Some(outage) = &mut self.outage {
+            (outage.has_buffers, outage.outcome) = (false, successor.outcome);
+        }
+        let on_resume = |counts| self.stream.on_resume(counts, &mut active.bulk.transfers);
+        successor.counts.map_or(Ok(()), on_resume)
+    }
+
+    #[inline]
+    pub(crate) fn flush(&mut self, active: &mut ActiveLink, events: &mut VecDeque<BulkEvent>) {
+        if self.outage.is_some() && !self.rejoin(active) {
+            return;
+        }
+        let was_replaying = self.stream.is_replaying();
+        self.stream
+            .flush(&mut active.outbox, &mut active.bulk, events);
+        if was_replaying && !self.stream.is_replaying() {
+            // The owner may be waiting for this to close.
+            self.flag.raise();
+        }
+        if active.is_dozing {
+            self.stream.shrink();
+        }
+        let kept = self.stream.kept_bytes() + active.bulk.transfers.kept_bytes();
+        self.session.0.kept_bytes.store(kept, Relaxed);
+    }
+
+    /// Returns whether the session is live again.
+    #[cold]
+    fn rejoin(&mut self, active: &mut ActiveLink) -> bool {
+        // PIECE frames may follow our RESUME at once, and need their buffers.
+        if self.outage.as_ref().is_some_and(|it| it.has_buffers) {
+            self.stream
+                .tell_of_resumption(&mut active.outbox, &active.bulk.transfers);
+        }
+        let Some(outage) = self.outage.take_if(|_| self.stream.is_joined()) else {
+            return false;
+        };
+        self.entry.iter_mut().for_each(Entry::resume);
+        self.counters.resumptions.add(1);
+        let peer = self.session.update(|inner| {
+            (inner.state, inner.since) = (SessionState::Active, tokio::time::Instant::now());
+            inner.peer.clone()
+        });
+        let (to, device) = (peer.address(), peer.device());
+        tracing::info!(parent: &self.span, %to, device, "the session has resumed");
+        if let Some(outcome) = outage.outcome {
+            let _ = outcome.send(Ok(()));
+        }
+        // The owner's frames were turned away in this turn.
+        self.flag.raise();
+        true
+    }
+
+    /// Releases all that the session holds, and its secret.
+    pub(crate) fn end(&mut self) {
+        (self.parked, self.outage, self.entry) = (None, None, None);
+        self.session.0.kept_bytes.store(0, Relaxed);
+        self.session.update(|inner| {
+            inner.state = SessionState::Ended;
+            inner.successor.take()
+        });
+    }
+}
+
+impl Drop for Resumable {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+/// The error that the connection would have ended with by itself, and why that stands.
+fn and(cause: &Error, why: &str) -> Error {
+    Error::new(cause.kind(), format!("{cause}; and {why}"))
+}

@@ -1,0 +1,171 @@
+//! Channels that resume, to a server on two networks whose links are cut at any step.
+//!
+//! With time enough, no call may notice. In a *harsh* world the time is short, the server's limits
+//! are small and it restarts, so calls fail, but must be told the truth.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use rdma_rpc::{Channel, Stats, channel::ChannelState, memory::BufferPool};
+use rdma_rpc_tests::{Rig, pb::probe_server::ProbeServer};
+use rdma_transport::testing::{Resources, Side, Sim};
+use tokio::time::sleep;
+
+use crate::{
+    calls::{LARGEST, Plan},
+    chaos::{heal, pause, strike},
+    world::{self, WINDOW, World, pick},
+};
+
+/// Longer than all the faults of a seed together.
+const AMPLE: Duration = Duration::from_secs(1000);
+/// The most frames that a side keeps, and the most that it leaves unconfirmed for good.
+const MAX_LOG: usize = (256 << 10) + 8192;
+const MAX_IDLE_LOG: usize = 32 << 10;
+
+struct Site {
+    world: World,
+    spare: Sim,
+    /// Its time, and its counts of sessions and bytes.
+    limits: (Duration, usize, usize),
+}
+
+impl Site {
+    async fn server(&self) -> Rig {
+        let (time, sessions, bytes) = self.limits;
+        let server = (self.world.builder().max_resume_time(time))
+            .max_suspended_sessions(sessions)
+            .max_suspended_bytes(bytes)
+            .add_service(ProbeServer::new(self.world.probe.clone()));
+        let bound = server.bind_all(self.networks().map(Sim::address)).await;
+        Rig::serve(bound.unwrap(), &self.world.probe)
+    }
+
+    fn networks(&self) -> [&Sim; 2] {
+        [&self.world.sim, &self.spare]
+    }
+
+    async fn reign(&self, mut server: Rig, mut rng: Rng, harsh: bool, watch: impl Fn()) -> Rig {
+        let rng = &mut rng;
+        for _ in 0..rng.u8(1..24) {
+            pause(rng, 8).await;
+            let sim = pick(rng, [&self.world.sim, &self.world.sim, &self.spare]);
+            let side = pick(rng, [Side::Active, Side::Passive]);
+            match rng.u8(..if harsh { 20 } else { 18 }) {
+                fault @ ..12 => strike(sim, side, fault, rng).await,
+                // The first SENDs of a link are its greeting, its probe, JOIN and RESUME.
+                12..18 => {
+                    let most = pick(rng, [6, 12, 60]);
+                    sim.faults(|it| it.cut = Some((side, rng.usize(..most), rng.usize(1..4))));
+                    strike(sim, side, 5, rng).await;
+                }
+                18 => {
+                    server.kill().await;
+                    pause(rng, 100).await;
+                    server = self.server().await;
+                }
+                _ => {
+                    server.shut_down().await;
+                    server = self.server().await;
+                }
+            }
+            watch();
+        }
+        pause(rng, 100).await;
+        self.networks().iter().for_each(|sim| sim.faults(heal));
+        server
+    }
+}
+
+fn assert_keeps_at_most(stats: &Stats, bytes: usize) {
+    world::assert_within_windows(stats);
+    for connection in &stats.connections {
+        assert!(connection.kept_bytes <= bytes, "{connection:?}");
+    }
+}
+
+pub(crate) async fn live(seed: u64) -> Vec<String> {
+    let rng = &mut Rng::with_seed(seed);
+    let harsh = rng.u8(..5) == 0;
+    let time = |rng: &mut Rng| match harsh {
+        true => Duration::from_millis(pick(rng, [10, 2000, 30_000])),
+        false => AMPLE,
+    };
+    let site = Site {
+        world: World::draw(rng),
+        spare: World::network(rng),
+        limits: match harsh {
+            true => (time(rng), pick(rng, [1, 100]), pick(rng, [1000, 1 << 30])),
+            false => (AMPLE, 100, 1 << 30),
+        },
+    };
+    let first_server = site.server().await;
+    let first_handle = first_server.handle.clone();
+    let mut channels = Vec::new();
+    for _ in 0..rng.usize(1..=2) {
+        let builder = Channel::builder(site.world.sim.address())
+            .resume(time(rng))
+            .window(WINDOW)
+            .slots(pick(rng, [3, 5, 16]))
+            .slot_size(pick(rng, [512, 8192]));
+        let builder = if rng.bool() {
+            builder.fallback(site.spare.address())
+        } else {
+            builder
+        };
+        channels.push(builder.connect().await.unwrap());
+    }
+
+    let pool = BufferPool::new(pick(rng, [0, 1 << 20]));
+    let plans: Vec<_> = (1..=rng.u64(1..=24))
+        .map(|number| Plan::draw(rng, number * 100))
+        .collect();
+    let calls = world::carry_out(&plans, &channels, &pool, rng);
+    // A side keeps at most 32 pieces, and only where there is a second queue pair.
+    let mut pieces = 0;
+    for sim in site.networks() {
+        sim.hardware(|hardware| pieces = pieces.max(usize::from(hardware.bulk) * 32 * LARGEST));
+    }
+    let watch = || {
+        let all = channels
+            .iter()
+            .map(Channel::stats)
+            .chain([first_handle.stats()]);
+        all.for_each(|stats| assert_keeps_at_most(&stats, MAX_LOG + pieces));
+    };
+    let (outcomes, server) =
+        tokio::join!(biased; calls, site.reign(first_server, rng.fork(), harsh, watch));
+
+    // Past the longest penalty of a path, and the longest that a server holds a harsh session.
+    sleep(Duration::from_secs(100)).await;
+    let mut trace = Vec::new();
+    for (plan, (outcome, at)) in plans.iter().zip(outcomes) {
+        plan.judge(&outcome, &site.world.probe.0, !harsh);
+        trace.push(world::describe(outcome, at));
+    }
+    for channel in &channels {
+        world::assert_works(channel).await;
+        server.assert_idle(channel).await;
+        sleep(Duration::from_millis(1)).await;
+        assert_keeps_at_most(&channel.stats(), MAX_IDLE_LOG);
+        let state = channel.state();
+        let is_home =
+            matches!(&state, ChannelState::Ready(peer) if *peer.address() == server.address);
+        assert!(is_home, "{state:?}");
+    }
+    drop(channels);
+    // A session that its client closed while it was suspended is freed on time.
+    if server
+        .handle
+        .stats()
+        .connections
+        .iter()
+        .any(|it| it.is_suspended)
+    {
+        sleep(site.limits.0).await;
+    }
+    world::assert_nothing_is_left(&site.world.sim, server, &pool).await;
+    assert_eq!(site.spare.resources(), Resources::default());
+    site.networks().into_iter().for_each(Sim::assert_lawful);
+    trace
+}
