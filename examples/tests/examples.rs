@@ -188,6 +188,43 @@ fn prometheus_gets_every_kind_of_metric() {
     value("rdma_rpc_registered_bytes");
 }
 
+#[cfg(feature = "metrics")]
+#[tokio::test(start_paused = true)]
+async fn prometheus_shows_a_suspension() {
+    use rdma_rpc::{Channel, Server, test_util::Network};
+    use rdma_rpc_examples::{Hello, pb::greeter_server::GreeterServer};
+
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _on_this_thread = metrics::set_default_local_recorder(&recorder);
+    let shown_after = async |seconds| {
+        tokio::time::sleep(std::time::Duration::from_secs(seconds)).await;
+        let text = recorder.handle().render();
+        [
+            "suspended_sessions",
+            "suspensions_total",
+            "resumptions_total",
+        ]
+        .map(|name| {
+            let prefix = format!("rdma_rpc_{name} ");
+            let value = text.lines().find_map(|line| line.strip_prefix(&prefix));
+            value.unwrap().parse::<u32>().unwrap()
+        })
+    };
+    let network = Network::new();
+    let server = Server::builder().add_service(GreeterServer::new(Hello));
+    tokio::spawn(server.bind(network.address()).await.unwrap().serve());
+    let builder = Channel::builder(network.address()).resume(std::time::Duration::from_secs(30));
+    let _channel = builder.connect().await.unwrap();
+
+    // Both sides count.
+    network.partition();
+    assert_eq!(shown_after(20).await, [2, 2, 0]);
+    network.heal();
+    assert_eq!(shown_after(20).await, [0, 2, 2]);
+    network.partition();
+    assert_eq!(shown_after(100).await, [0, 4, 2]);
+}
+
 /// The recorder is a user's code, so it runs under no lock and its panics fail no call.
 #[cfg(feature = "metrics")]
 #[tokio::test(flavor = "multi_thread")]

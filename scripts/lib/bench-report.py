@@ -68,23 +68,25 @@ def bulk() -> str:
 
 
 def resumption() -> str:
+    def both(load: str, field: str) -> list[float]:
+        return [own(load + switch, field) for switch in ("", "--resume")]
+
     rows = []
-    for name, load in (("serial", "null-serial"), ("64 in flight", "null-busy")):
-        off, on = count(f"{load}-instructions"), count(f"{load}-resuming-instructions")
+    for name, load in (("serial", "serial"), ("64 in flight", "busy")):
+        off, on = both(f"{load}-instructions", "each")
         rows += [
-            ["Null card", f"Instructions a call, {name}", number(off), number(on), *verdict(100 * (on / off - 1), "%", "at most", 10)],
-            ["Null card", f"Calls/s, {name}", number(rate(load)), number(rate(f"{load}-resuming")), "", "", ""],
+            ["Null card", f"Instructions a call, {name}", number(off), number(on), *verdict(100 * (on / off - 1), "% more", "at most", 10)],
+            ["Null card", f"Calls/s, {name}", *map(number, both(load, "calls_per_sec")), "", "", ""],
         ]
-    attachments = [(load, "attachment") for load in (f"size-{MIB}", "size-resuming")]
-    copied = [figure(*each, "copied_per_call").value for each in attachments]
+    copied = both("attachment", "copied_per_call")
     rows += [
-        ["Null card", "A 1 MiB attachment's echo, µs", *(number(1e6 / rate(*each)) for each in attachments), "", "", ""],
+        ["Null card", "A 1 MiB attachment's echo, µs", *(number(1e6 / each) for each in both("attachment", "calls_per_sec")), "", "", ""],
         ["Null card", "The same: bytes that the client copies", *map(number, copied), *verdict(100 * copied[1] / (2 * MIB), "%", "at most", 0.1)],
     ]
-    for name, load in (("another device", "failover-device"), ("`tcp://`", "failover-tcp")):
+    for name, load in (("another device", "failover-rdma"), ("`tcp://`", "failover-tcp")):
         if results.has(load):
             waits = figure(load, OURS, "longest_ms")
-            rows.append(["RDMA", f"From a device's loss to a reply over {name}, ms", "", str(waits), *verdict(waits.high, " ms", "at most", 1000)])
+            rows.append(["rxe in the lab", f"From a device's loss to a reply over {name}, ms", "", str(waits), *verdict(waits.high, " ms", "at most", 1000)])
     return table(["Where", "Measure", "Off", "On", "Result", "Target", "Met"], rows)
 
 
@@ -219,39 +221,41 @@ def plot_sizes() -> None:
 
 
 processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-rounds = len(results.runs["null-serial", OURS][""])
-sections = {
-    "null card": [
-        f"Machine: {os.cpu_count()} cores, {processor[1] if processor else 'unknown'}. Rounds: {rounds}.",
-        null_card_comparison(),
-        null_card_targets(),
-        neighbours(),
-    ],
-    "sizes": ["![Round trip against size](sizes.svg)", bulk()],
-    "resumption": [f"RDMA rows: {fabric}.", resumption()],
-    "connections": [
-        f"RDMA rows: {fabric}.",
-        crowds(),
-        f"With 100 connection ends idle, the process used {own('lifecycle', 'idle_cpu_percent')}% of a CPU, on keepalives.",
-        growth(),
-    ],
-    "peers": [
-        f"RDMA rows: {fabric}.",
-        targets(),
-        "![Round trip against throughput](performance.svg)",
-        comparison("Round trip, one in flight, µs", "calls-1", "p50_us"),
-        beside_raw_verbs(),
-        comparison("Calls/s, 64 in flight", "calls-64", "calls_per_sec"),
-        comparison("1 MiB, MiB/s", "large", "mib"),
-        comparison("Calls/s on the host's TCP, 64 in flight", "tcp", "calls_per_sec"),
-        criterion(),
-    ],
-}
+rounds = len(results.runs["serial", OURS][""])
+machine = f"Machine: {os.cpu_count()} cores, {processor[1] if processor else 'unknown'}. Rounds: {rounds}."
+sections = {"resumption": [machine, resumption()]}
+if results.has("null-serial"):
+    sections |= {
+        "null card": [
+            machine,
+            null_card_comparison(),
+            null_card_targets(),
+            neighbours(),
+        ],
+        "sizes": ["![Round trip against size](sizes.svg)", bulk()],
+        "connections": [
+            f"RDMA rows: {fabric}.",
+            crowds(),
+            f"With 100 connection ends idle, the process used {own('lifecycle', 'idle_cpu_percent')}% of a CPU, on keepalives.",
+            growth(),
+        ],
+        "peers": [
+            f"RDMA rows: {fabric}.",
+            targets(),
+            "![Round trip against throughput](performance.svg)",
+            comparison("Round trip, one in flight, µs", "calls-1", "p50_us"),
+            beside_raw_verbs(),
+            comparison("Calls/s, 64 in flight", "calls-64", "calls_per_sec"),
+            comparison("1 MiB, MiB/s", "large", "mib"),
+            comparison("Calls/s on the host's TCP, 64 in flight", "tcp", "calls_per_sec"),
+            criterion(),
+        ],
+    }
+    plot_small_calls()
+    plot_sizes()
 if results.failures:
     failed = "; ".join(f"{times} of {what}" for what, times in results.failures.items())
-    sections["peers"].append(f"Runs that failed, and are left out: {failed}.")
-plot_small_calls()
-plot_sizes()
+    [*sections.values()][-1].append(f"Runs that failed, and are left out: {failed}.")
 text = page.read_text()
 for name, parts in sections.items():
     start, end = f"<!-- scripts/bench writes from here: {name} -->", "<!-- to here -->"

@@ -36,7 +36,7 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
 
 static void on_signal(int number) { sem_post(&requests); }
 
-static void *serve(void *unused) {
+static _Noreturn void *serve(void *unused) {
   struct ibv_qp_attr error = {.qp_state = IBV_QPS_ERR};
   for (;;) {
     if (sem_wait(&requests)) continue;

@@ -23,11 +23,14 @@ need_packages() {
     elevate=(sudo)
   fi
   say "installing with ${elevate[*]:+sudo }apt-get: ${missing[*]}"
+  mkdir -p "${cache:?}"
   {
-    "${elevate[@]}" apt-get -qq update &&
+    # Two guests may start together, and apt-get does not wait for the lock on its lists.
+    flock 7 &&
+      "${elevate[@]}" apt-get -qq update &&
       "${elevate[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
         install --no-install-recommends "${missing[@]}" >/dev/null
-  } </dev/null || die "that failed; as root, run: apt-get install ${missing[*]}"
+  } </dev/null 7>"$cache/apt.lock" || die "that failed; as root, run: apt-get install ${missing[*]}"
 }
 
 # private_apt TOOL ARG...: runs apt-get or apt-cache on package lists kept in the current folder.

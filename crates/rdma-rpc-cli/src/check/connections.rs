@@ -79,13 +79,17 @@ pub(super) async fn many(builder: &ChannelBuilder) -> Result<String> {
 
 /// A channel heals by itself, which would hide a connection that broke between two calls.
 pub(super) fn never_broke(channel: &Channel) -> Result<()> {
-    let made = channel.stats().connections_made;
+    let again = recoveries(channel);
     ensure!(
-        made == 1,
-        "the connection broke, and was made again {} times",
-        made - 1
+        again == 0,
+        "the connection broke, and was made again {again} times"
     );
     Ok(())
+}
+
+fn recoveries(channel: &Channel) -> u64 {
+    let stats = channel.stats();
+    stats.connections_made - 1 + stats.transport.resumptions
 }
 
 /// Falls silent for `silence`, so that the server gives the connection up, and then expects the
@@ -103,11 +107,8 @@ pub(super) fn start_silence(
         let channel = runtime.block_on(builder.connect())?;
         std::thread::sleep(silence);
         let recover = async {
-            // The first call may be on its way before the channel has heard of the end.
-            if echo(&channel, 64).await.is_err() {
-                echo(&channel, 64).await?;
-            }
-            Ok(channel.stats().connections_made > 1)
+            echo(&channel, 64).await?;
+            Ok(recoveries(&channel) > 0)
         };
         let outcome = runtime.block_on(async { timeout(STEP_LIMIT, recover).await });
         outcome

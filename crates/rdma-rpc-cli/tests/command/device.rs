@@ -7,8 +7,8 @@ use std::{
 
 use crate::{
     check::passing_report,
-    serve::ping_across_a_restart,
-    support::{BINARY, Process, run, serve},
+    serve::{ping_across_a_restart, ping_across_a_stop},
+    support::{BINARY, LOOPBACK, Process, run, serve, start},
 };
 
 fn host() -> String {
@@ -23,6 +23,65 @@ fn any_port() -> String {
 #[ignore = "needs an RDMA device: run scripts/test"]
 fn ping_shows_a_reconnect() {
     ping_across_a_restart(&any_port());
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn a_client_that_was_stopped_loses_no_call() {
+    ping_across_a_stop(&any_port());
+}
+
+fn shell(line: &str) {
+    let status = Command::new("sh").args(["-ec", line]).status();
+    assert!(
+        status.unwrap().success() || std::thread::panicking(),
+        "{line}"
+    );
+}
+
+/// A second device in the lab's guest, until this is dropped.
+struct Spare;
+
+impl Spare {
+    const ADDRESS: &str = "198.51.100.1/24 dev spare";
+
+    fn add() -> Self {
+        let driver = std::env::var("RDMA_TEST_DRIVER").expect("only the lab may be changed");
+        shell(&format!(
+            "ip link add spare up mtu 4200 type dummy; ip address add {}; rdma link add spare type {driver} netdev spare",
+            Self::ADDRESS
+        ));
+        Self
+    }
+}
+
+impl Drop for Spare {
+    fn drop(&mut self) {
+        shell("rdma link del spare; ip link del spare");
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn a_port_or_address_event_moves_an_idle_session_at_once() {
+    let _spare = Spare::add();
+    // With no traffic and no keepalive, nothing but the event can end the link.
+    let quiet = "--keepalive 1h,1h";
+    let server = start(&format!("serve rdma://0.0.0.0:0 {LOOPBACK} {quiet}"));
+    let [main, fallback] = [(); 2].map(|()| server.until("listening").replace("listening on ", ""));
+    let main = main.replace("0.0.0.0", "198.51.100.1");
+    let ping = start(&format!(
+        "ping {main} -c 0 -i 1h --timeout 60s --resume 1m --fallback {fallback} {quiet}"
+    ));
+    ping.until(" on spare");
+    let address = |verb| format!("ip address {verb} {}", Spare::ADDRESS);
+    let port = |state| format!("ip link set spare {state}");
+    for (fault, repair) in [(address("del"), address("add")), (port("down"), port("up"))] {
+        shell(&fault);
+        ping.until(&format!("resumed with {fallback}"));
+        shell(&repair);
+        ping.until(&format!("resumed with {main} on spare"));
+    }
 }
 
 #[test]

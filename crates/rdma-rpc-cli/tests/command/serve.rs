@@ -52,6 +52,58 @@ pub(crate) fn ping_across_a_restart(address: &str) {
 }
 
 #[test]
+fn ping_shows_a_suspension_and_loses_no_call() {
+    let (server, address) = serve(LOOPBACK);
+    let options = "-c 0 -i 20ms --timeout 60s --keepalive 500ms,500ms --resume 1m";
+    let ping = start(&format!("ping {address} {options}"));
+    ping.until("reply in");
+    server.signal("STOP");
+    ping.until("suspended: the peer is dead");
+    server.signal("CONT");
+    ping.until(&format!("resumed with {address}"));
+    ping.until("reply in");
+    ping.signal("INT");
+    assert!(ping.end().success().ends_with(" 0 failed"));
+}
+
+#[test]
+fn every_command_that_connects_takes_a_fallback_and_a_time_to_resume() {
+    let (_server, address) = serve(LOOPBACK);
+    for arguments in [
+        "ping @ -c 1",
+        "perf @ --calls 1",
+        "list @",
+        "health @",
+        "call @ grpc.health.v1.Health/Check",
+    ] {
+        let target = format!("mem://nobody --fallback {address} --resume 5s");
+        run(&arguments.replace('@', &target)).success();
+    }
+}
+
+#[test]
+fn a_client_that_was_stopped_loses_no_call() {
+    ping_across_a_stop(LOOPBACK);
+}
+
+pub(crate) fn ping_across_a_stop(address: &str) {
+    let server = start(&format!("serve {address} --keepalive 500ms,500ms -v"));
+    let address = server.until("listening").replace("listening on ", "");
+    let ping = start(&format!("ping {address} -c 2 -i 3s --timeout 60s"));
+    ping.until("reply in");
+    ping.signal("STOP");
+    // The second call is due as soon as it goes on.
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    while !server.next_note().contains("the peer is dead") {}
+    ping.signal("CONT");
+    let said = ping.end().success();
+    assert!(
+        said.contains("reconnected") && said.ends_with("2 ok, 0 failed"),
+        "{said}"
+    );
+}
+
+#[test]
 fn ping_notices_a_wrong_reply() {
     let address = mock::start(mock::false_echo());
     run(&format!("ping {address} --count 1")).fails(1, "the reply differs");

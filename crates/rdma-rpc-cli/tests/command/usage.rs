@@ -13,6 +13,12 @@ fn wrong_usage_is_status_2_and_names_the_cause() {
         ("ping mem://a --timeout 0s", "the least is 1ms"),
         ("ping mem://a --keepalive 5s", "5s,10s"),
         ("ping mem://a --wait fast", "sleep, auto, spin"),
+        ("ping mem://a --resume soon", "200ms or 5s"),
+        ("ping mem://a --fallback node1", "rdma://"),
+        (
+            "serve mem://a --resume 5s",
+            "--resume is for commands that connect",
+        ),
         ("perf mem://a --size big", "64, 4KiB or 1MiB"),
         ("perf mem://a --size 1TiB", "the most is 1GiB"),
         ("perf mem://a --size 64MiB", "needs --attachment"),

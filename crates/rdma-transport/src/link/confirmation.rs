@@ -7,7 +7,8 @@
 
 use std::{
     pin::pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use tokio::time::Instant;
@@ -19,12 +20,15 @@ use crate::{
 
 /// One for the runtime to wake the reactor, one for that to hand out completions, and one spare.
 const YIELDS: u8 = 3;
+/// For this long a link that has been confirmed looks at nothing but the clock.
+const VALIDITY: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub(super) struct Confirmation {
     /// How many times the task has still to come back, and what shows that it has.
     yielding: Option<(u8, WakeFlag)>,
     awaits_answer: bool,
+    holds_until: Option<Instant>,
 }
 
 impl Confirmation {
@@ -42,20 +46,34 @@ impl Confirmation {
         ping: impl FnOnce(),
     ) -> Poll<()> {
         let now = Instant::now();
+        match self.holds_until {
+            Some(until) if now < until => Poll::Ready(()),
+            _ => self.renew(cx, now, seat, ticks, ping),
+        }
+    }
+
+    #[inline(never)]
+    fn renew(
+        &mut self,
+        cx: &Context<'_>,
+        now: Instant,
+        seat: &Seat,
+        ticks: &Ticks,
+        ping: impl FnOnce(),
+    ) -> Poll<()> {
         if self.awaits_answer {
             return Poll::Pending;
-        } else if self.yielding.is_none() && !ticks.was_late() && seat.stays_busy(now) {
-            return Poll::Ready(());
-        } else if self.poll_yields(cx).is_pending() {
-            return Poll::Pending;
+        } else if self.yielding.is_some() || ticks.was_late() || !seat.was_busy(now) {
+            ready!(self.poll_yields(cx));
+            // Only now, so that no packet from before the pause passes for the answer.
+            self.awaits_answer = ticks.take_lateness();
         }
         seat.mark_busy(now);
-        // Only now, so that no packet from before the pause passes for the answer.
-        self.awaits_answer = ticks.take_lateness();
         if self.awaits_answer {
             ping();
             return Poll::Pending;
         }
+        self.holds_until = Some(now + VALIDITY);
         Poll::Ready(())
     }
 

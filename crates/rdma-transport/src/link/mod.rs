@@ -389,7 +389,13 @@ impl Link {
     }
 
     #[cold]
-    fn fail(&mut self, mut error: Error) {
+    fn fail(&mut self, error: Error) {
+        self.lose_connection(error, false);
+    }
+
+    /// Suspends the link if its session allows that, and otherwise fails it.
+    #[cold]
+    fn lose_connection(&mut self, mut error: Error, has_successor: bool) {
         if let Some(mut active) = self.active.take() {
             if !matches!(error.kind(), ErrorKind::Protocol | ErrorKind::Closed) {
                 error = active.salvage(&mut self.inbox).err().unwrap_or(error);
@@ -397,7 +403,7 @@ impl Link {
             // A transfer that was complete before the end still counts.
             let _ = active.bulk.reap(&mut self.bulk_events);
             if let Some(session) = &mut self.session {
-                match session.suspend(error, &mut active, &mut self.bulk_events) {
+                match session.suspend(error, has_successor, &mut active, &mut self.bulk_events) {
                     // These would follow a RESUME that is now never read.
                     Ok(()) if session.stream.awaits_resume() => {
                         return self.inbox = Inbox::default();

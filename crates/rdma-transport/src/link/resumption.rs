@@ -58,7 +58,7 @@ impl Link {
         }
         if self.active.is_some() {
             let text = "the session is moving to another connection";
-            self.fail(Error::new(ErrorKind::Disconnected, text));
+            self.lose_connection(Error::new(ErrorKind::Disconnected, text), true);
         }
         let (Some(session), None) = (&mut self.session, &self.failure) else {
             return;

@@ -160,24 +160,15 @@ impl Seat {
         ticks
     }
 
-    /// Whether some link has just been taking new work, as this one is about to.
-    #[inline]
-    pub(crate) fn stays_busy(&self, now: Instant) -> bool {
-        let gap = self
-            .millis(now)
-            .saturating_sub(self.reactor.busy_at.load(Relaxed));
-        // Written seldom, since links on other cores read it.
-        if (PAUSE_MILLIS / 10..PAUSE_MILLIS).contains(&gap) {
-            self.mark_busy(now);
-        }
-        gap < PAUSE_MILLIS
+    /// Whether some link has just been taking new work.
+    pub(crate) fn was_busy(&self, now: Instant) -> bool {
+        self.millis(now) < self.reactor.busy_at.load(Relaxed) + PAUSE_MILLIS
     }
 
     pub(crate) fn mark_busy(&self, now: Instant) {
         self.reactor.busy_at.store(self.millis(now), Relaxed);
     }
 
-    #[inline]
     fn millis(&self, now: Instant) -> u64 {
         (now - self.reactor.started).as_millis() as u64
     }

@@ -151,6 +151,8 @@ async fn turn_away(mut link: Link) -> Error {
 impl Entry {
     /// An error says which limit stands in the way.
     pub(super) fn suspend(&mut self, bytes: usize) -> Result<(), String> {
+        // It is counted already if the connection that was to resume it has failed too.
+        self.resume();
         let Registry {
             max_suspended,
             max_bytes,

@@ -131,6 +131,7 @@ impl Resumable {
     pub(crate) fn suspend(
         &mut self,
         error: Error,
+        has_successor: bool,
         active: &mut ActiveLink,
         events: &mut VecDeque<BulkEvent>,
     ) -> Result<(), Error> {
@@ -144,16 +145,16 @@ impl Resumable {
         }
         let transfers = self.parked.insert(mem::take(&mut active.bulk.transfers));
         transfers.detach(events);
+        if let Some(entry) = self.entry.as_mut().filter(|_| !has_successor) {
+            let bytes = self.stream.kept_bytes() + transfers.kept_bytes();
+            entry.suspend(bytes).map_err(|why| and(&error, &why))?;
+        }
         self.flag.raise();
         if let Some(outage) = &mut self.outage {
             if let Some(outcome) = outage.outcome.take() {
                 let _ = outcome.send(Err(error));
             }
             return Ok(());
-        }
-        if let Some(entry) = &mut self.entry {
-            let bytes = self.stream.kept_bytes() + transfers.kept_bytes();
-            entry.suspend(bytes).map_err(|why| and(&error, &why))?;
         }
         self.counters.suspensions.add(1);
         let is_planned = self.session.update(|inner| {

@@ -44,6 +44,7 @@ struct Load {
     workers: usize,
     max_size: usize,
     churn: Option<Duration>,
+    slow_ms: Option<u32>,
     next_id: AtomicU64,
     tally: Tally,
     running: AtomicBool,
@@ -71,6 +72,7 @@ pub(crate) async fn run(mut options: Options) -> Outcome {
         workers: options.optional("--workers")?.unwrap_or(4),
         max_size: options.optional("--max-size")?.unwrap_or(1 << 20),
         churn: options.millis("--churn-ms")?,
+        slow_ms: options.optional("--slow-ms")?,
         next_id: AtomicU64::new(u64::from(series) << 40),
         tally: Tally::new(Journal::open(&options.required::<PathBuf>("--verdicts")?)?),
         running: AtomicBool::new(false),
@@ -115,6 +117,9 @@ impl Load {
         let mut tasks = JoinSet::new();
         for _ in 0..self.workers {
             tasks.spawn(self.clone().work(client.clone()));
+        }
+        if let Some(delay_ms) = self.slow_ms {
+            tasks.spawn(self.clone().linger(client.clone(), delay_ms));
         }
         tasks.spawn(self.clone().give_up(client));
         if let Some(pause) = self.churn {
@@ -166,6 +171,20 @@ impl Load {
     async fn work(self: Arc<Self>, client: Client) {
         while self.running.load(Relaxed) {
             self.tally.make(self.draw(), &client, Role::Lasting).await;
+        }
+    }
+
+    /// The other calls spend most of their time in this process, where a fault may miss them all.
+    async fn linger(self: Arc<Self>, client: Client, delay_ms: u32) {
+        while self.running.load(Relaxed) {
+            let (shape, size) = (Shape::Chat, 100);
+            let call = Call {
+                shape,
+                size,
+                delay_ms,
+                ..self.draw()
+            };
+            self.tally.make(call, &client, Role::Lasting).await;
         }
     }
 

@@ -18,11 +18,11 @@ const USAGE: &str = "\
 probe serve ADDR,... [--runs FILE] [--keepalive-ms N]
     Serves, and appends the id of each non-idempotent call to FILE before it runs.
 probe load ADDR,... --verdicts FILE [--series N] [--workers N] [--max-size BYTES] [--churn-ms N]
-                [--keepalive-ms N] [--resume-ms N] [--fallback ADDR]
+                [--keepalive-ms N] [--resume-ms N] [--fallback ADDR] [--slow-ms N]
     Mixed calls, until the input ends. The line `rest` finishes the calls and closes the channel,
     and `run` starts another. Loads that share a server need different series. It fails at once
     on a wrong reply or a hung call. Its `path` is the place of the address in use, counting from 1
-    with the fallback last, or 0.
+    with the fallback last, or 0. --slow-ms adds a stream whose items each take that long.
 probe crowd ADDR --channels N
     Keeps N channels, and calls on each of them for every line of input.
 probe echo ADDR --size BYTES --at-once N
