@@ -285,6 +285,67 @@ async fn an_attachment_goes_on_in_place_on_another_card() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_link_may_fail_with_counts_of_pieces_unread_and_all_receives_posted() {
+    let (sim, _rig, client, _channel) = start(Server::builder(), MINUTE).await;
+    // It is not registered, so it goes in many more pieces than can be asked for at once.
+    let data = pattern(1, 12 << 20);
+    sim.faults(|faults| faults.delay = Some(Duration::from_millis(1)));
+    let call = begin(
+        &client,
+        Request::new(order(1, 10)).with_attachment(data.clone()),
+    )
+    .await;
+    sleep(Duration::from_millis(10)).await;
+    sim.faults(|faults| faults.hold_towards = Some(Side::Active));
+    sleep(SECOND).await;
+    sim.faults(|faults| faults.hold_towards = None);
+    sim.inflict(Side::Active, Incident::Disconnected);
+    let attachment = call.await.unwrap().unwrap().take_attachment().unwrap();
+    assert!(attachment.receive().await.unwrap()[..] == data);
+}
+
+#[tokio::test(start_paused = true)]
+async fn links_that_break_as_soon_as_they_are_made_are_paced_and_then_given_up() {
+    let (sim, _rig, client, channel) = start(Server::builder(), MINUTE).await;
+    let (running, began) = (begin(&client, hanging(1)).await, Instant::now());
+    while !running.is_finished() {
+        sim.inflict(Side::Passive, Incident::Disconnected);
+        settle().await;
+        channel
+            .wait_for(|state| matches!(state, ChannelState::Ready(_)))
+            .await;
+    }
+    assert_fails(running.await.unwrap(), Code::Unavailable, "disconnected");
+    let resumptions = channel.stats().transport.resumptions;
+    assert!(
+        (30..40).contains(&resumptions) && began.elapsed() > MINUTE,
+        "{resumptions}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_keeps_changing_links_does_not_put_a_wait_for_memory_off() {
+    let (sim, _rig, client, _channel) =
+        start(Server::builder().memory_budget(100_000), MINUTE).await;
+    let large = |id| {
+        hanging(id).map(|hanging| Order {
+            data: pattern(id, 200_000),
+            ..hanging
+        })
+    };
+    let (_holder, waiter) = (
+        begin(&client, large(1)).await,
+        begin(&client, large(2)).await,
+    );
+    for _ in 0..4 {
+        sleep(8 * SECOND).await;
+        sim.inflict(Side::Active, Incident::Disconnected);
+    }
+    assert!(waiter.is_finished());
+    assert_fails(waiter.await.unwrap(), Code::ResourceExhausted, "no room");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_session_moves_to_the_fallback_and_back() {
     let ([main, spare], rig) = serve_on_two().await;
     spare.hardware(|hardware| hardware.bulk = false);

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use rdma_rpc::{Channel, Stats, channel::ChannelState, memory::BufferPool};
+use rdma_rpc::{Channel, Code, Stats, channel::ChannelState, memory::BufferPool};
 use rdma_rpc_tests::{Rig, pb::probe_server::ProbeServer};
 use rdma_transport::testing::{Resources, Side, Sim};
 use tokio::time::sleep;
@@ -140,7 +140,10 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     sleep(Duration::from_secs(100)).await;
     let mut trace = Vec::new();
     for (plan, (outcome, at)) in plans.iter().zip(outcomes) {
-        plan.judge(&outcome, &site.world.probe.0, !harsh);
+        // One suspended session can hold all of a small budget, for longer than another waits.
+        let found_no_room = site.world.budget < 2 * LARGEST
+            && matches!(&outcome, Err(status) if status.code() == Code::ResourceExhausted);
+        plan.judge(&outcome, &site.world.probe.0, !harsh && !found_no_room);
         trace.push(world::describe(outcome, at));
     }
     for channel in &channels {

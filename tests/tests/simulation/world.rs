@@ -27,7 +27,7 @@ pub(crate) struct World {
     pub(crate) sim: Sim,
     pub(crate) probe: Probe,
     settings: u64,
-    budget: usize,
+    pub(crate) budget: usize,
 }
 
 impl World {

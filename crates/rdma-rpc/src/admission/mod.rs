@@ -140,12 +140,20 @@ async fn within_memory_wait<T>(
     session: Option<&Session>,
     wait: impl Future<Output = T>,
 ) -> Option<T> {
-    let (mut wait, mut left) = (pin!(wait), MEMORY_WAIT);
-    while !left.is_zero() {
-        if let Ok(outcome) = tokio::time::timeout(left, &mut wait).await {
-            return Some(outcome);
+    let downtime = || session.map_or(Duration::ZERO, Session::downtime);
+    let (mut wait, mut left, mut excused) = (pin!(wait), MEMORY_WAIT, downtime());
+    loop {
+        match tokio::time::timeout(left, &mut wait).await {
+            Ok(outcome) => return Some(outcome),
+            Err(_) => left = excuse(&mut excused, downtime())?,
         }
-        left = MEMORY_WAIT.saturating_sub(session.map_or(Duration::MAX, Session::uptime));
     }
-    None
+}
+
+/// How much longer a wait gets, for a session's `downtime` beyond what is `excused` already.
+///
+/// Under a second earns nothing, or a client that kept changing links could make a wait endless.
+pub(crate) fn excuse(excused: &mut Duration, downtime: Duration) -> Option<Duration> {
+    let missed = downtime.saturating_sub(std::mem::replace(excused, downtime));
+    (missed >= Duration::from_secs(1)).then_some(missed.min(MEMORY_WAIT))
 }

@@ -22,10 +22,12 @@ impl Probation {
     pub(super) fn penalty(&mut self, cause: &Error, age: Option<Duration>) -> Duration {
         if age.is_some_and(|age| age >= PROVEN_AGE) {
             self.strikes = 0;
+            return Duration::ZERO;
         }
         match (cause.kind(), age) {
             (ErrorKind::LargePacketsLost, _)
-            | (ErrorKind::PeerDead | ErrorKind::Disconnected, Some(_)) => {}
+            | (ErrorKind::PeerDead | ErrorKind::Disconnected | ErrorKind::Unreachable, Some(_)) => {
+            }
             _ => return Duration::ZERO,
         }
         let doublings = self.strikes.min(MAX_DOUBLINGS);
@@ -54,6 +56,7 @@ mod tests {
         assert_eq!(penalties, [0, 2, 4, 8, 16, 32, 64, 64]);
         assert_eq!(seconds(ErrorKind::NotListening, None), 0);
         assert_eq!(seconds(ErrorKind::PeerDead, Some(60)), 0);
+        assert_eq!(seconds(ErrorKind::Unreachable, Some(1)), 0);
         assert_eq!(seconds(ErrorKind::LargePacketsLost, None), 2);
     }
 }

@@ -19,9 +19,11 @@ use tokio::{
 
 use super::{
     Dns,
+    backoff::Backoff,
     picker::{Picker, Tier},
     probation::Probation,
     resolve::{AnyResolver, no_endpoints, resolve_fully},
+    subchannel::HEALTHY_AGE,
     supervisor::{Plan, note_fallback},
 };
 use crate::{Address, Error, ErrorKind, sync::lock};
@@ -49,6 +51,11 @@ struct Progress {
     used: Vec<(Tier, Address)>,
     /// Whether each tier has failed since the session last had a link.
     has_failed: [bool; 2],
+    /// When the latest link came, and how long after that the next may. Links that keep breaking
+    /// as soon as they are made would otherwise be made in a tight loop.
+    linked_at: Instant,
+    pause: Duration,
+    pauses: Backoff,
 }
 
 impl Resumer {
@@ -64,6 +71,9 @@ impl Resumer {
             tier: home,
             used: vec![(home, session.peer().address().clone())],
             has_failed: [false; 2],
+            linked_at: Instant::now(),
+            pause: Duration::ZERO,
+            pauses: plan.backoff,
         });
         let changes = Notify::new();
         Self {
@@ -174,11 +184,23 @@ impl Resumer {
     }
 
     async fn try_tier(&self, tier: Tier) -> Result<(), Error> {
+        let pause = {
+            let progress = lock(&self.progress);
+            progress.pause.saturating_sub(progress.linked_at.elapsed())
+        };
+        if !pause.is_zero() {
+            sleep(pause).await;
+        }
         let outcome = self.try_addresses(tier).await;
         self.update(|progress| match &outcome {
             Ok(address) => {
                 (progress.tier, progress.has_failed) = (tier, [false; 2]);
                 progress.links += 1;
+                if progress.linked_at.elapsed() >= HEALTHY_AGE {
+                    progress.pauses.reset();
+                }
+                (progress.linked_at, progress.pause) =
+                    (Instant::now(), progress.pauses.next_delay());
                 progress.used.retain(|(_, used)| used != address);
                 progress.used.push((tier, address.clone()));
             }

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// A connection that saw no call through has proved healthy when it has lasted this long.
-const HEALTHY_AGE: Duration = Duration::from_secs(10);
+pub(super) const HEALTHY_AGE: Duration = Duration::from_secs(10);
 
 pub(super) async fn keep_connected(
     plan: Arc<Plan>,

@@ -213,8 +213,8 @@ impl<D: Dispatch> Driver<D> {
         state.proto.check_backlog()?;
         if timed_out {
             self.timer_is_set = false;
-            let uptime = link.session().map_or(Duration::MAX, Session::uptime);
-            state.proto.handle_timeout(now(), uptime);
+            let downtime = link.session().map_or(Duration::ZERO, Session::downtime);
+            state.proto.handle_timeout(now(), downtime);
         }
         // A call that has not been written can still go to the next connection.
         let holds_back = self.connection.side() == Side::Client

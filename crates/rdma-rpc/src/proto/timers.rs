@@ -6,10 +6,11 @@
 
 use std::{
     collections::{BTreeSet, VecDeque},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use super::{Key, calls::Calls};
+use crate::admission::excuse;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Timer {
@@ -29,6 +30,8 @@ pub(crate) struct Timers {
     listed: VecDeque<Key>,
     /// No later than any deadline of a listed call.
     sort_at: Option<Instant>,
+    /// The link's downtime that each of the two checks for stalls has made up for.
+    excused: [Duration; 2],
 }
 
 impl Timers {
@@ -71,6 +74,22 @@ impl Timers {
             (Some(&(at, _)), sort_at) => Some(sort_at.map_or(at, |sort_at| sort_at.min(at))),
             (None, sort_at) => sort_at,
         }
+    }
+
+    /// Sets a check for stalls again if the link has been down, which is not the peer's fault.
+    pub(super) fn postpone_stall(
+        &mut self,
+        timer: Timer,
+        now: Instant,
+        downtime: Duration,
+    ) -> bool {
+        let delay = match timer {
+            Timer::StalledCalls => excuse(&mut self.excused[0], downtime),
+            Timer::StalledOffers => excuse(&mut self.excused[1], downtime),
+            _ => None,
+        };
+        self.set(delay.map(|delay| now + delay), timer);
+        delay.is_some()
     }
 
     pub(super) fn pop_due(&mut self, now: Instant, calls: &mut Calls) -> Option<Timer> {

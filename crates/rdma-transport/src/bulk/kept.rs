@@ -20,7 +20,7 @@ pub(super) struct Kept {
     /// The number of the first of those.
     first: u64,
     /// How many the peer has. Dropping them runs users' code, so that waits for `release`.
-    confirmed: u64,
+    pub(super) confirmed: u64,
     bytes: usize,
     route: Route,
 }

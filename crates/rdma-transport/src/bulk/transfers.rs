@@ -101,7 +101,11 @@ impl Transfers {
         self.kept.bytes()
     }
 
-    pub(crate) fn are_all_confirmed(&self) -> bool {
+    pub(crate) fn pieces_confirmed(&self) -> u64 {
+        self.kept.confirmed
+    }
+
+    pub(super) fn are_all_confirmed(&self) -> bool {
         self.kept.is_empty()
     }
 

@@ -71,12 +71,17 @@ impl Link {
         }
     }
 
-    /// They speak of one connection, so those that a lost one left behind are dropped.
     #[inline(never)]
     pub(super) fn on_session_frame(&mut self, kind: u8, content: &[u8]) {
-        if let (Some(session), Some(active)) = (&mut self.session, &mut self.active)
-            && let Err(error) = session.stream.on_frame(kind, content, &mut active.bulk)
-        {
+        let Some(Resumable { stream, parked, .. }) = self.session.as_deref_mut() else {
+            return;
+        };
+        let outcome = match (&mut self.active, parked) {
+            (Some(active), _) => stream.on_frame(kind, content, &mut active.bulk),
+            (None, Some(transfers)) => stream.on_leftover(kind, content, transfers),
+            (None, None) => Ok(()),
+        };
+        if let Err(error) = outcome {
             self.abort(error);
         }
     }

@@ -28,6 +28,10 @@ impl Log {
         self.bytes.len() - self.start
     }
 
+    pub(super) fn acknowledged(&self) -> u64 {
+        self.first
+    }
+
     /// Adds a frame that has been sent, as all before it have.
     #[inline]
     pub(super) fn push(&mut self, frame: &[u8]) {

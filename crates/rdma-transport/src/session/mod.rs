@@ -59,8 +59,9 @@ struct Shared {
 struct Inner {
     state: SessionState,
     peer: Peer,
-    /// When it last became active.
+    /// When the state last changed, and the length of the suspensions before that.
     since: Instant,
+    downtime: Duration,
     /// The attempt that brought the latest link.
     attempt: u64,
     successor: Option<Box<Successor>>,
@@ -102,6 +103,7 @@ impl Session {
                 state: SessionState::Active,
                 peer: link.peer().clone(),
                 since: Instant::now(),
+                downtime: Duration::ZERO,
                 attempt: 0,
                 successor: None,
                 link: Waker::noop().clone(),
@@ -237,12 +239,12 @@ impl Session {
         self.lock().peer.clone()
     }
 
-    /// How long its present connection has carried it; zero while it is suspended.
-    pub fn uptime(&self) -> Duration {
+    /// How long it has been suspended, in all.
+    pub fn downtime(&self) -> Duration {
         let inner = self.lock();
         match inner.state {
-            SessionState::Suspended(_) => Duration::ZERO,
-            _ => inner.since.elapsed(),
+            SessionState::Suspended(_) => inner.downtime + inner.since.elapsed(),
+            _ => inner.downtime,
         }
     }
 

@@ -18,7 +18,7 @@ use std::{
 
 use tokio::{
     sync::oneshot,
-    time::{Sleep, sleep},
+    time::{Instant, Sleep, sleep},
 };
 use tracing::Span;
 
@@ -30,8 +30,10 @@ use crate::{
     wake_flag::WakeFlag,
 };
 
-/// A session gives up after this many links in a row have failed without delivering anything.
+/// A session gives up after this many links in a row have each failed within [`BRIEF`], with
+/// nothing delivered. Its time limit would never end that, since each resumption starts it afresh.
 const MAX_FRUITLESS: u32 = 32;
+const BRIEF: Duration = Duration::from_secs(60);
 
 pub(crate) struct Resumable {
     pub(crate) session: Session,
@@ -41,6 +43,8 @@ pub(crate) struct Resumable {
     /// From the loss of a connection until the session is live again.
     outage: Option<Outage>,
     keep: Duration,
+    /// The stream's progress when the last link was lost, and how many in a row have added none.
+    standstill: (u64, u32),
     /// On a server.
     entry: Option<Entry>,
     flag: WakeFlag,
@@ -77,6 +81,7 @@ impl Resumable {
             parked: None,
             outage: None,
             keep,
+            standstill: (0, 0),
             entry,
             flag: WakeFlag::new(),
             counters: link.counters().clone(),
@@ -139,9 +144,6 @@ impl Resumable {
             || matches!(error.kind(), ErrorKind::Protocol | ErrorKind::InvalidInput)
         {
             return Err(error);
-        } else if self.stream.fruitless_resumptions() >= MAX_FRUITLESS {
-            let why = format!("the last {MAX_FRUITLESS} connections delivered nothing");
-            return Err(and(&error, &why));
         }
         let transfers = self.parked.insert(mem::take(&mut active.bulk.transfers));
         transfers.detach(events);
@@ -156,9 +158,24 @@ impl Resumable {
             }
             return Ok(());
         }
+        let (progress, age) = (
+            self.stream.progress(transfers),
+            self.session.lock().since.elapsed(),
+        );
+        self.standstill = match self.standstill {
+            (before, links) if before == progress && age < BRIEF => {
+                (before, links + u32::from(!has_successor))
+            }
+            _ => (progress, 0),
+        };
+        if self.standstill.1 >= MAX_FRUITLESS {
+            let why = format!("the last {MAX_FRUITLESS} connections delivered nothing");
+            return Err(and(&error, &why));
+        }
         self.counters.suspensions.add(1);
         let is_planned = self.session.update(|inner| {
             (inner.state, inner.last_failure) = (SessionState::Suspended(error.clone()), None);
+            inner.since = Instant::now();
             inner.is_moving
         });
         match self.entry {
@@ -225,7 +242,8 @@ impl Resumable {
         self.entry.iter_mut().for_each(Entry::resume);
         self.counters.resumptions.add(1);
         let peer = self.session.update(|inner| {
-            (inner.state, inner.since) = (SessionState::Active, tokio::time::Instant::now());
+            inner.downtime += inner.since.elapsed();
+            (inner.state, inner.since) = (SessionState::Active, Instant::now());
             inner.peer.clone()
         });
         let (to, device) = (peer.address(), peer.device());

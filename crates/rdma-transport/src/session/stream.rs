@@ -44,8 +44,6 @@ pub(crate) struct Stream {
     is_behind: bool,
     /// The last flush had PIECE frames to write, and no room for one.
     piece_is_overdue: bool,
-    /// The peer's counts in its last RESUME, and how many in a row have had them with more to send.
-    standstill: (Counts, u32),
 }
 
 impl Stream {
@@ -60,7 +58,6 @@ impl Stream {
             must_hear: false,
             is_behind: false,
             piece_is_overdue: false,
-            standstill: Default::default(),
         }
     }
 
@@ -69,8 +66,12 @@ impl Stream {
         self.log.len()
     }
 
-    pub(super) fn fruitless_resumptions(&self) -> u32 {
-        self.standstill.1
+    /// Grows whenever anything is known to have arrived, in either direction.
+    pub(super) fn progress(&self, transfers: &Transfers) -> u64 {
+        self.frames_read
+            + self.log.acknowledged()
+            + transfers.pieces_filled()
+            + transfers.pieces_confirmed()
     }
 
     #[inline]
@@ -123,15 +124,31 @@ impl Stream {
             }
             _ if !self.is_joined() => Err(out_of_turn(kind)),
             SessionFrame::Resume(_) => Err(out_of_turn(kind)),
-            frame @ SessionFrame::Ack(counts) => {
-                self.log.acknowledge(counts.frames)?;
-                bulk.transfers.on_frame(frame)
-            }
+            SessionFrame::Ack(counts) => self.on_ack(counts, &mut bulk.transfers),
             frame => {
                 bulk.note_change();
                 bulk.transfers.on_frame(frame)
             }
         }
+    }
+
+    /// For a frame that a lost link left behind. Only an ACK still holds, and it has to be taken,
+    /// since the DATA frames behind it may ask for pieces in place of those that it counts.
+    pub(crate) fn on_leftover(
+        &mut self,
+        kind: u8,
+        content: &[u8],
+        transfers: &mut Transfers,
+    ) -> Result<(), Error> {
+        match SessionFrame::decode(kind, content) {
+            Ok(SessionFrame::Ack(counts)) => self.on_ack(counts, transfers),
+            _ => Ok(()),
+        }
+    }
+
+    fn on_ack(&mut self, counts: Counts, transfers: &mut Transfers) -> Result<(), Error> {
+        self.log.acknowledge(counts.frames)?;
+        transfers.on_frame(SessionFrame::Ack(counts))
     }
 
     pub(super) fn on_resume(
@@ -142,13 +159,7 @@ impl Stream {
         self.must_hear = false;
         self.log.acknowledge(counts.frames)?;
         self.log.rewind();
-        transfers.on_frame(SessionFrame::Resume(counts))?;
-        let lacks_some = self.log.len() > 0 || !transfers.are_all_confirmed();
-        self.standstill = match self.standstill {
-            (last, times) if last == counts && lacks_some => (counts, times + 1),
-            _ => (counts, 0),
-        };
-        Ok(())
+        transfers.on_frame(SessionFrame::Resume(counts))
     }
 
     /// The link has taken in its completions, and the owner is about to write.

@@ -174,7 +174,6 @@ async fn a_wrong_replayed_or_stale_secret_joins_nothing_and_disturbs_nothing() {
         assert_eq!(Liar::join(&address, attempt, secret).await.1, UNKNOWN);
         assert!(matches!(session.state(), SessionState::Active) && session.peer() == peer);
     }
-    assert!(session.uptime() >= Duration::from_secs(1));
 
     drop(second);
     assert_says(&driven.await.unwrap(), "not resumed within 60s");

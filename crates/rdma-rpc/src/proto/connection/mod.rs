@@ -377,17 +377,16 @@ impl Connection {
         self.timers.next()
     }
 
-    /// The link has carried frames without a break for `uptime`. The peer is not to blame for a stall
-    /// before that.
-    pub(crate) fn handle_timeout(&mut self, now: Instant, uptime: Duration) {
+    /// `downtime` is how long the link has been suspended, in all.
+    pub(crate) fn handle_timeout(&mut self, now: Instant, downtime: Duration) {
         while let Some(timer) = self.timers.pop_due(now, &mut self.calls) {
+            if self.timers.postpone_stall(timer, now, downtime) {
+                continue;
+            }
             match timer {
                 Timer::Deadline(key) => self.abort(key, deadline_passed()),
                 Timer::OutgoingAttachment(id) => self.outgoing.withdraw(id, &mut self.output),
                 Timer::IncomingAttachment(id) => self.on_offer_lapsed(id, deadline_passed()),
-                Timer::StalledOffers | Timer::StalledCalls if uptime < STALL_TIME => {
-                    self.timers.set(Some(now + STALL_TIME), timer);
-                }
                 Timer::StalledOffers => self.fail_stalled_offers(now),
                 Timer::StalledCalls => self.refuse_stalled_calls(now),
             }

@@ -180,8 +180,8 @@ impl Pair {
 
     fn advance(&mut self, time: Duration) {
         self.now += time;
-        self.client.proto.handle_timeout(self.now, Duration::MAX);
-        self.server.proto.handle_timeout(self.now, Duration::MAX);
+        self.client.proto.handle_timeout(self.now, Duration::ZERO);
+        self.server.proto.handle_timeout(self.now, Duration::ZERO);
     }
 
     fn record(&self, len: usize) -> Record {
