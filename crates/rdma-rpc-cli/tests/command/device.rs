@@ -74,14 +74,13 @@ fn a_port_or_address_event_moves_an_idle_session_at_once() {
         "ping {main} -c 0 -i 1h --timeout 60s --resume 1m --fallback {fallback} {quiet}"
     ));
     ping.until(" on spare");
-    let address = |verb| format!("ip address {verb} {}", Spare::ADDRESS);
-    let port = |state| format!("ip link set spare {state}");
-    for (fault, repair) in [(address("del"), address("add")), (port("down"), port("up"))] {
-        shell(&fault);
-        ping.until(&format!("resumed with {fallback}"));
-        shell(&repair);
-        ping.until(&format!("resumed with {main} on spare"));
-    }
+    shell(&format!("ip address del {}", Spare::ADDRESS));
+    ping.until(&format!("resumed with {fallback}"));
+    shell(&format!("ip address add {}", Spare::ADDRESS));
+    ping.until(&format!("resumed with {main} on spare"));
+    // It does not come back from this: a send on a link that is down breaks rxe's CM for good.
+    shell("ip link set spare down");
+    ping.until(&format!("resumed with {fallback}"));
 }
 
 #[test]
