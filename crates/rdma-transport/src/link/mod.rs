@@ -208,18 +208,18 @@ impl Link {
     /// Takes in completions, events and timers, and moves bulk transfers on.
     #[inline]
     pub fn receive(&mut self, cx: &Context<'_>) {
-        if self.session.is_some() {
-            self.take_orders(cx);
+        match self.session {
+            Some(_) => self.receive_in_session(cx),
+            None => self.receive_on_connection(cx),
         }
-        if let (Some(active), None) = (&mut self.active, &self.failure) {
-            let events = &mut self.bulk_events;
-            if let Err(error) = active.receive(cx, &mut self.inbox, events) {
-                self.fail(error);
-            } else if let Some(session) = &mut self.session {
-                session
-                    .stream
-                    .on_received(&mut active.outbox, &mut active.bulk.transfers, events);
-            }
+    }
+
+    #[inline]
+    fn receive_on_connection(&mut self, cx: &Context<'_>) {
+        if let (Some(active), None) = (&mut self.active, &self.failure)
+            && let Err(error) = active.receive(cx, &mut self.inbox, &mut self.bulk_events)
+        {
+            self.fail(error);
         }
     }
 
@@ -354,10 +354,8 @@ impl Link {
     /// Posts the committed frames, and whatever credits and pings are due.
     #[inline]
     pub fn flush(&mut self) {
-        if let (Some(session), Some(active), None) =
-            (&mut self.session, &mut self.active, &self.failure)
-        {
-            session.flush(active, &mut self.bulk_events);
+        if self.session.is_some() {
+            self.flush_session();
         }
         if let Some(Err(error)) = self.working().map(ActiveLink::flush) {
             self.fail(error);

@@ -27,8 +27,31 @@ impl Link {
         self.session = Some(Box::new(session));
     }
 
+    #[inline(never)]
+    pub(super) fn receive_in_session(&mut self, cx: &Context<'_>) {
+        self.take_orders(cx);
+        self.receive_on_connection(cx);
+        if let (Some(session), Some(active), None) =
+            (&mut self.session, &mut self.active, &self.failure)
+        {
+            let (outbox, transfers) = (&mut active.outbox, &mut active.bulk.transfers);
+            session
+                .stream
+                .on_received(outbox, transfers, &mut self.bulk_events);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn flush_session(&mut self) {
+        if let (Some(session), Some(active), None) =
+            (&mut self.session, &mut self.active, &self.failure)
+        {
+            session.flush(active, &mut self.bulk_events);
+        }
+    }
+
     #[inline]
-    pub(super) fn take_orders(&mut self, cx: &Context<'_>) {
+    fn take_orders(&mut self, cx: &Context<'_>) {
         if let (Some(session), None) = (&mut self.session, &self.failure)
             && let Some(order) = session.poll_order(cx, self.active.as_deref_mut())
         {
