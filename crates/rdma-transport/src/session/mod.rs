@@ -17,6 +17,7 @@ mod stream;
 
 use std::{
     fmt,
+    panic::{RefUnwindSafe, UnwindSafe},
     sync::{
         Arc, Mutex, MutexGuard,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -46,6 +47,10 @@ use crate::{
 /// Watches and steers a link's session from any task. Get it from [`Link::session`].
 #[derive(Clone)]
 pub struct Session(Arc<Shared>);
+
+// No user's code runs while its state is half changed. Released types that hold one were unwind-safe.
+impl UnwindSafe for Session {}
+impl RefUnwindSafe for Session {}
 
 struct Shared {
     secret: Token,
