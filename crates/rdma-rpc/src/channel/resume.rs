@@ -227,12 +227,10 @@ impl Resumer {
             match ended {
                 Some((Ok(()), address)) => return Ok(address),
                 Some((Err(error), address)) => {
-                    all_deny_it &= error.kind() == ErrorKind::SessionUnknown;
+                    let denies_it = error.kind() == ErrorKind::SessionUnknown;
+                    all_deny_it &= denies_it;
                     let is_its_server = lock(&self.progress).used.contains(&(tier, address));
-                    self.give_up_if(
-                        is_its_server && error.kind() == ErrorKind::SessionUnknown,
-                        &error,
-                    );
+                    self.give_up_if(is_its_server && denies_it, &error);
                     failure = Some(error);
                 }
                 None => {
@@ -257,16 +255,7 @@ impl Resumer {
             (Tier::Fallback, Some(address)) => resolve_fully(Arc::new(Dns), address.clone()),
             _ => resolve_fully(self.main.0.clone(), self.main.1.clone()),
         };
-        let silent = |_| {
-            Err(Error::new(
-                ErrorKind::TimedOut,
-                "the resolver gave no answer",
-            ))
-        };
-        let found = timeout(self.plan.resolve_timeout, lookup)
-            .await
-            .unwrap_or_else(silent);
-        found.or_else(|error| {
+        self.plan.in_time(lookup).await.or_else(|error| {
             let progress = lock(&self.progress);
             let used = progress.used.iter().filter(|(own, _)| *own == tier);
             let used: Vec<_> = used.map(|(_, address)| address.clone()).collect();

@@ -48,9 +48,12 @@ pub(super) async fn keep_connected(
                         .note(|stats| stats.connections_failed += 1);
                     // A path that has come up and loses packets is news, after whatever came before.
                     let loses_packets = error.kind() == ErrorKind::LargePacketsLost;
-                    match reported.replace(loses_packets) >= Some(loses_packets) {
-                        false => tracing::warn!(%target, %error, "cannot connect; trying on"),
-                        true => tracing::debug!(%target, %error, "still cannot connect"),
+                    let is_news = reported
+                        .replace(loses_packets)
+                        .is_none_or(|lost_before| loses_packets && !lost_before);
+                    match is_news {
+                        true => tracing::warn!(%target, %error, "cannot connect; trying on"),
+                        false => tracing::debug!(%target, %error, "still cannot connect"),
                     }
                     lasting = is_lasting(&error);
                     if lasting {

@@ -50,6 +50,17 @@ impl Plan {
             Tier::Fallback => &self.fallback_connector,
         }
     }
+
+    /// A resolver's answer, unless it takes too long.
+    pub(super) async fn in_time(
+        &self,
+        lookup: impl Future<Output = Result<Vec<Address>, Error>>,
+    ) -> Result<Vec<Address>, Error> {
+        let silent = |_| Error::new(ErrorKind::TimedOut, "the resolver gave no answer");
+        timeout(self.resolve_timeout, lookup)
+            .await
+            .map_err(silent)?
+    }
 }
 
 /// Closes the picker if the supervisor is stopped from outside, as when its runtime ends.
@@ -107,15 +118,9 @@ async fn follow_resolver(plan: &Arc<Plan>, picker: &Arc<Picker>, refresh: Durati
     let mut placeholder = None::<Subchannel>;
     loop {
         let failures = picker.main_tier(|_, _| true).await;
-        let answer = timeout(plan.resolve_timeout, plan.resolver.resolve(&plan.target)).await;
-        let silent = |_| {
-            Err(Error::new(
-                ErrorKind::TimedOut,
-                "the resolver gave no answer",
-            ))
-        };
+        let answer = plan.in_time(plan.resolver.resolve(&plan.target)).await;
         let mut failure = None;
-        match answer.unwrap_or_else(silent) {
+        match answer {
             Ok(addresses) => {
                 let wanted: BTreeSet<_> = addresses.iter().collect();
                 for &address in &wanted {
