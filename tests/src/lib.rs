@@ -11,3 +11,9 @@ pub use rig::{Client, Rig, assert_fails, echoed, order, settle};
 pub mod pb {
     rdma_rpc::include_proto!("probe.v1");
 }
+
+/// The generated code of `comments.proto`, public so that doctests, rustdoc and clippy check it.
+#[allow(missing_docs)]
+pub mod comments {
+    rdma_rpc::include_proto!("comments.v1");
+}

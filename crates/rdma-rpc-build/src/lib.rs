@@ -14,12 +14,17 @@
 //! - `bytes` fields are `Bytes`, which a received message shares without a copy.
 //! - A method whose `idempotency_level` is set is sent again after a lost connection.
 //! - A method that would be named like a client's constructor gets a trailing underscore.
+//! - Comments become documentation that has no doctests and gives no warnings. Code blocks and HTML
+//!   are shown as text, and only web addresses are links.
 //! - The generated code needs no dependency but `rdma-rpc`.
 
 #![forbid(unsafe_code)]
 
 mod client;
+mod comments;
+mod declarations;
 mod descriptors;
+mod markdown;
 mod names;
 mod server;
 mod sources;
@@ -31,7 +36,7 @@ use std::{
 
 pub use prost_build;
 
-use crate::descriptors::Descriptors;
+use crate::{comments::Comments, descriptors::Descriptors};
 
 /// Compiles `protos` with default options. Their imports are looked up under `includes`.
 pub fn compile_protos(
@@ -148,7 +153,7 @@ impl Builder {
                 )));
             }
         }
-        let files = compiler.file_descriptor_set();
+        let mut files = compiler.file_descriptor_set();
         let unwritable =
             |path: &Path, error| Error(format!("cannot write {}: {error}", path.display()));
         if let Some(folder) = &self.out_dir {
@@ -162,6 +167,7 @@ impl Builder {
         self.config.service_generator(Box::new(Generator {
             client: self.client,
             server: self.server,
+            comments: Comments::take(&mut files),
             descriptors: Descriptors::new(compiler),
         }));
         let generated = self.config.compile_fds(files);
@@ -172,6 +178,7 @@ impl Builder {
 struct Generator {
     client: bool,
     server: bool,
+    comments: Comments,
     descriptors: Descriptors,
 }
 
@@ -184,6 +191,11 @@ impl prost_build::ServiceGenerator for Generator {
             let descriptors = self.descriptors.of_service(&service);
             out.push_str(&server::generate(&service, &descriptors));
         }
+    }
+
+    /// prost calls this after each file, with or without services, with its package's code so far.
+    fn finalize(&mut self, out: &mut String) {
+        *out = self.comments.restore(out);
     }
 }
 
