@@ -16,6 +16,8 @@
 //! - A method that would be named like a client's constructor gets a trailing underscore.
 //! - Comments become documentation that has no doctests and gives no warnings. Code blocks and HTML
 //!   are shown as text, and only web addresses are links.
+//! - Files are proto2 or proto3. One that declares an `edition` is refused, since prost has none.
+//! - [`Builder::compile_descriptor_set`] starts from the output of protoc or buf.
 //! - The generated code needs no dependency but `rdma-rpc`.
 
 #![forbid(unsafe_code)]
@@ -24,9 +26,11 @@ mod client;
 mod comments;
 mod declarations;
 mod descriptors;
+mod editions;
 mod markdown;
 mod names;
 mod server;
+mod sets;
 mod sources;
 
 use std::{
@@ -74,7 +78,7 @@ pub fn configure() -> Builder {
 
 /// Options for compiling, from [`configure`].
 #[derive(Debug)]
-#[must_use = "nothing is generated until `compile_protos`"]
+#[must_use = "nothing is generated until `compile_protos` or `compile_descriptor_set`"]
 pub struct Builder {
     config: prost_build::Config,
     client: bool,
@@ -133,7 +137,7 @@ impl Builder {
     /// Compiles `protos`. Their imports are looked up under `includes`, and then among
     /// protobuf's well-known types.
     pub fn compile_protos(
-        mut self,
+        self,
         protos: &[impl AsRef<Path>],
         includes: &[impl AsRef<Path>],
     ) -> Result<(), Error> {
@@ -153,17 +157,44 @@ impl Builder {
                 )));
             }
         }
-        let mut files = compiler.file_descriptor_set();
+        let encoded = compiler.encode_file_descriptor_set();
+        self.generate(compiler, &encoded)
+    }
+
+    /// Compiles every file of a binary `FileDescriptorSet`, which must include their imports.
+    ///
+    /// `protoc --include_imports --include_source_info -o FILE` and `buf build -o FILE.binpb` make
+    /// one. Without source info, the code has none of the files' comments.
+    ///
+    /// ```no_run
+    /// # fn main() -> Result<(), rdma_rpc_build::Error> {
+    /// rdma_rpc_build::configure().compile_descriptor_set("proto/store.binpb")
+    /// # }
+    /// ```
+    pub fn compile_descriptor_set(self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let path = path.as_ref();
+        sources::watch(path);
+        let fault = |cause| Error(format!("cannot compile {}: {cause}", path.display()));
+        let encoded = fs::read(path).map_err(|error| fault(error.to_string()))?;
+        let compiler = sets::compiler(&encoded).map_err(fault)?;
+        self.generate(compiler, &encoded)
+    }
+
+    /// Writes the code for the files of `compiler`, whose descriptor set is `encoded`.
+    fn generate(mut self, compiler: protox::Compiler, encoded: &[u8]) -> Result<(), Error> {
         let unwritable =
             |path: &Path, error| Error(format!("cannot write {}: {error}", path.display()));
         if let Some(folder) = &self.out_dir {
             fs::create_dir_all(folder).map_err(|error| unwritable(folder, error))?;
             self.config.out_dir(folder);
         }
-        if let Some(path) = &self.descriptor_path {
-            let encoded = compiler.encode_file_descriptor_set();
+        // If this is the set that was read, to touch it would make cargo build again every time.
+        if let Some(path) = &self.descriptor_path
+            && !fs::read(path).is_ok_and(|old| old == encoded)
+        {
             fs::write(path, encoded).map_err(|error| unwritable(path, error))?;
         }
+        let mut files = compiler.file_descriptor_set();
         self.config.service_generator(Box::new(Generator {
             client: self.client,
             server: self.server,

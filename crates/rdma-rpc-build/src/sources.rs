@@ -12,6 +12,8 @@ use protox::{
     file::{ChainFileResolver, File, FileResolver, GoogleFileResolver, IncludeFileResolver},
 };
 
+use crate::editions;
+
 /// A compiler that looks under `includes`, and then among the well-known types.
 pub(crate) fn compiler(includes: &[impl AsRef<Path>]) -> Compiler {
     let mut resolver = ChainFileResolver::new();
@@ -20,6 +22,13 @@ pub(crate) fn compiler(includes: &[impl AsRef<Path>]) -> Compiler {
     }
     resolver.add(GoogleFileResolver::new());
     Compiler::with_file_resolver(resolver)
+}
+
+/// In a build script, has cargo run it again when `path` changes.
+pub(crate) fn watch(path: &Path) {
+    if env::var_os("OUT_DIR").is_some() {
+        println!("cargo::rerun-if-changed={}", path.display());
+    }
 }
 
 struct Folder(PathBuf);
@@ -35,9 +44,7 @@ impl FileResolver for Folder {
         if opened.as_ref().is_err_and(|error| !error.is_parse()) {
             return opened;
         }
-        if env::var_os("OUT_DIR").is_some() {
-            println!("cargo::rerun-if-changed={}", path.display());
-        }
+        watch(&path);
         let text = fs::read_to_string(&path).map_err(|error| fault(name, error))?;
         // Only LF ends a `//` comment, so the first one would silently hide all the rest.
         if text.trim_end().contains('\r') && !text.trim_end().contains('\n') {
@@ -47,7 +54,11 @@ impl FileResolver for Folder {
             ));
         }
         // protoc skips a byte order mark, and protox does not.
-        match text.strip_prefix('\u{feff}') {
+        let unmarked = text.strip_prefix('\u{feff}');
+        if let Some(line) = editions::declared_at(unmarked.unwrap_or(&text)) {
+            return Err(fault(&format!("{name}:{line}"), editions::UNSUPPORTED));
+        }
+        match unmarked {
             Some(text) => File::from_source(name, text),
             None => opened,
         }

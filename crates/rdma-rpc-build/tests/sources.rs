@@ -74,3 +74,28 @@ fn a_custom_option_reaches_the_servers_descriptors() {
     let code = compile(format!("{GREETER}{option}")).unwrap();
     assert!(code.contains("TheStorageTeam"));
 }
+
+#[test]
+fn an_edition_is_refused_with_its_file_and_line() {
+    let edition = GREETER.replace("syntax = \"proto3\"", "edition = \"2023\"");
+    let cause = "protobuf editions are not supported";
+    for (before, line) in [("", 1), ("\u{feff}", 1), ("\u{feff}// é\r\n/* *\n*/ ", 3)] {
+        let outcome = compile(format!("{before}{edition}"));
+        assert_says(outcome, &format!("main.proto:{line}: {cause}"));
+    }
+    assert_says(compile("edition/**/\n='2024';"), cause);
+
+    let folder = tempfile::tempdir().unwrap();
+    let main = folder.path().join("main.proto");
+    fs::write(&main, "import \"new.proto\";").unwrap();
+    fs::write(folder.path().join("new.proto"), edition).unwrap();
+    let error = rdma_rpc_build::compile_protos(&[main], &[folder.path()]).unwrap_err();
+    assert_says(Err(error.to_string()), &format!("new.proto:1: {cause}"));
+}
+
+#[test]
+fn the_word_edition_elsewhere_is_no_edition() {
+    let source = format!("// edition = \"2023\";\n{GREETER}").replace("text", "edition");
+    assert!(compile(source).unwrap().contains("pub edition:"));
+    assert_says(compile("editions = 1;"), "found 'editions'");
+}
