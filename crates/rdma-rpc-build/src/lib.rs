@@ -18,6 +18,7 @@
 //!   are shown as text, and only web addresses are links.
 //! - Files are proto2 or proto3. One that declares an `edition` is refused, since prost has none.
 //! - [`Builder::compile_descriptor_set`] starts from the output of protoc or buf.
+//! - [`Builder::build_dyn`] lets handlers be chosen at run time, as an `Arc<dyn DynGreeter>`.
 //! - The generated code needs no dependency but `rdma-rpc`.
 
 #![forbid(unsafe_code)]
@@ -26,6 +27,7 @@ mod client;
 mod comments;
 mod declarations;
 mod descriptors;
+mod dynamic;
 mod editions;
 mod markdown;
 mod names;
@@ -71,6 +73,7 @@ pub fn configure() -> Builder {
         config,
         client: true,
         server: true,
+        dynamic: false,
         out_dir: None,
         descriptor_path: None,
     }
@@ -83,6 +86,7 @@ pub struct Builder {
     config: prost_build::Config,
     client: bool,
     server: bool,
+    dynamic: bool,
     out_dir: Option<PathBuf>,
     descriptor_path: Option<PathBuf>,
 }
@@ -97,6 +101,16 @@ impl Builder {
     /// Whether to generate servers. Default true.
     pub fn build_server(mut self, enable: bool) -> Self {
         self.server = enable;
+        self
+    }
+
+    /// Whether each server's module also has a trait for trait objects. Default false.
+    ///
+    /// For a service `Greeter` it is `DynGreeter`, which every `Greeter` has. An
+    /// `Arc<dyn DynGreeter>` is itself a `Greeter`, so it can be served, or called directly. A call
+    /// through it costs one more allocation. `Streaming::from_stream` reads a stream that it returns.
+    pub fn build_dyn(mut self, enable: bool) -> Self {
+        self.dynamic = enable;
         self
     }
 
@@ -198,6 +212,7 @@ impl Builder {
         self.config.service_generator(Box::new(Generator {
             client: self.client,
             server: self.server,
+            dynamic: self.dynamic,
             comments: Comments::take(&mut files),
             descriptors: Descriptors::new(compiler),
         }));
@@ -209,6 +224,7 @@ impl Builder {
 struct Generator {
     client: bool,
     server: bool,
+    dynamic: bool,
     comments: Comments,
     descriptors: Descriptors,
 }
@@ -220,7 +236,7 @@ impl prost_build::ServiceGenerator for Generator {
         }
         if self.server {
             let descriptors = self.descriptors.of_service(&service);
-            out.push_str(&server::generate(&service, &descriptors));
+            out.push_str(&server::generate(&service, &descriptors, self.dynamic));
         }
     }
 

@@ -30,6 +30,10 @@ pub(crate) fn of_role(service: &Service, role: &str) -> (String, String) {
     (module, name)
 }
 
+pub(crate) fn dyn_trait(service: &Service) -> String {
+    format!("Dyn{}", service.proto_name.to_upper_camel_case())
+}
+
 pub(crate) fn function(method: &Method) -> String {
     match method.name.as_str() {
         "new" | "connect" | "with_interceptor" | "clone" => format!("{}_", method.name),

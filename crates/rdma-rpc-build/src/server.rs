@@ -2,9 +2,12 @@
 
 use prost_build::{Method, Service};
 
-use crate::names::{self, ALLOW, docs};
+use crate::{
+    dynamic,
+    names::{self, ALLOW, docs},
+};
 
-pub(crate) fn generate(service: &Service, descriptors: &[u8]) -> String {
+pub(crate) fn generate(service: &Service, descriptors: &[u8], with_dyn: bool) -> String {
     let (module, server) = names::of_role(service, "Server");
     let (name, docs) = (names::full_name(service), docs(&service.comments));
     let handlers = &service.name;
@@ -14,6 +17,10 @@ pub(crate) fn generate(service: &Service, descriptors: &[u8]) -> String {
         .iter()
         .map(|method| arm(service, method))
         .collect();
+    let object = match with_dyn {
+        true => dynamic::generate(service),
+        false => String::new(),
+    };
     let descriptors = descriptors.escape_ascii();
     format!(
         "/// The server of `{name}`.
@@ -23,6 +30,8 @@ pub(crate) fn generate(service: &Service, descriptors: &[u8]) -> String {
             pub trait {handlers}: ::core::marker::Send + ::core::marker::Sync + 'static {{
                 {declarations}
             }}
+
+            {object}
 
             /// Serves `{name}` with the handlers of `T`.
             pub struct {server}<T>(::std::sync::Arc<T>);

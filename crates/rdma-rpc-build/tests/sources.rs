@@ -99,3 +99,8 @@ fn the_word_edition_elsewhere_is_no_edition() {
     assert!(compile(source).unwrap().contains("pub edition:"));
     assert_says(compile("editions = 1;"), "found 'editions'");
 }
+
+#[test]
+fn the_default_code_has_no_new_name_for_a_glob_import_to_clash_with() {
+    assert!(!compile(GREETER).unwrap().contains("DynGreeter"));
+}

@@ -1,12 +1,14 @@
 //! What generated code calls. Users may commit that code, so nothing here changes or goes away.
 
+use std::{fmt, marker::PhantomData};
+
 pub use futures::future::BoxFuture;
 pub use prost;
 use prost::Message;
 pub use prost_types;
 pub use tower::Service;
 
-use crate::{Body, Request, Response, Status, Streaming, streaming::decode};
+use crate::{Body, MessageStream, Request, Response, Status, Streaming, streaming::decode};
 
 /// What a generated server's `call` returns.
 pub type Reply = BoxFuture<'static, Result<Response<Body>, Status>>;
@@ -55,4 +57,29 @@ pub fn unknown_method(request: &Request<Body>) -> Reply {
     let (service, name) = (request.method().service(), request.method().name());
     let status = Status::unimplemented(format!("the service {service} has no method {name:?}"));
     Box::pin(std::future::ready(Err(status)))
+}
+
+/// The stream that a handler returned through a trait object.
+///
+/// It is not a `Stream` of `T`, so that a server sends it on without decoding it.
+pub struct ErasedStream<T>(Body, PhantomData<fn() -> T>);
+
+impl<T: 'static> MessageStream<T> for ErasedStream<T> {
+    fn into_body(self) -> Body {
+        self.0
+    }
+}
+
+impl<T> fmt::Debug for ErasedStream<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ErasedStream").finish_non_exhaustive()
+    }
+}
+
+/// A handler's response, with the same type whatever stream it holds.
+pub async fn erase_stream<T, S: MessageStream<T>>(
+    handler: impl Future<Output = Result<Response<S>, Status>>,
+) -> Result<Response<ErasedStream<T>>, Status> {
+    let response = handler.await?;
+    Ok(response.map(|stream| ErasedStream(stream.into_body(), PhantomData)))
 }
