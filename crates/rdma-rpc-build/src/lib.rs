@@ -37,6 +37,7 @@ mod sources;
 
 use std::{
     fmt, fs,
+    panic::{self, AssertUnwindSafe},
     path::{Path, PathBuf},
 };
 
@@ -216,7 +217,16 @@ impl Builder {
             comments: Comments::take(&mut files),
             descriptors: Descriptors::new(compiler),
         }));
-        let generated = self.config.compile_fds(files);
+        // prost panics at names that Rust cannot tell apart, and at code that does not parse.
+        let generated = panic::catch_unwind(AssertUnwindSafe(|| self.config.compile_fds(files)));
+        let generated = generated.map_err(|panic| {
+            let cause = panic
+                .downcast_ref::<String>()
+                .map_or("it panicked", |text| text);
+            Error(format!(
+                "prost cannot make Rust of a name or an attribute: {cause}"
+            ))
+        })?;
         generated.map_err(|error| Error(format!("cannot write the generated code: {error}")))
     }
 }

@@ -77,5 +77,6 @@ fn check(
 
 fn is_identifier(name: &str) -> bool {
     name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.contains(|c| c != '_')
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }

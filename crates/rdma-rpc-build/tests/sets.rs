@@ -114,6 +114,7 @@ fn descriptors_that_no_compiler_makes_are_refused() {
     refused(|files| files[2].syntax = Some("proto4".into()), "proto4");
     refused(|files| files[2].package = Some("../a".into()), "valid name");
     refused(|files| files[2].service[0].name = None, "valid name");
+    refused(|files| files[2].package = Some("_".into()), "valid name");
     refused(|files| files[2].enum_type.clear(), "store.Kind");
     refused(|files| files[1].name = files[0].name.clone(), "two differ");
     refused(

@@ -104,3 +104,9 @@ fn the_word_edition_elsewhere_is_no_edition() {
 fn the_default_code_has_no_new_name_for_a_glob_import_to_clash_with() {
     assert!(!compile(GREETER).unwrap().contains("DynGreeter"));
 }
+
+#[test]
+fn names_that_are_the_same_in_rust_are_an_error() {
+    let outcome = compile("enum Kind { KIND_BIG = 0; BIG = 1; }");
+    assert_says(outcome, "`KIND_BIG` and `BIG`");
+}
