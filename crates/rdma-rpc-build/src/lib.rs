@@ -68,6 +68,8 @@ pub fn configure() -> Builder {
     let mut config = prost_build::Config::new();
     config
         .bytes(["."])
+        // The `.proto` file decides the names and sizes of a oneof's variants.
+        .enum_attribute(".", "#[allow(clippy::all)]")
         .prost_path("::rdma_rpc::codegen::prost")
         .prost_types_path("::rdma_rpc::codegen::prost_types");
     Builder {

@@ -18,6 +18,7 @@ pub struct HealthCheckResponse {
 /// Nested message and enum types in `HealthCheckResponse`.
 pub mod health_check_response {
     /// Whether a service can take calls.
+    #[allow(clippy::all)]
     #[derive(
         Clone,
         Copy,

@@ -15,6 +15,7 @@ pub struct ServerReflectionRequest {
 /// Nested message and enum types in `ServerReflectionRequest`.
 pub mod server_reflection_request {
     /// What is asked for.
+    #[allow(clippy::all)]
     #[derive(Clone, PartialEq, Eq, Hash, ::rdma_rpc::codegen::prost::Oneof)]
     #[prost(prost_path = "::rdma_rpc::codegen::prost")]
     pub enum MessageRequest {
@@ -65,6 +66,7 @@ pub struct ServerReflectionResponse {
 /// Nested message and enum types in `ServerReflectionResponse`.
 pub mod server_reflection_response {
     /// What was found.
+    #[allow(clippy::all)]
     #[derive(Clone, PartialEq, ::rdma_rpc::codegen::prost::Oneof)]
     #[prost(prost_path = "::rdma_rpc::codegen::prost")]
     pub enum MessageResponse {
