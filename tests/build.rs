@@ -1,6 +1,7 @@
 //! Generates the tests' services.
 
 fn main() -> Result<(), rdma_rpc_build::Error> {
+    rdma_rpc_build::compile_protos(&["proto/grpc_testing.proto"], &["proto"])?;
     rdma_rpc_build::configure()
         .build_dyn(true)
         .compile_protos(&["proto/probe.proto", "proto/comments.proto"], &["proto"])?;

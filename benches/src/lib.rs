@@ -134,3 +134,9 @@ pub async fn echo_stream(channel: Channel, count: usize) -> Result<(), Error> {
     }
     Ok(())
 }
+
+/// The authority, the server's certificate and its key, from `scripts/lib/make-certificates`.
+pub fn read_certificates(folder: &std::path::Path) -> Result<[Vec<u8>; 3], Error> {
+    let read = |file| std::fs::read(folder.join(file));
+    Ok([read("ca.pem")?, read("server.pem")?, read("server.key")?])
+}

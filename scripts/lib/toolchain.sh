@@ -10,7 +10,7 @@ need_rust() {
     die "cargo is missing; install Rust $wanted or newer from https://rustup.rs"
   printf '%s\n' "$wanted" "$found" | sort --version-sort --check=quiet ||
     die "Rust $found is too old; get $wanted or newer with 'rustup update', or from https://rustup.rs"
-  need_packages gcc libc6-dev
+  need_packages gcc libc6-dev openssl
 }
 
 # need_cargo_tool SUBCOMMAND COMPONENT

@@ -2,9 +2,11 @@
 
 mod probe;
 mod rig;
+#[cfg(feature = "tls")]
+pub mod tls;
 
 pub use probe::{Probe, Record};
-pub use rig::{Client, Rig, assert_fails, echoed, order, settle};
+pub use rig::{Client, Rig, as_run, assert_fails, echoed, order, settle};
 
 /// The generated code of `probe.proto`.
 #[allow(missing_docs)]

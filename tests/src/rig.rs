@@ -3,11 +3,11 @@
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use rdma_rpc::{
-    Address, Channel, Code, Error, RpcService, Server, Stats, Status,
+    Address, Channel, Code, ConnectionStats, Error, RpcService, Server, Stats, Status,
     channel::ChannelBuilder,
     server::{Listening, ServerHandle},
 };
-use rdma_transport::testing::{eventually, pattern};
+use rdma_transport::testing::{eventually, is_with_tls, pattern};
 use tokio::task::JoinHandle;
 
 use crate::{
@@ -43,7 +43,7 @@ impl Rig {
 
     /// A probe that may already have a record.
     pub async fn start_probe(address: &Address, server: Server, probe: Probe) -> Self {
-        let server = server.add_service(ProbeServer::new(probe.clone()));
+        let server = as_run(server).add_service(ProbeServer::new(probe.clone()));
         Self::serve(server.bind(address).await.unwrap(), &probe)
     }
 
@@ -59,12 +59,19 @@ impl Rig {
 
     /// Settings for a channel to this server.
     pub fn builder(&self) -> ChannelBuilder {
-        Channel::builder(&self.address)
+        let builder = Channel::builder(&self.address);
+        #[cfg(feature = "tls")]
+        if is_with_tls() {
+            return builder.tls_config(crate::tls::client("client")).unwrap();
+        }
+        builder
     }
 
     /// A connected client with default settings, and its channel.
     pub async fn connect(&self) -> (Client, Channel) {
         let channel = self.builder().connect().await.unwrap();
+        let is_encrypted = |it: &ConnectionStats| it.peer.is_encrypted() == is_with_tls();
+        assert!(channel.stats().connections.iter().all(is_encrypted));
         (Client::new(channel.clone()), channel)
     }
 
@@ -97,6 +104,15 @@ impl Drop for Rig {
     fn drop(&mut self) {
         self.task.abort();
     }
+}
+
+/// With mutual TLS, if the test is being run so.
+pub fn as_run(server: Server) -> Server {
+    #[cfg(feature = "tls")]
+    if is_with_tls() {
+        return server.tls_config(crate::tls::server("server")).unwrap();
+    }
+    server
 }
 
 /// An order with `len` bytes of data that only this id has.

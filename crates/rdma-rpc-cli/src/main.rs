@@ -17,6 +17,7 @@ mod reflection;
 mod serve;
 mod signals;
 mod target;
+mod tls;
 
 use std::process::ExitCode;
 
@@ -26,8 +27,8 @@ use tokio::runtime::Builder;
 
 /// Serves, measures and calls rdma-rpc services.
 ///
-/// Addresses are rdma://HOST:PORT, ib://[GID]:PORT or tcp://HOST:PORT. Durations are written
-/// 200ms or 5s, and sizes 64 or 1MiB. Exit status: 0 success, 1 failure, 2 wrong usage.
+/// Addresses are rdma://HOST:PORT, ib://[GID]:PORT or tcp://HOST:PORT, and serve also takes
+/// grpc://HOST:PORT for ordinary gRPC clients. Durations are written 200ms or 5s, and sizes 64 or 1MiB. Exit status: 0 success, 1 failure, 2 wrong usage.
 #[derive(Parser)]
 #[command(name = "rdma-rpc", version)]
 struct Arguments {
@@ -62,6 +63,13 @@ enum Command {
 
 impl Arguments {
     fn validate(&self) -> Result<(), String> {
+        let (serves, connects) = match &self.command {
+            Command::Serve(_) => (true, false),
+            Command::Perf(perf) => (perf.serve, true),
+            Command::Doctor => (true, true),
+            _ => (false, true),
+        };
+        self.link.tls.validate(serves, connects)?;
         match (&self.command, self.link.client_option()) {
             (Command::Perf(perf), _) => perf.validate(),
             (Command::Serve(_) | Command::Doctor, Some(option)) => {

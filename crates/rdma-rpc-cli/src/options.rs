@@ -6,6 +6,8 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use rdma_rpc::{Address, Channel, Server, Wait, channel::ChannelBuilder};
 
+use crate::tls::Tls;
+
 pub(crate) const COMMON: &str = "Common options";
 
 /// The largest payload of an echo message.
@@ -27,6 +29,8 @@ pub(crate) struct Link {
     /// When connecting: keep calls alive through a lost connection, for up to this long
     #[arg(long, global = true, value_name = "DURATION", value_parser = duration)]
     resume: Option<Duration>,
+    #[command(flatten)]
+    pub(crate) tls: Tls,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -37,7 +41,7 @@ enum Waiting {
 }
 
 impl Link {
-    pub(crate) fn channel(&self, address: &Address) -> ChannelBuilder {
+    pub(crate) fn channel(&self, address: &Address) -> Result<ChannelBuilder> {
         let builder = Channel::builder(address)
             .wait(self.wait())
             .max_message(MAX_MESSAGE);
@@ -46,29 +50,30 @@ impl Link {
             .resume
             .into_iter()
             .fold(builder, ChannelBuilder::resume);
-        match self.keepalive {
+        self.tls.secure_channel(match self.keepalive {
             Some((interval, timeout)) => builder.keepalive(interval, timeout),
             None => builder,
-        }
+        })
     }
 
     pub(crate) async fn connect(&self, address: &Address) -> Result<Channel> {
-        let channel = self.channel(address).connect().await;
+        let channel = self.channel(address)?.connect().await;
         channel.with_context(|| format!("cannot reach {address}"))
     }
 
-    pub(crate) fn server(&self) -> Server {
+    pub(crate) fn server(&self) -> Result<Server> {
         let builder = Server::builder().wait(self.wait()).max_message(MAX_MESSAGE);
-        match self.keepalive {
+        self.tls.secure_server(match self.keepalive {
             Some((interval, timeout)) => builder.keepalive(interval, timeout),
             None => builder,
-        }
+        })
     }
 
     /// The first option that was given and that only a client has.
     pub(crate) fn client_option(&self) -> Option<&'static str> {
         let fallback = self.fallback.as_ref().map(|_| "--fallback");
-        fallback.or(self.resume.map(|_| "--resume"))
+        let name = self.tls.tls_name.as_ref().map(|_| "--tls-name");
+        fallback.or(self.resume.map(|_| "--resume")).or(name)
     }
 
     /// How long a peer may be silent before it is given up.

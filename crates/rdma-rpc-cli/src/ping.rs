@@ -40,7 +40,7 @@ struct Tally {
 impl Ping {
     pub(crate) async fn run(self, link: &Link) -> Result<ExitCode> {
         let mut signals = Signals::catch()?;
-        let channel = link.channel(&self.address).lazy();
+        let channel = link.channel(&self.address)?.lazy();
         let mut tally = Tally::default();
         tokio::select! {
             biased;

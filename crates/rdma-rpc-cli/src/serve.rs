@@ -16,7 +16,7 @@ use crate::{
 
 #[derive(Args)]
 pub(crate) struct Serve {
-    /// Where to listen, such as rdma://0.0.0.0:7471. Port 0 picks a free one
+    /// Where to listen, such as rdma://0.0.0.0:7471 or grpc://0.0.0.0:50051. Port 0 picks a free one
     #[arg(value_name = "ADDR", required = true)]
     addresses: Vec<Address>,
     /// Runtime threads [default: one for each core]
@@ -50,7 +50,7 @@ impl Serve {
         let (health, health_service) = health_reporter();
         health.set_serving::<EchoServer<Echo>>();
         let mut server = link
-            .server()
+            .server()?
             .add_service(EchoServer::new(Echo))
             .add_service(CheckService::server(link.keepalive()))
             .add_service(health_service)

@@ -7,10 +7,14 @@ use std::{
 
 use futures::future::BoxFuture;
 use http::header::CONTENT_TYPE;
-use rdma_rpc::{Body, Error, Method, Request, Response, RpcService, Status, ToAddress, raw};
+use rdma_rpc::{
+    Body, Error, Method, Request, Response, RpcService, Status, ToAddress,
+    http_mapping::{Encoding, headers, timeout},
+    raw,
+};
 use tonic::body::Body as HttpBody;
 
-use crate::{Direction, frames, headers, messages, status, timeout};
+use crate::{Direction, frames, messages, status};
 
 /// What a generated tonic client takes in place of `tonic::transport::Channel`.
 ///
@@ -51,7 +55,7 @@ impl<T: RpcService> tower::Service<http::Request<HttpBody>> for Channel<T> {
                 Err(failure) if status::is_local(&failure) => Err(status::to_tonic(failure)),
                 Err(failure) => {
                     let mut response = http::Response::default();
-                    *response.headers_mut() = status::to_headers(&failure);
+                    *response.headers_mut() = headers::from_failure(&failure);
                     Ok(as_grpc(response))
                 }
             }
@@ -63,7 +67,7 @@ fn native_request(request: http::Request<HttpBody>) -> Result<Request<Body>, Sta
     let (head, body) = request.into_parts();
     let metadata = headers::to_metadata(&head.headers)?;
     let timeout = timeout::read(&head.headers)?;
-    let (body, _) = messages::from_http(body, Direction::Request);
+    let (body, _) = messages::from_http(body, Direction::Request, Encoding::of(&head.headers)?);
     // The shape of the method is unknown here. A reply that comes whole is still taken whole.
     let method = Method::new(head.uri.path()).server_streaming();
     let mut request = Request::new(body).with_method(method);

@@ -8,10 +8,15 @@ use std::{
 use bytes::{BufMut, Bytes};
 use futures::StreamExt;
 use http_body::Frame;
-use rdma_rpc::{Attachment, Body, Code, Status, body::Part, metadata::MetadataMap};
+use rdma_rpc::{
+    Attachment, Body, Code, Status,
+    body::Part,
+    http_mapping::{COPY_LIMIT, PREFIX, headers, prefix},
+    metadata::MetadataMap,
+};
 use tonic::body::Body as HttpBody;
 
-use crate::{COPY_LIMIT, Direction, PREFIX, heap, status};
+use crate::{Direction, heap, status};
 
 pub(crate) fn to_http(body: Body, direction: Direction, trailers: MetadataMap) -> HttpBody {
     HttpBody::new(Frames {
@@ -59,13 +64,10 @@ impl Frames {
 
     /// The first frame of a message.
     fn begin(&mut self, message: Bytes) -> Result<Bytes, Status> {
-        let len = u32::try_from(message.len())
-            .map_err(|_| Status::resource_exhausted("gRPC has no messages of 4 GiB or more"))?;
         heap::keep_room_for(message.len());
         let small = message.len() <= COPY_LIMIT;
         let mut frame = Vec::with_capacity(PREFIX + if small { message.len() } else { 0 });
-        frame.put_u8(0);
-        frame.put_u32(len);
+        frame.put_slice(&prefix(message.len())?);
         match small {
             true => frame.put_slice(&message),
             false => self.unsent = Some(message),
@@ -75,8 +77,8 @@ impl Frames {
 
     fn end(&self, outcome: Result<(), Status>) -> Option<Result<Frame<Bytes>, tonic::Status>> {
         if self.direction == Direction::Response {
-            let trailers = outcome.and_then(|()| status::success(&self.trailers));
-            let trailers = trailers.unwrap_or_else(|failure| status::to_headers(&failure));
+            let trailers = outcome.and_then(|()| headers::from_success(&self.trailers));
+            let trailers = trailers.unwrap_or_else(|failure| headers::from_failure(&failure));
             return Some(Ok(Frame::trailers(trailers)));
         }
         let failure = outcome.err()?;

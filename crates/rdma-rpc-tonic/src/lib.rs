@@ -29,31 +29,24 @@
 //! ```
 //!
 //! Interceptors and HTTP layers keep working on both sides, and `grpc-timeout` is enforced as
-//! the call's deadline. Messages are never compressed: a client with `send_compressed` fails
-//! with `Unimplemented`, and the other compression settings have no effect. So does a call with
-//! an attachment, which tonic has no way to take.
+//! the call's deadline. Messages travel uncompressed, whatever the stubs' settings. A call with an
+//! attachment fails with `Unimplemented`, since tonic has no way to take one.
 
 #![forbid(unsafe_code)]
 
 mod channel;
 mod frames;
-mod headers;
 mod heap;
 mod messages;
 mod service;
 mod status;
-mod timeout;
 
 pub use channel::Channel;
 pub use rdma_rpc::{self, Error, Server};
+#[cfg(feature = "tls")]
+pub use service::peer_certs;
 pub use service::{TonicService, service};
 pub use status::may_have_run;
-
-/// Before each message in a gRPC body: a compression flag, and the length in big-endian order.
-const PREFIX: usize = 5;
-/// Up to this size, copying a message is cheaper than a second frame for its prefix, and than keeping
-/// the 8 KiB buffer that tonic encoded it in.
-const COPY_LIMIT: usize = 1024;
 
 /// Whether an HTTP body is a request's or a response's, which differ in how they end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,11 +12,15 @@ use http::{
     HeaderValue, Uri,
     header::{CONTENT_TYPE, TE},
 };
-use rdma_rpc::{Body, Request, Response, Status, metadata::MetadataMap};
+use rdma_rpc::{
+    Body, Request, Response, Status,
+    http_mapping::{Encoding, headers, timeout},
+    metadata::MetadataMap,
+};
 use tonic::body::Body as HttpBody;
 use tower::{BoxError, Service};
 
-use crate::{Direction, frames, headers, messages, status, timeout};
+use crate::{Direction, frames, messages, status};
 
 /// Makes a tonic service fit a [`Server`](crate::Server).
 ///
@@ -29,6 +33,15 @@ pub fn service<S>(service: S) -> TonicService<S> {
         inner: service,
         last_uri: Uri::default(),
     }
+}
+
+/// The verified certificates that the caller showed, in place of `tonic::Request::peer_certs`, which
+/// only tonic's own server can fill.
+#[cfg(feature = "tls")]
+pub fn peer_certs<T>(
+    request: &tonic::Request<T>,
+) -> Option<std::sync::Arc<Vec<rdma_rpc::tls::rustls::pki_types::CertificateDer<'static>>>> {
+    request.extensions().get::<rdma_rpc::Peer>()?.certs()
 }
 
 /// A tonic service that takes native calls, from [`service`].
@@ -106,7 +119,7 @@ fn http_request(
     }
     #[cfg(feature = "remote-addr")]
     extensions.insert(tonic::transport::server::TcpConnectInfo {
-        local_addr: None,
+        local_addr: head.local_addr(),
         remote_addr: head.remote_addr(),
     });
     Ok(request)
@@ -126,7 +139,8 @@ fn native_response(response: http::Response<HttpBody>) -> Result<Response<Body>,
         *failure.metadata_mut() = metadata;
         return Err(failure);
     }
-    let (body, trailers) = messages::from_http(body, Direction::Response);
+    let (body, trailers) =
+        messages::from_http(body, Direction::Response, Encoding::of(&head.headers)?);
     let mut response = Response::new(body);
     // Setting any of these allocates, and most responses have none.
     if !metadata.is_empty() || !trailers.is_empty() || !head.extensions.is_empty() {

@@ -5,10 +5,8 @@ use std::{error::Error, iter::successors, sync::Arc};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use percent_encoding::percent_decode;
-use rdma_rpc::{Code, Status, metadata::MetadataMap};
+use rdma_rpc::{Code, Status, http_mapping::headers, metadata::MetadataMap};
 use tower::BoxError;
-
-use crate::headers;
 
 /// Whether the handler may have seen a call that failed on a [`Channel`](crate::Channel).
 ///
@@ -35,34 +33,13 @@ pub(crate) fn to_tonic(status: Status) -> tonic::Status {
 fn without_source(status: &Status) -> tonic::Status {
     match headers::from_metadata(status.metadata()) {
         Ok(headers) => tonic::Status::with_details_and_metadata(
-            // A failure must not read as a clean end.
-            match status.code() {
-                Code::Ok => tonic::Code::Unknown,
-                code => tonic::Code::from_i32(code as i32),
-            },
+            tonic::Code::from_i32(headers::failure_code(status) as i32),
             status.message(),
             Bytes::copy_from_slice(status.details()),
             tonic::metadata::MetadataMap::from_headers(headers),
         ),
         Err(unsendable) => without_source(&unsendable),
     }
-}
-
-/// The trailers of a response that failed.
-pub(crate) fn to_headers(status: &Status) -> HeaderMap {
-    let mut headers = HeaderMap::new();
-    if without_source(status).add_header(&mut headers).is_err() {
-        headers.insert(tonic::Status::GRPC_STATUS, (Code::Internal as i32).into());
-    }
-    headers
-}
-
-/// The trailers of a response that ends cleanly.
-pub(crate) fn success(trailers: &MetadataMap) -> Result<HeaderMap, Status> {
-    let mut headers = headers::from_metadata(trailers)?;
-    let ok = const { HeaderValue::from_static("0") };
-    headers.insert(tonic::Status::GRPC_STATUS, ok);
-    Ok(headers)
 }
 
 /// The trailers or the failure that `headers` tell of, if they have a status.

@@ -9,7 +9,7 @@ use std::{
 
 use rdma_transport::link::CopyReason;
 
-use crate::{Address, Scheme, Status, sync::lock};
+use crate::{Peer, Scheme, Status, sync::lock};
 
 /// The least time between two warnings for one reason, in the whole process.
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
@@ -69,9 +69,9 @@ reasons! {
     /// The locked-memory limit, or the device, did not allow the memory to be registered.
     registration_refused, RegistrationRefused:
         "its memory could not be registered; raise the locked-memory limit, as with `ulimit -l`",
-    /// The connection had no second queue pair, as on `tcp://`.
+    /// The connection had no second queue pair, as on `tcp://` or with TLS.
     no_queue_pair, NoQueuePair:
-        "the connection has no second queue pair; use rdma://, and see the log for why one did not open",
+        "the connection has no second queue pair; use rdma:// without TLS, and see the log for why one did not open",
     /// There were more segments than the peer takes, in one attachment or in all those on offer.
     too_many_segments, TooManySegments:
         "the peer takes no more segments; send fewer at a time, or upgrade a peer that runs 0.1.0",
@@ -81,6 +81,10 @@ reasons! {
     /// It was under way when a session changed its connection, and was finished by copying.
     resumed, Resumed:
         "it was under way when its connection was lost; see the log for why that happened",
+}
+
+pub(crate) fn can_move_in_place(peer: &Peer) -> bool {
+    peer.address().scheme() != Scheme::Tcp && !peer.is_encrypted()
 }
 
 impl From<CopyReason> for Copied {
@@ -104,10 +108,10 @@ impl Copied {
         ))
     }
 
-    /// Nobody expects `tcp://` not to copy, so it gets no warning.
-    pub(crate) fn warn(self, peer: &Address) {
+    /// Nobody expects `tcp://` or TLS not to copy, so they get no warning.
+    pub(crate) fn warn(self, peer: &Peer) {
         static LAST: Mutex<BTreeMap<Copied, Instant>> = Mutex::new(BTreeMap::new());
-        if peer.scheme() == Scheme::Tcp {
+        if !can_move_in_place(peer) {
             return;
         }
         let mut last = lock(&LAST);
@@ -117,7 +121,7 @@ impl Copied {
         {
             last.insert(self, Instant::now());
             drop(last);
-            tracing::warn!(%peer, reason = self.name(), "bulk data is being copied: {}", self.advice());
+            tracing::warn!(peer = %peer.address(), reason = self.name(), "bulk data is being copied: {}", self.advice());
         }
     }
 }

@@ -30,6 +30,9 @@
 //!
 //! A call runs at most once unless its method is idempotent, and [`Status::may_have_run`] tells
 //! whether a failed one may have. Dropping any future or stream cancels its call, and is safe.
+//!
+//! The feature `tls` adds `tls_config` to both builders. With `grpc`, a server can also listen on
+//! `grpc://host:port` for ordinary gRPC clients.
 
 #![forbid(unsafe_code)]
 
@@ -44,10 +47,16 @@ pub mod channel;
 pub mod codegen;
 mod conn;
 mod copies;
+#[cfg(feature = "grpc")]
+mod grpc;
 pub mod health;
+#[cfg(feature = "_http-mapping")]
+#[doc(hidden)]
+pub mod http_mapping;
 pub mod interceptor;
 pub mod metadata;
 mod method;
+mod origin;
 mod proto;
 pub mod raw;
 pub mod reflection;
@@ -71,6 +80,8 @@ pub use http::Extensions;
 pub use method::Method;
 #[cfg(feature = "test-util")]
 pub use rdma_transport::test_util;
+#[cfg(feature = "tls")]
+pub use rdma_transport::tls;
 pub use rdma_transport::{
     Address, Error, ErrorKind, Peer, RejectReason, Scheme, ToAddress, Wait, memory,
 };

@@ -1,13 +1,12 @@
 //! A request, with all that travels beside its message.
 
-use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use bytes::Bytes;
 use tokio::time::Instant;
 
 use crate::{
-    Attachment, Body, Extensions, Method, Peer, Status, conn::Connection, metadata::MetadataMap,
-    proto::Key,
+    Attachment, Body, Extensions, Method, Peer, Status, metadata::MetadataMap, origin::Origin,
 };
 
 /// A message with its method, deadline, metadata, extensions and attachment.
@@ -27,64 +26,11 @@ pub(crate) struct Head {
     pub(crate) attachment: Option<Attachment>,
 }
 
-/// Ties a server's request to its call, so that a layer can shorten the call's deadline.
-///
-/// Setting a deadline cannot act on the call by itself: a handler may set one to send the request
-/// on, and must not cut itself off. So it only leaves a mark. Routing and interceptors enforce a
-/// marked deadline, and the tie is cut where the handler takes over.
-#[derive(Clone, Default)]
-pub(crate) struct Origin {
-    connection: Option<Arc<Connection>>,
-    call: Option<Key>,
-    deadline_was_set: bool,
-}
-
-impl Origin {
-    #[inline]
-    pub(crate) fn served(connection: Arc<Connection>, call: Key) -> Self {
-        Self {
-            connection: Some(connection),
-            call: Some(call),
-            deadline_was_set: false,
-        }
-    }
-
-    fn peer(&self) -> Option<&Peer> {
-        Some(&self.connection.as_ref()?.peer)
-    }
-
-    /// Restores the tie of a request that an interceptor may have made anew.
-    pub(crate) fn restore(&mut self, earlier: Self) {
-        let deadline_was_set = self.deadline_was_set || earlier.deadline_was_set;
-        *self = Self {
-            deadline_was_set,
-            ..earlier
-        };
-    }
-
-    /// No later deadline of this request concerns the call that it came with.
-    #[inline]
-    pub(crate) fn detach(&mut self) {
-        self.call = None;
-    }
-}
-
-impl fmt::Debug for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.peer().fmt(f)
-    }
-}
-
 impl Head {
     /// Holds a server's call to the deadline that a layer has set.
     #[inline]
     pub(crate) fn enforce_deadline(&mut self) {
-        if std::mem::take(&mut self.origin.deadline_was_set)
-            && let (Some(connection), Some(call)) = (&self.origin.connection, self.origin.call)
-            && let Some(deadline) = self.deadline
-        {
-            connection.tighten_deadline(call, deadline.into_std());
-        }
+        self.origin.enforce(self.deadline);
     }
 
     /// The last layer has seen the request.
@@ -188,13 +134,13 @@ impl<T> Request<T> {
         let deadline = Instant::from_std(deadline);
         let timeout = deadline.saturating_duration_since(Instant::now());
         self.head.deadline = is_finite(&timeout).then_some(deadline);
-        self.head.origin.deadline_was_set = true;
+        self.head.origin.mark_deadline();
     }
 
     /// Sets the deadline to `timeout` from now.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.head.deadline = is_finite(&timeout).then(|| Instant::now() + timeout);
-        self.head.origin.deadline_was_set = true;
+        self.head.origin.mark_deadline();
     }
 
     /// [`set_timeout`](Self::set_timeout), by value.
@@ -212,6 +158,19 @@ impl<T> Request<T> {
     /// On a server, the caller's IP address and port.
     pub fn remote_addr(&self) -> Option<SocketAddr> {
         self.peer().map(Peer::socket_addr)
+    }
+
+    /// On a server, the address and port that the caller reached.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.peer().map(Peer::local_addr)
+    }
+
+    /// On a server, the verified certificates that the caller showed, if any. Its own is the first.
+    #[cfg(feature = "tls")]
+    pub fn peer_certs(
+        &self,
+    ) -> Option<std::sync::Arc<Vec<crate::tls::rustls::pki_types::CertificateDer<'static>>>> {
+        self.peer()?.certs()
     }
 
     /// The attachment of a single message. Those of a stream come with its items.

@@ -68,7 +68,7 @@ macro_rules! common_setters {
             slot_size(bytes: usize),
             /// How to wait for the device. By default, spin briefly and then sleep.
             wait(wait: $crate::Wait),
-            /// The time allowed for the exchange of greetings. Default 10 s.
+            /// The time allowed for any TLS handshake, and for the exchange of greetings. Default 10 s.
             handshake_timeout(timeout: ::std::time::Duration),
             /// Pings after `interval` of silence, and gives the peer up after `timeout` more.
             /// Defaults 5 s and 10 s.

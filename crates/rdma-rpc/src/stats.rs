@@ -25,7 +25,7 @@ pub struct Stats {
     pub transport: TransportStats,
     /// The copies of every connection, added up.
     pub copies: Copies,
-    /// The connections that are open now.
+    /// The connections that are open now, except those of `grpc://`.
     pub connections: Vec<ConnectionStats>,
 }
 

@@ -1,7 +1,9 @@
 //! Addresses such as `rdma://node1:7471`.
 
 use std::{
+    cmp::Ordering,
     fmt,
+    hash::{Hash, Hasher},
     net::{Ipv6Addr, SocketAddr},
     str::FromStr,
     sync::Arc,
@@ -17,11 +19,39 @@ use crate::{Error, ErrorKind};
 /// | `ib://[gid]:port` | The same, for InfiniBand without IPoIB |
 /// | `tcp://host:port` | The same frames over TCP |
 /// | `mem://name` | A simulated fabric inside this process |
+/// | `grpc://host:port` | Ordinary gRPC on HTTP/2. Only for `rdma-rpc`'s server to listen on |
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Address {
     scheme: Scheme,
     host: Arc<str>,
     port: u16,
+    looked_up: LookedUp,
+}
+
+/// The name that a numeric address was found under. It has no part in comparisons.
+#[derive(Clone, Default, Eq)]
+struct LookedUp(Option<Arc<str>>);
+
+impl PartialEq for LookedUp {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl PartialOrd for LookedUp {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for LookedUp {
+    fn cmp(&self, _: &Self) -> Ordering {
+        Ordering::Equal
+    }
+}
+
+impl Hash for LookedUp {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
 /// The fabric that an [`Address`] names.
@@ -36,6 +66,8 @@ pub enum Scheme {
     Tcp,
     /// `mem://`
     Mem,
+    /// `grpc://`
+    Grpc,
 }
 
 const FORMS: &str = "rdma://host:port, ib://[gid]:port, tcp://host:port or mem://name";
@@ -58,7 +90,8 @@ impl Address {
 
     /// Looks the host up, and returns one numeric address for each result.
     ///
-    /// An address that needs no look-up is returned as it is.
+    /// An address that needs no look-up is returned as it is. The others remember the name, which TLS
+    /// then verifies.
     pub async fn lookup(&self) -> Result<Vec<Address>, Error> {
         if self.scheme == Scheme::Mem || self.socket().is_some() {
             return Ok(vec![self.clone()]);
@@ -70,12 +103,22 @@ impl Address {
                 Error::new(ErrorKind::Unreachable, text)
             })?;
         let mut found = Vec::new();
-        for address in sockets.map(|socket| self.at(socket)) {
+        for address in sockets.map(|socket| self.at(socket).named(self.host.clone())) {
             if !found.contains(&address) {
                 found.push(address);
             }
         }
         Ok(found)
+    }
+
+    /// The host as it was written, before any look-up.
+    pub(crate) fn name(&self) -> &Arc<str> {
+        self.looked_up.0.as_ref().unwrap_or(&self.host)
+    }
+
+    pub(crate) fn named(self, name: Arc<str>) -> Self {
+        let looked_up = LookedUp(Some(name));
+        Self { looked_up, ..self }
     }
 
     /// The host and port, if the host is numeric. A GID reads as an IPv6 address.
@@ -94,6 +137,7 @@ impl Address {
             scheme: self.scheme,
             host: host.into(),
             port: socket.port(),
+            looked_up: LookedUp::default(),
         }
     }
 
@@ -115,6 +159,7 @@ fn parse(text: &str) -> Result<Address, String> {
         "ib" => Scheme::Ib,
         "tcp" => Scheme::Tcp,
         "mem" => Scheme::Mem,
+        "grpc" => Scheme::Grpc,
         _ => return Err(format!("the scheme is unknown; write {FORMS}")),
     };
     let rest = rest.strip_suffix('/').unwrap_or(rest);
@@ -126,8 +171,12 @@ fn parse(text: &str) -> Result<Address, String> {
     if scheme == Scheme::Ib && host.parse::<Ipv6Addr>().is_err() {
         return Err("ib:// takes a GID in brackets, such as ib://[fe80::2:c903:0:1]:7471".into());
     }
-    let host = host.into();
-    Ok(Address { scheme, host, port })
+    Ok(Address {
+        scheme,
+        host: host.into(),
+        port,
+        looked_up: LookedUp::default(),
+    })
 }
 
 fn parse_authority(text: &str) -> Result<(&str, u16), String> {
@@ -177,6 +226,7 @@ impl fmt::Display for Scheme {
             Self::Ib => "ib",
             Self::Tcp => "tcp",
             Self::Mem => "mem",
+            Self::Grpc => "grpc",
         })
     }
 }
@@ -237,6 +287,7 @@ mod tests {
             "ib://[fe80::2:c903:0:1]:1",
             "tcp://localhost:65535",
             "mem://a_name",
+            "grpc://0.0.0.0:50051",
         ] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
         }

@@ -4,16 +4,23 @@ use std::{
     fmt::Debug,
     net::{IpAddr, SocketAddr},
     ops::RangeInclusive,
+    sync::Arc,
     time::Duration,
 };
 
 use bytes::Bytes;
 
-use crate::{Error, ErrorKind};
+use crate::{
+    Error, ErrorKind,
+    link::lifecycle::Side,
+    tls,
+    wire::packet::{TLS_EXPANSION, TLS_PACKET},
+};
 
 /// Fewer slots leave no credit beside the one that is kept for returning credits.
 pub(crate) const SLOTS: RangeInclusive<usize> = 3..=4096;
 pub(crate) const SLOT_SIZES: RangeInclusive<usize> = 512..=1 << 20;
+const CACHE_LINE: usize = 64;
 const MAX_GREETING: usize = 256;
 pub(crate) const TIMES: RangeInclusive<Duration> =
     Duration::from_millis(10)..=Duration::from_secs(86_400);
@@ -54,6 +61,8 @@ pub struct Config {
     pub(crate) traffic_class: Option<u8>,
     pub(crate) greeting: Bytes,
     pub(crate) proves_path: bool,
+    pub(crate) tls_client: Option<Arc<tls::Client>>,
+    pub(crate) tls_server: Option<Arc<tls::Server>>,
 }
 
 impl Default for Config {
@@ -72,6 +81,8 @@ impl Default for Config {
             traffic_class: None,
             greeting: Bytes::new(),
             proves_path: false,
+            tls_client: None,
+            tls_server: None,
         }
     }
 }
@@ -94,7 +105,7 @@ impl Config {
 
     /// The size of a slot: 512 B to 1 MiB, default 8 KiB (64 KiB on `tcp://`).
     ///
-    /// A frame must fit the smaller of the two sides' slots.
+    /// A frame must fit the smaller of the two sides' slots. With TLS, a size over 16 KiB counts as that.
     #[must_use]
     pub fn slot_size(mut self, bytes: usize) -> Self {
         self.slot_size = Some(bytes);
@@ -115,7 +126,7 @@ impl Config {
         self
     }
 
-    /// The time allowed for the exchange of greetings. Default 10 s.
+    /// The time allowed for any TLS handshake, and for the exchange of greetings. Default 10 s.
     #[must_use]
     pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
         self.handshake_timeout = timeout;
@@ -195,6 +206,55 @@ impl Config {
     pub fn prove_path(mut self) -> Self {
         self.proves_path = true;
         self
+    }
+
+    /// Has a connector use TLS, and refuse a server that does not.
+    ///
+    /// It fails with [`InvalidInput`](ErrorKind::InvalidInput) if a certificate or a key cannot be used.
+    #[cfg(feature = "tls")]
+    pub fn client_tls(mut self, settings: tls::ClientTlsConfig) -> Result<Self, Error> {
+        self.tls_client = Some(Arc::new(settings.build()?));
+        Ok(self)
+    }
+
+    /// Has a listener use TLS, and reject a client that does not. It fails in the same way.
+    #[cfg(feature = "tls")]
+    pub fn server_tls(mut self, settings: tls::ServerTlsConfig) -> Result<Self, Error> {
+        self.tls_server = Some(Arc::new(settings.build()?));
+        Ok(self)
+    }
+
+    pub(crate) fn has_tls(&self) -> bool {
+        self.tls_client.is_some() || self.tls_server.is_some()
+    }
+
+    /// Also refuses settings whose TLS is all for the other side, which would mean clear text.
+    pub(crate) fn validate_for(&self, side: Side) -> Result<(), Error> {
+        let text = match (side, &self.tls_client, &self.tls_server) {
+            (Side::Active, None, Some(_)) => {
+                "a connector needs client_tls, and has only server_tls"
+            }
+            (Side::Passive, Some(_), None) => {
+                "a listener needs server_tls, and has only client_tls"
+            }
+            _ => return self.validate(),
+        };
+        Err(Error::new(ErrorKind::InvalidInput, text))
+    }
+
+    /// The largest packet, and the size of a slot that holds it as it travels.
+    pub(crate) fn packet_and_slot(&self, default: usize) -> (usize, usize) {
+        let size = self.slot_size.unwrap_or(default);
+        match self.has_tls() {
+            false => (size, size),
+            true => {
+                let packet = size.min(TLS_PACKET);
+                (
+                    packet,
+                    (packet + TLS_EXPANSION).next_multiple_of(CACHE_LINE),
+                )
+            }
+        }
     }
 
     /// Checks every setting against its range.

@@ -53,6 +53,8 @@ pub enum ErrorKind {
     LargePacketsLost,
     /// The server does not have the session that was to be resumed.
     SessionUnknown,
+    /// The peer does not use TLS, a certificate was refused, or a packet was not authentic.
+    Tls,
 }
 
 /// Why a listener refused a connection.
@@ -69,6 +71,8 @@ pub enum RejectReason {
     NotAllowed,
     /// It gave no reason, or one that this version does not know.
     Unspecified,
+    /// It takes only connections with TLS.
+    TlsRequired,
 }
 
 impl Error {
@@ -152,6 +156,7 @@ impl fmt::Display for RejectReason {
             Self::Version => "it speaks another version of the protocol",
             Self::NotAllowed => "this peer is not allowed to connect",
             Self::Unspecified => "it gave no reason",
+            Self::TlsRequired => "it requires TLS, and this side is not set up for that",
         })
     }
 }

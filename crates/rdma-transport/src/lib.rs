@@ -34,6 +34,8 @@ mod connection;
 mod error;
 mod fabric;
 mod foreign;
+#[cfg(feature = "grpc")]
+pub mod grpc;
 pub mod link;
 pub mod memory;
 mod packet;
@@ -47,6 +49,11 @@ mod sync;
 pub mod test_util;
 #[doc(hidden)]
 pub mod testing;
+#[cfg(feature = "tls")]
+pub mod tls;
+#[cfg(not(feature = "tls"))]
+#[path = "tls/absent.rs"]
+mod tls;
 mod wake_flag;
 mod wire;
 

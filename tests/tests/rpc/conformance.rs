@@ -8,7 +8,7 @@ use rdma_rpc::{
     Body, Channel, Code, Method, Request, Response, Server, Status, metadata::MetadataMap, raw,
 };
 use rdma_rpc_tests::{
-    Client, Probe, Rig, assert_fails, echoed, order,
+    Client, Probe, Rig, as_run, assert_fails, echoed, order,
     pb::{Fate, Order},
 };
 use rdma_transport::{
@@ -16,7 +16,7 @@ use rdma_transport::{
     testing::{Fabric, eventually, pattern},
 };
 
-on_every_fabric!(
+on_every_fabric!(also with_tls:
     messages_of_every_size_near_a_boundary_come_back_intact,
     the_largest_message_passes_and_a_larger_one_fails_alone,
     five_hundred_and_twelve_calls_each_way_share_sixteen_slots,
@@ -43,7 +43,7 @@ async fn bytes_echo(fabric: &Fabric, server: Server) -> (Rig, raw::Client) {
     });
     let server = server.fallback_service(raw::Unary::new(echo));
     let rig = Rig::serve(
-        server.bind(fabric.address()).await.unwrap(),
+        as_run(server).bind(fabric.address()).await.unwrap(),
         &Probe::default(),
     );
     let client = raw::Client::new(rig.connect().await.1);
@@ -271,7 +271,7 @@ async fn a_status_keeps_its_text_details_and_trailers(fabric: Fabric) {
     );
     let server = Server::builder().add_named_service("a", raw::Unary::new(fail));
     let rig = Rig::serve(
-        server.bind(fabric.address()).await.unwrap(),
+        as_run(server).bind(fabric.address()).await.unwrap(),
         &Probe::default(),
     );
     let client = raw::Client::new(rig.connect().await.1);
@@ -311,7 +311,7 @@ async fn a_handler_sees_its_method_peer_and_deadline(fabric: Fabric) {
     });
     let server = Server::builder().add_named_service("a.B", raw::Unary::new(describe));
     let rig = Rig::serve(
-        server.bind(fabric.address()).await.unwrap(),
+        as_run(server).bind(fabric.address()).await.unwrap(),
         &Probe::default(),
     );
     let client = raw::Client::new(rig.connect().await.1);

@@ -8,6 +8,8 @@ mod conformance;
 mod deadlines;
 mod extremes;
 mod generated;
+#[cfg(feature = "grpc")]
+mod grpc;
 mod large_messages;
 mod layers;
 mod overload;
@@ -20,6 +22,8 @@ mod segments;
 mod shutdown;
 mod streams;
 mod threads;
+#[cfg(feature = "tls")]
+mod tls;
 mod unread_replies;
 mod user_code;
 

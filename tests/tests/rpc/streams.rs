@@ -16,7 +16,7 @@ use rdma_transport::{
 
 const WINDOW: usize = 128 << 10;
 
-on_every_fabric!(
+on_every_fabric!(also with_tls:
     conformance_of_each_call_shape,
     a_stream_that_fails_never_ends_cleanly,
     an_upload_that_is_cancelled_or_fails_never_ends_cleanly,

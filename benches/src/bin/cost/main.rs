@@ -2,7 +2,7 @@
 //! allocator, and a spawned task for each caller. Both ends are in this process. Prints JSON.
 //!
 //! `scripts/bench` also builds this against the released commit, so newer API needs the feature
-//! `unreleased`.
+//! `unreleased` or `tls`.
 
 mod neighbours;
 mod stubs;
@@ -60,6 +60,10 @@ struct Load {
     #[cfg(feature = "unreleased")]
     #[arg(long)]
     resume: bool,
+    /// Use TLS, with the certificates that scripts/lib/make-certificates has put in this folder
+    #[cfg(feature = "tls")]
+    #[arg(long, value_name = "FOLDER")]
+    tls: Option<std::path::PathBuf>,
     /// Report on a TCP echo and a 1 ms timer that share the callers' runtime, and not on the calls
     #[arg(long)]
     neighbours: bool,
@@ -107,6 +111,11 @@ impl Load {
             true => stubs::add_attachment_mirror(server),
             false => S::add_service(server),
         };
+        #[cfg(feature = "tls")]
+        let (server, tls) = match self.tls.as_deref().map(tls_settings).transpose()? {
+            Some((own, theirs)) => (server.tls_config(own)?, Some(theirs)),
+            None => (server, None),
+        };
         let server = server_runtime
             .spawn(server.bind(self.address.clone()))
             .await??;
@@ -118,6 +127,10 @@ impl Load {
             true => builder.resume(Duration::from_secs(60)),
             false => builder,
         };
+        #[cfg(feature = "tls")]
+        let builder = tls
+            .into_iter()
+            .try_fold(builder, |it, tls| it.tls_config(tls))?;
         let first = builder.clone().connect().await?;
         let (idle_kib, idle_registered) = (status_kib("VmRSS")?, memory::usage().registered_bytes);
 
@@ -154,6 +167,25 @@ impl Load {
         }
         Ok(fields)
     }
+}
+
+#[cfg(feature = "tls")]
+fn tls_settings(
+    folder: &std::path::Path,
+) -> Result<
+    (
+        rdma_rpc::tls::ServerTlsConfig,
+        rdma_rpc::tls::ClientTlsConfig,
+    ),
+    Error,
+> {
+    use rdma_rpc::tls::*;
+    let [authority, cert, key] = rdma_rpc_benches::read_certificates(folder)?;
+    let server = ServerTlsConfig::new().identity(Identity::from_pem(cert, key));
+    Ok((
+        server,
+        ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authority)),
+    ))
 }
 
 /// Read before any thread has been kept to one.

@@ -45,7 +45,7 @@ pub(crate) struct Check {
 impl Check {
     pub(crate) async fn run(self, link: &Link) -> Result<ExitCode> {
         let mut run = Run {
-            builder: link.channel(&self.address),
+            builder: link.channel(&self.address)?,
             report: Report::start(&self.address.to_string(), self.json)?,
             stopped_by: None,
         };
@@ -111,8 +111,8 @@ impl Run {
             .await?;
         self.on_a_channel("both streams", calls::both_streams)
             .await?;
-        let is_rdma = peer.is_some_and(host::is_rdma);
-        self.on_a_channel("attachments", async |it| attachments(it, is_rdma).await)
+        let in_place = peer.is_some_and(|it| host::is_rdma(it) && !it.is_encrypted());
+        self.on_a_channel("attachments", async |it| attachments(it, in_place).await)
             .await?;
         self.on_a_channel("cancels", calls::cancels).await?;
         self.case("connections", connections::many(builder)).await?;
@@ -234,10 +234,10 @@ fn mtus(client: &Host, server: Option<&Host>) -> String {
     }
 }
 
-async fn attachments(channel: &Channel, is_rdma: bool) -> Result<String> {
+async fn attachments(channel: &Channel, in_place: bool) -> Result<String> {
     let detail = calls::attachments(channel).await?;
     Ok(match channel.stats().transport.direct_bytes {
-        _ if !is_rdma => detail,
+        _ if !in_place => detail,
         0 => format!("{detail}; all were copied, so check both ends' locked-memory limits"),
         bytes => format!("{detail}; {} moved with no copy", ByteSize(bytes)),
     })

@@ -126,7 +126,7 @@ fn check_ports(device: &Device) -> Result<bool> {
 }
 
 async fn call_self(link: &Link, address: SocketAddr) -> Result<()> {
-    let server = link.server().add_service(EchoServer::new(Echo));
+    let server = link.server()?.add_service(EchoServer::new(Echo));
     let server = server.bind(format!("rdma://{address}")).await?;
     let address = server.local_address().clone();
     let call = async {

@@ -66,7 +66,7 @@ pub(crate) struct Perf {
     attachment: bool,
     /// Run the server in this process, on the same threads. Port 0 picks a free one
     #[arg(long)]
-    serve: bool,
+    pub(crate) serve: bool,
     /// Print the result as one line of JSON
     #[arg(long)]
     json: bool,
@@ -150,7 +150,7 @@ impl Perf {
     async fn start_server(&self, link: &Link) -> Result<(Address, Option<ServerHandle>)> {
         // Admission must not refuse the load that was asked for.
         let server = link
-            .server()
+            .server()?
             .max_connections(self.connections.into())
             .max_total_calls(16_384.max(2 * self.callers()))
             .memory_budget(usize::try_from(8 * MAX_BYTES_IN_FLIGHT).unwrap_or(usize::MAX))

@@ -10,4 +10,6 @@ mod mock;
 mod perf;
 mod serve;
 mod support;
+#[cfg(feature = "tls")]
+mod tls;
 mod usage;

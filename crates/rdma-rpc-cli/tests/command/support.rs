@@ -31,6 +31,8 @@ pub(crate) struct Ended {
 pub(crate) fn command(arguments: &str) -> Command {
     let mut command = Command::new(BINARY);
     command.args(arguments.split_whitespace());
+    // So that the tests can name a certificate without a path, which may have spaces.
+    command.current_dir(rdma_rpc_test_certificates::path(""));
     command.env_remove("RUST_LOG").stdout(Stdio::piped());
     command
 }

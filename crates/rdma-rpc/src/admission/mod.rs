@@ -12,6 +12,8 @@ pub(crate) use self::replies::{CallReplies, ReplyShare};
 use self::{count::CallCount, replies::ReplyBudget};
 use crate::Status;
 
+/// A reply's message counts against the budget if it is over this size.
+pub(crate) const COUNTED_MESSAGE: usize = 32 << 10;
 /// Memory is counted in these units, so that any size fits a semaphore.
 const UNIT: usize = 4096;
 /// Handlers may wait on each other while they hold memory, so a wait for it has to end.

@@ -115,6 +115,15 @@ impl ChannelBuilder {
         self
     }
 
+    /// Uses [TLS](crate::tls) with every server, the fallback included, and refuses one that does not.
+    ///
+    /// It fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if a certificate or a key cannot be used.
+    #[cfg(feature = "tls")]
+    pub fn tls_config(mut self, config: crate::tls::ClientTlsConfig) -> Result<Self, Error> {
+        self.settings.transport = self.settings.transport.client_tls(config)?;
+        Ok(self)
+    }
+
     /// Finds the servers some other way than through the DNS.
     pub fn resolver(mut self, resolver: impl Resolver) -> Self {
         self.resolver = Arc::new(resolver);

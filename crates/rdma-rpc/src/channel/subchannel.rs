@@ -79,10 +79,14 @@ pub(super) async fn keep_connected(
 
 /// Whether the next attempt will most likely fail in the same way.
 fn is_lasting(error: &Error) -> bool {
-    use RejectReason::{NotAllowed, Version};
+    use RejectReason::{NotAllowed, TlsRequired, Version};
     matches!(
         error.kind(),
-        ErrorKind::Rejected(NotAllowed | Version) | ErrorKind::Protocol | ErrorKind::InvalidAddress
+        ErrorKind::Rejected(NotAllowed | TlsRequired | Version)
+            | ErrorKind::Tls
+            | ErrorKind::InvalidInput
+            | ErrorKind::Protocol
+            | ErrorKind::InvalidAddress
     )
 }
 

@@ -81,7 +81,7 @@ impl Chores {
                 Chore::Record(measurement) => measurement.record(connection.side()),
                 Chore::Warn(reason) => {
                     telemetry::copied(reason.name());
-                    reason.warn(connection.current_peer().address());
+                    reason.warn(&connection.current_peer());
                 }
             }
         }

@@ -12,8 +12,9 @@ use crate::{
     Attachment, Body, Code, Extensions, Request, Response, Status,
     body::{Part, Payload},
     metadata::MetadataMap,
+    origin::Origin,
     proto::{IncomingCall, Key, Record, Side, Wanted},
-    request::{Head, Origin},
+    request::Head,
     response::Extras,
     wire::frame::Verdict,
 };

@@ -25,8 +25,9 @@ use tokio::{
 
 use super::{chores::Chores, driver::CLOSE_TIMEOUT, permit::CallPermits};
 use crate::{
-    ConnectionStats, Copies, Error, Peer, Scheme,
+    ConnectionStats, Copies, Error, Peer,
     admission::{CallQuota, MemoryShare, ReplyShare},
+    copies::can_move_in_place,
     proto::{self, Key, Options, Terms, Ticket, Unusable},
     sync::lock,
     telemetry::CallMeters,
@@ -101,7 +102,7 @@ impl Connection {
         let terms = Terms {
             limits,
             max_frame: link.max_frame_size(),
-            is_rdma: link.peer().address().scheme() != Scheme::Tcp,
+            in_place: can_move_in_place(link.peer()),
             bulk: announces_bulk(link.peer_greeting()),
         };
         let state = State {

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use super::parts::Parts;
 use crate::{
     Code, Status,
+    admission::COUNTED_MESSAGE,
     body::Payload,
     memory::BufferPool,
     metadata::MetadataMap,
@@ -23,8 +24,6 @@ pub(super) const INLINE_ATTACHMENT: usize = 16 << 10;
 /// A message from this size up is encoded into registered memory, and moves like an attachment. It is
 /// the least that has to wait for its reader under the default window.
 pub(super) const LARGE_MESSAGE: usize = (64 << 10) - 63;
-/// A reply's message counts against the server's budget if it is over this size.
-const COUNTED_MESSAGE: usize = 32 << 10;
 /// Stands for the id of an offer that has not been made.
 const SOME_OFFER: u32 = u32::MAX;
 
@@ -33,8 +32,8 @@ const SOME_OFFER: u32 = u32::MAX;
 pub(crate) struct Terms {
     pub(crate) limits: Limits,
     pub(crate) max_frame: usize,
-    /// False on `tcp://`, where nothing moves in place.
-    pub(crate) is_rdma: bool,
+    /// Whether bulk data can move in place at all.
+    pub(crate) in_place: bool,
     /// It takes offered messages, and more offers and segments.
     pub(crate) bulk: bool,
 }

@@ -3,10 +3,15 @@
 use std::{fmt, future::pending, pin::pin, sync::Arc};
 
 use futures::{FutureExt, StreamExt, stream};
-use rdma_transport::{Incoming, Listener, link::Link, session::Sessions};
+use rdma_transport::{self as native, link::Link, session::Sessions};
 use tokio::{sync::Semaphore, task::JoinSet};
 
-use super::{Policy, cores::Workers, dispatch::Dispatcher};
+use super::{
+    Policy,
+    cores::Workers,
+    dispatch::Dispatcher,
+    listener::{Incoming, Listener},
+};
 use crate::{
     Address, Error, ErrorKind, RejectReason, RpcService, Stats,
     admission::Budget,
@@ -49,7 +54,7 @@ pub struct Listening<S> {
 /// Watches and stops a server from elsewhere.
 #[derive(Clone)]
 pub struct ServerHandle {
-    registry: Arc<ConnectionRegistry>,
+    pub(crate) registry: Arc<ConnectionRegistry>,
     draining: Arc<Latch>,
     out_of_time: Arc<Latch>,
 }
@@ -65,7 +70,15 @@ impl ServerHandle {
         self.draining.open();
     }
 
-    fn on_failure(&self, peer: &Address, error: &Error) {
+    pub(crate) async fn draining(&self) {
+        self.draining.opened().await;
+    }
+
+    pub(crate) async fn out_of_time(&self) {
+        self.out_of_time.opened().await;
+    }
+
+    pub(crate) fn on_failure(&self, peer: &Address, error: &Error) {
         match error.kind() {
             ErrorKind::OutOfMemory | ErrorKind::Io => {
                 tracing::warn!(%peer, %error, "cannot accept")
@@ -150,7 +163,7 @@ impl<S: RpcService + Clone> Listening<S> {
         );
         // A client that resumes has its place already, so those have a limit of their own.
         let (mut connections, mut resuming) = (JoinSet::new(), JoinSet::new());
-        let (mut signal, mut draining) = (pin!(signal), pin!(handle.draining.opened()));
+        let (mut signal, mut draining) = (pin!(signal), pin!(handle.draining()));
         loop {
             tokio::select! {
                 biased;
@@ -161,14 +174,16 @@ impl<S: RpcService + Clone> Listening<S> {
                 Some(incoming) = requests.next() => {
                     let tasks = if incoming.is_resuming() { &mut resuming } else { &mut connections };
                     let (sessions, handle) = (sessions.clone(), handle.clone());
-                    let task = match policy.admit(&incoming, tasks.len(), &service) {
-                        Err(reason) => {
+                    let task = match (policy.admit(&incoming, tasks.len(), &service), incoming) {
+                        (Ok(None), Incoming::Native(incoming)) => async move { drop(accept(incoming, &sessions, &handle).await) }.boxed(),
+                        (Ok(Some(service)), Incoming::Native(incoming)) => serve_connection(incoming, service, options, budget.clone(), sessions, handle).boxed(),
+                        #[cfg(feature = "grpc")]
+                        (Ok(Some(service)), Incoming::Grpc(incoming)) => crate::grpc::serve_connection(incoming, service, options.limits, budget.clone(), handle).boxed(),
+                        (refused, incoming) => {
                             handle.registry.note(|stats| stats.connections_failed += 1);
-                            incoming.reject(reason);
+                            incoming.reject(refused.err().unwrap_or(RejectReason::Unspecified));
                             continue;
                         }
-                        Ok(None) => async move { drop(accept(incoming, &sessions, &handle).await) }.boxed(),
-                        Ok(Some(service)) => serve_connection(incoming, service, options, budget.clone(), sessions, handle).boxed(),
                     };
                     let (runtime, place) = workers.choose();
                     tasks.spawn_on(task.map(|()| drop(place)), &runtime);
@@ -218,7 +233,11 @@ impl Policy {
 }
 
 /// Gives no link if the peer has resumed a session, or has failed.
-async fn accept(incoming: Incoming, sessions: &Sessions, handle: &ServerHandle) -> Option<Link> {
+async fn accept(
+    incoming: native::Incoming,
+    sessions: &Sessions,
+    handle: &ServerHandle,
+) -> Option<Link> {
     let peer = incoming.peer().address().clone();
     let accepted = sessions.accept(incoming).await;
     accepted
@@ -227,7 +246,7 @@ async fn accept(incoming: Incoming, sessions: &Sessions, handle: &ServerHandle) 
 }
 
 async fn serve_connection(
-    incoming: Incoming,
+    incoming: native::Incoming,
     service: impl RpcService + Clone,
     options: Options,
     budget: Arc<Budget>,
@@ -244,7 +263,7 @@ async fn serve_connection(
     });
     let (link, connection) = tokio::select! {
         biased;
-        () = handle.out_of_time.opened() => return,
+        () = handle.out_of_time() => return,
         opened = open => match opened {
             Some(opened) => opened,
             None => return,
@@ -261,13 +280,13 @@ async fn serve_connection(
     let mut running = JoinSet::new();
     running.spawn(driver.run());
     let shut_down = async {
-        handle.draining.opened().await;
+        handle.draining().await;
         connection.drain();
         if let Some(session) = &connection.session {
             let kind = ErrorKind::Rejected(RejectReason::Draining);
             session.stop(Error::new(kind, "the server is shutting down"));
         }
-        handle.out_of_time.opened().await;
+        handle.out_of_time().await;
         let text = "the server shut down, and its time of grace is over";
         connection.terminate(Error::new(ErrorKind::Disconnected, text));
         pending().await

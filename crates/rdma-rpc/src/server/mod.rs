@@ -4,19 +4,20 @@ mod call;
 mod cores;
 mod dispatch;
 mod listen;
+mod listener;
 mod routes;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 pub use cores::Cores;
 pub use listen::{Listening, ServerHandle};
-use rdma_transport::Listener;
 pub use routes::{NamedService, Routes};
 use tower::{
     Layer,
     layer::util::{Identity, Stack},
 };
 
+use self::listener::Listener;
 use crate::{
     Error, ErrorKind, Peer, RpcService, ToAddress,
     settings::{Settings, check_range, common_setters},
@@ -201,10 +202,20 @@ impl<L> Server<L> {
         self
     }
 
-    /// Rejects as not allowed each peer for which `allow` returns false, or panics.
+    /// Rejects as not allowed each peer for which `allow` returns false, or panics. It is asked before
+    /// any TLS handshake, so it sees no certificates.
     pub fn accept_filter(mut self, allow: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Self {
         self.policy.filter = Some(Arc::new(allow));
         self
+    }
+
+    /// Uses [TLS](crate::tls) on every address, and refuses clients that do not.
+    ///
+    /// It fails with [`InvalidInput`](ErrorKind::InvalidInput) if a certificate or a key cannot be used.
+    #[cfg(feature = "tls")]
+    pub fn tls_config(mut self, config: crate::tls::ServerTlsConfig) -> Result<Self, Error> {
+        self.settings.transport = self.settings.transport.server_tls(config)?;
+        Ok(self)
     }
 
     /// How long running calls may go on after a shutdown begins. Default 30 s.
@@ -237,6 +248,8 @@ impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
     }
 
     /// Listens on several addresses, such as `rdma://` and `tcp://`. All must work.
+    ///
+    /// With the `grpc` feature, a `grpc://` address serves ordinary gRPC clients.
     pub async fn bind_all(
         mut self,
         addresses: impl IntoIterator<Item: ToAddress>,

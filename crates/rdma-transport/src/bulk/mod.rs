@@ -38,7 +38,7 @@ pub enum CopyReason {
     Unregistered,
     /// The locked-memory limit, or the device, did not allow the memory to be registered.
     RegistrationRefused,
-    /// The connection has no second queue pair, as on `tcp://`.
+    /// The connection has no second queue pair, as on `tcp://` or with TLS.
     NoQueuePair,
     /// The [session](crate::session) moved to a link that could not take over what was under way.
     Resumed,

@@ -4,7 +4,7 @@
 //! credits, frames or timeouts; the caller abandons a step by dropping it.
 
 pub(crate) mod sim;
-mod tcp;
+pub(crate) mod tcp;
 #[cfg(has_verbs)]
 mod verbs;
 
@@ -114,6 +114,8 @@ pub(crate) trait Endpoint: Send {
 
     fn peer_addr(&self) -> SocketAddr;
 
+    fn local_addr(&self) -> SocketAddr;
+
     /// New completion queues for this device, if its queue pairs can share any.
     fn shared_completions(&self) -> Result<Option<Arc<dyn SharedCompletions>>, Error> {
         Ok(None)
@@ -202,6 +204,10 @@ pub(crate) async fn resolve(peer: &Address, config: &Config) -> Result<Box<dyn E
     match peer.scheme() {
         Scheme::Mem => sim::resolve(peer.host(), config).await,
         Scheme::Tcp => tcp::resolve(socket(peer)?, config).await,
+        Scheme::Grpc => Err(Error::new(
+            ErrorKind::InvalidAddress,
+            "grpc:// is for ordinary gRPC clients; use the server's rdma:// or tcp:// address",
+        )),
         #[cfg(has_verbs)]
         scheme => verbs::resolve(scheme, socket(peer)?, config).await,
         #[cfg(not(has_verbs))]
@@ -214,6 +220,10 @@ pub(crate) async fn listen(local: &Address, config: &Config) -> Result<Box<dyn A
     match local.scheme() {
         Scheme::Mem => sim::listen(local.host()),
         Scheme::Tcp => tcp::listen(socket(local)?, config),
+        Scheme::Grpc => Err(Error::new(
+            ErrorKind::InvalidAddress,
+            "grpc:// needs rdma-rpc's server, built with the `grpc` feature",
+        )),
         #[cfg(has_verbs)]
         scheme => verbs::listen(scheme, socket(local)?, config).await,
         #[cfg(not(has_verbs))]
@@ -236,7 +246,7 @@ pub(crate) fn next_network_change() -> impl Future<Output = ()> + Send {
     std::future::pending()
 }
 
-fn socket(address: &Address) -> Result<SocketAddr, Error> {
+pub(crate) fn socket(address: &Address) -> Result<SocketAddr, Error> {
     address
         .socket()
         .ok_or_else(|| Error::new(ErrorKind::InvalidAddress, "the host is not numeric"))

@@ -167,7 +167,10 @@ impl ActiveLink {
                 Completion::Sent(payload) => self.outbox.on_sent(payload),
                 Completion::SentInline(count) => self.outbox.on_sent_inline(count),
                 Completion::Received { slot, len } => {
-                    self.on_packet(&slot.buffer[..len], inbox)?;
+                    match self.outbox.tls {
+                        None => self.on_packet(&slot.buffer[..len], inbox)?,
+                        Some(_) => self.on_record(&slot.buffer[..len], inbox)?,
+                    }
                     self.ring.recycle(slot, &mut self.outbox.credits);
                     if self.keepalive.is_some() && self.ring.wants_ping(&self.outbox.credits) {
                         self.outbox.urgent = Some(packet::PING);
@@ -182,7 +185,16 @@ impl ActiveLink {
         Ok(())
     }
 
-    #[inline]
+    #[inline(never)]
+    fn on_record(&mut self, record: &[u8], inbox: &mut Inbox) -> Result<(), Error> {
+        let mut tls = self.outbox.tls.take();
+        let read = |packet: &[u8]| self.on_packet(packet, inbox);
+        let outcome = tls.as_mut().map_or(Ok(()), |tls| tls.decrypt(record, read));
+        self.outbox.tls = tls;
+        outcome
+    }
+
+    #[inline(always)]
     fn on_packet(&mut self, packet: &[u8], inbox: &mut Inbox) -> Result<(), Error> {
         let (header, frames) = Header::decode(packet)?;
         self.outbox.credits.on_packet(header.credits)?;

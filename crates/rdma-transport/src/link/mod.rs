@@ -69,7 +69,7 @@
 //!
 //! Each of the sender's segments takes its own path: small or unregistered ones are copied through
 //! registered memory, and the others are not touched. Either side may find that it cannot move pieces
-//! at all, as on `tcp://` or without locked memory. The data then has to go in frames.
+//! at all, as on `tcp://`, with TLS or without locked memory. The data then has to go in frames.
 
 pub(crate) mod active;
 pub(crate) mod armed_queue;
@@ -196,6 +196,19 @@ impl Link {
         if let Some(active) = self.working() {
             active.bulk.queue_pair.allow(opener);
         }
+    }
+
+    /// Ends a TLS handshake. A frame that is still unread came in the clear, so anyone may have sent it.
+    #[cfg(feature = "tls")]
+    pub(crate) fn begin_tls(&mut self, records: crate::tls::Records) -> Result<(), Error> {
+        if self.next_of_any_kind()?.is_some() {
+            return Err(Error::protocol("clear text follows its TLS handshake"));
+        }
+        self.peer.chain = Some(records.peer_chain());
+        if let Some(active) = &mut self.active {
+            active.outbox.tls = Some(Box::new(records));
+        }
+        Ok(())
     }
 
     #[inline]

@@ -23,6 +23,7 @@ use crate::{
     memory::Slot,
     reactor::slots::{Need, SlotPool, Waiting},
     stats::Counters,
+    tls::Records,
     wire::packet::{self, FRAME_HEADER, HEADER, Header},
 };
 
@@ -71,6 +72,8 @@ pub(crate) struct Outbox {
     pub(crate) urgent: Option<u16>,
     /// Flags for the next packet of frames.
     hints: u16,
+    /// Packets are encrypted as they are posted, which keeps their records in order.
+    pub(crate) tls: Option<Box<Records>>,
     pub(crate) counters: Arc<Counters>,
 }
 
@@ -98,6 +101,7 @@ impl Outbox {
             moved: false,
             urgent: None,
             hints: 0,
+            tls: None,
             counters,
         }
     }
@@ -257,7 +261,7 @@ impl Outbox {
         let (header, len) = self.end_frames();
         self.small[..HEADER].copy_from_slice(&header);
         let signal = self.count_doorbell(1, false);
-        endpoint.post_inline(&self.small[..len], signal)
+        post_inline(endpoint, &mut self.tls, &self.small[..len], signal)
     }
 
     /// Pays for a packet of `len` bytes, and returns its header.
@@ -335,7 +339,8 @@ impl Outbox {
         let has_place = self.outstanding < self.bounds.depth;
         if has_place && self.sealed.is_empty() && HEADER <= self.bounds.inline {
             let header = self.header(HEADER, 0);
-            return endpoint.post_inline(&header, self.count_doorbell(1, false));
+            let signal = self.count_doorbell(1, false);
+            return post_inline(endpoint, &mut self.tls, &header, signal);
         } else if let Some(slot) = self.take_slot() {
             self.seal_control(slot, HEADER);
         }
@@ -347,9 +352,17 @@ impl Outbox {
         let inline = matches!(&self.sealed[..], [only] if only.bytes().len() <= self.bounds.inline);
         let signal = self.count_doorbell(self.sealed.len(), !inline);
         if inline && let Some(only) = self.sealed.pop() {
-            endpoint.post_inline(only.bytes(), signal)?;
+            post_inline(endpoint, &mut self.tls, only.bytes(), signal)?;
             self.recycle(only);
             return Ok(());
+        }
+        if let Some(tls) = &mut self.tls {
+            for payload in &mut self.sealed {
+                let Payload::Slot { slot, len } = payload else {
+                    unreachable!("every packet is sealed in a slot");
+                };
+                *len = tls.encrypt_in_place(&mut slot.buffer, *len)?;
+            }
         }
         endpoint.post_sends(&mut self.sealed, signal)
     }
@@ -391,5 +404,18 @@ impl Outbox {
     fn give_back(&mut self, slot: Slot) {
         self.held -= 1;
         self.pool.put(slot);
+    }
+}
+
+#[inline]
+fn post_inline(
+    endpoint: &mut dyn Endpoint,
+    tls: &mut Option<Box<Records>>,
+    packet: &[u8],
+    signal: bool,
+) -> Result<(), Error> {
+    match tls {
+        None => endpoint.post_inline(packet, signal),
+        Some(tls) => endpoint.post_inline(tls.encrypt(packet)?, signal),
     }
 }

@@ -94,7 +94,7 @@ impl Seat {
     /// On the current runtime. Connections whose settings differ get different reactors.
     pub(crate) fn new(endpoint: &dyn Endpoint, config: &Config) -> Result<Self, Error> {
         let (runtime, device) = (Handle::current(), endpoint.device());
-        let slot_size = config.slot_size.unwrap_or(device.limits.default_slot_size);
+        let (_, slot_size) = config.packet_and_slot(device.limits.default_slot_size);
         let workers = runtime.metrics().num_workers();
         let mut registry = lock(&REGISTRY);
         let suitable = registry.reactors.iter_mut().filter(|(reactor, _)| {

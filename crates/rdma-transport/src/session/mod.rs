@@ -163,6 +163,9 @@ impl Session {
     /// A session that is active can be moved too. Attempts may run side by side, and be dropped. One
     /// fails with [`SessionUnknown`](ErrorKind::SessionUnknown) if that server does not have the
     /// session. `connector` must have the slot size that the session began with.
+    ///
+    /// With TLS, the server must prove the name that it proved at first, whatever `address` is, and
+    /// this side must show the certificate that it showed then.
     pub async fn resume(&self, connector: &Connector, address: &Address) -> Result<(), Error> {
         let outcome = self.try_to_resume(connector, address).await;
         outcome.inspect_err(|error| self.lock().last_failure = Some(error.clone()))
@@ -170,12 +173,21 @@ impl Session {
 
     async fn try_to_resume(&self, connector: &Connector, address: &Address) -> Result<(), Error> {
         let unknown = || {
-            let text = format!(
+            let mut text = format!(
                 "{address} does not have the session: it has restarted, has given the session up, or is another server"
             );
+            if connector.config().has_tls() {
+                text += "; or this side's certificate has changed";
+            }
             Error::new(ErrorKind::SessionUnknown, text)
         };
-        let lookup = std::future::ready(Ok(vec![address.clone()]));
+        let known = self.peer();
+        if known.is_encrypted() != connector.config().has_tls() {
+            let text = "a session cannot move between TLS and clear text";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        let named = address.clone().named(known.address.name().clone());
+        let lookup = std::future::ready(Ok(vec![named]));
         let (mut link, true) = connector.dial(lookup, Purpose::Join).await? else {
             return Err(unknown());
         };

@@ -123,11 +123,16 @@ impl Sessions {
         ))
     }
 
-    /// Gives the link back, with the session untouched, unless the secret and the attempt are good.
+    /// Gives the link back, with the session untouched, unless the secret and the attempt are good,
+    /// and the client is who the link's owner takes it for.
     fn join(&self, link: Link, attempt: u64, secret: &Token) -> Result<(), Box<Link>> {
         let Some(session) = lock(&self.0.books).by_secret.get(secret).cloned() else {
             return Err(Box::new(link));
         };
+        if session.peer().chain != link.peer().chain {
+            tracing::warn!(parent: link.span(), "a client knew a session's secret, but showed another certificate");
+            return Err(Box::new(link));
+        }
         let (counts, outcome) = (None, None);
         let successor = Successor {
             link,

@@ -10,7 +10,7 @@ use super::{
     within,
 };
 use crate::{
-    Address, Config, Error, ErrorKind, Peer, Scheme, ToAddress, fabric,
+    Address, Config, Error, ErrorKind, Peer, RejectReason, Scheme, ToAddress, fabric,
     link::{Link, lifecycle::Side},
     reactor::Seat,
     wire::{Token, greeting::Greeting, private_data::PrivateData},
@@ -78,7 +78,7 @@ impl Connector {
     ) -> impl Future<Output = Result<(Link, bool), Error>> + use<L> {
         let config = self.config.clone();
         async move {
-            config.validate()?;
+            config.validate_for(Side::Active)?;
             let limit = config.connect_timeout;
             let addresses = within(limit, "the name look-up gave no answer", lookup).await?;
             let share = (limit / addresses.len().max(1) as u32).max(MIN_SHARE.min(limit));
@@ -91,7 +91,19 @@ impl Connector {
                     Err(error) => error.context(format_args!("cannot connect to {address}")),
                 };
                 failure = Some(match failure {
-                    Some(earlier) => Error::new(earlier.kind(), format!("{earlier}; {error}")),
+                    Some(earlier) => {
+                        // An address that refuses TLS says more than one where nothing listens.
+                        let is_telling = matches!(
+                            error.kind(),
+                            ErrorKind::Tls | ErrorKind::Rejected(RejectReason::TlsRequired)
+                        );
+                        let kind = if is_telling {
+                            error.kind()
+                        } else {
+                            earlier.kind()
+                        };
+                        Error::new(kind, format!("{earlier}; {error}"))
+                    }
                     None => error,
                 });
             }
@@ -114,7 +126,7 @@ async fn connect_past_stale(
             let permit = async { Ok(connect_limit::acquire(address).await) };
             Some(within(limit, complaint, permit).await?)
         }
-        Scheme::Tcp | Scheme::Mem => None,
+        Scheme::Tcp | Scheme::Mem | Scheme::Grpc => None,
     };
     let mut retries = STALE_RETRIES;
     loop {
@@ -151,6 +163,10 @@ async fn connect(
                 "it accepted with the wrong kind of handshake",
             ));
         };
+        if prepared.receives.tls && !peer.tls {
+            let text = "the server does not use TLS: it is not set up for that, or runs 0.1.0";
+            return Err(Error::new(ErrorKind::Tls, text));
+        }
         if peer.first.is_none() {
             let fill = move || {
                 prepared
@@ -164,15 +180,16 @@ async fn connect(
     let complaint = "no answer; check that the host is up and that the fabric reaches it";
     let parts = within(limit, complaint, reach).await?;
     let device = parts.queue.endpoint.device().clone();
-    let peer = Peer {
-        address: address.clone(),
-        socket: parts.queue.endpoint.peer_addr(),
-        device: device.name.clone(),
-    };
+    let peer = Peer::of(&*parts.queue.endpoint, address.clone());
     let site = bulk::Site::of(&parts);
     let mut link = Link::new(parts, peer, config);
+    if let Some(tls) = &config.tls_client {
+        let complaint = "the server did not finish the TLS handshake";
+        let handshake = Box::pin(tls.handshake(&mut link));
+        within(config.handshake_timeout, complaint, handshake).await?;
+    }
     let mut own = Greeting {
-        bulk: device.limits.bulk,
+        bulk: device.limits.bulk && !config.has_tls(),
         probe: (config.proves_path || purpose == Purpose::Join) && address.scheme() != Scheme::Tcp,
         resume: purpose != Purpose::Plain,
         token: Token::default(),

@@ -24,12 +24,16 @@ use crate::{
         send::Bounds,
     },
     reactor::Seat,
-    wire::{greeting::Greeting, packet::kind, private_data::Receives},
+    wire::{
+        greeting::Greeting,
+        packet::{TLS_EXPANSION, kind},
+        private_data::Receives,
+    },
 };
 
 /// siw answers a connect before it starts to read the socket, and overlooks a HELLO that arrives in
 /// between until more data follows. So a client that has no answer after this long sends a ping.
-const NUDGE: Duration = Duration::from_millis(500);
+pub(crate) const NUDGE: Duration = Duration::from_millis(500);
 
 /// A queue pair with its receives posted, ready to connect or accept.
 pub(super) struct Prepared {
@@ -57,7 +61,7 @@ impl Prepared {
             let text = format!("the queues of {} hold only {slots} receives", device.name);
             return Err(Error::new(ErrorKind::NoDevice, text));
         }
-        let slot_size = seat.slots().slot_size;
+        let (packet, slot_size) = config.packet_and_slot(limits.default_slot_size);
         let depths = Depths {
             receive: slots,
             send: (2 * slots)
@@ -72,13 +76,14 @@ impl Prepared {
         Ok(Self {
             receives: Receives {
                 slots,
-                slot_size,
+                slot_size: packet,
                 first: Some(MIN_RECEIVES),
+                tls: config.has_tls(),
             },
             seat,
             own_key,
             send_depth: depths.send,
-            inline,
+            inline: inline.saturating_sub(usize::from(config.has_tls()) * TLS_EXPANSION),
         })
     }
 
@@ -89,7 +94,10 @@ impl Prepared {
     /// nothing before the client's HELLO.
     pub(super) fn post_all(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Error> {
         self.receives.first = None;
-        let (rest, size) = (self.receives.slots - MIN_RECEIVES, self.receives.slot_size);
+        let (rest, size) = (
+            self.receives.slots - MIN_RECEIVES,
+            self.seat.slots().slot_size,
+        );
         if rest == 0 {
             return Ok(());
         }

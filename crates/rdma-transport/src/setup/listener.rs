@@ -39,25 +39,21 @@ impl Listener {
     /// Listens on `address`, or on the first address of a name that allows it. Port 0 picks a
     /// free port.
     pub async fn bind(address: impl ToAddress, config: Config) -> Result<Self, Error> {
-        config.validate()?;
-        let wanted = address.to_address()?;
-        let mut failure = None;
-        for address in wanted.lookup().await? {
-            match fabric::listen(&address, &config).await {
-                Ok(acceptor) => {
-                    return Ok(Self {
-                        address: address.at(acceptor.local_addr()),
-                        acceptor: Ok(acceptor),
-                        config: Arc::new(config),
-                        tokens: Tokens::default(),
-                    });
-                }
-                Err(error) => failure = failure.or(Some(error)),
+        config.validate_for(Side::Passive)?;
+        let (wanted, config) = (address.to_address()?, Arc::new(config));
+        let listen = |address: Address| {
+            let config = config.clone();
+            async move {
+                let acceptor = fabric::listen(&address, &config).await?;
+                Ok(Self {
+                    address: address.at(acceptor.local_addr()),
+                    acceptor: Ok(acceptor),
+                    config,
+                    tokens: Tokens::default(),
+                })
             }
-        }
-        let none = || Error::new(ErrorKind::InvalidAddress, "the name has no address");
-        let error = failure.unwrap_or_else(none);
-        Err(error.context(format_args!("cannot listen on {wanted}")))
+        };
+        listen_on_first(&wanted, listen).await
     }
 
     /// The address listened on, with the port that was picked.
@@ -96,12 +92,15 @@ impl Listener {
         let endpoint = request.endpoint;
         let socket = endpoint.peer_addr();
         let error = match PrivateData::decode(&request.private_data) {
+            Ok(PrivateData::Queue(receives) | PrivateData::Join(receives))
+                if self.config.has_tls() && !receives.tls =>
+            {
+                tracing::info!(peer = %socket, "rejected a connection without TLS");
+                reject(endpoint, RejectReason::TlsRequired);
+                return None;
+            }
             Ok(data @ (PrivateData::Queue(receives) | PrivateData::Join(receives))) => {
-                let peer = Peer {
-                    address: self.address.at(socket),
-                    socket,
-                    device: endpoint.device().name.clone(),
-                };
+                let peer = Peer::of(&*endpoint, self.address.at(socket));
                 return Some(Incoming {
                     endpoint,
                     peer,
@@ -122,6 +121,23 @@ impl Listener {
         reject(endpoint, RejectReason::Version);
         None
     }
+}
+
+/// Tries each numeric address of `wanted` in turn.
+pub(crate) async fn listen_on_first<T, F: Future<Output = Result<T, Error>>>(
+    wanted: &Address,
+    listen: impl Fn(Address) -> F,
+) -> Result<T, Error> {
+    let mut failure = None;
+    for address in wanted.lookup().await? {
+        match listen(address).await {
+            Ok(listener) => return Ok(listener),
+            Err(error) => failure = failure.or(Some(error)),
+        }
+    }
+    let none = || Error::new(ErrorKind::InvalidAddress, "the name has no address");
+    let error = failure.unwrap_or_else(none);
+    Err(error.context(format_args!("cannot listen on {wanted}")))
 }
 
 async fn listen_again(address: Address, config: Arc<Config>) -> Box<dyn Acceptor> {
@@ -226,7 +242,10 @@ impl Incoming {
         let parts = prepared.establish(queue, peer);
         let (socket, site) = (self.peer.socket, Site::of(&parts));
         let mut link = Link::new(parts, self.peer, &self.config);
-        let bulk = device.limits.bulk;
+        if let Some(tls) = &self.config.tls_server {
+            Box::pin(tls.handshake(&mut link)).await?;
+        }
+        let bulk = device.limits.bulk && !self.config.has_tls();
         let issued = bulk.then(|| self.issuer.issue(socket, site, &self.config));
         let (token, opener) = issued.flatten().unzip();
         let mut own = Greeting {

@@ -17,7 +17,11 @@ use std::{
 pub use connector::Connector;
 pub(crate) use connector::Purpose;
 use futures::future::BoxFuture;
+#[cfg(feature = "tls")]
+pub(crate) use handshake::NUDGE;
 pub(crate) use handshake::established;
+#[cfg(feature = "grpc")]
+pub(crate) use listener::listen_on_first;
 pub use listener::{Incoming, Listener};
 
 use crate::{Connection, Error, ErrorKind, link::Link};

@@ -88,6 +88,18 @@ impl Fabric {
     }
 }
 
+tokio::task_local!(static WITH_TLS: bool);
+
+/// Tells the helpers that `test` calls whether to give its clients and servers TLS.
+pub fn with_tls(is_on: bool, test: impl Future<Output = ()>) -> impl Future<Output = ()> {
+    WITH_TLS.scope(is_on, test)
+}
+
+/// See [`with_tls`].
+pub fn is_with_tls() -> bool {
+    WITH_TLS.try_get() == Ok(true)
+}
+
 /// Waits for something that happens in the background, and panics if it never does.
 pub async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     for _ in 0..3000 {
@@ -107,32 +119,50 @@ pub fn pattern(seed: u64, len: usize) -> Bytes {
 }
 
 /// Makes the tests `NAME::sim`, `NAME::tcp` and `NAME::device` of each `async fn NAME(Fabric)`.
+/// After `also with_tls:`, it also makes each again as `NAME::with_tls::...`, in a crate with the `tls` feature.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! on_every_fabric {
     ($($name:ident),* $(,)?) => {$(
         mod $name {
-            use $crate::testing::{Fabric, Sim};
+            $crate::on_every_fabric!(@run $name);
+            $crate::on_every_fabric!(@tests on, false);
+        }
+    )*};
+    (also with_tls: $($name:ident),* $(,)?) => {$(
+        mod $name {
+            $crate::on_every_fabric!(@run $name);
+            $crate::on_every_fabric!(@tests on, false);
 
-            async fn on(fabric: Fabric) {
-                fabric.run(super::$name(fabric.clone())).await;
-            }
-
-            #[tokio::test]
-            async fn sim() {
-                on(Fabric::Sim(Sim::new())).await;
-            }
-
-            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-            async fn tcp() {
-                on(Fabric::Tcp).await;
-            }
-
-            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-            #[ignore = "needs an RDMA device: run scripts/test"]
-            async fn device() {
-                on(Fabric::Device).await;
+            #[cfg(feature = "tls")]
+            mod with_tls {
+                $crate::on_every_fabric!(@tests super::on, true);
             }
         }
     )*};
+    (@run $name:ident) => {
+        async fn on(fabric: $crate::testing::Fabric, tls: bool) {
+            let test = $crate::testing::with_tls(tls, super::$name(fabric.clone()));
+            fabric.run(test).await;
+        }
+    };
+    (@tests $on:path, $tls:literal) => {
+        use $crate::testing::{Fabric, Sim};
+
+        #[tokio::test]
+        async fn sim() {
+            $on(Fabric::Sim(Sim::new()), $tls).await;
+        }
+
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        async fn tcp() {
+            $on(Fabric::Tcp, $tls).await;
+        }
+
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        #[ignore = "needs an RDMA device: run scripts/test"]
+        async fn device() {
+            $on(Fabric::Device, $tls).await;
+        }
+    };
 }

@@ -6,7 +6,7 @@ mod parsers;
 mod raw_peer;
 mod sim;
 
-pub use fabrics::{Fabric, eventually, pattern};
+pub use fabrics::{Fabric, eventually, is_with_tls, pattern, with_tls};
 pub use parsers::{parse_handshake, parse_packet};
 pub use raw_peer::RawPeer;
 pub use sim::{Resources, Sim};

@@ -6,6 +6,10 @@ use crate::Error;
 
 pub(crate) const HEADER: usize = 4;
 pub(crate) const FRAME_HEADER: usize = 4;
+/// With TLS, a packet is the plaintext of one record, which holds no more than this.
+pub(crate) const TLS_PACKET: usize = 16 << 10;
+/// What TLS may add to a packet: 22 B for its record, and two key updates of 27 B ahead of that.
+pub(crate) const TLS_EXPANSION: usize = 76;
 
 /// Asks for any packet in return.
 pub(crate) const PING: u16 = 1;
@@ -26,6 +30,9 @@ pub(crate) mod kind {
     pub(crate) const BEGIN: u8 = 4;
     /// The next bytes of the pieces that were asked for.
     pub(crate) const PIECE: u8 = 12;
+    /// The next bytes of a TLS handshake. With none, the server says that it has succeeded.
+    #[cfg(feature = "tls")]
+    pub(crate) const TLS: u8 = 13;
     /// Unknown kinds from here up are skipped.
     pub(crate) const FIRST_OPTIONAL: u8 = 0x80;
     /// Fills a packet, to show that the path carries one.
@@ -107,6 +114,8 @@ mod tests {
         assert_eq!(frame_header(kind::SETTINGS, 20), [20, 0, 0, 2]);
         assert_eq!(frame_header(kind::NO_BULK, 0), [0, 0, 0, 3]);
         assert_eq!(frame_header(kind::PIECE, 5), [5, 0, 0, 12]);
+        #[cfg(feature = "tls")]
+        assert_eq!(frame_header(kind::TLS, 0), [0, 0, 0, 13]);
         assert_eq!(frame_header(kind::PROBE, 8184), [0xf8, 0x1f, 0, 0x80]);
     }
 

@@ -17,6 +17,11 @@ const QUEUE: u8 = 1;
 const BULK: u8 = 2;
 const REJECT: u8 = 3;
 
+const JOIN: u8 = 1;
+const TLS: u8 = 2;
+/// "Not allowed", with a detail that a peer of the first release does not read.
+const TLS_REQUIRED: [u8; 2] = [4, 1];
+
 const REASONS: [RejectReason; 5] = [
     RejectReason::Unspecified,
     RejectReason::Busy,
@@ -33,6 +38,8 @@ pub(crate) struct Receives {
     pub(crate) slot_size: usize,
     /// How many it starts with, if both sides give this. Otherwise each starts with all.
     pub(crate) first: Option<usize>,
+    /// It uses TLS, and each receive has room for what that adds to `slot_size`.
+    pub(crate) tls: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,11 +61,16 @@ impl PrivateData {
                 out.put_u16_le(receives.slots as u16);
                 out.put_u32_le(receives.slot_size as u32);
                 out.put_u16_le(receives.first.unwrap_or(0) as u16);
-                out.put_u8(matches!(self, Self::Join(_)).into());
+                let is_join = matches!(self, Self::Join(_));
+                out.put_u8((u8::from(is_join) * JOIN) | (u8::from(receives.tls) * TLS));
             }
             Self::Bulk(token) => {
                 out.put_u64_le(BULK.into());
                 out.put_slice(&token);
+            }
+            Self::Reject(RejectReason::TlsRequired) => {
+                out.put_u8(REJECT);
+                out.put_slice(&TLS_REQUIRED);
             }
             Self::Reject(reason) => {
                 let code = REASONS.iter().position(|known| *known == reason);
@@ -80,6 +92,7 @@ impl PrivateData {
         let (slots, slot_size) = (fields.get_u16_le().into(), fields.get_u32_le() as usize);
         match kind {
             // A reject has the same layout in every version.
+            REJECT if bytes[9..11] == TLS_REQUIRED => Ok(Self::Reject(RejectReason::TlsRequired)),
             REJECT => Ok(Self::Reject(
                 *REASONS.get(usize::from(reason)).unwrap_or(&REASONS[0]),
             )),
@@ -95,12 +108,14 @@ impl PrivateData {
                     format_args!("it starts with {first} of its {slots} slots"),
                 )),
                 first => {
+                    let flags = fields.get_u8();
                     let receives = Receives {
                         slots,
                         slot_size,
                         first,
+                        tls: flags & TLS != 0,
                     };
-                    Ok(match fields.get_u8() & 1 {
+                    Ok(match flags & JOIN {
                         0 => Self::Queue(receives),
                         _ => Self::Join(receives),
                     })
@@ -124,6 +139,7 @@ mod tests {
         slots: 16,
         slot_size: 8192,
         first: None,
+        tls: false,
     });
 
     fn receives(first: usize) -> Receives {
@@ -131,6 +147,7 @@ mod tests {
             slots: 16,
             slot_size: 8192,
             first: Some(first),
+            tls: false,
         }
     }
 
@@ -140,7 +157,7 @@ mod tests {
 
     #[test]
     fn golden_bytes() {
-        let golden: [(PrivateData, &[u8]); 9] = [
+        let golden: [(PrivateData, &[u8]); 11] = [
             (DEFAULTS, b"\x01\0\x10\0\0\x20\0\0"),
             (starting_with(3), b"\x01\0\x10\0\0\x20\0\0\x03\0"),
             (
@@ -156,6 +173,17 @@ mod tests {
             (PrivateData::Reject(RejectReason::Draining), b"\x03\x02"),
             (PrivateData::Reject(RejectReason::Version), b"\x03\x03"),
             (PrivateData::Reject(RejectReason::NotAllowed), b"\x03\x04"),
+            (
+                PrivateData::Reject(RejectReason::TlsRequired),
+                b"\x03\x04\x01",
+            ),
+            (
+                PrivateData::Queue(Receives {
+                    tls: true,
+                    ..receives(3)
+                }),
+                b"\x01\0\x10\0\0\x20\0\0\x03\0\x02",
+            ),
         ];
         for (data, tail) in golden {
             let mut bytes = [b"\0\0RRPC\x01\x01", tail].concat();

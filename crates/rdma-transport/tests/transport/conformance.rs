@@ -5,13 +5,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt, TryStreamExt};
 use rdma_transport::{
-    Config, Connector, ErrorKind, Listener, RejectReason, Wait, on_every_fabric,
-    testing::{Fabric, RawPeer, eventually, pattern},
+    Config, Connection, Connector, ErrorKind, Listener, RejectReason, Wait, on_every_fabric,
+    testing::{Fabric, RawPeer, eventually, is_with_tls, pattern},
 };
 
 use crate::support::*;
 
-on_every_fabric!(
+on_every_fabric!(foreign_private_data_is_rejected_and_the_listener_stays_up);
+on_every_fabric!(also with_tls:
     frames_of_every_size_near_a_boundary_arrive_intact,
     both_directions_saturated_at_the_smallest_and_at_unequal_depths,
     every_way_of_waiting_works,
@@ -21,7 +22,6 @@ on_every_fabric!(
     a_close_delivers_everything_and_then_ends_cleanly,
     a_reject_carries_its_reason,
     nothing_listening_and_a_port_in_use_are_named,
-    foreign_private_data_is_rejected_and_the_listener_stays_up,
     an_idle_or_paused_peer_outlives_the_keepalive,
     broken_connections_give_everything_back,
 );
@@ -65,14 +65,17 @@ async fn every_way_of_waiting_works(fabric: Fabric) {
 
 async fn serial_traffic_needs_no_extra_sends(fabric: Fabric) {
     let (mut client, mut server) = pair(fabric.address(), Config::new().no_keepalive()).await;
+    let sends =
+        |client: &Connection, server: &Connection| client.stats().sends + server.stats().sends;
+    let handshake = sends(&client, &server);
+    assert!(handshake == 2 || is_with_tls(), "a greeting is one SEND");
     for _ in 0..100 {
         client.send(pattern(1, 64)).await.unwrap();
         let frame = server.try_next().await.unwrap().unwrap();
         server.send(frame).await.unwrap();
         client.try_next().await.unwrap().unwrap();
     }
-    // One more on each side for its greeting.
-    assert_eq!((client.stats().sends, server.stats().sends), (101, 101));
+    assert_eq!(sends(&client, &server), handshake + 200);
 }
 
 async fn an_oversized_frame_is_refused_and_the_connection_goes_on(fabric: Fabric) {
@@ -93,6 +96,10 @@ async fn greetings_and_peers_are_known_at_once(fabric: Fabric) {
         server.peer().socket_addr().ip(),
         client.peer().socket_addr().ip()
     );
+    if !matches!(fabric, Fabric::Sim(_)) {
+        assert_eq!(server.peer().local_addr(), client.peer().socket_addr());
+        assert_eq!(client.peer().local_addr(), server.peer().socket_addr());
+    }
 }
 
 async fn a_close_delivers_everything_and_then_ends_cleanly(fabric: Fabric) {
@@ -118,7 +125,7 @@ async fn a_reject_carries_its_reason(fabric: Fabric) {
     use RejectReason::*;
     let mut listener = listen(fabric.address(), Config::new()).await;
     for reason in [Busy, Draining, Version, NotAllowed] {
-        let client = Connector::new(Config::new()).connect(listener.local_address());
+        let client = Connector::new(as_run(Config::new())).connect(listener.local_address());
         let (outcome, ()) = tokio::join!(client, async { listener.accept().await.reject(reason) });
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Rejected(reason));
     }

@@ -16,3 +16,5 @@ mod reactor;
 mod sessions;
 mod simulation;
 mod support;
+#[cfg(feature = "tls")]
+mod tls;

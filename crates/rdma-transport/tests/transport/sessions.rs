@@ -15,9 +15,9 @@ use rdma_transport::{
 };
 use tokio::{sync::mpsc, task::JoinSet};
 
-use crate::support::{assert_says, listen};
+use crate::support::{as_run, assert_says, listen};
 
-on_every_fabric!(conformance_of_a_session_that_keeps_moving);
+on_every_fabric!(also with_tls: conformance_of_a_session_that_keeps_moving);
 
 const MINUTE: Duration = Duration::from_secs(60);
 const BEGIN: u8 = 4;
@@ -80,7 +80,7 @@ async fn conformance_of_a_session_that_keeps_moving(fabric: Fabric) {
     const FRAMES: u64 = 5000;
     let (address, mut links, _server) = serve(fabric.address()).await;
     let (connector, lookup) = (
-        Connector::new(Config::new()),
+        Connector::new(as_run(Config::new())),
         std::future::ready(Ok(vec![address.clone()])),
     );
     let client = Session::connect(&connector, lookup, MINUTE).await.unwrap();

@@ -2,23 +2,36 @@
 
 use futures::{SinkExt, StreamExt, TryStreamExt};
 use rdma_transport::{
-    Address, Config, Connection, Connector, Error, Listener, link::Link, testing::pattern,
+    Address, Config, Connection, Connector, Error, Listener,
+    link::Link,
+    testing::{is_with_tls, pattern},
 };
 
+/// With mutual TLS, if the test is being run so.
+pub(crate) fn as_run(config: Config) -> Config {
+    #[cfg(feature = "tls")]
+    if is_with_tls() {
+        return crate::tls::mutual(config);
+    }
+    config
+}
+
 pub(crate) async fn listen(address: Address, config: Config) -> Listener {
-    Listener::bind(address, config).await.unwrap()
+    Listener::bind(address, as_run(config)).await.unwrap()
 }
 
 pub(crate) async fn try_connect(
     listener: &mut Listener,
     config: Config,
 ) -> Result<(Connection, Connection), Error> {
-    let client = Connector::new(config).connect(listener.local_address());
+    let client = Connector::new(as_run(config)).connect(listener.local_address());
     tokio::try_join!(client, async { listener.accept().await.accept().await })
 }
 
 pub(crate) async fn connect(listener: &mut Listener, config: Config) -> (Connection, Connection) {
-    try_connect(listener, config).await.unwrap()
+    let ends = try_connect(listener, config).await.unwrap();
+    assert!(ends.0.peer().is_encrypted() || !is_with_tls());
+    ends
 }
 
 /// A client and a server with the same settings.
@@ -55,7 +68,7 @@ pub(crate) fn assert_says(error: &Error, part: &str) {
 
 /// A client and a server that the test drives.
 pub(crate) async fn connect_links(listener: &mut Listener, config: Config) -> (Link, Link) {
-    let client = Connector::new(config).connect(listener.local_address());
+    let client = Connector::new(as_run(config)).connect(listener.local_address());
     let server = async { listener.accept().await.accept().link().await };
     tokio::try_join!(client.link(), server).unwrap()
 }

@@ -54,7 +54,8 @@ struct Load {
 
 pub(crate) async fn run(mut options: Options) -> Outcome {
     let mut addresses = options.addresses()?;
-    let mut builder = Channel::builder(&addresses[0]).resolver(Endpoints::new(&addresses)?);
+    let builder = Channel::builder(&addresses[0]).resolver(Endpoints::new(&addresses)?);
+    let mut builder = options.secure_channel(builder)?;
     if let Some(fallback) = options.optional::<Address>("--fallback")? {
         builder = builder.fallback(&fallback);
         addresses.push(fallback);

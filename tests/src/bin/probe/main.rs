@@ -7,6 +7,7 @@ mod journal;
 mod load;
 mod options;
 mod report;
+mod say;
 mod serve;
 mod tally;
 
@@ -15,10 +16,10 @@ use std::process::ExitCode;
 use options::Options;
 
 const USAGE: &str = "\
-probe serve ADDR,... [--runs FILE] [--keepalive-ms N]
+probe serve ADDR,... [--runs FILE] [--keepalive-ms N] [--tls NAME]
     Serves, and appends the id of each non-idempotent call to FILE before it runs.
 probe load ADDR,... --verdicts FILE [--series N] [--workers N] [--max-size BYTES] [--churn-ms N]
-                [--keepalive-ms N] [--resume-ms N] [--fallback ADDR] [--slow-ms N]
+                [--keepalive-ms N] [--resume-ms N] [--fallback ADDR] [--slow-ms N] [--tls NAME]
     Mixed calls, until the input ends. The line `rest` finishes the calls and closes the channel,
     and `run` starts another. Loads that share a server need different series. It fails at once
     on a wrong reply or a hung call. Its `path` is the place of the address in use, counting from 1
@@ -27,10 +28,12 @@ probe crowd ADDR --channels N
     Keeps N channels, and calls on each of them for every line of input.
 probe echo ADDR --size BYTES --at-once N
     Echoes N messages at once, and then N attachments.
+probe say ADDR --message TEXT --attachment TEXT [--tls NAME]
+    Echoes each text, repeated, at a small and at a large size.
 probe audit --runs FILE --verdicts FILE
     Checks that no call ran twice, and that what its client was told is true.
 
-Each prints lines of NAME=NUMBER.";
+--tls names one of the tests' certificates. Each prints lines of NAME=NUMBER.";
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -60,6 +63,7 @@ async fn run() -> Outcome {
         "load" => load::run(options).await,
         "crowd" => crowd::run(options).await,
         "echo" => echo::run(options).await,
+        "say" => say::run(options).await,
         "audit" => journal::audit(options),
         _ => Err(format!("usage:\n{USAGE}").into()),
     }

@@ -2,7 +2,7 @@
 
 use std::{str::FromStr, time::Duration};
 
-use rdma_rpc::Address;
+use rdma_rpc::{Address, Server, channel::ChannelBuilder};
 use tokio::sync::mpsc;
 
 use crate::Outcome;
@@ -47,6 +47,23 @@ impl Options {
 
     pub(crate) fn millis(&mut self, name: &str) -> Outcome<Option<Duration>> {
         Ok(self.optional(name)?.map(Duration::from_millis))
+    }
+
+    /// A build without TLS leaves `--tls` for `finish` to refuse.
+    pub(crate) fn secure_server(&mut self, server: Server) -> Outcome<Server> {
+        #[cfg(feature = "tls")]
+        if let Some(name) = self.optional::<String>("--tls")? {
+            return Ok(server.tls_config(rdma_rpc_tests::tls::server(&name))?);
+        }
+        Ok(server)
+    }
+
+    pub(crate) fn secure_channel(&mut self, builder: ChannelBuilder) -> Outcome<ChannelBuilder> {
+        #[cfg(feature = "tls")]
+        if let Some(name) = self.optional::<String>("--tls")? {
+            return Ok(builder.tls_config(rdma_rpc_tests::tls::client(&name))?);
+        }
+        Ok(builder)
     }
 
     pub(crate) fn finish(self) -> Outcome {

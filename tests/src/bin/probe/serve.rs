@@ -19,7 +19,7 @@ pub(crate) const ID_HEADER: &str = "call-id";
 pub(crate) async fn run(mut options: Options) -> Outcome {
     let addresses = options.addresses()?;
     let runs = options.optional::<PathBuf>("--runs")?;
-    let mut server = Server::builder();
+    let mut server = options.secure_server(Server::builder())?;
     if let Some(time) = options.millis("--keepalive-ms")? {
         server = server.keepalive(time, time);
     }

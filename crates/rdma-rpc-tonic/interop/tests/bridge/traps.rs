@@ -14,7 +14,7 @@ use http_body_util::StreamBody;
 use rdma_rpc::{Body, Code, Request, Response, Server, Status, raw};
 use rdma_rpc_tonic::{Channel, may_have_run, service};
 use rdma_transport::testing::{Fabric, Sim, eventually};
-use tonic::codec::CompressionEncoding::Gzip;
+use tonic::codec::CompressionEncoding::{Deflate, Gzip};
 use tower::{ServiceExt, service_fn};
 
 use crate::{
@@ -108,8 +108,8 @@ async fn a_broken_http_response_fails_with_its_cause() {
             none,
             b"\x01\0\0\0\0",
             OK,
-            Code::Unimplemented,
-            "compressed",
+            Code::Internal,
+            "no grpc-encoding",
         ),
         (401, none, b"who?", none, Code::Unauthenticated, "HTTP 401"),
         (503, none, b"", none, Code::Unavailable, "HTTP 503"),
@@ -261,7 +261,7 @@ async fn an_unreachable_server_is_unavailable_and_the_call_did_not_run() {
 }
 
 #[tokio::test]
-async fn compressed_requests_fail_clearly_and_replies_come_uncompressed() {
+async fn a_client_that_asks_for_compression_is_served() {
     let rig = Rig::start(&sim(), |handlers| {
         let server = InteropServer::new(handlers).accept_compressed(Gzip);
         Server::builder().add_service(service(server.send_compressed(Gzip)))
@@ -271,12 +271,56 @@ async fn compressed_requests_fail_clearly_and_replies_come_uncompressed() {
     let reply = client.unary(ask(0, &[5000])).await.unwrap();
     assert!(reply.into_inner() == answer(5000));
 
-    let status = client
-        .send_compressed(Gzip)
-        .unary(ask(0, &[]))
-        .await
-        .unwrap_err();
-    assert_status(&status, tonic::Code::Unimplemented, "send_compressed");
+    for encoding in [Gzip, Deflate] {
+        let mut client = client.clone().send_compressed(encoding);
+        let reply = client.unary(ask(3 << 20, &[])).await.unwrap();
+        assert_eq!(reply.into_inner().total, 3 << 20);
+        let asks = futures::stream::iter([0, 10, 100_000].map(|len| ask(len, &[])));
+        assert_eq!(
+            client.upload(asks).await.unwrap().into_inner().total,
+            100_010
+        );
+    }
+}
+
+#[cfg(feature = "tls")]
+#[tokio::test]
+async fn a_tonic_interceptor_sees_the_callers_certificate_and_both_addresses() {
+    use rdma_rpc::tls::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
+    use rdma_rpc_test_certificates::read;
+
+    let describe = |request: tonic::Request<()>| {
+        let certs = rdma_rpc_tonic::peer_certs(&request).unwrap();
+        let is_ours = certs[0].windows(6).any(|part| part == b"client");
+        let (local, remote) = (
+            request.local_addr().unwrap(),
+            request.remote_addr().unwrap(),
+        );
+        Err(tonic::Status::aborted(format!(
+            "{is_ours} tcp://{local} {}",
+            remote.ip()
+        )))
+    };
+    let ca = Certificate::from_pem(read("ca.pem"));
+    let own =
+        ServerTlsConfig::new().identity(Identity::from_pem(read("server.pem"), read("server.key")));
+    let server = Server::builder()
+        .tls_config(own.client_ca_root(ca.clone()))
+        .unwrap();
+    let server = server.add_service(service(InteropServer::with_interceptor(
+        Handlers::default(),
+        describe,
+    )));
+    let server = server.bind(Fabric::Tcp.address()).await.unwrap();
+    let address = server.local_address().clone();
+    tokio::spawn(server.serve());
+
+    let own =
+        ClientTlsConfig::new().identity(Identity::from_pem(read("client.pem"), read("client.key")));
+    let channel = rdma_rpc::Channel::builder(&address).tls_config(own.ca_certificate(ca));
+    let mut client = InteropClient::new(rdma_rpc_tonic::Channel::new(channel.unwrap().lazy()));
+    let status = client.unary(Ask::default()).await.unwrap_err();
+    assert_eq!(status.message(), format!("true {address} 127.0.0.1"));
 }
 
 #[tokio::test]

@@ -91,7 +91,7 @@ impl Connection {
             true => OfferLimits::BULK,
             false => OfferLimits::VERSION_1,
         };
-        let unlisted = match peer.is_rdma {
+        let unlisted = match peer.in_place {
             true => Copied::Peer,
             false => Copied::NoQueuePair,
         };

@@ -159,7 +159,7 @@ impl Pair {
         let terms = Terms {
             limits: options.limits,
             max_frame: MAX_FRAME,
-            is_rdma: true,
+            in_place: true,
             bulk,
         };
         Self {

@@ -158,6 +158,10 @@ impl Endpoint for SimEndpoint {
         self.peer
     }
 
+    fn local_addr(&self) -> SocketAddr {
+        SocketAddr::new(self.peer.ip(), 0)
+    }
+
     fn create_queue_pair(
         &mut self,
         depths: Depths,

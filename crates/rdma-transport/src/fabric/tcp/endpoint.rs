@@ -32,6 +32,7 @@ pub(super) struct TcpEndpoint {
     /// The one whose I/O driver watches the stream.
     runtime: runtime::Id,
     peer: SocketAddr,
+    local: SocketAddr,
     event: Option<Event>,
     receives: VecDeque<Slot>,
     /// Holds at least one whole record. The unparsed bytes are the first `buffered`.
@@ -46,9 +47,10 @@ pub(super) struct TcpEndpoint {
 impl TcpEndpoint {
     pub(super) fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        let peer = stream.peer_addr()?;
+        let [peer, local] = super::ends(&stream)?;
         Ok(Self {
-            peer: SocketAddr::new(peer.ip().to_canonical(), peer.port()),
+            peer,
+            local,
             stream,
             runtime: Handle::current().id(),
             event: None,
@@ -147,6 +149,10 @@ impl Endpoint for TcpEndpoint {
 
     fn peer_addr(&self) -> SocketAddr {
         self.peer
+    }
+
+    fn local_addr(&self) -> SocketAddr {
+        self.local
     }
 
     fn join_runtime(&mut self) -> Result<(), Error> {

@@ -35,7 +35,7 @@ const REFUSE: u8 = 1;
 const MAX_FIRST_RECORD: usize = 256;
 const BACKLOG: usize = 1024;
 /// Out of descriptors, accepting again at once would only spin.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 static DEVICE: LazyLock<Arc<Device>> = LazyLock::new(|| {
     let limits = Limits {
@@ -76,7 +76,8 @@ pub(super) async fn resolve(peer: SocketAddr, config: &Config) -> Result<Box<dyn
     }
 }
 
-pub(super) fn listen(local: SocketAddr, config: &Config) -> Result<Box<dyn Acceptor>, Error> {
+/// Also gives the address, with the port that was picked.
+pub(crate) fn bind(local: SocketAddr, config: &Config) -> Result<(SocketAddr, TcpListener), Error> {
     let bind = || {
         let socket = socket(local, config)?;
         socket.set_reuseaddr(cfg!(unix))?;
@@ -84,7 +85,17 @@ pub(super) fn listen(local: SocketAddr, config: &Config) -> Result<Box<dyn Accep
         let listener = socket.listen(BACKLOG as u32)?;
         Ok((listener.local_addr()?, listener))
     };
-    let (local, listener) = bind().map_err(|error: io::Error| Error::io("bind", &error))?;
+    bind().map_err(|error: io::Error| Error::io("bind", &error))
+}
+
+/// The peer's address and this side's. An IPv4 peer of an IPv6 socket reads as IPv4.
+pub(crate) fn ends(stream: &TcpStream) -> io::Result<[SocketAddr; 2]> {
+    let ends = [stream.peer_addr()?, stream.local_addr()?];
+    Ok(ends.map(|end| SocketAddr::new(end.ip().to_canonical(), end.port())))
+}
+
+pub(super) fn listen(local: SocketAddr, config: &Config) -> Result<Box<dyn Acceptor>, Error> {
+    let (local, listener) = bind(local, config)?;
     Ok(Box::new(TcpAcceptor {
         listener,
         local,

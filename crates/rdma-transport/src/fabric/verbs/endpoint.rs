@@ -64,6 +64,7 @@ pub(super) struct VerbsEndpoint {
     own_region: Option<(Key, rdma::MemoryRegion)>,
     domain: Domain,
     peer: SocketAddr,
+    local: SocketAddr,
     device_failure: Fuse<BoxFuture<'static, Error>>,
     path_loss: Option<Fuse<BoxFuture<'static, ()>>>,
 }
@@ -73,7 +74,7 @@ impl VerbsEndpoint {
         let domain = Domain::of(route.device()).await?;
         Ok(Self::new(
             domain,
-            route.peer_address(),
+            [route.peer_address(), route.local_address()],
             Stage::Resolved(route),
         ))
     }
@@ -82,12 +83,12 @@ impl VerbsEndpoint {
         let domain = Domain::of(request.device()).await?;
         Ok(Self::new(
             domain,
-            request.peer_address(),
+            [request.peer_address(), request.local_address()],
             Stage::Requested(request),
         ))
     }
 
-    fn new(domain: Domain, peer: rdma::Address, stage: Stage) -> Self {
+    fn new(domain: Domain, [peer, local]: [rdma::Address; 2], stage: Stage) -> Self {
         Self {
             stage,
             unconnected: None,
@@ -96,6 +97,7 @@ impl VerbsEndpoint {
             own_region: None,
             path_loss: None,
             peer: to_socket(peer),
+            local: to_socket(local),
             device_failure: device_failure(domain.protection.device()).boxed().fuse(),
             domain,
         }
@@ -149,6 +151,10 @@ impl Endpoint for VerbsEndpoint {
 
     fn peer_addr(&self) -> SocketAddr {
         self.peer
+    }
+
+    fn local_addr(&self) -> SocketAddr {
+        self.local
     }
 
     fn shared_completions(&self) -> Result<Option<Arc<dyn SharedCompletions>>, Error> {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue};
-use rdma_rpc::Status;
+
+use crate::Status;
 
 const NAME: &str = "grpc-timeout";
 const LIMIT: u32 = 100_000_000;
@@ -16,8 +17,8 @@ const UNITS: [(char, Duration); 6] = [
     ('H', Duration::from_secs(3600)),
 ];
 
-pub(crate) fn read(headers: &HeaderMap) -> Result<Option<Duration>, Status> {
-    let Some(value) = crate::headers::find(headers, NAME) else {
+pub fn read(headers: &HeaderMap) -> Result<Option<Duration>, Status> {
+    let Some(value) = super::headers::find(headers, NAME) else {
         return Ok(None);
     };
     let text = value.to_str().unwrap_or_default();
@@ -33,7 +34,7 @@ pub(crate) fn read(headers: &HeaderMap) -> Result<Option<Duration>, Status> {
 }
 
 /// Writes `timeout` in the finest unit that fits.
-pub(crate) fn write(headers: &mut HeaderMap, timeout: Duration) {
+pub fn write(headers: &mut HeaderMap, timeout: Duration) {
     let value = UNITS.iter().find_map(|(letter, unit)| {
         let count = timeout.as_nanos() / unit.as_nanos();
         (count < LIMIT.into()).then(|| HeaderValue::try_from(format!("{count}{letter}")).ok())?

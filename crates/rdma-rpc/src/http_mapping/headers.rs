@@ -5,12 +5,15 @@ use base64::{
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
 use http::{HeaderMap, HeaderName, HeaderValue};
-use rdma_rpc::{
-    Status,
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use crate::{
+    Code, Status,
     metadata::{MetadataMap, MetadataValue},
 };
 
-pub(crate) const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
+pub const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
+const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 
 /// gRPC writes no padding, and must accept it.
 const BASE64: GeneralPurpose = GeneralPurpose::new(
@@ -42,18 +45,16 @@ fn is_reserved(name: &str) -> bool {
 
 /// Among a call's few headers, this is quicker than hashing the name.
 #[inline]
-pub(crate) fn find<'a>(headers: &'a HeaderMap, wanted: &str) -> Option<&'a HeaderValue> {
+pub fn find<'a>(headers: &'a HeaderMap, wanted: &str) -> Option<&'a HeaderValue> {
     let is_wanted = |(name, _): &(&HeaderName, _)| name.as_str() == wanted;
     headers.iter().find(is_wanted).map(|(_, value)| value)
 }
 
-pub(crate) fn to_metadata(headers: &HeaderMap) -> Result<MetadataMap, Status> {
+pub fn to_metadata(headers: &HeaderMap) -> Result<MetadataMap, Status> {
     let mut metadata = MetadataMap::new();
     for (name, value) in headers {
         let (name, value) = (name.as_str(), value.as_bytes());
-        if name == "grpc-encoding" && value != b"identity" {
-            return Err(compressed());
-        } else if is_reserved(name) {
+        if is_reserved(name) {
             continue;
         } else if name.ends_with("-bin") {
             // HTTP may join the values of one name with commas.
@@ -67,10 +68,10 @@ pub(crate) fn to_metadata(headers: &HeaderMap) -> Result<MetadataMap, Status> {
     Ok(metadata)
 }
 
-pub(crate) fn from_metadata(metadata: &MetadataMap) -> Result<HeaderMap, Status> {
+pub fn from_metadata(metadata: &MetadataMap) -> Result<HeaderMap, Status> {
     let too_many = || {
         Status::resource_exhausted(format!(
-            "metadata of {} entries is over the limit of {MAX_ENTRIES} for tonic",
+            "metadata of {} entries is over the limit of {MAX_ENTRIES} for HTTP",
             metadata.len()
         ))
     };
@@ -92,11 +93,44 @@ pub(crate) fn from_metadata(metadata: &MetadataMap) -> Result<HeaderMap, Status>
     Ok(headers)
 }
 
-pub(crate) fn decode(name: &str, value: &[u8]) -> Result<Vec<u8>, Status> {
+pub fn decode(name: &str, value: &[u8]) -> Result<Vec<u8>, Status> {
     let invalid = |error| Status::internal(format!("the header {name:?} is not base64: {error}"));
     BASE64.decode(value).map_err(invalid)
 }
 
-pub(crate) fn compressed() -> Status {
-    Status::unimplemented("rdma-rpc carries no compressed messages: remove `send_compressed`")
+/// The trailers of a response that ends cleanly.
+pub fn from_success(trailers: &MetadataMap) -> Result<HeaderMap, Status> {
+    let mut headers = from_metadata(trailers)?;
+    headers.insert(STATUS, const { HeaderValue::from_static("0") });
+    Ok(headers)
+}
+
+/// The trailers of a response that failed.
+pub fn from_failure(status: &Status) -> HeaderMap {
+    // HTTP would trim a space at either end.
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b' ');
+    let mut headers = match from_metadata(status.metadata()) {
+        Ok(headers) => headers,
+        Err(unsendable) => return from_failure(&unsendable),
+    };
+    headers.insert(STATUS, (failure_code(status) as i32).into());
+    let message = utf8_percent_encode(status.message(), ESCAPED).to_string();
+    let details = BASE64.encode(status.details());
+    for (name, text) in [
+        ("grpc-message", message),
+        ("grpc-status-details-bin", details),
+    ] {
+        if let Some(value) = HeaderValue::try_from(text).ok().filter(|it| !it.is_empty()) {
+            headers.insert(name, value);
+        }
+    }
+    headers
+}
+
+/// A failure must not read as a clean end.
+pub fn failure_code(status: &Status) -> Code {
+    match status.code() {
+        Code::Ok => Code::Unknown,
+        code => code,
+    }
 }

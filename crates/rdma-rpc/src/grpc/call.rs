@@ -1,0 +1,190 @@
+//! One call on HTTP/2, from its admission to its trailers.
+//!
+//! It runs in a task of its own. hyper polls a response only while the client has room for it, and a
+//! deadline has to end the handler regardless.
+
+use std::{
+    future::{pending, poll_fn},
+    sync::Arc,
+};
+
+use futures::future::{Either, ready};
+use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
+use hyper::body::Incoming;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+use tracing::Instrument;
+
+use super::{
+    Connection,
+    request::{self, Reading},
+    response::{self, Responder, ResponseBody},
+};
+use crate::{
+    Body, Code, Extensions, Method, Peer, Request, RpcService, Status,
+    http_mapping::{Encoding, headers, timeout},
+    method::is_valid_path,
+    origin::{Marks, Origin},
+    proto::Side,
+    request::{Head, is_finite},
+    sync::lock,
+    telemetry::{self, Measurement},
+    user_code,
+};
+
+/// What a request knows of its call.
+pub(crate) struct Caller {
+    connection: Arc<Connection>,
+    deadline: watch::Sender<Option<Instant>>,
+}
+
+/// A call counts against `max_total_calls` until its handler has gone and its response has left.
+pub(super) struct Admission(Arc<Connection>);
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        lock(&self.0.quota).end_call();
+    }
+}
+
+impl Caller {
+    pub(crate) fn peer(&self) -> &Peer {
+        &self.connection.peer
+    }
+
+    pub(crate) fn tighten_deadline(&self, deadline: Instant) {
+        (self.deadline)
+            .send_modify(|known| *known = Some(known.map_or(deadline, |it| it.min(deadline))));
+    }
+
+    async fn deadline_passed(&self) {
+        let mut deadlines = self.deadline.subscribe();
+        loop {
+            let deadline = *deadlines.borrow_and_update();
+            let passed =
+                deadline.map_or(Either::Left(pending()), |it| Either::Right(sleep_until(it)));
+            tokio::select! {
+                biased;
+                () = passed => return,
+                _ = deadlines.changed() => {}
+            }
+        }
+    }
+}
+
+/// Starts the call, and gives its response once that has headers.
+pub(super) fn begin<S: RpcService>(
+    connection: &Arc<Connection>,
+    service: Result<S, String>,
+    request: http::Request<Incoming>,
+) -> impl Future<Output = http::Response<ResponseBody>> + use<S> {
+    let refuse = |response| Either::Left(ready(response));
+    if request.method() != http::Method::POST {
+        return refuse(response::not_grpc(StatusCode::METHOD_NOT_ALLOWED));
+    } else if !has_grpc_content(request.headers()) {
+        return refuse(response::not_grpc(StatusCode::UNSUPPORTED_MEDIA_TYPE));
+    } else if !is_valid_path(request.uri().path().as_bytes()) {
+        let status =
+            Status::unimplemented("a method's path is at most 255 visible ASCII characters");
+        return refuse(response::trailers_only(headers::from_failure(&status)));
+    }
+    let method = Method::new(request.uri().path());
+    let admitted = service
+        .map_err(|_| Status::internal("a layer panicked"))
+        .and_then(|service| {
+            let (caller, request, reading) = translate(connection, method.clone(), request)?;
+            lock(&connection.quota).begin_call()?;
+            Ok((service, caller, request, reading))
+        });
+    let (service, caller, request, reading) = match admitted {
+        Ok(admitted) => admitted,
+        Err(status) => {
+            telemetry::call_turned_away(Side::Server, &method, status.code());
+            return refuse(response::trailers_only(headers::from_failure(&status)));
+        }
+    };
+    connection.registry.note(|stats| stats.calls += 1);
+    let (responder, response) = response::channel(Admission(connection.clone()));
+    let span = tracing::debug_span!("call", %method);
+    tokio::spawn(run(service, caller, request, reading, responder).instrument(span));
+    Either::Right(response)
+}
+
+fn has_grpc_content(headers: &HeaderMap) -> bool {
+    let rest = headers
+        .get(CONTENT_TYPE)
+        .and_then(|it| it.as_bytes().strip_prefix(b"application/grpc"));
+    matches!(rest, Some([] | [b'+' | b';', ..]))
+}
+
+fn translate(
+    connection: &Arc<Connection>,
+    method: Method,
+    request: http::Request<Incoming>,
+) -> Result<(Arc<Caller>, Request<Body>, Reading), Status> {
+    let (head, body) = request.into_parts();
+    let (metadata, limit) = (
+        headers::to_metadata(&head.headers)?,
+        connection.limits.max_metadata,
+    );
+    if metadata.size() > limit {
+        return Err(Status::over_limit(
+            "metadata",
+            metadata.size(),
+            "max_metadata",
+            limit,
+        ));
+    }
+    let deadline = timeout::read(&head.headers)?
+        .filter(is_finite)
+        .map(|it| Instant::now() + it);
+    let (message, reading) = request::body(connection.clone(), body, Encoding::of(&head.headers)?);
+    let caller = Arc::new(Caller {
+        connection: connection.clone(),
+        deadline: watch::Sender::new(deadline),
+    });
+    let head = Head {
+        method,
+        deadline,
+        metadata,
+        extensions: Extensions::new(),
+        origin: Origin::Grpc(Marks::default(), caller.clone()),
+        attachment: None,
+    };
+    Ok((caller, Request { message, head }, reading))
+}
+
+async fn run(
+    mut service: impl RpcService,
+    caller: Arc<Caller>,
+    request: Request<Body>,
+    reading: Reading,
+    mut responder: Responder,
+) {
+    let (method, began) = (request.method().clone(), Instant::now());
+    let (replies, abandoned) = (&caller.connection.memory.replies, responder.abandoned());
+    let serve = async {
+        let must_wait = || replies.is_full() && replies.is_large(Some(&method));
+        replies.wait_while(must_wait).await?;
+        poll_fn(|cx| service.poll_ready(cx).map_err(Status::from_error)).await?;
+        let response = service.call(request).await.map_err(Status::from_error)?;
+        responder.send(response, replies, &method).await
+    };
+    let outcome = tokio::select! {
+        biased;
+        () = abandoned => Err(Status::cancelled("the client gave the call up")),
+        () = caller.deadline_passed() => Err(Status::deadline_exceeded("the deadline passed on the server")),
+        served = user_code::run_async("a layer or a handler", serve) => {
+            served.unwrap_or_else(|_| Err(response::cut_short()))
+        }
+    };
+    drop(reading);
+    let code = outcome.as_ref().map_or_else(Status::code, |_| Code::Ok);
+    responder.finish(outcome.unwrap_or_else(|status| {
+        tracing::debug!(%status, "the call failed");
+        headers::from_failure(&status)
+    }));
+    Measurement::Call(method, code, began.elapsed()).record(Side::Server);
+}

@@ -1,0 +1,159 @@
+//! gRPC's messages within an HTTP body.
+
+use std::mem;
+
+use bytes::{Buf, Bytes, BytesMut};
+
+use crate::Status;
+
+/// Before each message: a compression flag, and the length in big-endian order.
+pub const PREFIX: usize = 5;
+/// Up to this size, copying a message is cheaper than keeping the buffer that it lies in.
+pub const COPY_LIMIT: usize = 1024;
+
+/// The prefix of a message that is not compressed.
+#[inline]
+pub fn prefix(len: usize) -> Result<[u8; PREFIX], Status> {
+    let too_long = |_| Status::resource_exhausted("gRPC has no messages of 4 GiB or more");
+    let [a, b, c, d] = u32::try_from(len).map_err(too_long)?.to_be_bytes();
+    Ok([0, a, b, c, d])
+}
+
+/// Cuts the chunks of a body into messages.
+#[derive(Debug, Default)]
+pub struct Deframer {
+    /// What is left of the last chunk.
+    chunk: Bytes,
+    /// The start of a message that spans chunks.
+    partial: BytesMut,
+}
+
+#[derive(Debug)]
+pub enum Framed {
+    Plain(Bytes),
+    Compressed(Bytes),
+}
+
+/// The size, with its prefix, of the message at the start of `bytes`, as far as it is known.
+#[inline]
+fn framed_len(bytes: &[u8]) -> Result<usize, Status> {
+    match *bytes {
+        [0 | 1, a, b, c, d, ..] => {
+            Ok(PREFIX.saturating_add(u32::from_be_bytes([a, b, c, d]) as usize))
+        }
+        [] | [0 | 1, ..] => Ok(PREFIX),
+        [flag, ..] => Err(Status::internal(format!(
+            "the body is not gRPC: a message begins with the flag {flag}"
+        ))),
+    }
+}
+
+impl Framed {
+    #[inline]
+    fn new(flag: u8, message: Bytes) -> Self {
+        match flag {
+            0 => Self::Plain(message),
+            _ => Self::Compressed(message),
+        }
+    }
+
+    #[inline]
+    fn unwrap(mut framed: Bytes) -> Self {
+        let flag = framed[0];
+        framed.advance(PREFIX);
+        Self::new(flag, framed)
+    }
+}
+
+impl Deframer {
+    /// Only once [`next_message`](Self::next_message) has found none.
+    #[inline]
+    pub fn push(&mut self, chunk: Bytes) {
+        self.chunk = chunk;
+    }
+
+    #[inline]
+    pub fn next_message(&mut self) -> Result<Option<Framed>, Status> {
+        while !self.chunk.is_empty() {
+            if self.partial.is_empty() {
+                let len = framed_len(&self.chunk)?;
+                if len <= self.chunk.len().min(COPY_LIMIT) {
+                    let message = Framed::new(
+                        self.chunk[0],
+                        Bytes::copy_from_slice(&self.chunk[PREFIX..len]),
+                    );
+                    self.chunk.advance(len);
+                    return Ok(Some(message));
+                } else if len <= self.chunk.len() {
+                    return Ok(Some(Framed::unwrap(self.chunk.split_to(len))));
+                }
+            }
+            let missing = framed_len(&self.partial)? - self.partial.len();
+            let piece = self.chunk.split_to(missing.min(self.chunk.len()));
+            self.partial.extend_from_slice(&piece);
+            if self.partial.len() == framed_len(&self.partial)? {
+                return Ok(Some(Framed::unwrap(mem::take(&mut self.partial).freeze())));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The size of the message that has begun to arrive, once that is known.
+    pub fn awaited_len(&self) -> Option<usize> {
+        let known = self.partial.get(..PREFIX)?;
+        Some(framed_len(known).ok()? - PREFIX)
+    }
+
+    pub fn awaits_compressed(&self) -> bool {
+        self.partial.starts_with(&[1])
+    }
+
+    /// Allocates for the rest of that message at once.
+    pub fn make_room(&mut self) {
+        let len = self.awaited_len().map_or(0, |len| PREFIX + len);
+        self.partial.reserve(len.saturating_sub(self.partial.len()));
+    }
+
+    /// The body has ended.
+    #[inline]
+    pub fn finish(&self) -> Result<(), Status> {
+        match self.partial.is_empty() {
+            true => Ok(()),
+            false => Err(Status::internal(
+                "the body ended in the middle of a message",
+            )),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn messages_survive_any_chunking_and_a_cut_is_noticed(
+            sizes in prop::collection::vec(prop_oneof![0..8usize, 1010..1030usize], 1..8),
+            chunk in 1..3000usize,
+        ) {
+            let messages: Vec<_> = (0..).zip(&sizes).map(|(byte, len)| vec![byte; *len]).collect();
+            let frame = |message: &Vec<u8>| [&prefix(message.len()).unwrap(), &message[..]].concat();
+            let body: Vec<u8> = messages.iter().flat_map(frame).collect();
+            for cut in [0, 1] {
+                let (mut deframer, mut found) = (Deframer::default(), Vec::new());
+                for chunk in body[..body.len() - cut].chunks(chunk) {
+                    deframer.push(Bytes::copy_from_slice(chunk));
+                    while let Some(Framed::Plain(message)) = deframer.next_message().unwrap() {
+                        found.push(message.to_vec());
+                    }
+                }
+                prop_assert_eq!(&found[..], &messages[..messages.len() - cut]);
+                prop_assert_eq!(deframer.finish().is_ok(), cut == 0);
+            }
+        }
+    }
+}

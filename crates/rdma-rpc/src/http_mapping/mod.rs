@@ -1,0 +1,13 @@
+//! How gRPC puts a call into HTTP, for the `grpc://` server and the tonic bridge. Not a stable API.
+
+#![allow(missing_docs)]
+
+mod compression;
+mod framing;
+pub mod headers;
+pub mod timeout;
+
+pub use self::{
+    compression::Encoding,
+    framing::{COPY_LIMIT, Deframer, Framed, PREFIX, prefix},
+};

@@ -1,0 +1,64 @@
+//! A server's TLS on a TCP socket, for `grpc://`.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, Wake, Waker},
+};
+
+use tokio::{net::TcpStream, sync::Notify};
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+
+use super::{
+    Chain, Server, chain_of,
+    errors::{failed, refused},
+    handshake::check_version,
+};
+use crate::{Error, Scheme};
+
+impl Server {
+    pub(crate) async fn accept_http2(
+        &self,
+        socket: TcpStream,
+    ) -> Result<(TlsStream<TcpStream>, Chain), Error> {
+        let mut config = (*self.config).clone();
+        config.alpn_protocols = vec![b"h2".into()];
+        let mut handshake = Box::new(TlsAcceptor::from(Arc::new(config)).accept(socket));
+        let ready = Arc::new(Ready(Notify::new()));
+        // Each poll does all the computing that its input allows, so each is a worker's step.
+        let outcome = loop {
+            let waker = Waker::from(ready.clone());
+            let step = move || {
+                let polled = Pin::new(&mut handshake).poll(&mut Context::from_waker(&waker));
+                (handshake, polled)
+            };
+            match self.workers.run(Scheme::Grpc, step).await? {
+                (_, Poll::Ready(outcome)) => break outcome,
+                (unfinished, Poll::Pending) => handshake = unfinished,
+            }
+            ready.0.notified().await;
+        };
+        let stream =
+            outcome.map_err(
+                |error| match error.get_ref().and_then(|it| it.downcast_ref()) {
+                    Some(rustls::Error::InvalidMessage(_)) => {
+                        failed("the client does not speak TLS")
+                    }
+                    Some(cause) => refused("the client", cause),
+                    None => Error::io("the TLS handshake", &error),
+                },
+            )?;
+        let connection = stream.get_ref().1;
+        check_version(connection)?;
+        let chain = chain_of(connection);
+        Ok((stream, chain))
+    }
+}
+
+struct Ready(Notify);
+
+impl Wake for Ready {
+    fn wake(self: Arc<Self>) {
+        self.0.notify_one();
+    }
+}
