@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from bench_results import MIB, NAMES, OURS, Results, number, table, verdict
@@ -88,6 +89,29 @@ def resumption() -> str:
             waits = figure(load, OURS, "longest_ms")
             rows.append(["rxe in the lab", f"From a device's loss to a reply over {name}, ms", "", str(waits), *verdict(waits.high, " ms", "at most", 1000)])
     return table(["Where", "Measure", "Off", "On", "Result", "Target", "Met"], rows)
+
+
+def tls() -> list[str]:
+    entrants = (OURS, "tls", "tonic-tls", "cipher")
+
+    def row(name: str, load: str, value: Callable[[str, str], float]) -> list[str]:
+        return [name, *(number(value(load, who)) if results.has(load, who) else "" for who in entrants)]
+
+    def micros(load: str, who: str) -> float:
+        return 1e6 / rate(load, who)
+
+    costs = [
+        row("Round trip of 64 B, µs", "tls-serial", micros),
+        row("Calls/s, 64 in flight", "tls-busy", rate),
+        row("A 1 MiB message's echo, µs", "tls-message", micros),
+        row("A 1 MiB attachment's echo, µs", "tls-attachment", micros),
+        row("Instructions a call, serial", "tls-serial-instructions", count),
+        row("Instructions a call, 64 in flight", "tls-busy-instructions", count),
+    ]
+    goals = [["Calls/s at 64 in flight, over tonic's", *verdict(rate("tls-busy", "tls") / rate("tls-busy", "tonic-tls"), "×", "at least", 5)]]
+    goals += [[f"1 MiB {kind}s, of what the cipher allows", *verdict(100 * rate(f"tls-{kind}", "tls") / rate("tls-message", "cipher"), "%", "at least", 50)]
+              for kind in ("message", "attachment")]
+    return [table(["", *(NAMES[who] for who in entrants)], costs), table(["With TLS", "Result", "Target", "Met"], goals)]
 
 
 def neighbours() -> str:
@@ -221,9 +245,13 @@ def plot_sizes() -> None:
 
 
 processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-rounds = len(results.runs["serial", OURS][""])
+rounds = len(results.runs["serial" if results.has("serial") else "tls-serial", OURS][""])
 machine = f"Machine: {os.cpu_count()} cores, {processor[1] if processor else 'unknown'}. Rounds: {rounds}."
-sections = {"resumption": [machine, resumption()]}
+sections: dict[str, list[str]] = {}
+if results.has("serial"):
+    sections["resumption"] = [machine, resumption()]
+if results.has("tls-serial"):
+    sections["tls"] = [machine, *tls()]
 if results.has("null-serial"):
     sections |= {
         "null card": [

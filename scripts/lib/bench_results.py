@@ -22,6 +22,9 @@ NAMES = {
     "ruapc-tcp": "ruapc on TCP",
     "rdma-io-tonic": "rdma-io-tonic",
     "tonic": "tonic on TCP",
+    "tls": "rdma-rpc with TLS",
+    "tonic-tls": "tonic with TLS on TCP",
+    "cipher": "the cipher alone",
 }
 MIB = 1 << 20
 

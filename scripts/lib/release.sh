@@ -39,7 +39,7 @@ build_released_benchmarks() {
   rm -rf "$folder/benches"
   # With their times, so that cargo builds again only what has changed.
   cp -a "$root"/{benches,Cargo.lock} "$folder/"
-  sed -i 's/^dlopen = .*/dlopen = []/; s/, "unreleased"]/]/' "$folder/benches/Cargo.toml"
+  sed -i 's/^\(dlopen\|tls\) = .*/\1 = []/; s/, "tls", "unreleased"]/]/' "$folder/benches/Cargo.toml"
   cargo build --release --manifest-path "$folder/Cargo.toml" --target-dir "$release/target" \
     --package rdma-rpc-benches --package rdma-rpc-cli --bin cost --bin rdma-rpc
 }
@@ -124,11 +124,12 @@ build_released_client() {
 
 # check_wire tcp|rxe...
 check_wire() {
-  local today fabric peers
+  local today fabric peers certificates=${CARGO_TARGET_DIR:-$root/target}/certificates
+  "$root/scripts/lib/make-certificates" "$certificates"
   need_released_command
   build_released_client
   today=$(build_binary rdma-rpc-cli rdma-rpc)
-  peers=("$root/scripts/lib/wire-check" "$release/command/rdma-rpc" "$release/target/debug/released-client" "$today")
+  peers=("$root/scripts/lib/wire-check" "$release/command/rdma-rpc" "$release/target/debug/released-client" "$today" "$certificates")
   for fabric; do
     case $fabric in
       tcp) "${peers[@]}" tcp://127.0.0.1:0 ;;
