@@ -9,9 +9,12 @@ fn identity(name: &str) -> Identity {
 
 /// For a channel.
 pub fn client(name: &str) -> ClientTlsConfig {
-    let settings = ClientTlsConfig::new()
-        .identity(identity(name))
-        .domain_name("server.test");
+    unnamed(name).domain_name("server.test")
+}
+
+/// For a channel that verifies the host in its address.
+pub fn unnamed(name: &str) -> ClientTlsConfig {
+    let settings = ClientTlsConfig::new().identity(identity(name));
     settings.ca_certificate(Certificate::from_pem(read("ca.pem")))
 }
 

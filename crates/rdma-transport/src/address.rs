@@ -103,7 +103,7 @@ impl Address {
                 Error::new(ErrorKind::Unreachable, text)
             })?;
         let mut found = Vec::new();
-        for address in sockets.map(|socket| self.at(socket).named(self.host.clone())) {
+        for address in sockets.map(|socket| self.at(socket).found_for(self)) {
             if !found.contains(&address) {
                 found.push(address);
             }
@@ -116,8 +116,11 @@ impl Address {
         self.looked_up.0.as_ref().unwrap_or(&self.host)
     }
 
-    pub(crate) fn named(self, name: Arc<str>) -> Self {
-        let looked_up = LookedUp(Some(name));
+    /// The same address, at which TLS verifies the host of `original` and not this one's own. That is
+    /// for an address which something other than [`lookup`](Self::lookup) has found for `original`.
+    #[must_use]
+    pub fn found_for(self, original: &Address) -> Self {
+        let looked_up = LookedUp(Some(original.name().clone()));
         Self { looked_up, ..self }
     }
 

@@ -244,17 +244,16 @@ impl Config {
 
     /// The largest packet, and the size of a slot that holds it as it travels.
     pub(crate) fn packet_and_slot(&self, default: usize) -> (usize, usize) {
-        let size = self.slot_size.unwrap_or(default);
-        match self.has_tls() {
-            false => (size, size),
-            true => {
-                let packet = size.min(TLS_PACKET);
-                (
-                    packet,
-                    (packet + TLS_EXPANSION).next_multiple_of(CACHE_LINE),
-                )
-            }
+        if !self.has_tls() {
+            let size = self.slot_size.unwrap_or(default);
+            return (size, size);
         }
+        // Bulk data goes in packets too, and each record has a cost of its own.
+        let packet = self.slot_size.unwrap_or(TLS_PACKET).min(TLS_PACKET);
+        (
+            packet,
+            (packet + TLS_EXPANSION).next_multiple_of(CACHE_LINE),
+        )
     }
 
     /// Checks every setting against its range.

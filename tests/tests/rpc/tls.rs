@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::future::join_all;
 use rdma_rpc::{
     Body, Channel, Code, ErrorKind, Request, Response, Scheme, Server, Status,
-    channel::{ChannelBuilder, ChannelState},
+    channel::{ChannelBuilder, ChannelState, Endpoints},
     raw,
 };
 use rdma_rpc_tests::{
@@ -135,6 +135,28 @@ async fn a_refused_channel_says_why_at_once_and_tries_again_slowly() {
             sim.attempts()
         );
         assert_eq!(rig.record.runs(1), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_resolver_cannot_choose_the_name_that_is_verified() {
+    let rig = Rig::start_with(&Fabric::Tcp.address(), server()).await;
+    let servers = || Endpoints::new([format!("tcp://localhost:{}", rig.address.port())]).unwrap();
+    let connect = |builder: ChannelBuilder| {
+        builder
+            .tls_config(tls::unnamed("client"))
+            .unwrap()
+            .connect()
+    };
+    connect(Channel::balance(servers())).await.unwrap();
+    let named = |target| Channel::builder(target).resolver(servers());
+    connect(named("tcp://server.test:1")).await.unwrap();
+    for builder in [
+        named("tcp://bank.test:1"),
+        named("tcp://bank.test:1").balance(),
+    ] {
+        let error = connect(builder).await.unwrap_err();
+        assert!(error.to_string().contains(r#"name "bank.test""#), "{error}");
     }
 }
 

@@ -47,6 +47,15 @@ pub(crate) struct Reservation {
     _permits: [OwnedSemaphorePermit; 2],
 }
 
+#[cfg(feature = "grpc")]
+impl Reservation {
+    pub(crate) fn shrink_to(&mut self, bytes: usize) {
+        for permit in &mut self._permits {
+            drop(permit.split(permit.num_permits().saturating_sub(bytes.div_ceil(UNIT))));
+        }
+    }
+}
+
 impl Budget {
     pub(crate) fn new(max_calls: usize, bytes: usize) -> Arc<Self> {
         let units = bytes.div_ceil(UNIT).min(u32::MAX as usize);

@@ -7,6 +7,9 @@ use tokio::sync::watch;
 
 use crate::{Address, Error, ErrorKind, ToAddress, user_code::run_async};
 
+/// The address of a channel that has only a list.
+const NO_TARGET: &str = "mem://endpoints";
+
 /// Turns a channel's address into those of its servers.
 ///
 /// A channel asks before each attempt to connect. One that
@@ -78,9 +81,7 @@ impl Resolver for Endpoints {
 impl super::Channel {
     /// Settings for a channel that [balances](super::ChannelBuilder::balance) over a list.
     pub fn balance(endpoints: Endpoints) -> super::ChannelBuilder {
-        Self::builder("mem://endpoints")
-            .resolver(endpoints)
-            .balance()
+        Self::builder(NO_TARGET).resolver(endpoints).balance()
     }
 }
 
@@ -96,9 +97,14 @@ impl<R: Resolver> AnyResolver for R {
             let answer = run_async("the resolver", async {
                 Resolver::resolve(self, target).await
             });
-            answer
+            let found = answer
                 .await
-                .map_err(|text| Error::new(ErrorKind::Unreachable, text))?
+                .map_err(|text| Error::new(ErrorKind::Unreachable, text))??;
+            // TLS must not rest on the resolver's word, unless the channel has no name of its own.
+            Ok(match target.to_string() == NO_TARGET {
+                true => found,
+                false => found.into_iter().map(|it| it.found_for(target)).collect(),
+            })
         })
     }
 

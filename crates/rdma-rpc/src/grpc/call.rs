@@ -125,18 +125,7 @@ fn translate(
     request: http::Request<Incoming>,
 ) -> Result<(Arc<Caller>, Request<Body>, Reading), Status> {
     let (head, body) = request.into_parts();
-    let (metadata, limit) = (
-        headers::to_metadata(&head.headers)?,
-        connection.limits.max_metadata,
-    );
-    if metadata.size() > limit {
-        return Err(Status::over_limit(
-            "metadata",
-            metadata.size(),
-            "max_metadata",
-            limit,
-        ));
-    }
+    let metadata = headers::to_metadata_within(&head.headers, connection.limits.max_metadata)?;
     let deadline = timeout::read(&head.headers)?
         .filter(is_finite)
         .map(|it| Instant::now() + it);

@@ -27,6 +27,9 @@ use crate::{
 };
 
 const LARGEST_WINDOW: usize = i32::MAX as usize;
+/// h2 counts up to 256 B for each unread frame against half of this window, and ends the connection
+/// beyond that. One stream that is held up on tiny messages can take 6 MB of it.
+const SMALLEST_SHARED_WINDOW: usize = 512 << 20;
 /// A list of this size has too few entries to overflow a `HeaderMap`.
 const LARGEST_HEADER_LIST: usize = 512 << 10;
 /// What each stream may have waiting for the socket, which is outside the budget.
@@ -73,10 +76,8 @@ pub(crate) async fn serve_connection(
     });
 
     // Streams that nobody reads must not use up the window that all of them share.
-    let shared_window = limits
-        .window
-        .saturating_mul(limits.max_calls)
-        .min(LARGEST_WINDOW);
+    let shared_window = limits.window.saturating_mul(limits.max_calls);
+    let shared_window = shared_window.clamp(SMALLEST_SHARED_WINDOW, LARGEST_WINDOW);
     // Twice over, for base64, and so that a call a little past the limit gets a status that names it.
     let header_list = (2 * limits.max_metadata + 4096).min(LARGEST_HEADER_LIST);
     let mut builder = http2::Builder::new(TokioExecutor::new());

@@ -38,7 +38,7 @@ struct Reader {
     deframer: Deframer,
     kept: Weak<Kept>,
     /// That of the message which is being read.
-    reservation: Option<Arc<Reservation>>,
+    reservation: Option<Reservation>,
 }
 
 pub(super) fn body(
@@ -82,7 +82,7 @@ impl Reader {
             Some(Framed::Plain(message)) => self.check_size(message.len()).map(|()| message)?,
             Some(Framed::Compressed(message)) => self.decompress(&message).await?,
         };
-        Ok(Some(match self.reservation.take() {
+        Ok(Some(match self.reservation.take().map(Arc::new) {
             Some(reservation) => {
                 self.change_kept(|kept| kept.replace(reservation.clone()));
                 Payload::from(message).counted(reservation)
@@ -101,12 +101,12 @@ impl Reader {
                 if len > self.largest_uncounted() {
                     // A compressed one gets room for all that it may come to, since waiting for more
                     // while it holds some could be waiting for itself.
-                    self.reserve(if self.deframer.awaits_compressed() {
+                    let most = if self.deframer.awaits_compressed() {
                         self.max_message()
                     } else {
                         len
-                    })
-                    .await?;
+                    };
+                    self.reservation = Some(self.reserve(most).await?);
                 }
                 self.deframer.make_room();
             }
@@ -122,27 +122,29 @@ impl Reader {
 
     async fn decompress(&mut self, message: &[u8]) -> Result<Bytes, Status> {
         let limit = self.max_message();
-        if self.reservation.is_none() {
-            if let Some(small) = self
-                .encoding
-                .decompress(message, self.largest_uncounted().min(limit))?
-            {
-                return Ok(small);
-            }
-            self.reserve(limit).await?;
+        let small = self.largest_uncounted().min(limit);
+        if self.reservation.is_none()
+            && let Some(small) = self.encoding.decompress(message, small)?
+        {
+            return Ok(small);
         }
-        self.encoding.decompress(message, limit)?.ok_or_else(|| {
+        let mut room = match self.reservation.take() {
+            Some(reservation) => reservation,
+            None => self.reserve(limit).await?,
+        };
+        let plain = self.encoding.decompress(message, limit)?.ok_or_else(|| {
             Status::resource_exhausted(format!(
                 "a compressed message comes to more than the receiver's max_message limit of {limit} B"
             ))
-        })
+        })?;
+        room.shrink_to(plain.len());
+        self.reservation = Some(room);
+        Ok(plain)
     }
 
-    async fn reserve(&mut self, len: usize) -> Result<(), Status> {
+    async fn reserve(&mut self, len: usize) -> Result<Reservation, Status> {
         self.change_kept(Option::take);
-        let reservation = self.connection.memory.clone().reserve(len).await?;
-        self.reservation = Some(Arc::new(reservation));
-        Ok(())
+        self.connection.memory.clone().reserve(len).await
     }
 
     fn change_kept<T>(&self, change: impl FnOnce(&mut Option<Arc<Reservation>>) -> T) {

@@ -26,7 +26,7 @@ pub(super) struct Responder {
     headers: Option<oneshot::Sender<HeaderMap>>,
     messages: mpsc::Sender<Bytes>,
     trailers: oneshot::Sender<HeaderMap>,
-    _admission: Arc<Admission>,
+    admission: Arc<Admission>,
 }
 
 /// hyper's end. It is `None` once it has ended.
@@ -38,7 +38,8 @@ struct Receivers {
     _admission: Arc<Admission>,
 }
 
-/// A message that counts against the budget until HTTP/2 has written it.
+/// A message that keeps its call and its bytes counted until HTTP/2 has written it, which can be
+/// long after hyper has dropped the body.
 struct Counted<G>(Vec<u8>, G);
 
 impl<G> AsRef<[u8]> for Counted<G> {
@@ -59,7 +60,7 @@ pub(super) fn channel(
         headers: Some(headers.0),
         messages: messages.0,
         trailers: trailers.0,
-        _admission: admission.clone(),
+        admission: admission.clone(),
     };
     let mut receivers = Receivers {
         messages: messages.1,
@@ -109,14 +110,14 @@ impl Responder {
                 Some(Part::Message(payload, attachment)) => {
                     refuse_attachment(attachment)?;
                     let message = frame(payload)?;
-                    place.send(match message.len() {
-                        ..=COUNTED_MESSAGE => message.into(),
-                        len => {
-                            let account =
-                                account.get_or_insert_with(|| replies.open_account(Some(method)));
-                            Bytes::from_owner(Counted(message, account.hold(len)))
-                        }
+                    let held = (message.len() > COUNTED_MESSAGE).then(|| {
+                        let open = || replies.open_account(Some(method));
+                        account.get_or_insert_with(open).hold(message.len())
                     });
+                    place.send(Bytes::from_owner(Counted(
+                        message,
+                        (held, self.admission.clone()),
+                    )));
                     if body.is_over() {
                         break;
                     }

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use bytes::Bytes;
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 use http::{HeaderMap, HeaderValue};
-use ruzstd::decoding::StreamingDecoder;
+use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
 use crate::Status;
 
@@ -41,17 +41,32 @@ impl Encoding {
     /// Gives `None`, without going on, if the message comes to more than `limit` bytes.
     pub fn decompress(self, message: &[u8], limit: usize) -> Result<Option<Bytes>, Status> {
         let mut plain = Vec::new();
-        let mut read =
-            |decoder: &mut dyn Read| decoder.take(limit as u64 + 1).read_to_end(&mut plain);
         let outcome = match self {
             Self::Identity => Err(io::Error::other("the call has no grpc-encoding")),
-            Self::Gzip => read(&mut MultiGzDecoder::new(message)),
-            Self::Deflate => read(&mut ZlibDecoder::new(message)),
-            Self::Zstd => StreamingDecoder::new_with_max_window_size(message, MAX_ZSTD_WINDOW)
-                .map_err(io::Error::other)
-                .and_then(|mut decoder| read(&mut decoder)),
+            Self::Gzip => read(MultiGzDecoder::new(message), &mut plain, limit),
+            Self::Deflate => read(ZlibDecoder::new(message), &mut plain, limit),
+            Self::Zstd => read_zstd(message, &mut plain, limit),
         };
         let failed = |error| Status::internal(format!("cannot read a compressed message: {error}"));
-        Ok((outcome.map_err(failed)? <= limit).then(|| plain.into()))
+        outcome.map_err(failed)?;
+        plain.shrink_to_fit();
+        Ok((plain.len() <= limit).then(|| plain.into()))
     }
+}
+
+/// Stops one byte past `limit`.
+fn read(decoder: impl Read, plain: &mut Vec<u8>, limit: usize) -> io::Result<()> {
+    let room = (limit - plain.len()) as u64;
+    decoder.take(room + 1).read_to_end(plain).map(drop)
+}
+
+/// A message may have several frames, and the decoder stops after one.
+fn read_zstd(mut message: &[u8], plain: &mut Vec<u8>, limit: usize) -> io::Result<()> {
+    let mut frames = FrameDecoder::new();
+    frames.set_max_window_size(MAX_ZSTD_WINDOW);
+    while !message.is_empty() && plain.len() <= limit {
+        let decoder = StreamingDecoder::new_with_decoder(&mut message, &mut frames);
+        read(decoder.map_err(io::Error::other)?, plain, limit)?;
+    }
+    Ok(())
 }

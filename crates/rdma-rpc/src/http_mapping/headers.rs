@@ -9,7 +9,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use crate::{
     Code, Status,
-    metadata::{MetadataMap, MetadataValue},
+    metadata::{ENTRY_OVERHEAD, MetadataMap, MetadataValue},
 };
 
 pub const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
@@ -50,8 +50,25 @@ pub fn find<'a>(headers: &'a HeaderMap, wanted: &str) -> Option<&'a HeaderValue>
     headers.iter().find(is_wanted).map(|(_, value)| value)
 }
 
+/// For headers that this process has made.
+#[inline]
 pub fn to_metadata(headers: &HeaderMap) -> Result<MetadataMap, Status> {
-    let mut metadata = MetadataMap::new();
+    to_metadata_within(headers, usize::MAX)
+}
+
+/// It stops at `max_metadata`, since each value of a header gets its own copy of the name.
+pub fn to_metadata_within(headers: &HeaderMap, max_metadata: usize) -> Result<MetadataMap, Status> {
+    let (mut metadata, mut size) = (MetadataMap::new(), 0);
+    let mut append = |name: &str, value: MetadataValue| {
+        size += name.len() + value.as_bytes().len() + ENTRY_OVERHEAD;
+        if size > max_metadata {
+            return Err(Status::resource_exhausted(format!(
+                "the metadata is over the receiver's max_metadata limit of {max_metadata} B"
+            )));
+        }
+        metadata.append(name, value);
+        Ok(())
+    };
     for (name, value) in headers {
         let (name, value) = (name.as_str(), value.as_bytes());
         if is_reserved(name) {
@@ -59,10 +76,10 @@ pub fn to_metadata(headers: &HeaderMap) -> Result<MetadataMap, Status> {
         } else if name.ends_with("-bin") {
             // HTTP may join the values of one name with commas.
             for part in value.split(|byte| *byte == b',') {
-                metadata.append(name, decode(name, part.trim_ascii())?.into());
+                append(name, decode(name, part.trim_ascii())?.into())?;
             }
         } else {
-            metadata.append(name, MetadataValue::from_bytes(value));
+            append(name, MetadataValue::from_bytes(value))?;
         }
     }
     Ok(metadata)

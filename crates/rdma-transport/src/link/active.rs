@@ -372,7 +372,8 @@ impl ActiveLink {
                     return Poll::Ready(Err(error));
                 }
                 std::task::ready!(self.queue.poll_completions(cx))?;
-                if said {
+                // A record cannot be judged by its first bytes, and none may be left out.
+                if said && self.outbox.tls.is_none() {
                     self.queue.completions.retain(is_close);
                 }
                 self.handle_completions(&mut unread)?;

@@ -186,7 +186,7 @@ impl Session {
             let text = "a session cannot move between TLS and clear text";
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
-        let named = address.clone().named(known.address.name().clone());
+        let named = address.clone().found_for(&known.address);
         let lookup = std::future::ready(Ok(vec![named]));
         let (mut link, true) = connector.dial(lookup, Purpose::Join).await? else {
             return Err(unknown());

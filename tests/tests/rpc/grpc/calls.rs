@@ -232,7 +232,12 @@ async fn compressed_requests_are_served_within_the_limit() {
             "deflate" => ZlibEncoder::new(&mut packed, Compression::fast())
                 .write_all(&plain)
                 .unwrap(),
-            _ => packed = compress_to_vec(&plain[..], CompressionLevel::Fastest),
+            _ => {
+                let (first, second) = plain.split_at(2);
+                packed = [first, second]
+                    .map(|frame| compress_to_vec(frame, CompressionLevel::Fastest))
+                    .concat();
+            }
         }
         framed(1, &packed)
     };
@@ -250,6 +255,38 @@ async fn compressed_requests_are_served_within_the_limit() {
         chat.send_bytes(compress(encoding, &zeros(1 << 20)));
         chat.ends_with(Code::ResourceExhausted, "max_message").await;
     }
+}
+
+#[tokio::test]
+async fn a_compressed_request_counts_for_what_it_comes_to() {
+    // The connection's share is 4 MiB, and a request needs 1 MiB of it until it is unpacked.
+    let server = Server::builder()
+        .max_message(1 << 20)
+        .memory_budget(16 << 20);
+    let (rig, client) = start(server).await;
+    let mut calls = Vec::new();
+    for id in 0..16 {
+        let data = match id % 2 {
+            0 => vec![0; 300_000].into(),
+            _ => order(id, 300_000).data,
+        };
+        let plain = Order {
+            data,
+            ..fated(Fate::Hang)
+        }
+        .encode_to_vec();
+        let mut packed = Vec::new();
+        GzEncoder::new(&mut packed, Compression::fast())
+            .write_all(&plain)
+            .unwrap();
+        let mut call = client.open("Run", &[("grpc-encoding", "gzip")]).await;
+        call.send_bytes(framed(1, &packed));
+        call.end();
+        calls.push(call);
+    }
+    eventually("the share is used", || rig.record.running() >= 11).await;
+    pause().await;
+    assert_eq!(rig.record.running(), 11);
 }
 
 #[tokio::test]

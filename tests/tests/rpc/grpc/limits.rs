@@ -36,6 +36,40 @@ async fn a_size_over_a_limit_is_refused_before_its_data() {
         .ends_with(Code::ResourceExhausted, "max_metadata")
         .await;
     client.echoed(order(1, 990)).await;
+
+    // Each of its 60,001 values would get a copy of the name.
+    let (_rig, client) = start(Server::builder()).await;
+    let (name, commas) = (("a".repeat(60_000) + "-bin").leak(), ",".repeat(60_000));
+    let swelling = client.call("Run", &[(name, &commas)], &order(1, 0)).await;
+    swelling
+        .ends_with(Code::ResourceExhausted, "max_metadata")
+        .await;
+}
+
+#[tokio::test]
+async fn a_call_counts_until_its_reply_has_left() {
+    let (rig, client) = start(Server::builder().max_total_calls(1)).await;
+    // The client's window takes two of these replies, and a part of the third.
+    let unread = client.call("Download", &[], &download(3, 30_000)).await;
+    eventually("the handler is done", || rig.record.produced() == 3).await;
+    pause().await;
+    let refused = client.call("Run", &[], &order(2, 0)).await;
+    refused
+        .ends_with(Code::ResourceExhausted, "max_total_calls")
+        .await;
+    unread.ends_with(Code::Ok, "").await;
+    client.echoed(order(3, 0)).await;
+}
+
+#[tokio::test]
+async fn a_stream_that_is_held_up_on_tiny_messages_spares_its_connection() {
+    let (rig, client) = start(Server::builder().max_calls(2)).await;
+    let mut chat = client.open("Chat", &[]).await;
+    chat.send(&fated(Fate::Hang));
+    (0..20_000).for_each(|_| chat.send(&Order::default()));
+    eventually("it is held up", || rig.record.running() == 1).await;
+    pause().await;
+    client.echoed(order(2, 100_000)).await;
 }
 
 #[tokio::test]
