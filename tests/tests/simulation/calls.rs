@@ -1,18 +1,18 @@
 //! The calls of one seed, and what may become of each.
 
-use std::time::Duration;
+use std::{panic::AssertUnwindSafe, time::Duration};
 
 use bytes::Bytes;
 use fastrand::Rng;
-use futures::stream;
-use rdma_rpc::{Attached, Attachment, Code, Request, Status, Streaming, memory::BufferPool};
+use futures::{FutureExt, Stream, stream};
+use rdma_rpc::{Attached, Attachment, Body, Code, Request, Status, Streaming};
 use rdma_rpc_tests::{
     Client, Record, order,
     pb::{Fate, Order},
 };
 use rdma_transport::testing::pattern;
 
-use crate::{chaos::pause, world::pick};
+use crate::{chaos::pause, memory::Memory, world::pick};
 
 pub(crate) const LARGEST: usize = 90_000;
 
@@ -25,6 +25,46 @@ enum Shape {
     Chat,
 }
 
+/// Where a user's code panics, other than in a handler.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Panic {
+    Nowhere,
+    InLayer,
+    AtEndOfRequests,
+    AsAttachmentIsDropped,
+}
+
+/// Unlike `panic!`, this prints nothing, and does not fail the seed.
+fn panic_as_planned() -> ! {
+    std::panic::resume_unwind(Box::new(Planned))
+}
+
+struct Planned;
+
+/// The server's layer.
+pub(crate) fn panic_if_asked(request: Request<Body>) -> Request<Body> {
+    if request.metadata().contains_key("panic") {
+        panic_as_planned();
+    }
+    request
+}
+
+struct PanicsOnDrop(Bytes);
+
+impl AsRef<[u8]> for PanicsOnDrop {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for PanicsOnDrop {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            panic_as_planned();
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
     /// Its messages have the ids from here up.
@@ -35,6 +75,7 @@ pub(crate) struct Plan {
     attachment: usize,
     delay_ms: u32,
     fate: Fate,
+    panic: Panic,
     timeout: Option<Duration>,
     gives_up: bool,
     /// False if frames are tampered with, when any reply at all may come.
@@ -72,6 +113,12 @@ impl Plan {
             attachment: size(rng, [0, 0, 0, 0, 2000, 40_000]),
             delay_ms: pick(rng, [0, 0, 1, 20]),
             fate,
+            panic: match rng.u8(..20) {
+                0 => Panic::InLayer,
+                1 | 2 if matches!(shape, Upload | Chat) => Panic::AtEndOfRequests,
+                3 | 4 if shape != Download => Panic::AsAttachmentIsDropped,
+                _ => Panic::Nowhere,
+            },
             timeout,
             gives_up: rng.u8(..5) == 0,
             trusts_peer: true,
@@ -102,24 +149,18 @@ impl Plan {
     }
 
     /// The last message meets the fate.
-    fn item(&self, id: u64, pool: &BufferPool) -> Attached<Order> {
-        let fate = if id + 1 == self.ids().end {
-            self.fate
-        } else {
-            Fate::Succeed
-        };
+    fn item(&self, id: u64, memory: &Memory) -> Attached<Order> {
+        let is_last = id + 1 == self.ids().end;
+        let fate = if is_last { self.fate } else { Fate::Succeed };
         let mut item = Attached::from(Order {
             fate: fate.into(),
             delay_ms: self.delay_ms,
             ..order(id, self.len)
         });
         if self.attachment > 0 {
-            let mut buffer = pool.get(self.attachment).unwrap();
-            buffer.copy_from_slice(&pattern(id, self.attachment));
-            let front = buffer.split_to(self.attachment / (1 + id as usize % 3));
-            let mut segments = vec![front.freeze(), buffer.freeze()];
-            if id.is_multiple_of(2) {
-                segments[0] = segments[0].to_vec().into();
+            let mut segments = memory.filled(id, self.attachment);
+            if is_last && self.panic == Panic::AsAttachmentIsDropped {
+                segments[0] = Bytes::from_owner(PanicsOnDrop(segments[0].clone()));
             }
             item.attachment = Some(segments.into());
         }
@@ -127,7 +168,22 @@ impl Plan {
     }
 
     fn request<T>(&self, message: T) -> Request<T> {
-        Request::new(message).with_timeout(self.timeout.unwrap_or(Duration::MAX))
+        let mut request = Request::new(message);
+        if self.panic == Panic::InLayer {
+            request
+                .metadata_mut()
+                .insert("panic", "yes".parse().unwrap());
+        }
+        request.with_timeout(self.timeout.unwrap_or(Duration::MAX))
+    }
+
+    fn requests(
+        &self,
+        items: Vec<Attached<Order>>,
+    ) -> Request<impl Stream<Item = Attached<Order>> + use<>> {
+        let panics = self.panic == Panic::AtEndOfRequests;
+        let end = std::iter::from_fn(move || panics.then(|| panic_as_planned()));
+        self.request(stream::iter(items.into_iter().chain(end)))
     }
 
     async fn check(
@@ -135,30 +191,36 @@ impl Plan {
         id: u64,
         reply: Order,
         attachment: Option<Attachment>,
+        memory: &Memory,
     ) -> Result<(), Status> {
         let as_sent = reply.id == id && reply.data == pattern(id, self.len);
         self.expect(as_sent, "a wrong reply");
         let data = match attachment {
-            Some(attachment) => attachment.receive().await?.freeze(),
-            None => Bytes::new(),
+            Some(attachment) => memory.receive(id, attachment).await?,
+            None => Vec::new(),
         };
         self.expect(data == pattern(id, self.attachment), "a wrong attachment");
         Ok(())
     }
 
-    async fn check_stream(&self, mut replies: Streaming<Order>) -> Result<(), Status> {
+    async fn check_stream(
+        &self,
+        mut replies: Streaming<Order>,
+        memory: &Memory,
+    ) -> Result<(), Status> {
         let mut ids = self.ids();
         while let Some(item) = replies.message_with_attachment().await? {
             self.expect(!ids.is_empty(), "a reply too many");
             let id = ids.next().unwrap_or_default();
-            self.check(id, item.message, item.attachment).await?;
+            self.check(id, item.message, item.attachment, memory)
+                .await?;
         }
         self.expect(ids.is_empty(), "a clean end too soon");
         Ok(())
     }
 
-    async fn call(&self, client: Client, pool: BufferPool) -> Result<(), Status> {
-        let mut items: Vec<_> = self.ids().map(|id| self.item(id, &pool)).collect();
+    async fn call(&self, client: Client, memory: &Memory) -> Result<(), Status> {
+        let mut items: Vec<_> = self.ids().map(|id| self.item(id, memory)).collect();
         match self.shape {
             Shape::Unary | Shape::Idempotent => {
                 let item = items.remove(0);
@@ -171,13 +233,11 @@ impl Plan {
                     _ => client.run_again(request).await?,
                 };
                 let attachment = response.take_attachment();
-                self.check(self.id, response.into_inner(), attachment).await
+                self.check(self.id, response.into_inner(), attachment, memory)
+                    .await
             }
             Shape::Upload => {
-                let last = client
-                    .upload(self.request(stream::iter(items)))
-                    .await?
-                    .into_inner();
+                let last = client.upload(self.requests(items)).await?.into_inner();
                 self.expect(
                     u64::from(last.count) == self.count && last.data == pattern(last.id, self.len),
                     "a wrong summary",
@@ -192,24 +252,35 @@ impl Plan {
                     fate: self.fate.into(),
                     ..order(self.id, 0)
                 };
-                self.check_stream(client.download(self.request(order)).await?.into_inner())
-                    .await
+                self.check_stream(
+                    client.download(self.request(order)).await?.into_inner(),
+                    memory,
+                )
+                .await
             }
             Shape::Chat => {
-                let replies = client.chat(self.request(stream::iter(items))).await?;
-                self.check_stream(replies.into_inner()).await
+                let replies = client.chat(self.requests(items)).await?;
+                self.check_stream(replies.into_inner(), memory).await
             }
         }
     }
 
-    pub(crate) async fn carry_out(&self, client: Client, pool: BufferPool) -> Outcome {
+    pub(crate) async fn carry_out(&self, client: Client, memory: Memory) -> Outcome {
         let rng = &mut self.rng.clone();
         pause(rng, 60).await;
-        tokio::select! {
-            biased;
-            outcome = self.call(client, pool) => outcome.map(|()| true),
-            () = pause(rng, 10), if self.gives_up => Ok(false),
-        }
+        let call = async {
+            tokio::select! {
+                biased;
+                outcome = self.call(client, &memory) => outcome.map(|()| true),
+                () = pause(rng, 10), if self.gives_up => Ok(false),
+            }
+        };
+        // The caller may be the last to hold its attachment.
+        let outcome = AssertUnwindSafe(call).catch_unwind().await;
+        outcome.unwrap_or_else(|panic| {
+            assert!(panic.is::<Planned>() && self.panic == Panic::AsAttachmentIsDropped);
+            Ok(false)
+        })
     }
 
     /// `calm` means that no connection may have been lost.
@@ -217,7 +288,7 @@ impl Plan {
         let completed = matches!(outcome, Ok(true));
         let may_have_run = outcome.as_ref().err().is_none_or(Status::may_have_run);
         let most = match self.shape {
-            _ if !may_have_run => 0,
+            _ if !may_have_run || self.panic == Panic::InLayer => 0,
             Shape::Download => 0,
             Shape::Idempotent if !calm => 4,
             _ => 1,
@@ -230,14 +301,14 @@ impl Plan {
                 "{runs} runs of {self:?}, ending in {outcome:?}"
             );
         }
-        assert!(
-            !completed || self.fate == Fate::Succeed,
-            "{self:?} should have failed"
-        );
+        let is_doomed = self.fate != Fate::Succeed
+            || matches!(self.panic, Panic::InLayer | Panic::AtEndOfRequests);
+        assert!(!(completed && is_doomed), "{self:?} should have failed");
         let Err(status) = outcome else { return };
         let explained = match status.code() {
             Code::Aborted => self.fate == Fate::Fail,
             Code::Internal | Code::Unknown if self.fate == Fate::Panic => true,
+            Code::Internal => self.panic != Panic::Nowhere,
             Code::DeadlineExceeded => self.timeout.is_some(),
             Code::Unavailable => !calm,
             // A stalled transfer can hold a small budget for longer than others wait.

@@ -40,7 +40,7 @@ pub(crate) async fn reign(
     for _ in 0..rng.u8(..20) {
         pause(rng, 8).await;
         let side = pick(rng, [Side::Active, Side::Passive]);
-        match rng.u8(..if calm { DELAYS } else { 15 }) {
+        match rng.u8(..if calm { DELAYS } else { 16 }) {
             11 => {
                 server.kill().await;
                 pause(rng, 100).await;
@@ -50,12 +50,14 @@ pub(crate) async fn reign(
                 server.shut_down().await;
                 server = world.server().await;
             }
+            15 => world.meddler.alter_record(Some(rng.usize(..20))),
             fault => strike(sim, side, fault, rng).await,
         }
         watch();
     }
     pause(rng, 100).await;
     sim.faults(heal);
+    world.meddler.alter_record(None);
     server
 }
 

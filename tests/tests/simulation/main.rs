@@ -4,6 +4,8 @@
 
 mod calls;
 mod chaos;
+mod meddling;
+mod memory;
 mod resumption;
 mod tampering;
 mod world;
@@ -13,10 +15,6 @@ use std::{
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
 };
-
-/// In the first two, a connection asks for a piece of an attachment as it closes. In the third, an
-/// offer is replayed while its first holder lives.
-const RARE: [u64; 3] = [19_297, 55_043, 60_642];
 
 thread_local! {
     static PANICKED: Cell<bool> = const { Cell::new(false) };
@@ -48,7 +46,7 @@ fn run(seed: u64, story: &impl AsyncFn(u64) -> Vec<String>) -> Vec<String> {
 
 fn run_every_seed(name: &str, story: impl AsyncFn(u64) -> Vec<String>) {
     let (mut calls, mut failed) = (0, 0);
-    for seed in seeds().chain(RARE) {
+    for seed in seeds() {
         let trace = run(seed, &story);
         if seed % 100 == 0 {
             assert_eq!(trace, run(seed, &story), "seed {seed} does not replay");

@@ -1,20 +1,21 @@
 //! Channels that resume, to a server on two networks whose links are cut at any step.
 //!
 //! With time enough, no call may notice. In a *harsh* world the time is short, the server's limits
-//! are small and it restarts, so calls fail, but must be told the truth.
+//! are small, it restarts, and it may seem too old for sessions. So calls fail, but must be told the truth.
 
 use std::time::Duration;
 
 use fastrand::Rng;
-use rdma_rpc::{Channel, Code, Stats, channel::ChannelState, memory::BufferPool};
-use rdma_rpc_tests::{Rig, pb::probe_server::ProbeServer};
+use rdma_rpc::{Channel, Code, Server, Stats, channel::ChannelState};
+use rdma_rpc_tests::Rig;
 use rdma_transport::testing::{Resources, Side, Sim};
 use tokio::time::sleep;
 
 use crate::{
     calls::{LARGEST, Plan},
     chaos::{heal, pause, strike},
-    world::{self, WINDOW, World, pick},
+    memory::Memory,
+    world::{self, World, pick},
 };
 
 /// Longer than all the faults of a seed together.
@@ -33,12 +34,10 @@ struct Site {
 impl Site {
     async fn server(&self) -> Rig {
         let (time, sessions, bytes) = self.limits;
-        let server = (self.world.builder().max_resume_time(time))
+        let server = (Server::builder().max_resume_time(time))
             .max_suspended_sessions(sessions)
-            .max_suspended_bytes(bytes)
-            .add_service(ProbeServer::new(self.world.probe.clone()));
-        let bound = server.bind_all(self.networks().map(Sim::address)).await;
-        Rig::serve(bound.unwrap(), &self.world.probe)
+            .max_suspended_bytes(bytes);
+        self.world.serve(server, &self.networks()).await
     }
 
     fn networks(&self) -> [&Sim; 2] {
@@ -51,7 +50,7 @@ impl Site {
             pause(rng, 8).await;
             let sim = pick(rng, [&self.world.sim, &self.world.sim, &self.spare]);
             let side = pick(rng, [Side::Active, Side::Passive]);
-            match rng.u8(..if harsh { 20 } else { 18 }) {
+            match rng.u8(..if harsh { 21 } else { 19 }) {
                 fault @ ..12 => strike(sim, side, fault, rng).await,
                 // The first SENDs of a link are its greeting, its probe, JOIN and RESUME.
                 12..18 => {
@@ -59,7 +58,8 @@ impl Site {
                     sim.faults(|it| it.cut = Some((side, rng.usize(..most), rng.usize(1..4))));
                     strike(sim, side, 5, rng).await;
                 }
-                18 => {
+                18 => self.world.meddler.alter_record(Some(rng.usize(..20))),
+                19 => {
                     server.kill().await;
                     pause(rng, 100).await;
                     server = self.server().await;
@@ -73,6 +73,7 @@ impl Site {
         }
         pause(rng, 100).await;
         self.networks().iter().for_each(|sim| sim.faults(heal));
+        self.world.meddler.alter_record(None);
         server
     }
 }
@@ -91,9 +92,10 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
         true => Duration::from_millis(pick(rng, [10, 2000, 30_000])),
         false => AMPLE,
     };
+    let world = World::draw(rng);
     let site = Site {
-        world: World::draw(rng),
-        spare: World::network(rng),
+        spare: World::network(rng, &world.meddler),
+        world,
         limits: match harsh {
             true => (time(rng), pick(rng, [1, 100]), pick(rng, [1000, 1 << 30])),
             false => (AMPLE, 100, 1 << 30),
@@ -103,11 +105,7 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     let first_handle = first_server.handle.clone();
     let mut channels = Vec::new();
     for _ in 0..rng.usize(1..=2) {
-        let builder = Channel::builder(site.world.sim.address())
-            .resume(time(rng))
-            .window(WINDOW)
-            .slots(pick(rng, [3, 5, 16]))
-            .slot_size(pick(rng, [512, 8192]));
+        let builder = site.world.channel(rng, harsh).resume(time(rng));
         let builder = if rng.bool() {
             builder.fallback(site.spare.address())
         } else {
@@ -116,11 +114,11 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
         channels.push(builder.connect().await.unwrap());
     }
 
-    let pool = BufferPool::new(pick(rng, [0, 1 << 20]));
+    let memory = Memory::draw(rng);
     let plans: Vec<_> = (1..=rng.u64(1..=24))
         .map(|number| Plan::draw(rng, number * 100))
         .collect();
-    let calls = world::carry_out(&plans, &channels, &pool, rng);
+    let calls = world::carry_out(&plans, &channels, &memory, rng);
     // A side keeps at most 32 pieces, and only where there is a second queue pair.
     let mut pieces = 0;
     for sim in site.networks() {
@@ -167,7 +165,7 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     {
         sleep(site.limits.0).await;
     }
-    world::assert_nothing_is_left(&site.world.sim, server, &pool).await;
+    world::assert_nothing_is_left(&site.world.sim, server, &memory).await;
     assert_eq!(site.spare.resources(), Resources::default());
     site.networks().into_iter().for_each(Sim::assert_lawful);
     trace

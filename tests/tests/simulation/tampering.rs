@@ -6,12 +6,13 @@
 use bytes::Bytes;
 use fastrand::Rng;
 use futures::{Sink, SinkExt, Stream, StreamExt, TryStreamExt};
-use rdma_rpc::{Address, Channel, Error, memory::BufferPool};
+use rdma_rpc::{Address, Channel, Error};
 use rdma_transport::{Config, Connector, Incoming, Listener, testing::Sim};
 use tokio::task::JoinSet;
 
 use crate::{
     calls::Plan,
+    memory::Memory,
     world::{self, WINDOW, World, pick},
 };
 
@@ -20,7 +21,8 @@ const BULK: [u8; 2] = [3, 14];
 
 pub(crate) async fn live(seed: u64) -> Vec<String> {
     let rng = &mut Rng::with_seed(seed);
-    let world = World::draw(rng);
+    let mut world = World::draw(rng);
+    world.has_tls = false;
     let server = world.server().await;
     // Both legs take the smallest frames, and announce the server's limits.
     let config = Config::new().slot_size(512);
@@ -36,12 +38,12 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     let relay = relay(listener.unwrap(), config, &server.address, rng.fork());
 
     let channels = [Channel::builder(front.address()).window(WINDOW).lazy()];
-    let pool = BufferPool::new(0);
+    let memory = Memory::draw(rng);
     let plans: Vec<_> = (1..=rng.u64(1..=24))
         .map(|number| Plan::draw(rng, number * 100).distrusting())
         .collect();
     let calls = async {
-        let outcomes = world::carry_out(&plans, &channels, &pool, rng).await;
+        let outcomes = world::carry_out(&plans, &channels, &memory, rng).await;
         world::assert_within_windows(&channels[0].stats());
         world::assert_within_windows(&server.handle.stats());
         outcomes
@@ -57,7 +59,7 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     world::assert_works(&direct).await;
     server.assert_idle(&direct).await;
     drop(direct);
-    world::assert_nothing_is_left(&world.sim, server, &pool).await;
+    world::assert_nothing_is_left(&world.sim, server, &memory).await;
     assert_eq!(front.resources(), Default::default());
     let describe = |(outcome, at)| world::describe(outcome, at);
     outcomes.into_iter().map(describe).collect()

@@ -4,18 +4,20 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures::future::try_join_all;
-use rdma_rpc::{Body, Channel, Request, Server, Stats, memory::BufferPool};
-use rdma_rpc_tests::{Client, Probe, Rig, order};
+use rdma_rpc::{Body, Channel, Request, Server, Stats, channel::ChannelBuilder};
+use rdma_rpc_tests::{Client, Probe, Rig, order, pb::probe_server::ProbeServer, tls};
 use rdma_transport::testing::{Resources, Sim};
 use tokio::{
     runtime::Handle,
     time::{Instant, sleep, timeout},
 };
-use tower::Service;
+use tower::{Service, util::MapRequestLayer};
 
 use crate::{
-    calls::{LARGEST, Outcome, Plan},
+    calls::{LARGEST, Outcome, Plan, panic_if_asked},
     chaos,
+    meddling::{Meddler, RELEASED},
+    memory::Memory,
 };
 
 /// Longer than every timeout and backoff together.
@@ -28,21 +30,27 @@ pub(crate) struct World {
     pub(crate) probe: Probe,
     settings: u64,
     pub(crate) budget: usize,
+    /// Its keys are Ed25519, whose signatures all have one length, so that a seed replays.
+    pub(crate) has_tls: bool,
+    pub(crate) meddler: Meddler,
 }
 
 impl World {
     pub(crate) fn draw(rng: &mut Rng) -> Self {
-        let settings = rng.u64(..);
+        let (settings, meddler) = (rng.u64(..), Meddler::default());
         Self {
-            sim: Self::network(rng),
+            sim: Self::network(rng, &meddler),
             probe: Probe::default(),
             settings,
             budget: pick(rng, [100_000, 1 << 30]),
+            has_tls: rng.u8(..4) == 0,
+            meddler,
         }
     }
 
-    pub(crate) fn network(rng: &mut Rng) -> Sim {
+    pub(crate) fn network(rng: &mut Rng, meddler: &Meddler) -> Sim {
         let sim = Sim::new();
+        meddler.watch(&sim);
         sim.hardware(|hardware| {
             hardware.max_queue_depth = pick(rng, [3, 8, 1024]);
             hardware.max_completions = pick(rng, [8, 64, 4096]);
@@ -58,18 +66,46 @@ impl World {
 
     /// A server with this world's settings.
     pub(crate) async fn server(&self) -> Rig {
-        Rig::start_probe(&self.sim.address(), self.builder(), self.probe.clone()).await
+        self.serve(Server::builder(), &[&self.sim]).await
     }
 
-    pub(crate) fn builder(&self) -> Server {
+    pub(crate) async fn serve(&self, mut server: Server, networks: &[&Sim]) -> Rig {
         let rng = &mut Rng::with_seed(self.settings);
-        Server::builder()
+        if self.has_tls {
+            server = server.tls_config(tls::server("ed25519")).unwrap();
+        }
+        let server = server
             .slots(pick(rng, [3, 4, 16]))
             .slot_size(pick(rng, [512, 2048, 8192]))
             .window(WINDOW)
             .max_calls(pick(rng, [1, 4, 1024]))
             .memory_budget(self.budget)
             .shutdown_grace(Duration::from_millis(pick(rng, [0, 20, 5000])))
+            .layer(MapRequestLayer::new(panic_if_asked))
+            .add_service(ProbeServer::new(self.probe.clone()));
+        let bound = server
+            .bind_all(networks.iter().map(|sim| sim.address()))
+            .await;
+        Rig::serve(bound.unwrap(), &self.probe)
+    }
+
+    /// With default settings, but for what the server insists on.
+    fn plain_channel(&self) -> ChannelBuilder {
+        let builder = Channel::builder(self.sim.address());
+        match self.has_tls {
+            true => builder.tls_config(tls::client("ed25519-client")).unwrap(),
+            false => builder,
+        }
+    }
+
+    pub(crate) fn channel(&self, rng: &mut Rng, may_be_released: bool) -> ChannelBuilder {
+        let builder = (self.plain_channel().window(WINDOW))
+            .slots(pick(rng, [3, 5, 16]))
+            .slot_size(pick(rng, [512, 8192]));
+        match may_be_released && !self.has_tls && rng.u8(..3) == 0 {
+            true => builder.source(RELEASED),
+            false => builder,
+        }
     }
 }
 
@@ -93,21 +129,16 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     let calm = rng.u8(..4) == 0;
     let first_server = world.server().await;
     let first_handle = first_server.handle.clone();
-    let channels: Vec<_> = (0..rng.usize(1..=3))
-        .map(|_| {
-            let builder = Channel::builder(sim.address()).window(WINDOW);
-            builder
-                .slots(pick(rng, [3, 5, 16]))
-                .slot_size(pick(rng, [512, 8192]))
-                .lazy()
-        })
-        .collect();
+    // Both ends of all these connections share one reactor, unless their slots differ in size.
+    let widths = Vec::from_iter((0..rng.usize(1..=3)).map(|_| pick(rng, [1, 1, 1, 3])));
+    let channel = |width: &usize| world.channel(rng, true).connections(*width).lazy();
+    let channels: Vec<_> = widths.iter().map(channel).collect();
 
-    let pool = BufferPool::new(pick(rng, [0, 1 << 20]));
+    let memory = Memory::draw(rng);
     let plans: Vec<_> = (1..=rng.u64(1..=24))
         .map(|number| Plan::draw(rng, number * 100))
         .collect();
-    let calls = carry_out(&plans, &channels, &pool, rng);
+    let calls = carry_out(&plans, &channels, &memory, rng);
     let watch = || {
         channels
             .iter()
@@ -124,26 +155,32 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
         plan.judge(&outcome, &world.probe.0, calm);
         trace.push(describe(outcome, at));
     }
-    for channel in &channels {
+    for (channel, width) in channels.iter().zip(&widths) {
         assert_works(channel).await;
         server.assert_idle(channel).await;
         assert!(
-            !calm || channel.stats().connections_made == 1,
+            !calm || channel.stats().connections_made == *width as u64,
             "a connection broke in calm weather"
         );
     }
-    assert_eq!(server.handle.stats().connections.len(), channels.len());
-    hoard_replies(&server, world.budget, rng).await;
+    let connections = server.handle.stats().connections;
+    assert_eq!(connections.len(), widths.iter().sum());
+    assert!(
+        connections
+            .iter()
+            .all(|it| it.peer.is_encrypted() == world.has_tls)
+    );
+    hoard_replies(&world, &server, rng).await;
     drop(channels);
-    assert_nothing_is_left(sim, server, &pool).await;
+    assert_nothing_is_left(sim, server, &memory).await;
     sim.assert_lawful();
     trace
 }
 
 /// Replies that nobody asks for stay within the budget, and all come once they are read.
-async fn hoard_replies(server: &Rig, budget: usize, rng: &mut Rng) {
+async fn hoard_replies(world: &World, server: &Rig, rng: &mut Rng) {
     // An older one may have a second queue pair whose crash has yet to be noticed.
-    let (_, channel) = server.connect().await;
+    let channel = world.plain_channel().connect().await.unwrap();
     let (len, is_attached) = (pick(rng, [70_000, LARGEST]), rng.bool());
     let mut wanted = order(0, 0);
     match is_attached {
@@ -159,7 +196,7 @@ async fn hoard_replies(server: &Rig, budget: usize, rng: &mut Rng) {
     };
     sleep(Duration::from_secs(1)).await;
     // A share, or two larger replies.
-    let most = (budget / 4).max(2 * (len + 16));
+    let most = (world.budget / 4).max(2 * (len + 16));
     assert!(
         (len..=most).contains(&held()),
         "{} B of replies are held",
@@ -179,15 +216,15 @@ async fn hoard_replies(server: &Rig, budget: usize, rng: &mut Rng) {
 pub(crate) fn carry_out(
     plans: &[Plan],
     channels: &[Channel],
-    pool: &BufferPool,
+    memory: &Memory,
     rng: &mut Rng,
 ) -> impl Future<Output = Vec<(Outcome, Duration)>> + use<> {
     let started = Instant::now();
     let start = |plan: &Plan| {
         let client = Client::new(channels[rng.usize(..channels.len())].clone());
-        let (plan, pool) = (plan.clone(), pool.clone());
+        let (plan, memory) = (plan.clone(), memory.clone());
         tokio::spawn(async move {
-            let outcome = timeout(HUNG, plan.carry_out(client, pool)).await;
+            let outcome = timeout(HUNG, plan.carry_out(client, memory)).await;
             let outcome = outcome.unwrap_or_else(|_| panic!("{plan:?} hung"));
             (outcome, started.elapsed())
         })
@@ -208,16 +245,14 @@ pub(crate) async fn assert_works(channel: &Channel) {
 }
 
 /// For when every channel has been dropped.
-pub(crate) async fn assert_nothing_is_left(sim: &Sim, server: Rig, pool: &BufferPool) {
+pub(crate) async fn assert_nothing_is_left(sim: &Sim, server: Rig, memory: &Memory) {
     sleep(Duration::from_secs(2)).await;
     let only_the_listener = Resources {
         ids: 1,
         ..Resources::default()
     };
     assert_eq!(sim.resources(), only_the_listener);
-    for pool in [pool, BufferPool::global()] {
-        assert_eq!(pool.stats().buffers_in_use, 0);
-    }
+    memory.assert_all_is_back();
     server.shut_down().await;
     sleep(Duration::from_secs(2)).await;
     assert_eq!(Handle::current().metrics().num_alive_tasks(), 0);

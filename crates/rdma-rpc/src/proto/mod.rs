@@ -17,6 +17,8 @@ mod call_state;
 mod calls;
 mod connection;
 mod flow;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod methods;
 mod output;
 mod parts;
@@ -25,6 +27,8 @@ mod recv;
 mod role;
 mod scheduler;
 mod send;
+#[cfg(any(test, fuzzing))]
+mod stepped;
 #[cfg(test)]
 mod tests;
 mod timers;

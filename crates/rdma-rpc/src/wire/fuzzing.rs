@@ -8,6 +8,9 @@ use super::{
     sections::{decode_metadata, decode_status, encode_metadata, encode_status},
 };
 
+#[cfg(fuzzing)]
+pub use crate::proto::fuzzing::run_protocol;
+
 /// The least `max_metadata`, which a short input can reach.
 const METADATA_LIMIT: usize = 1 << 10;
 

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    net::IpAddr,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -57,6 +58,12 @@ impl Sim {
     /// Changes the device's limits, before anything connects.
     pub fn hardware(&self, change: impl FnOnce(&mut Hardware)) {
         change(&mut lock(&self.network.state).hardware);
+    }
+
+    /// Has `meddler` see, and perhaps change, every SEND and the private data of every connect and
+    /// accept. It is told the address of that connection's client.
+    pub fn meddle(&self, meddler: impl FnMut(IpAddr, &mut [u8]) + Send + 'static) {
+        lock(&self.network.state).meddler = Some(Box::new(meddler));
     }
 
     /// Sets the locked-memory limit, which both sides share.

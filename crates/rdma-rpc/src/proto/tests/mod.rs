@@ -6,78 +6,23 @@ mod flow;
 mod offered_messages;
 mod timers;
 
-use std::{
-    collections::VecDeque,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::{connection::Counts, *};
-use crate::{Code, Error, admission::Budget, wire::limits::Limits};
+use super::{
+    stepped::{End, MAX_FRAME},
+    *,
+};
+use crate::{Code, Error, wire::limits::Limits};
 
-const MAX_FRAME: usize = 8000;
 const SECOND: Duration = Duration::from_secs(1);
 const KINDS: [&str; 15] = [
     "", "OPEN", "DATA", "MORE", "WINDOW", "GRANT", "CANCEL", "RESET", "REFUSED", "GOAWAY", "READY",
     "PULL", "DECLINE", "WITHDRAW", "CHUNK",
 ];
 
-/// Frames on their way.
-struct Wire {
-    frames: VecDeque<Bytes>,
-    slot: Vec<u8>,
-    /// It is full with this many.
-    capacity: usize,
-}
-
-impl FrameSink for Wire {
-    fn max_frame_size(&self) -> usize {
-        MAX_FRAME
-    }
-
-    fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]> {
-        assert!(min <= MAX_FRAME);
-        (self.frames.len() < self.capacity).then_some(&mut self.slot)
-    }
-
-    fn commit_frame(&mut self, len: usize) {
-        self.frames.push_back(self.slot[..len].to_vec().into());
-    }
-}
-
-struct End {
-    proto: Connection,
-    wire: Wire,
-    new_calls: VecDeque<IncomingCall>,
-}
-
 impl End {
-    fn new(proto: Connection) -> Self {
-        let wire = Wire {
-            frames: VecDeque::new(),
-            slot: vec![0; MAX_FRAME],
-            capacity: usize::MAX,
-        };
-        let new_calls = VecDeque::new();
-        Self {
-            proto,
-            wire,
-            new_calls,
-        }
-    }
-
-    fn write(&mut self, now: Instant) {
-        while let Some(reserved) = self.proto.transmit(&mut self.wire, || now) {
-            let filled = reserved.fill(&mut self.wire);
-            self.proto.commit(filled, &mut self.wire);
-        }
-    }
-
-    fn read(&mut self, frame: Bytes, now: Instant) -> Result<(), Error> {
-        self.proto.handle_frame(frame, || now, &mut self.new_calls)
-    }
-
     /// Writes what it can, hands it to `peer`, and returns the kinds of the frames.
     fn deliver(&mut self, peer: &mut Self, now: Instant) -> Vec<&'static str> {
         self.write(now);
@@ -155,16 +100,10 @@ impl Pair {
     fn build(bulk: bool, change: impl FnOnce(&mut Options)) -> Self {
         let mut options = Options::default();
         change(&mut options);
-        let (quota, _) = Budget::new(1 << 20, 1).share(None);
-        let terms = Terms {
-            limits: options.limits,
-            max_frame: MAX_FRAME,
-            in_place: true,
-            bulk,
-        };
+        let ([client, server], terms) = End::pair(options, true, bulk);
         Self {
-            client: End::new(Connection::new(options, &terms, None, true)),
-            server: End::new(Connection::new(options, &terms, Some(quota), true)),
+            client,
+            server,
             terms,
             now: Instant::now(),
         }
@@ -243,12 +182,8 @@ impl Pair {
     /// Neither side keeps anything of any call.
     #[track_caller]
     fn assert_idle(&self) {
-        for end in [&self.client, &self.server] {
-            let Counts {
-                calls, attachments, ..
-            } = end.proto.counts();
-            assert_eq!((calls, attachments, end.proto.in_flight()), (0, 0, 0));
-        }
+        self.client.assert_idle();
+        self.server.assert_idle();
     }
 }
 

@@ -30,7 +30,11 @@ pub(crate) struct State {
     pub(crate) ends: Table<End>,
     pub(crate) attempts: usize,
     pub(crate) violations: Vec<String>,
+    pub(crate) meddler: Option<Meddler>,
 }
+
+/// See [`Sim::meddle`](crate::testing::Sim::meddle).
+pub(crate) type Meddler = Box<dyn FnMut(IpAddr, &mut [u8]) + std::marker::Send>;
 
 #[derive(Default)]
 pub(crate) struct Listening {
@@ -196,6 +200,15 @@ impl State {
         }
     }
 
+    /// What arrives of the private data of a connection from `client`.
+    pub(super) fn carry(&mut self, client: IpAddr, private_data: &[u8], len: usize) -> Vec<u8> {
+        let mut bytes = self.faults.padded(private_data, len);
+        if let Some(meddler) = &mut self.meddler {
+            meddler(client, &mut bytes);
+        }
+        bytes
+    }
+
     pub(super) fn violation(&mut self, what: &str) -> Error {
         self.violations.push(what.to_owned());
         Error::new(ErrorKind::Io, format!("the simulation forbids {what}"))
@@ -229,6 +242,7 @@ impl State {
             ends,
             faults,
             violations,
+            meddler,
             ..
         } = self;
         let peer = ends.get_mut(id).and_then(|end| end.peer);
@@ -247,7 +261,7 @@ impl State {
                 .pop_front_if(|send| !(faults.hold_pieces && is_piece(send)))
         {
             match to.as_deref_mut().filter(|to| !to.broken) {
-                Some(to) => land(from, to, &send, violations),
+                Some(to) => land(from, to, &send, violations, meddler),
                 None => from.fail("RETRY_EXC_ERR"),
             }
             from.delivered.push_back(send);
@@ -298,7 +312,13 @@ impl State {
 }
 
 /// Puts one SEND into the first posted receive.
-fn land(from: &mut End, to: &mut End, send: &Send, violations: &mut Vec<String>) {
+fn land(
+    from: &mut End,
+    to: &mut End,
+    send: &Send,
+    violations: &mut Vec<String>,
+    meddler: &mut Option<Meddler>,
+) {
     let len = send.len;
     let Some(mut slot) = to.receives.pop_front_if(|slot| slot.buffer.len() >= len) else {
         if to.receives.is_empty() {
@@ -312,6 +332,14 @@ fn land(from: &mut End, to: &mut End, send: &Send, violations: &mut Vec<String>)
     match &send.payload {
         Some(payload) => target.copy_from_slice(payload.bytes()),
         None => std::io::Read::read_exact(&mut from.inline, target).expect("the bytes were kept"),
+    }
+    if let Some(meddler) = meddler {
+        let client = if from.side == Side::Active {
+            from
+        } else {
+            &*to
+        };
+        meddler(client.socket.ip(), target);
     }
     to.has_received = true;
     to.complete(Ok(Completion::Received { slot, len }));

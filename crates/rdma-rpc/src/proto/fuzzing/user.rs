@@ -1,0 +1,247 @@
+//! What callers and handlers do, within the rules that [`conn`](crate::conn) keeps.
+
+use std::{
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use futures::FutureExt;
+
+use super::Script;
+use crate::{
+    Code, Status,
+    memory::{Buffer, Returned},
+    proto::{
+        Answer, Connection, IncomingCall, Key, Message, Read, ReceivedAttachment, Record, Terms,
+        Ticket, Wanted,
+    },
+};
+
+pub(super) const LARGEST: usize = 100_000;
+/// On both sides of a frame, half a window, and the size from which a message is offered.
+const MESSAGES: [usize; 8] = [0, 10, 10, 7990, 20_000, 40_000, 70_000, LARGEST];
+const ATTACHMENTS: [usize; 8] = [0, 0, 0, 0, 0, 100, 20_000, 50_000];
+
+/// The content of anything of this size.
+fn data(len: usize) -> Bytes {
+    static ALL: LazyLock<Bytes> =
+        LazyLock::new(|| rdma_transport::testing::pattern(1, 2 * LARGEST));
+    ALL.slice(len..2 * len)
+}
+
+struct Handle {
+    key: Key,
+    /// Whether a client still waits for the response to begin.
+    awaits_answer: bool,
+    has_sent: bool,
+    has_ended: bool,
+}
+
+pub(super) struct User {
+    terms: Terms,
+    is_client: bool,
+    /// False if frames are tampered with, when any content may come.
+    trusts_peer: bool,
+    calls: Vec<Handle>,
+    /// Each offer's size, and the way back for its buffer once it has been taken.
+    offers: Vec<(Ticket, usize, Option<Returned>)>,
+    /// Messages and attachments that arrived whole.
+    pub(super) received: usize,
+}
+
+impl User {
+    pub(super) fn new(terms: Terms, is_client: bool, trusts_peer: bool) -> Self {
+        Self {
+            terms,
+            is_client,
+            trusts_peer,
+            calls: Vec::new(),
+            offers: Vec::new(),
+            received: 0,
+        }
+    }
+
+    fn record(&self, script: &mut Script<'_>) -> Record {
+        let (message, attached) = (data(script.pick(MESSAGES)), data(script.pick(ATTACHMENTS)));
+        let segments = [
+            attached.slice(..attached.len() / 3),
+            attached.slice(attached.len() / 3..),
+        ];
+        let segments = (!attached.is_empty()).then_some(&segments[..]);
+        Record::message(&self.terms, message.into(), segments).expect("it is within the limits")
+    }
+
+    fn check(&mut self, bytes: &[u8]) {
+        assert!(
+            !self.trusts_peer || bytes == data(bytes.len()),
+            "wrong bytes"
+        );
+        self.received += 1;
+    }
+
+    fn open(&mut self, message: Message) {
+        self.check(&message.bytes);
+        match message.attachment.map(|attachment| *attachment) {
+            Some(ReceivedAttachment::Data(bytes)) => self.check(&bytes),
+            Some(ReceivedAttachment::Offer { ticket, len, .. }) => {
+                self.offers.push((ticket, len, None))
+            }
+            None => {}
+        }
+    }
+
+    fn hold(&mut self, key: Key, has_ended: bool) {
+        self.calls.push(Handle {
+            key,
+            awaits_answer: self.is_client,
+            has_sent: self.is_client,
+            has_ended,
+        });
+    }
+
+    pub(super) fn start(&mut self, proto: &mut Connection, script: &mut Script<'_>, now: Instant) {
+        let is_unary = script.flag();
+        let mut record = Record::default();
+        if is_unary {
+            record = self.record(script);
+            record.set_end();
+        }
+        let deadline = script.flag().then(|| now + Duration::from_secs(2));
+        if let Some(key) = proto.start(script.pick(["/a/B", "/c/D"]).into(), deadline, record) {
+            self.hold(key, is_unary);
+        }
+    }
+
+    pub(super) fn accept(&mut self, call: IncomingCall) {
+        self.hold(call.key, false);
+        call.whole
+            .into_iter()
+            .for_each(|message| self.open(message));
+    }
+
+    /// Takes one step with one call.
+    pub(super) fn use_call(
+        &mut self,
+        proto: &mut Connection,
+        script: &mut Script<'_>,
+        now: Instant,
+    ) {
+        let Some(index) = script.index(self.calls.len()) else {
+            return;
+        };
+        let mut call = self.calls.swap_remove(index);
+        let key = call.key;
+        let is_kept = match script.byte() % 16 {
+            0..7 => self.read(proto, &mut call, script.flag()),
+            7..13 => self.send(proto, &mut call, script),
+            13 => {
+                proto.tighten_deadline(key, now + Duration::from_secs(1), now);
+                true
+            }
+            14 => {
+                proto.abort(key, Status::aborted(""));
+                true
+            }
+            _ => {
+                self.give_up(proto, key);
+                false
+            }
+        };
+        self.calls.extend(is_kept.then_some(call));
+    }
+
+    /// Returns whether the call is still held.
+    fn read(&mut self, proto: &mut Connection, call: &mut Handle, streaming: bool) -> bool {
+        if call.awaits_answer {
+            match proto.answer(call.key, streaming) {
+                Some(Answer::Whole(message, _)) => {
+                    self.open(message);
+                    return false;
+                }
+                Some(Answer::Failed(_)) => return false,
+                Some(Answer::Stream(_)) => call.awaits_answer = false,
+                None => {}
+            }
+            return true;
+        }
+        match proto.read(call.key) {
+            Read::Message(message) => self.open(message),
+            Read::Announced(_) => _ = proto.grant(call.key),
+            Read::End(_) | Read::Arriving | Read::Nothing => {}
+        }
+        true
+    }
+
+    /// Returns whether the call is still held.
+    fn send(&mut self, proto: &mut Connection, call: &mut Handle, script: &mut Script<'_>) -> bool {
+        let (key, ends) = (call.key, script.byte() % 4 == 3);
+        let mut holds = |wanted| proto.check_send(key, wanted) == Some(true);
+        if call.has_ended || !holds(Wanted::Opened) || !holds(Wanted::Room) {
+            return true;
+        }
+        // A stream's first and last records have no message, and a unary response has only one record.
+        let mut record = match call.has_sent == ends {
+            true => Record::default(),
+            false => self.record(script),
+        };
+        if ends {
+            record.set_end();
+        }
+        (call.has_sent, call.has_ended) = (true, ends);
+        match ends && !self.is_client {
+            true => proto.respond(key, record, Code::Ok),
+            false => _ = proto.send(key, record),
+        }
+        self.is_client || !ends
+    }
+
+    fn give_up(&self, proto: &mut Connection, key: Key) {
+        if self.is_client {
+            return proto.release(key);
+        }
+        let mut record = Record::failure(&self.terms, &Status::internal("given up"));
+        record.set_end();
+        proto.respond(key, record, Code::Internal);
+    }
+
+    /// Takes one step with one offered attachment.
+    pub(super) fn use_offer(
+        &mut self,
+        proto: &mut Connection,
+        script: &mut Script<'_>,
+        now: Instant,
+    ) {
+        let Some(index) = script.index(self.offers.len()) else {
+            return;
+        };
+        let (ticket, len, returned) = self.offers.swap_remove(index);
+        match (proto.attachment_outcome(ticket, None, || now), returned) {
+            (None, None) if script.byte() % 8 != 7 => {
+                let mut buffer = Buffer::register(vec![0; len]);
+                self.offers.push((ticket, len, Some(buffer.on_return())));
+                return proto.take_attachment(ticket, vec![buffer.split_to(len / 2), buffer]);
+            }
+            (None, returned @ Some(_)) if script.byte() % 8 != 7 => {
+                return self.offers.push((ticket, len, returned));
+            }
+            (Some(Ok(())), Some(returned)) => {
+                self.check(&returned.now_or_never().expect("a filled buffer comes back"));
+            }
+            _ => {}
+        }
+        proto.release_attachment(ticket);
+    }
+
+    /// Returns whether anything was held.
+    pub(super) fn let_go(&mut self, proto: &mut Connection) -> bool {
+        let any = !self.calls.is_empty() || !self.offers.is_empty();
+        for call in std::mem::take(&mut self.calls) {
+            self.give_up(proto, call.key);
+        }
+        for (ticket, ..) in self.offers.drain(..) {
+            proto.release_attachment(ticket);
+        }
+        any
+    }
+}
