@@ -1,5 +1,7 @@
 //! Runs each example, and checks what it prints.
 
+mod manual;
+
 use std::{
     env,
     ffi::OsStr,

@@ -66,7 +66,7 @@ impl Arguments {
         let (serves, connects) = match &self.command {
             Command::Serve(_) => (true, false),
             Command::Perf(perf) => (perf.serve, true),
-            Command::Doctor => (true, true),
+            Command::Doctor => (false, false),
             _ => (false, true),
         };
         self.link.tls.validate(serves, connects)?;
@@ -87,7 +87,7 @@ fn main() -> ExitCode {
         command.error(ErrorKind::ValueValidation, text).exit();
     }
     logging::start(arguments.verbose);
-    // Each connection takes a few descriptors, and the usual soft limit is 1,024.
+    // A connection may take a descriptor, and the usual soft limit is 1,024.
     if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
         tracing::warn!(%error, "cannot raise the limit on open files");
     }

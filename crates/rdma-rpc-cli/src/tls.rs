@@ -37,6 +37,8 @@ impl Tls {
             Ok(())
         } else if cfg!(not(feature = "tls")) {
             Err("this build has no TLS; build it with the `tls` feature")
+        } else if !serves && !connects {
+            Err("this command calls no other host, so it takes no --tls- option")
         } else if self.tls_cert.is_none() && (serves || self.tls_key.is_some()) {
             Err("--tls-cert is needed too, with this side's certificate")
         } else if self.tls_ca.is_none() && connects {

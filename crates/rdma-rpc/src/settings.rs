@@ -1,8 +1,7 @@
 //! The settings that channels and servers have in common.
 
-use std::{fmt::Debug, ops::RangeInclusive};
-
-use rdma_transport::{Config, Error, ErrorKind};
+pub(crate) use rdma_transport::check_range;
+use rdma_transport::{Config, Error};
 
 use crate::proto::Options;
 
@@ -22,19 +21,6 @@ impl Settings {
             .clone()
             .greeting(self.options.limits.greeting()))
     }
-}
-
-/// Refuses a setting outside its range, naming both.
-pub(crate) fn check_range<T: PartialOrd + Debug>(
-    name: &str,
-    value: T,
-    range: RangeInclusive<T>,
-) -> Result<(), Error> {
-    let (low, high) = (range.start(), range.end());
-    range.contains(&value).then_some(()).ok_or_else(|| {
-        let text = format!("{name} is {value:?}, but must be from {low:?} to {high:?}");
-        Error::new(ErrorKind::InvalidInput, text)
-    })
 }
 
 /// The setters of a builder that has a `settings` field.
@@ -64,7 +50,8 @@ macro_rules! common_setters {
             /// The most receives that a connection keeps posted: 3 to 4096, default 16. An idle
             /// connection keeps three.
             slots(slots: usize),
-            /// The size of a slot: 512 B to 1 MiB, default 8 KiB (64 KiB on `tcp://`).
+            /// The size of a slot: 512 B to 1 MiB, default 8 KiB (64 KiB on `tcp://`). With TLS the
+            /// default is 16 KiB, which is also the most.
             slot_size(bytes: usize),
             /// How to wait for the device. By default, spin briefly and then sleep.
             wait(wait: $crate::Wait),

@@ -43,7 +43,7 @@ pub struct ConnectionStats {
     pub calls: u64,
     /// Calls that it still keeps a record of.
     pub active_calls: usize,
-    /// Attachments that are offered or on their way, in either direction.
+    /// Attachments and large messages that are offered or on their way, in either direction.
     pub active_attachments: usize,
     /// Bytes of messages that have arrived and wait to be read.
     pub unread_bytes: usize,

@@ -19,6 +19,8 @@ use crate::{
 
 /// Fewer slots leave no credit beside the one that is kept for returning credits.
 pub(crate) const SLOTS: RangeInclusive<usize> = 3..=4096;
+/// No fabric's is smaller, so a session whose frames fit it can move to any.
+pub(crate) const DEFAULT_SLOT_SIZE: usize = 8192;
 pub(crate) const SLOT_SIZES: RangeInclusive<usize> = 512..=1 << 20;
 const CACHE_LINE: usize = 64;
 const MAX_GREETING: usize = 256;
@@ -105,7 +107,7 @@ impl Config {
 
     /// The size of a slot: 512 B to 1 MiB, default 8 KiB (64 KiB on `tcp://`).
     ///
-    /// A frame must fit the smaller of the two sides' slots. With TLS, a size over 16 KiB counts as that.
+    /// A frame must fit the smaller of the two sides' slots. With TLS the default is 16 KiB, which is also the most.
     #[must_use]
     pub fn slot_size(mut self, bytes: usize) -> Self {
         self.slot_size = Some(bytes);
@@ -292,7 +294,7 @@ impl Config {
 }
 
 /// Refuses a setting outside its range, naming both.
-pub(crate) fn check_range<T: PartialOrd + Debug>(
+pub fn check_range<T: PartialOrd + Debug>(
     name: &str,
     value: T,
     range: RangeInclusive<T>,

@@ -35,12 +35,14 @@ mod error;
 mod fabric;
 mod foreign;
 #[cfg(feature = "grpc")]
+#[doc(hidden)]
 pub mod grpc;
 pub mod link;
 pub mod memory;
 mod packet;
 mod peer;
 mod reactor;
+#[doc(hidden)]
 pub mod session;
 mod setup;
 mod stats;
@@ -58,6 +60,8 @@ mod wake_flag;
 mod wire;
 
 pub use address::{Address, Scheme, ToAddress};
+#[doc(hidden)]
+pub use config::check_range;
 pub use config::{Config, Wait};
 pub use connection::Connection;
 pub use error::{Error, ErrorKind, RejectReason};

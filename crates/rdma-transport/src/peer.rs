@@ -31,7 +31,7 @@ impl Peer {
         &self.address
     }
 
-    /// Its IP address and queue. A GID reads as an IPv6 address, and `mem://` as loopback.
+    /// Its IP address and port. A GID reads as an IPv6 address, and `mem://` as loopback.
     pub fn socket_addr(&self) -> SocketAddr {
         self.socket
     }

@@ -170,24 +170,25 @@ async fn a_fault_on_the_second_queue_pair_ends_the_connection() {
     );
 }
 
+/// The larger sizes are beyond the proxy's share of its budget, for requests and for replies.
 #[tokio::test(start_paused = true)]
 async fn a_proxy_can_pass_one_on_without_receiving_it_first() {
     let backend = Rig::start(&Sim::new().address()).await;
-    let proxy = Server::builder().fallback_service(Channel::builder(&backend.address).lazy());
+    let proxy = Server::builder().memory_budget(1 << 20);
+    let proxy = proxy.fallback_service(Channel::builder(&backend.address).lazy());
     let proxy = Rig::serve(
         proxy.bind(Sim::new().address()).await.unwrap(),
         &Probe::default(),
     );
     let (client, _) = proxy.connect().await;
-    for len in [100, 100_000] {
-        assert!(
-            echo_attachment(&client, pattern(1, len))
-                .await
-                .receive()
-                .await
-                .unwrap()[..]
-                == pattern(1, len)
-        );
+    for (message, len) in [(0, 100), (0, 100_000), (0, 300_000), (200_000, 200_000)] {
+        let call = async |id| {
+            let request = Request::new(order(id, message)).with_attachment(pattern(id, len));
+            let attachment = client.run(request).await.unwrap().take_attachment();
+            assert!(attachment.unwrap().receive().await.unwrap()[..] == pattern(id, len));
+        };
+        call(1).await;
+        join_all((2..8).map(call)).await;
     }
     echoed(&client, 1, 1 << 20).await;
 }

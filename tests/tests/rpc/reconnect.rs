@@ -306,7 +306,7 @@ async fn every_failure_to_connect_leads_to_a_fresh_look_up() {
 async fn a_handshake_alone_does_not_reset_the_backoff() {
     let sim = Sim::new();
     let rig = Rig::start(&sim.address()).await;
-    sim.faults(|faults| faults.fail_send = Some(1));
+    sim.faults(|faults| faults.cut = Some((Side::Active, 1, usize::MAX)));
     let client = Client::new(rig.builder().lazy());
     let callers = join_all((0..100).map(async |_| {
         loop {

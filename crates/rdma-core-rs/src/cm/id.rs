@@ -27,7 +27,8 @@ pub(super) struct Id {
 
 // SAFETY: an id may be used from any thread, one at a time.
 unsafe impl Send for Id {}
-// SAFETY: every call that changes the id takes `&mut self`.
+// SAFETY: our calls that change the id take `&mut self`. librdmacm also writes its route as it
+// fetches an event, but that is read only after the event has come through the id's mailbox.
 unsafe impl Sync for Id {}
 
 impl Id {

@@ -126,6 +126,13 @@ impl Context {
         let fabrics = fabrics.collect::<Result<Vec<_>>>()?;
         let mut spacer = None;
         let provider = Provider::of(attr.vendor_id, attr.vendor_part_id);
+        if provider.name == "mlx5"
+            && std::env::var_os("MLX5_SINGLE_THREADED").is_some_and(|it| it == "1")
+        {
+            return Err(Error::Invalid(
+                "MLX5_SINGLE_THREADED=1 turns off the provider's locks, and this library uses several threads",
+            ));
+        }
         let siw = provider.software && fabrics.contains(&Fabric::Iwarp);
         if siw {
             // SAFETY: the context is open, and a channel is optional.

@@ -13,6 +13,9 @@ pub(crate) struct Provider {
     pub(crate) software: bool,
     /// It grants inline data and then ignores the flag, reading the bytes later and by their key.
     pub(crate) ignores_inline: bool,
+    /// Destroying a queue pair frees what a poll of its completion queue may be using, and leaves
+    /// completions there that a later queue pair of the same number would be taken to own.
+    pub(crate) destroys_carelessly: bool,
     /// `None` if its queues do not count against the locked-memory limit.
     rings: Option<Rings>,
 }
@@ -37,6 +40,7 @@ impl Provider {
             name,
             software: false,
             ignores_inline: false,
+            destroys_carelessly: false,
             rings: Some(Rings {
                 send_entry,
                 extra_pages,
@@ -46,6 +50,7 @@ impl Provider {
             name,
             software,
             ignores_inline: false,
+            destroys_carelessly: false,
             rings: None,
         };
         match vendor_id {
@@ -53,8 +58,14 @@ impl Provider {
             0x02c9 | 0x15b3 => card("mlx5", 512, 0),
             0x8086 => card("irdma", 512, 2),
             0x14e4 => card("bnxt_re", 512, 5),
-            0x1ded => card("erdma", 128, 0),
-            0x1425 => unpinned("cxgb4", false),
+            0x1ded => Self {
+                destroys_carelessly: true,
+                ..card("erdma", 128, 0)
+            },
+            0x1425 => Self {
+                destroys_carelessly: true,
+                ..unpinned("cxgb4", false)
+            },
             // In Linux 6.12 it is the one driver that leaves the vendor at 0.
             0x1414 | 0 => Self {
                 ignores_inline: true,

@@ -81,6 +81,7 @@ impl QueueConfig {
 
     /// The same for a queue pair in a group, whose completion queues
     /// [count for themselves](crate::CompletionGroup::locked_bytes).
+    #[doc(hidden)]
     pub fn locked_bytes_in_group(&self, device: &Device) -> usize {
         (device.provider()).queue_pair_bytes(self.send_depth, self.recv_depth, page_size())
     }

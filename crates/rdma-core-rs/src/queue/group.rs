@@ -8,7 +8,7 @@
 //! are given to a new member only after the queue has been drained.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::{Context, Poll, ready};
 
 use super::config::page_size;
@@ -113,6 +113,7 @@ impl CompletionGroup {
     }
 
     /// An estimate of how much of the locked-memory limit its completion queues take now.
+    #[doc(hidden)]
     pub fn locked_bytes(&self) -> usize {
         let provider = self.0.channel.device.provider();
         let bytes =
@@ -278,17 +279,26 @@ impl State {
         }
     }
 
+    /// Hands out all that a queue holds now, which is no more than its members have reserved.
+    fn drain(&mut self, index: usize) -> Result<()> {
+        let mut left = self.queues[index].reserved;
+        while left > 0
+            && let count @ 1.. = self.hand_out(index, left)?
+        {
+            left = left.saturating_sub(count);
+        }
+        Ok(())
+    }
+
+    fn index_of(&self, queue: *mut sys::ibv_cq) -> Option<usize> {
+        self.queues.iter().position(|it| it.queue.raw == queue)
+    }
+
     /// Frees what departed members had reserved.
     fn reclaim(&mut self) -> Result<()> {
         for index in 0..self.queues.len() {
             if !self.queues[index].vacated.is_empty() {
-                // No more than this can lie ahead of their last completion.
-                let mut left = self.queues[index].reserved;
-                while left > 0
-                    && let count @ 1.. = self.hand_out(index, left)?
-                {
-                    left = left.saturating_sub(count);
-                }
+                self.drain(index)?;
                 let shared = &mut self.queues[index];
                 for (seat, entries) in shared.vacated.drain(..) {
                     self.free_seats.push(seat);
@@ -312,10 +322,40 @@ pub(super) struct Member {
     armed: bool,
     failed: bool,
     /// The queue pair could not be destroyed, so its seat and entries stay taken.
-    pub(super) outlived: bool,
+    outlived: bool,
+}
+
+/// Where the provider destroys carelessly, keeps a new queue pair from getting the number of one
+/// whose completions have yet to be drained.
+pub(super) fn hold_numbers(device: &Device) -> Option<MutexGuard<'static, ()>> {
+    static NUMBERS: Mutex<()> = Mutex::new(());
+    device
+        .provider()
+        .destroys_carelessly
+        .then(|| lock(&NUMBERS))
 }
 
 impl Member {
+    /// If the provider might leave completions that lead to freed memory, the group is not polled
+    /// until they are gone. A removed device's provider may, since its destroy ends early.
+    pub(super) fn destroy_queue_pair(
+        &mut self,
+        destroy: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let device = &self.group.channel.device;
+        let numbers = hold_numbers(device);
+        let held = numbers.is_some().then(|| lock(&self.group.state));
+        destroy().inspect_err(|_| self.outlived = true)?;
+        if let Some(mut state) =
+            held.or_else(|| device.is_removed().then(|| lock(&self.group.state)))
+            && let Some(index) = state.index_of(self.raw)
+        {
+            // The group's own next poll meets any error again.
+            let _ = state.drain(index);
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     pub(super) fn next(&mut self) -> Result<Option<Polled>> {
         match self.completions.next() {
@@ -350,8 +390,7 @@ impl Drop for Member {
     fn drop(&mut self) {
         let mut state = lock(&self.group.state);
         state.seats[self.seat] = None;
-        let is_mine = |shared: &SharedQueue| shared.queue.raw == self.raw;
-        let Some(index) = state.queues.iter().position(is_mine) else {
+        let Some(index) = state.index_of(self.raw) else {
             return;
         };
         let shared = &mut state.queues[index];

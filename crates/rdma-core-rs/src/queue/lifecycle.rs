@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::task::{Context, Poll};
 
 use super::cq::{Exclusive, Polled};
-use super::group::{CompletionGroup, Member, SEAT_SHIFT};
+use super::group::{CompletionGroup, Member, SEAT_SHIFT, hold_numbers};
 use super::outstanding::{Held, OutstandingRequests};
 use super::staging::{Staging, WorkRequest};
 use super::{QueueConfig, inline};
@@ -102,6 +102,7 @@ impl<S, R> Queues<S, R> {
         };
         let limit = domain.device().inline_limit();
         let (queue_pair, granted) = inline::with_most_allowed(config.inline, limit, |inline| {
+            let _numbers = hold_numbers(domain.device());
             create(domain, raw_cq, &config.clone().inline(inline))
         })?;
         config.inline = granted;
@@ -238,22 +239,23 @@ fn create(
 impl<S, R> Drop for Queues<S, R> {
     fn drop(&mut self) {
         // SAFETY: the queue pair is ours. Its buffers and completion queue are dropped after this.
-        match check("ibv_destroy_qp", unsafe { sys::ibv_destroy_qp(self.raw) }) {
-            // EIO: the kernel has destroyed it along with its device.
-            Ok(())
-            | Err(Error::Os {
+        let destroy = || match check("ibv_destroy_qp", unsafe { sys::ibv_destroy_qp(self.raw) }) {
+            // The kernel has destroyed it with its device. Otherwise EIO is the firmware's refusal.
+            Err(Error::Os {
                 errno: libc::EIO, ..
-            }) => {}
-            Err(error) => {
-                tracing::warn!(%error, "leaking buffers that the card may still use");
-                self.sources.leak();
-                self.read_targets.leak();
-                self.recv_targets.leak();
-                std::mem::forget(self.domain.clone());
-                if let Completions::Shared(member) = &mut self.cq {
-                    member.outlived = true;
-                }
-            }
+            }) if self.domain.device().is_removed() => Ok(()),
+            outcome => outcome,
+        };
+        let outcome = match &mut self.cq {
+            Completions::Exclusive(_) => destroy(),
+            Completions::Shared(member) => member.destroy_queue_pair(destroy),
+        };
+        if let Err(error) = outcome {
+            tracing::warn!(%error, "leaking buffers that the card may still use");
+            self.sources.leak();
+            self.read_targets.leak();
+            self.recv_targets.leak();
+            std::mem::forget(self.domain.clone());
         }
     }
 }

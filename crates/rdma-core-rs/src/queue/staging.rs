@@ -169,13 +169,12 @@ impl<W: WorkRequest> Staging<W> {
             return Ok(());
         }
         let result = self.requests.chunks_mut(MAX_BATCH).try_for_each(|batch| {
-            let mut next = null_mut();
+            let (mut next, mut segments) = (null_mut(), &mut self.segments[..]);
             for (request, gathered) in batch.iter_mut().rev() {
-                request.link(
-                    &mut self.segments[gathered.first_segment..][..gathered.segments],
-                    next,
-                );
-                next = request;
+                // Split off, since borrowing them all again would void the pointers linked so far.
+                let (earlier, own) = segments.split_at_mut(gathered.first_segment);
+                request.link(&mut own[..gathered.segments], next);
+                (next, segments) = (request, earlier);
             }
             // SAFETY: the caller's promise, and the list points only into `self`.
             check(W::CALL, unsafe { W::post(qp, next) })

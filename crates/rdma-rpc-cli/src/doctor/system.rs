@@ -12,8 +12,8 @@ use rdma_rpc::memory;
 
 use super::{fault, fine};
 
-/// Sixteen receive slots and three send slots of 8 KiB.
-const SLOT_BYTES: usize = 19 * 8192;
+/// An idle connection's three receive slots, and its share of those for sending.
+const SLOT_BYTES: usize = 25 << 10;
 /// What the library's defaults are made for.
 const USUAL_LIMIT: usize = 8 << 20;
 

@@ -1,5 +1,6 @@
 //! What all of a server's connections may use together, and each one's share of it.
 
+mod account;
 mod count;
 mod replies;
 
@@ -8,7 +9,10 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use rdma_transport::session::Session;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-pub(crate) use self::replies::{CallReplies, ReplyShare};
+pub(crate) use self::{
+    account::ReplyAccount,
+    replies::{CallReplies, ReplyShare},
+};
 use self::{count::CallCount, replies::ReplyBudget};
 use crate::Status;
 
@@ -45,6 +49,15 @@ pub(crate) struct MemoryShare {
 /// Memory set aside until this is dropped.
 pub(crate) struct Reservation {
     _permits: [OwnedSemaphorePermit; 2],
+}
+
+/// Bytes, and what keeps them counted until they are dropped.
+pub(crate) struct Guarded<B, G>(pub(crate) B, pub(crate) G);
+
+impl<B: AsRef<[u8]>, G> AsRef<[u8]> for Guarded<B, G> {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_ref()
+    }
 }
 
 #[cfg(feature = "grpc")]

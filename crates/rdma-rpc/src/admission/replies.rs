@@ -114,7 +114,7 @@ impl ReplyShare {
         })
     }
 
-    /// Waits while `must_wait`, for as long as replies keep leaving.
+    /// Waits while `must_wait`, for as long as this connection's replies keep leaving.
     pub(crate) async fn wait_while(&self, must_wait: impl Fn() -> bool) -> Result<(), Status> {
         loop {
             let (own, all) = (self.freed.notified(), self.budget.freed.notified());

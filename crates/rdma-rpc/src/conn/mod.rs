@@ -7,10 +7,10 @@
 
 mod chores;
 mod driver;
+mod incoming;
 mod offered;
 mod permit;
 mod recv_stream;
-mod reply_account;
 mod send_stream;
 mod shared;
 mod watchdog;

@@ -7,14 +7,13 @@ use std::{
     task::{Context, Poll},
 };
 
-use super::{Connection, RecvStream, offered, reply_account::ReplyAccount};
+use super::Connection;
 use crate::{
-    Attachment, Body, Code, Extensions, Request, Response, Status,
+    Attachment, Body, Code, Method, Response, Status,
+    admission::ReplyAccount,
     body::{Part, Payload},
     metadata::MetadataMap,
-    origin::Origin,
-    proto::{IncomingCall, Key, Record, Side, Wanted},
-    request::Head,
+    proto::{Key, Record, Side, Wanted},
     response::Extras,
     wire::frame::Verdict,
 };
@@ -24,47 +23,6 @@ pub(crate) struct SendStream {
     connection: Arc<Connection>,
     key: Key,
     finished: bool,
-}
-
-/// What a server does with a new call.
-impl Connection {
-    /// The request for the service, and the handle for its response.
-    #[inline]
-    pub(crate) fn accept(self: &Arc<Self>, call: IncomingCall) -> (Request<Body>, SendStream) {
-        let (message, attachment) = match call.whole {
-            Some(message) => {
-                let (payload, attachment) = offered::open(message, self, call.key);
-                (payload.into(), attachment)
-            }
-            None => {
-                let rest = RecvStream::new(self.clone(), call.key, false);
-                (Body::from_stream(rest), None)
-            }
-        };
-        let head = Head {
-            method: call.method,
-            deadline: call.deadline.map(Into::into),
-            metadata: call.metadata,
-            extensions: Extensions::new(),
-            origin: Origin::served(self.clone(), call.key),
-            attachment,
-        };
-        let sender = SendStream::new(self.clone(), call.key);
-        (Request { message, head }, sender)
-    }
-
-    /// Whether the call has failed while it waited for the service.
-    pub(crate) fn is_over(&self, call: &IncomingCall) -> bool {
-        self.with(|state| state.proto.is_over(call.key))
-    }
-
-    /// Ends the call without the service having seen it.
-    pub(crate) fn refuse(self: &Arc<Self>, call: IncomingCall, status: Status, verdict: Verdict) {
-        let (request, mut sender) = self.accept(call);
-        drop(request);
-        sender.finished = true;
-        self.with(|state| state.proto.refuse(sender.key, status, verdict));
-    }
 }
 
 impl SendStream {
@@ -115,19 +73,31 @@ impl SendStream {
             .with(|state| state.proto.send(self.key, record))
     }
 
+    #[inline]
+    fn account(&self) -> ReplyAccount<'_, impl Fn() -> Option<Option<Method>>> {
+        let method = || self.connection.with(|state| state.proto.method(self.key));
+        ReplyAccount::new(self.connection.replies(), method)
+    }
+
     /// Sends every message of `body`, and returns its trailers.
     async fn pump(&self, mut body: Body) -> Result<MetadataMap, Status> {
         let mut trailers = MetadataMap::new();
-        let mut account = ReplyAccount::new(&self.connection, self.key);
+        let mut account = self.account();
         while let Some(part) = account.next(&mut body).await? {
             match part {
                 Part::Trailers(more) => trailers.merge(more),
-                Part::Message(payload, mut attachment) => {
+                Part::Message(mut payload, mut attachment) => {
+                    if Attachment::is_away(&attachment) && payload.is_encoded() {
+                        // A message that is passed on gives up its room before asking for more.
+                        payload = payload.into_bytes().into();
+                    }
                     Attachment::bring_here(&mut attachment).await?;
                     let segments = Attachment::segments_to_send(&attachment);
                     let mut record = Record::message(&self.connection.terms, payload, segments)?;
-                    drop(attachment);
-                    account.count(&mut record)?;
+                    let has_attachment = attachment.map(drop).is_some();
+                    if let Some(held) = account.on_message(record.is_large(), has_attachment) {
+                        record.guard(|bytes| held.hold(bytes))?;
+                    }
                     if !self.push(record) && !poll_fn(|cx| self.poll_until(cx, Wanted::Room)).await
                     {
                         return Err(Status::cancelled("the call is over"));
@@ -206,8 +176,10 @@ impl SendStream {
                 record
             }
         };
-        if record.is_large() {
-            ReplyAccount::new(&self.connection, self.key).count(&mut record)?;
+        if record.is_large()
+            && let Some(held) = self.account().on_message(true, false)
+        {
+            record.guard(|bytes| held.hold(bytes))?;
         }
         Ok(record)
     }
@@ -247,6 +219,12 @@ impl SendStream {
         self.finished = true;
         self.connection
             .with(|state| state.proto.respond(self.key, record, code));
+    }
+
+    pub(super) fn refuse(mut self, status: Status, verdict: Verdict) {
+        self.finished = true;
+        self.connection
+            .with(|state| state.proto.refuse(self.key, status, verdict));
     }
 
     /// Releases a server's call that is over.

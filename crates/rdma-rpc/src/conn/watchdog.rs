@@ -2,7 +2,7 @@
 //!
 //! The driver keeps every deadline, but only while its runtime is being driven. A current-thread
 //! runtime is not driven outside `block_on`, and nothing tells a caller elsewhere so. Such a caller
-//! therefore keeps a timer of its own. It may have no runtime, or one without timers, so the timer
+//! therefore keeps a timer of its own. By now it may have no runtime, or one without timers, so the timer
 //! belongs to one small runtime whose thread is started when it is first needed.
 
 use std::{

@@ -8,7 +8,6 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::TryStreamExt;
 use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 use http_body::Frame;
 use tokio::sync::{mpsc, oneshot};
@@ -16,7 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::call::Admission;
 use crate::{
     Attachment, Body, Method, Response, Status,
-    admission::{COUNTED_MESSAGE, CallReplies, ReplyShare},
+    admission::{COUNTED_MESSAGE, Guarded, ReplyAccount, ReplyShare},
     body::{Part, Payload},
     http_mapping::{Encoding, PREFIX, headers, prefix},
 };
@@ -36,16 +35,6 @@ struct Receivers {
     messages: mpsc::Receiver<Bytes>,
     trailers: oneshot::Receiver<HeaderMap>,
     _admission: Arc<Admission>,
-}
-
-/// A message that keeps its call and its bytes counted until HTTP/2 has written it, which can be
-/// long after hyper has dropped the body.
-struct Counted<G>(Vec<u8>, G);
-
-impl<G> AsRef<[u8]> for Counted<G> {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
 }
 
 pub(super) fn channel(
@@ -98,26 +87,19 @@ impl Responder {
         refuse_attachment(extras.attachment)?;
         let headers = headers::from_metadata(&extras.metadata)?;
         let _ = self.headers.take().map(|sender| sender.send(headers));
-        let mut account = None::<Arc<CallReplies>>;
+        let mut account = ReplyAccount::new(Some(replies), || Some(Some(method.clone())));
         loop {
             let place = self.messages.reserve().await;
             let place = place.map_err(|_| Status::cancelled("the call is over"))?;
-            // A stream may always replace a reply that has left, so one that is read never waits for others.
-            let must_wait =
-                || replies.is_full() && account.as_ref().is_some_and(|it| !it.is_empty());
-            replies.wait_while(must_wait).await?;
-            match body.try_next().await? {
+            match account.next(&mut body).await? {
                 Some(Part::Message(payload, attachment)) => {
                     refuse_attachment(attachment)?;
                     let message = frame(payload)?;
-                    let held = (message.len() > COUNTED_MESSAGE).then(|| {
-                        let open = || replies.open_account(Some(method));
-                        account.get_or_insert_with(open).hold(message.len())
-                    });
-                    place.send(Bytes::from_owner(Counted(
-                        message,
-                        (held, self.admission.clone()),
-                    )));
+                    let held = account.on_message(message.len() > COUNTED_MESSAGE, false);
+                    let held = held.map(|held| held.hold(message.len()));
+                    // HTTP/2 may write it long after hyper has dropped the body.
+                    let guard = (held, self.admission.clone());
+                    place.send(Bytes::from_owner(Guarded(message, guard)));
                     if body.is_over() {
                         break;
                     }

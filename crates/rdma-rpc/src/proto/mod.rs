@@ -1,6 +1,7 @@
 //! The protocol of one connection's calls, as a state machine.
 //!
-//! It has no lock, waker, clock or task, and does no I/O. Its owner, [`conn`](crate::conn), gives a
+//! It has no lock, waker, clock or task, and does no I/O; only a large message's buffer comes from
+//! the global pool. Its owner, [`conn`](crate::conn), gives a
 //! [`Connection`] frames, news of bulk transfers, what callers and handlers do, and the time. In
 //! return it writes frames into a [`FrameSink`], and gives [`Event`]s, [`BulkCommand`]s and its next
 //! timeout.

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::parts::Parts;
 use crate::{
     Code, Status,
-    admission::COUNTED_MESSAGE,
+    admission::{COUNTED_MESSAGE, Guarded},
     body::Payload,
     memory::BufferPool,
     metadata::MetadataMap,
@@ -59,14 +59,6 @@ struct Sections {
     status: Bytes,
     /// The size of the message, if that is offered in an announcement and not sent in the record.
     offered_message: usize,
-}
-
-struct Guarded<G>(Bytes, G);
-
-impl<G> AsRef<[u8]> for Guarded<G> {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
 }
 
 impl Record {

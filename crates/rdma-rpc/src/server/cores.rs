@@ -40,6 +40,9 @@ impl Cores {
 
     /// Keeps each thread on a core of its own, taking the lowest of those that the binding thread
     /// may use. To choose others, start the process with `taskset` or `numactl`.
+    ///
+    /// A thread that is started from one of these shares its core. That includes tokio's blocking
+    /// threads, and so `spawn_blocking` and TLS handshakes.
     pub fn pinned(self) -> Self {
         Self {
             pinned: true,

@@ -1,43 +1,20 @@
 //! Accepting connections, and shutting down.
 
-use std::{fmt, future::pending, pin::pin, sync::Arc};
+use std::{fmt, future::pending, pin::pin};
 
 use futures::{FutureExt, StreamExt, stream};
-use rdma_transport::{self as native, link::Link, session::Sessions};
-use tokio::{sync::Semaphore, task::JoinSet};
+use rdma_transport::session::Sessions;
+use tokio::task::JoinSet;
 
 use super::{
-    Policy,
+    Policy, ServerHandle,
     cores::Workers,
-    dispatch::Dispatcher,
     listener::{Incoming, Listener},
+    native::{accept, serve_connection},
 };
 use crate::{
-    Address, Error, ErrorKind, RejectReason, RpcService, Stats,
-    admission::Budget,
-    conn::{Connection, Driver},
-    proto::Options,
-    stats::ConnectionRegistry,
-    user_code,
+    Address, Error, RejectReason, RpcService, admission::Budget, proto::Options, user_code,
 };
-
-/// Something that happens once. Those who wait for it are woken in order, unlike with `watch`,
-/// so a simulation replays.
-struct Latch(Semaphore);
-
-impl Latch {
-    fn new() -> Arc<Self> {
-        Arc::new(Self(Semaphore::new(0)))
-    }
-
-    fn open(&self) {
-        self.0.close();
-    }
-
-    async fn opened(&self) {
-        let _ = self.0.acquire().await;
-    }
-}
 
 /// A server that has its addresses, and is ready to [`serve`](Self::serve).
 #[must_use = "clients wait until this serves"]
@@ -49,44 +26,6 @@ pub struct Listening<S> {
     policy: Policy,
     workers: Workers,
     handle: ServerHandle,
-}
-
-/// Watches and stops a server from elsewhere.
-#[derive(Clone)]
-pub struct ServerHandle {
-    pub(crate) registry: Arc<ConnectionRegistry>,
-    draining: Arc<Latch>,
-    out_of_time: Arc<Latch>,
-}
-
-impl ServerHandle {
-    /// What the server has done, and its open connections.
-    pub fn stats(&self) -> Stats {
-        self.registry.snapshot()
-    }
-
-    /// Begins a graceful shutdown; see [`Listening::serve_with_shutdown`].
-    pub fn shutdown(&self) {
-        self.draining.open();
-    }
-
-    pub(crate) async fn draining(&self) {
-        self.draining.opened().await;
-    }
-
-    pub(crate) async fn out_of_time(&self) {
-        self.out_of_time.opened().await;
-    }
-
-    pub(crate) fn on_failure(&self, peer: &Address, error: &Error) {
-        match error.kind() {
-            ErrorKind::OutOfMemory | ErrorKind::Io => {
-                tracing::warn!(%peer, %error, "cannot accept")
-            }
-            _ => tracing::info!(%peer, %error, "a connection failed to open"),
-        }
-        self.registry.note(|stats| stats.connections_failed += 1);
-    }
 }
 
 impl<S: RpcService + Clone> Listening<S> {
@@ -107,11 +46,7 @@ impl<S: RpcService + Clone> Listening<S> {
             options,
             policy,
             workers,
-            handle: ServerHandle {
-                registry: Arc::default(),
-                draining: Latch::new(),
-                out_of_time: Latch::new(),
-            },
+            handle: ServerHandle::new(),
         }
     }
 
@@ -202,7 +137,7 @@ impl<S: RpcService + Clone> Listening<S> {
             .await
             .is_err()
         {
-            handle.out_of_time.open();
+            handle.end_grace();
             while connections.join_next().await.is_some() {}
         }
         Ok(())
@@ -232,80 +167,8 @@ impl Policy {
     }
 }
 
-/// Gives no link if the peer has resumed a session, or has failed.
-async fn accept(
-    incoming: native::Incoming,
-    sessions: &Sessions,
-    handle: &ServerHandle,
-) -> Option<Link> {
-    let peer = incoming.peer().address().clone();
-    let accepted = sessions.accept(incoming).await;
-    accepted
-        .inspect_err(|error| handle.on_failure(&peer, error))
-        .ok()?
-}
-
-async fn serve_connection(
-    incoming: native::Incoming,
-    service: impl RpcService + Clone,
-    options: Options,
-    budget: Arc<Budget>,
-    sessions: Sessions,
-    handle: ServerHandle,
-) {
-    let open = Box::pin(async {
-        let mut link = accept(incoming, &sessions, &handle).await?;
-        let share = budget.share(link.session());
-        let opened = Connection::open(&mut link, options, Some(share)).await;
-        let connection =
-            opened.inspect_err(|error| handle.on_failure(link.peer().address(), error));
-        Some((link, connection.ok()?))
-    });
-    let (link, connection) = tokio::select! {
-        biased;
-        () = handle.out_of_time() => return,
-        opened = open => match opened {
-            Some(opened) => opened,
-            None => return,
-        },
-    };
-    let dispatcher = Dispatcher::new(service, connection.clone());
-    let driver = Driver::new(
-        link,
-        connection.clone(),
-        dispatcher,
-        handle.registry.register(&connection),
-    );
-    // The driver is a task of its own, so that its every wake-up does not poll the rest.
-    let mut running = JoinSet::new();
-    running.spawn(driver.run());
-    let shut_down = async {
-        handle.draining().await;
-        connection.drain();
-        if let Some(session) = &connection.session {
-            let kind = ErrorKind::Rejected(RejectReason::Draining);
-            session.stop(Error::new(kind, "the server is shutting down"));
-        }
-        handle.out_of_time().await;
-        let text = "the server shut down, and its time of grace is over";
-        connection.terminate(Error::new(ErrorKind::Disconnected, text));
-        pending().await
-    };
-    tokio::select! {
-        biased;
-        () = shut_down => {}
-        _ = running.join_next() => {}
-    }
-}
-
 impl<S> fmt::Debug for Listening<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Listening").field(&self.addresses).finish()
-    }
-}
-
-impl fmt::Debug for ServerHandle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ServerHandle").finish_non_exhaustive()
     }
 }

@@ -3,14 +3,17 @@
 mod call;
 mod cores;
 mod dispatch;
+mod handle;
 mod listen;
 mod listener;
+mod native;
 mod routes;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 pub use cores::Cores;
-pub use listen::{Listening, ServerHandle};
+pub use handle::ServerHandle;
+pub use listen::Listening;
 pub use routes::{NamedService, Routes};
 use tower::{
     Layer,
@@ -94,7 +97,8 @@ impl<L> Server<L> {
     /// Wraps all services in a tower layer. The layer added first sees a call first.
     ///
     /// Each connection gets a clone of the layered service, and while that is not ready its
-    /// calls wait. Put `Buffer` in front of a layer that is not `Clone`, such as `RateLimit`.
+    /// calls wait. On `grpc://` each call gets one.
+    /// Put `Buffer` in front of a layer that is not `Clone`, such as `RateLimit`.
     pub fn layer<N>(self, layer: N) -> Server<Stack<N, L>> {
         Server {
             layer: Stack::new(layer, self.layer),

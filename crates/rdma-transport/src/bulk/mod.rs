@@ -29,7 +29,7 @@ use crate::{
 const MAX_PIECE: usize = 1 << 20;
 
 /// Why bytes of a [bulk transfer](crate::link#bulk-transfers) are copied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CopyReason {
     /// Neighbouring segments are under 4 KiB each, and are quicker to gather.
@@ -40,7 +40,7 @@ pub enum CopyReason {
     RegistrationRefused,
     /// The connection has no second queue pair, as on `tcp://` or with TLS.
     NoQueuePair,
-    /// The [session](crate::session) moved to a link that could not take over what was under way.
+    /// The link resumed on a connection that could not take over what was under way.
     Resumed,
 }
 

@@ -91,7 +91,7 @@ impl Plan {
                 .is_some_and(|it| it.len() < SMALL_SEGMENT)
         };
         let (mut plan, mut pending) = (Self::default(), false);
-        let mut bytes_by_reason = BTreeMap::<_, usize>::new();
+        let mut bytes_by_reason = BTreeMap::new();
         for (index, segment) in segments.iter().enumerate() {
             let len = segment.len();
             // A small one between two large ones would be a piece of its own anyway.
@@ -106,7 +106,7 @@ impl Plan {
                     path: Path::InPlace(key),
                 }),
                 Poll::Ready(Err(reason)) => {
-                    *bytes_by_reason.entry(reason).or_default() += len;
+                    bytes_by_reason.entry(reason as u8).or_insert((reason, 0)).1 += len;
                     plan.stage(len);
                 }
                 Poll::Pending => pending = true,
@@ -117,7 +117,9 @@ impl Plan {
         } else if plan.staged_bytes > 0 {
             ready!(queue_pair.poll_staging(cx))?;
         }
-        let most = bytes_by_reason.into_iter().max_by_key(|(_, bytes)| *bytes);
+        let most = bytes_by_reason
+            .into_values()
+            .max_by_key(|(_, bytes)| *bytes);
         plan.reason = most.map(|(reason, _)| reason);
         Poll::Ready(Ok(plan))
     }

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// A CM event or a device event, already acknowledged. Those that need no action, such as
-/// TIMEWAIT_EXIT and ADDR_CHANGE, are logged and not reported.
+/// TIMEWAIT_EXIT, are logged and not reported.
 #[derive(Debug)]
 pub(crate) enum Event {
     /// The private data is the listener's, and may be padded. The passive side gets none.

@@ -7,7 +7,7 @@
 //!            failed call or completion
 //! ```
 //!
-//! An ended connection drops its CM id and event channel, so a late event has nowhere to go.
+//! An ended connection drops its CM id and its mailbox, so a late event has nowhere to go.
 
 use crate::{Error, ErrorKind, fabric::Event, wire::private_data::PrivateData};
 

@@ -179,12 +179,14 @@ impl Link {
     }
 
     /// The span that this connection's events are logged in.
+    #[doc(hidden)]
     pub fn span(&self) -> &Span {
         &self.span
     }
 
     /// Declares that your protocol reads every frame as it comes, on both sides. Keepalive then
     /// gives up a peer that answers pings but has stopped reading.
+    #[doc(hidden)]
     pub fn require_reading(&mut self) {
         self.peer_always_reads = true;
         if let Some(active) = &mut self.active {
@@ -359,6 +361,7 @@ impl Link {
     /// Pending while the link makes sure that it has not ended during a pause of this process or its
     /// runtime. Ask before writing what could still go elsewhere, and go on with the loop meanwhile.
     #[inline]
+    #[doc(hidden)]
     pub fn poll_confirmed(&mut self, cx: &Context<'_>) -> Poll<()> {
         self.working()
             .map_or(Poll::Ready(()), |active| active.poll_confirmed(cx))
@@ -434,6 +437,16 @@ impl Link {
     /// Tells the peer why the connection ends, after the committed frames, and waits for up to
     /// `limit` for it to have heard. An empty `reason` makes it an orderly close.
     pub async fn close(&mut self, reason: &str, limit: Duration) -> Result<(), Error> {
+        if !reason.is_empty() || !self.session.as_ref().is_some_and(|it| it.is_interrupted()) {
+            return self.close_connection(reason, limit).await;
+        }
+        // Neither side may take what has arrived for all that was committed.
+        let reason = "it was closed before its session had been resumed in full";
+        Box::pin(self.close_connection(reason, limit)).await?;
+        Err(Error::new(ErrorKind::Disconnected, reason))
+    }
+
+    async fn close_connection(&mut self, reason: &str, limit: Duration) -> Result<(), Error> {
         let closed = || Error::new(ErrorKind::Closed, "the connection was closed on this side");
         let failure = self.failure.get_or_insert_with(closed);
         self.session.iter_mut().for_each(|session| session.end());

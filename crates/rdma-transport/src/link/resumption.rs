@@ -14,6 +14,7 @@ use crate::{
 
 impl Link {
     /// Its session, if it was made with one.
+    #[doc(hidden)]
     pub fn session(&self) -> Option<&Session> {
         self.session.as_ref().map(|it| &it.session)
     }
@@ -73,12 +74,15 @@ impl Link {
     /// The old connection goes first, so that nothing more can arrive once the counts are given.
     fn adopt(&mut self, mut successor: Successor) {
         let new = &mut successor.link;
-        let Some(mut active) = new.active.take().filter(|_| new.failure.is_none()) else {
-            return;
+        let mut active = match (new.active.take(), new.failure.take()) {
+            (Some(active), None) if new.max_frame >= self.max_frame => active,
+            (_, failure) => {
+                let text = "the slots of a new connection are too small for its session";
+                let error = failure.unwrap_or_else(|| Error::new(ErrorKind::InvalidInput, text));
+                tracing::info!(parent: &self.span, %error, "the session cannot use a new connection");
+                return successor.refuse(error);
+            }
         };
-        if new.max_frame < self.max_frame {
-            return tracing::warn!(parent: &self.span, "the slots of a new connection are too small for its session");
-        }
         if self.active.is_some() {
             let text = "the session is moving to another connection";
             self.lose_connection(Error::new(ErrorKind::Disconnected, text), true);

@@ -6,7 +6,7 @@ use std::{
     fmt,
     ops::Range,
     ptr::NonNull,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
 };
 
 use bytes::Bytes;
@@ -75,7 +75,7 @@ impl Arena {
             devices: Vec::new(),
         };
         if let Some(region) = &inner.region {
-            region.set_kept(true);
+            region.arenas.fetch_add(1, Relaxed);
             for device in fabric::devices().await? {
                 let registered = device.register_ahead(region.clone()).await;
                 let (len, name) = (region.len(), &device.name);
@@ -173,12 +173,40 @@ impl Drop for Borrow {
 impl Drop for Inner {
     /// The memory may be a pool's, which outlives the arena.
     fn drop(&mut self) {
-        self.region.iter().for_each(|it| it.set_kept(false));
+        if let Some(region) = &self.region {
+            region.arenas.fetch_sub(1, Relaxed);
+        }
     }
 }
 
 impl fmt::Debug for Arena {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Arena({} B on {:?})", self.len(), self.devices())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn neighbours_are_written_and_read_at_once_and_each_keeps_the_region_registered() {
+        let mut back = Buffer::register(vec![0; 8192]);
+        let region = Region::containing(&back).unwrap();
+        let front = Arena::register(back.split_to(4096)).await.unwrap();
+        let back = Arena::register(back).await.unwrap();
+        let (mut first, mut second) =
+            (back.slice_mut(0..2).unwrap(), back.slice_mut(2..4).unwrap());
+        first.fill(1);
+        second.fill(2);
+        drop(first);
+        let read = back.slice(0..2).unwrap();
+        second[0] = 3;
+        drop((front, second));
+        assert_eq!(
+            (&read[..], &back.slice(1..4).unwrap()[..]),
+            (&[1, 1][..], &[1, 3, 2][..])
+        );
+        assert_eq!(region.arenas.load(Relaxed), 1);
     }
 }

@@ -5,7 +5,7 @@ use std::{
     mem,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll, Waker},
     time::Duration,
@@ -61,7 +61,7 @@ enum Registration {
     Done {
         key: Key,
         used: Instant,
-        is_kept: Arc<AtomicBool>,
+        arenas: Arc<AtomicUsize>,
     },
     Refused {
         at: Instant,
@@ -215,7 +215,7 @@ impl Device {
         let device = self.clone();
         registrar.offload(Box::new(move || {
             let started = std::time::Instant::now();
-            let purpose = match region.is_kept.load(Relaxed) {
+            let purpose = match region.arenas.load(Relaxed) > 0 {
                 true => Purpose::Required,
                 false => Purpose::Optional,
             };
@@ -268,9 +268,9 @@ impl Device {
     /// Deregisters what no queue pair is using. Returns whether there was any.
     fn evict_idle(&self, purpose: Purpose, now: Instant) -> bool {
         let evictable = |_: &usize, registration: &mut Registration| match registration {
-            Registration::Done { key, used, is_kept } => {
+            Registration::Done { key, used, arenas } => {
                 Arc::strong_count(key) == 1
-                    && !is_kept.load(Relaxed)
+                    && arenas.load(Relaxed) == 0
                     && (!purpose.is_optional() || now - *used >= SETTLING_TIME)
             }
             _ => false,
@@ -288,7 +288,7 @@ impl Device {
             Some(key) => Registration::Done {
                 key,
                 used: now,
-                is_kept: region.is_kept.clone(),
+                arenas: region.arenas.clone(),
             },
             None => Registration::Refused { at: now },
         };
@@ -326,6 +326,8 @@ impl Registration {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicBool;
+
     use super::*;
     use crate::memory::Unregistered;
 

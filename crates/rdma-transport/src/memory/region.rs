@@ -6,10 +6,7 @@ use std::{
     alloc::{Layout, alloc_zeroed},
     collections::BTreeMap,
     ptr::NonNull,
-    sync::{
-        Arc, Mutex, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex, Weak, atomic::AtomicUsize},
 };
 
 use super::{ALIGNMENT, Device};
@@ -103,8 +100,8 @@ pub(super) struct Region {
     pub(super) memory: Arc<Memory>,
     devices: Mutex<Vec<Weak<Device>>>,
     listed: bool,
-    /// Whether its registrations must not be evicted. They share this.
-    pub(super) is_kept: Arc<AtomicBool>,
+    /// The arenas in it. While there is any, its registrations, which share this, are not evicted.
+    pub(super) arenas: Arc<AtomicUsize>,
 }
 
 /// Every live region, by its first address.
@@ -116,7 +113,7 @@ impl Region {
         let region = Arc::new(Self {
             memory: Arc::new(memory),
             devices: Mutex::default(),
-            is_kept: Arc::default(),
+            arenas: Arc::default(),
             // Memory that wraps a buffer is served by that buffer's region.
             listed: len > 0 && Self::covering(start, len).is_none(),
         });
@@ -144,10 +141,6 @@ impl Region {
 
     pub(super) fn len(&self) -> usize {
         self.memory.bytes.len()
-    }
-
-    pub(super) fn set_kept(&self, is_kept: bool) {
-        self.is_kept.store(is_kept, Relaxed);
     }
 
     pub(super) fn note_device(&self, device: &Arc<Device>) {

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Config, Error,
-    config::SLOT_SIZES,
+    config::{DEFAULT_SLOT_SIZE, SLOT_SIZES},
     link::Link,
     setup::exchange,
     wire::{
@@ -18,9 +18,6 @@ use crate::{
         session::{SessionFrame, Terms},
     },
 };
-
-/// No fabric's default slot is smaller.
-const DEFAULT_SLOT_SIZE: usize = 8192;
 
 pub(super) async fn say(link: &mut Link, frame: SessionFrame) -> Result<(), Error> {
     let mut space = [0; SessionFrame::LONGEST];

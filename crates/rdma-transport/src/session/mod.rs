@@ -1,4 +1,4 @@
-//! Links that outlive their connections.
+//! Links that outlive their connections. Not a stable API.
 //!
 //! A [`Link`] that has a session does not fail when its connection breaks. It is *suspended*: it
 //! gives no room for frames, and keeps those that the peer may not have. The client then dials again,
@@ -6,9 +6,11 @@
 //! and in order, and bulk transfers go on from their last whole piece.
 //!
 //! A client begins with [`Session::connect`], and calls [`Session::resume`] whenever the session is
-//! suspended. A server accepts through [`Sessions`]. Both keep driving the link as they would any
-//! other. A close, a broken rule, or a suspension that lasts too long fails the link for good.
+//! suspended. A server accepts through [`Sessions`]. Both must read every frame as it comes, even
+//! while they have no room to write, since the session's own frames come among them. They drop the
+//! link once it fails. A close, a broken rule, or a suspension that lasts too long fails the link for good.
 
+mod client;
 mod handshake;
 mod log;
 mod registry;
@@ -33,22 +35,17 @@ use tokio::{
 
 pub use self::registry::Sessions;
 use crate::{
-    Address, Connector, Error, ErrorKind, Peer,
-    config::{TIMES, check_range},
+    Error, Peer,
     link::Link,
-    setup::{Purpose, within},
     sync::lock,
-    wire::{
-        Token,
-        session::{Counts, SessionFrame, Terms, out_of_turn},
-    },
+    wire::{Token, session::Counts},
 };
 
 /// Watches and steers a link's session from any task. Get it from [`Link::session`].
 #[derive(Clone)]
 pub struct Session(Arc<Shared>);
 
-// No user's code runs while its state is half changed. Released types that hold one were unwind-safe.
+// No user's code runs while its state is half changed. This keeps the types that hold one unwind-safe.
 impl UnwindSafe for Session {}
 impl RefUnwindSafe for Session {}
 
@@ -88,6 +85,12 @@ pub(crate) struct Successor {
     outcome: Option<oneshot::Sender<Result<(), Error>>>,
 }
 
+impl Successor {
+    pub(crate) fn refuse(self, error: Error) {
+        let _ = self.outcome.map(|outcome| outcome.send(Err(error)));
+    }
+}
+
 /// What a [`Session`] is doing.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -120,97 +123,6 @@ impl Session {
             kept_bytes: AtomicUsize::new(0),
             attempts: tokio::sync::Mutex::new(0),
         }))
-    }
-
-    /// Like [`Connector::connect_resolved`], and asks for a session that may be suspended for up to
-    /// `keep` at a time: 10 ms to 24 h. If the server allows none, the link is an ordinary one.
-    pub async fn connect(
-        connector: &Connector,
-        lookup: impl Future<Output = Result<Vec<Address>, Error>> + Send + 'static,
-        keep: Duration,
-    ) -> Result<Link, Error> {
-        check_range("the time to resume in", keep, TIMES)?;
-        let config = connector.config();
-        let (mut link, is_allowed) = connector.dial(lookup, Purpose::Begin).await?;
-        if !is_allowed {
-            tracing::warn!(parent: link.span(), "the server allows no resumption");
-            return Ok(link);
-        }
-        // The server may learn of a loss sooner than this side does.
-        let notice = config
-            .keepalive
-            .map(|(interval, timeout)| interval + timeout);
-        let asked = Terms {
-            max_frame: handshake::largest_frame(&link, config),
-            hold: keep + notice.unwrap_or_default(),
-        };
-        let (terms, secret) = match ask(&mut link, SessionFrame::Begin(asked), connector).await? {
-            SessionFrame::Begun(terms, secret) => (terms, secret),
-            other => return Err(out_of_turn(other.kind())),
-        };
-        if terms.hold.as_millis() < keep.as_millis() {
-            tracing::warn!(parent: link.span(), "the server holds a suspended session for only {:?}", terms.hold);
-        }
-        let max_frame = handshake::agree_on_frames(terms, &link, config)?;
-        let session = Self::new(secret, &link);
-        handshake::begin(&mut link, session, max_frame, keep, None, config);
-        Ok(link)
-    }
-
-    /// On a client: connects to a numeric `address`, proves the path, and moves the session there.
-    /// It returns when the session is active on the new connection.
-    ///
-    /// A session that is active can be moved too. Attempts may run side by side, and be dropped. One
-    /// fails with [`SessionUnknown`](ErrorKind::SessionUnknown) if that server does not have the
-    /// session. `connector` must have the slot size that the session began with.
-    ///
-    /// With TLS, the server must prove the name that it proved at first, whatever `address` is, and
-    /// this side must show the certificate that it showed then.
-    pub async fn resume(&self, connector: &Connector, address: &Address) -> Result<(), Error> {
-        let outcome = self.try_to_resume(connector, address).await;
-        outcome.inspect_err(|error| self.lock().last_failure = Some(error.clone()))
-    }
-
-    async fn try_to_resume(&self, connector: &Connector, address: &Address) -> Result<(), Error> {
-        let unknown = || {
-            let mut text = format!(
-                "{address} does not have the session: it has restarted, has given the session up, or is another server"
-            );
-            if connector.config().has_tls() {
-                text += "; or this side's certificate has changed";
-            }
-            Error::new(ErrorKind::SessionUnknown, text)
-        };
-        let known = self.peer();
-        if known.is_encrypted() != connector.config().has_tls() {
-            let text = "a session cannot move between TLS and clear text";
-            return Err(Error::new(ErrorKind::InvalidInput, text));
-        }
-        let named = address.clone().found_for(&known.address);
-        let lookup = std::future::ready(Ok(vec![named]));
-        let (mut link, true) = connector.dial(lookup, Purpose::Join).await? else {
-            return Err(unknown());
-        };
-        let mut attempts = self.0.attempts.lock().await;
-        *attempts += 1;
-        let (attempt, secret) = (*attempts, self.0.secret);
-        let _moving = Moving::begin(self);
-        let counts = match ask(&mut link, SessionFrame::Join { attempt, secret }, connector).await?
-        {
-            SessionFrame::Resume(counts) => Some(counts),
-            SessionFrame::Unknown => return Err(unknown()),
-            other => return Err(out_of_turn(other.kind())),
-        };
-        let (sender, outcome) = oneshot::channel();
-        let successor = Successor {
-            link,
-            attempt,
-            counts,
-            outcome: Some(sender),
-        };
-        drop(self.hand_over(Box::new(successor)));
-        let ended = |_| Error::new(ErrorKind::Closed, "the session has ended");
-        outcome.await.map_err(ended)?
     }
 
     /// Gives `successor` back if it comes too late.
@@ -285,36 +197,6 @@ impl Session {
 /// worth trying at once to resume.
 pub fn next_network_change() -> impl Future<Output = ()> + Send {
     crate::fabric::next_network_change()
-}
-
-async fn ask(
-    link: &mut Link,
-    question: SessionFrame,
-    connector: &Connector,
-) -> Result<SessionFrame, Error> {
-    let exchange = async {
-        handshake::say(link, question).await?;
-        handshake::hear(link).await
-    };
-    let complaint = "the server did not answer about the session";
-    within(connector.config().handshake_timeout, complaint, exchange).await
-}
-
-/// Marks a JOIN that was begun while the session was active, until it is dropped.
-struct Moving<'a>(&'a Session);
-
-impl<'a> Moving<'a> {
-    fn begin(session: &'a Session) -> Self {
-        let mut inner = session.lock();
-        inner.is_moving = matches!(inner.state, SessionState::Active);
-        Self(session)
-    }
-}
-
-impl Drop for Moving<'_> {
-    fn drop(&mut self) {
-        self.0.update(|inner| inner.is_moving = false);
-    }
 }
 
 impl fmt::Debug for Session {

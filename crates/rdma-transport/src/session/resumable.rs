@@ -256,6 +256,11 @@ impl Resumable {
         true
     }
 
+    /// Whether the peer may lack frames that are not on their way to it.
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.outage.is_some() || self.stream.is_replaying()
+    }
+
     /// Releases all that the session holds, and its secret.
     pub(crate) fn end(&mut self) {
         (self.parked, self.outage, self.entry) = (None, None, None);

@@ -6,7 +6,7 @@ use tracing::Instrument;
 
 use super::{
     Connecting, bulk, connect_limit, exchange,
-    handshake::{Prepared, established, greet},
+    handshake::{Prepared, established},
     within,
 };
 use crate::{
@@ -196,7 +196,7 @@ async fn connect(
         application: config.greeting.clone(),
     };
     let complaint = "the server accepted, but did not answer our greeting";
-    let greeting = greet(&mut link, Side::Active, &mut own);
+    let greeting = exchange::greet(&mut link, Side::Active, &mut own);
     let theirs = within(config.handshake_timeout, complaint, greeting).await?;
     let has_session = own.resume && theirs.resume;
     if own.probe && (has_session || purpose != Purpose::Join) {

@@ -1,22 +1,84 @@
-//! Single frames that pass between the greetings and a link's first use.
+//! The greetings, and other single frames that pass before a link's first use.
 
 use std::{
     future::poll_fn,
+    pin::pin,
     task::{Poll, ready},
     time::Duration,
 };
 
 use bytes::Bytes;
+use tokio::time::sleep;
 
 use super::within;
 use crate::{
     Error, ErrorKind,
-    link::Link,
-    wire::{packet::kind, session::out_of_turn},
+    link::{Link, lifecycle::Side},
+    wire::{greeting::Greeting, packet::kind, session::out_of_turn},
 };
 
 /// How long a peer that is turned away gets to hear of it.
 pub(crate) const FAREWELL: Duration = Duration::from_secs(1);
+
+/// siw answers a connect before it starts to read the socket, and overlooks a HELLO that arrives in
+/// between until more data follows. So a client that has no answer after this long sends a ping.
+pub(crate) const NUDGE: Duration = Duration::from_millis(500);
+
+/// Exchanges HELLO and SETTINGS. The active side speaks first, as iWARP requires. The passive side
+/// clears the features of its `own` that were not asked for.
+pub(super) async fn greet(
+    link: &mut Link,
+    side: Side,
+    own: &mut Greeting,
+) -> Result<Greeting, Error> {
+    let (own_kind, expected) = match side {
+        Side::Active => (kind::HELLO, kind::SETTINGS),
+        Side::Passive => (kind::SETTINGS, kind::HELLO),
+    };
+    let mut sent = false;
+    let mut heard = None;
+    let mut nudge = pin!(sleep(NUDGE));
+    poll_fn(|cx| {
+        loop {
+            link.receive(cx);
+            while side == Side::Active && nudge.as_mut().poll(cx).is_ready() {
+                nudge.set(sleep(NUDGE));
+                link.ping();
+            }
+            while heard.is_none()
+                && let Some((kind, content)) = link.next_of_any_kind()?
+            {
+                if kind == expected {
+                    let theirs = heard.insert(Greeting::decode(&content)?);
+                    if side == Side::Passive {
+                        own.probe &= theirs.probe;
+                        own.resume &= theirs.resume;
+                    }
+                } else if kind < kind::FIRST_OPTIONAL {
+                    return Poll::Ready(Err(Error::protocol("it did not begin with a greeting")));
+                }
+            }
+            if side == Side::Active || heard.is_some() {
+                sent = sent || link.write(own_kind, &own.encode());
+            }
+            // A client that has spent its credits on nudges during a TLS handshake needs them back.
+            if side == Side::Active || heard.is_some() || link.peer().is_encrypted() {
+                link.flush();
+            }
+            if sent && let Some(greeting) = heard.take() {
+                link.greeting = greeting.application.clone();
+                return Poll::Ready(Ok(greeting));
+            }
+            if heard.is_some()
+                && let Some(error) = link.failure()
+            {
+                return Poll::Ready(Err(error.clone()));
+            }
+            ready!(link.poll_wait(cx));
+        }
+    })
+    .await
+}
 
 /// Drives `link` until `step` gives something.
 async fn drive<T>(

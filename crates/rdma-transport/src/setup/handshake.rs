@@ -2,19 +2,15 @@
 
 use std::{
     future::poll_fn,
-    pin::pin,
     task::{Poll, ready},
-    time::Duration,
 };
-
-use tokio::time::sleep;
 
 use crate::{
     Config, Error, ErrorKind,
     config::SLOTS,
     fabric::{Depths, Endpoint},
     link::{
-        Established, Link,
+        Established,
         armed_queue::ArmedQueue,
         lifecycle::{self, Side},
     },
@@ -24,16 +20,8 @@ use crate::{
         send::Bounds,
     },
     reactor::Seat,
-    wire::{
-        greeting::Greeting,
-        packet::{TLS_EXPANSION, kind},
-        private_data::Receives,
-    },
+    wire::{packet::TLS_EXPANSION, private_data::Receives},
 };
-
-/// siw answers a connect before it starts to read the socket, and overlooks a HELLO that arrives in
-/// between until more data follows. So a client that has no answer after this long sends a ping.
-pub(crate) const NUDGE: Duration = Duration::from_millis(500);
 
 /// A queue pair with its receives posted, ready to connect or accept.
 pub(super) struct Prepared {
@@ -152,57 +140,4 @@ pub(crate) async fn established(
     let private_data = lifecycle::while_connecting(side, event.await?)?;
     tracing::debug!(?side, "established");
     Ok((queue, private_data))
-}
-
-/// Exchanges HELLO and SETTINGS. The active side speaks first, as iWARP requires. The passive side
-/// clears the features of its `own` that were not asked for.
-pub(super) async fn greet(
-    link: &mut Link,
-    side: Side,
-    own: &mut Greeting,
-) -> Result<Greeting, Error> {
-    let (own_kind, expected) = match side {
-        Side::Active => (kind::HELLO, kind::SETTINGS),
-        Side::Passive => (kind::SETTINGS, kind::HELLO),
-    };
-    let mut sent = false;
-    let mut heard = None;
-    let mut nudge = pin!(sleep(NUDGE));
-    poll_fn(|cx| {
-        loop {
-            link.receive(cx);
-            while side == Side::Active && nudge.as_mut().poll(cx).is_ready() {
-                nudge.set(sleep(NUDGE));
-                link.ping();
-            }
-            while heard.is_none()
-                && let Some((kind, content)) = link.next_of_any_kind()?
-            {
-                if kind == expected {
-                    let theirs = heard.insert(Greeting::decode(&content)?);
-                    if side == Side::Passive {
-                        own.probe &= theirs.probe;
-                        own.resume &= theirs.resume;
-                    }
-                } else if kind < kind::FIRST_OPTIONAL {
-                    return Poll::Ready(Err(Error::protocol("it did not begin with a greeting")));
-                }
-            }
-            if side == Side::Active || heard.is_some() {
-                sent = sent || link.write(own_kind, &own.encode());
-                link.flush();
-            }
-            if sent && let Some(greeting) = heard.take() {
-                link.greeting = greeting.application.clone();
-                return Poll::Ready(Ok(greeting));
-            }
-            if heard.is_some()
-                && let Some(error) = link.failure()
-            {
-                return Poll::Ready(Err(error.clone()));
-            }
-            ready!(link.poll_wait(cx));
-        }
-    })
-    .await
 }

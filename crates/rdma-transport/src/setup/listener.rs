@@ -10,7 +10,7 @@ use super::{
     Connecting,
     bulk::{Issuer, Site, Tokens},
     exchange,
-    handshake::{Prepared, established, greet},
+    handshake::{Prepared, established},
     within,
 };
 use crate::{
@@ -174,6 +174,7 @@ impl Incoming {
     /// Whether it says that it has come to resume a [session](crate::session).
     /// [`Sessions::accept`](crate::session::Sessions::accept) gives such a peer no link of its own, so
     /// it need not count against a limit of connections.
+    #[doc(hidden)]
     pub fn is_resuming(&self) -> bool {
         self.is_resuming
     }
@@ -255,7 +256,7 @@ impl Incoming {
             token: token.unwrap_or_default(),
             application: self.config.greeting.clone(),
         };
-        let theirs = greet(&mut link, Side::Passive, &mut own).await?;
+        let theirs = exchange::greet(&mut link, Side::Passive, &mut own).await?;
         if own.probe {
             exchange::send_probe(&mut link).await?;
         }

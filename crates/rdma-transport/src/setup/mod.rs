@@ -16,9 +16,9 @@ use std::{
 
 pub use connector::Connector;
 pub(crate) use connector::Purpose;
-use futures::future::BoxFuture;
 #[cfg(feature = "tls")]
-pub(crate) use handshake::NUDGE;
+pub(crate) use exchange::NUDGE;
+use futures::future::BoxFuture;
 pub(crate) use handshake::established;
 #[cfg(feature = "grpc")]
 pub(crate) use listener::listen_on_first;

@@ -186,7 +186,7 @@ pub(super) fn process(
     }
 }
 
-// A panic in a verifier or a resolver is caught. The released types that hold these were unwind-safe.
+// A panic in a verifier or a resolver is caught. This keeps the types that hold these unwind-safe.
 impl UnwindSafe for Client {}
 impl RefUnwindSafe for Client {}
 impl UnwindSafe for Server {}

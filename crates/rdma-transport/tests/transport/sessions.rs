@@ -211,3 +211,18 @@ async fn a_peer_that_came_to_resume_gets_no_link_of_its_own() {
     assert!(liar.0.receive().await.is_err());
     assert!(links.try_recv().is_err());
 }
+
+#[tokio::test(start_paused = true)]
+async fn closing_a_suspended_session_is_no_orderly_close() {
+    let (address, mut links, _server) = serve(Sim::new().address()).await;
+    let (liar, _) = Liar::begin(&address).await;
+    let mut link = links.recv().await.unwrap();
+    drop(liar);
+    link.receive(&Context::from_waker(std::task::Waker::noop()));
+    let state = link.session().unwrap().state();
+    assert!(matches!(state, SessionState::Suspended(_)), "{state:?}");
+    assert_says(
+        &link.close("", MINUTE).await.unwrap_err(),
+        "before its session had been resumed",
+    );
+}

@@ -2,7 +2,8 @@
 
 use std::{path::PathBuf, pin::pin};
 
-use rdma_rpc::{Request, Response, Server, Status, Streaming};
+use bytes::Bytes;
+use rdma_rpc::{Request, Response, Server, Status, Streaming, raw};
 use rdma_rpc_tests::{
     Probe,
     pb::{
@@ -27,6 +28,10 @@ pub(crate) async fn run(mut options: Options) -> Outcome {
 
     let service = Journalled(runs.as_deref().map(Journal::open).transpose()?);
     let server = server.add_service(ProbeServer::new(service));
+    let server = server.add_named_service(
+        "rdma_rpc.echo.v1.Echo",
+        raw::Unary::new(tower::service_fn(echo)),
+    );
     let server = server.bind_all(addresses).await?;
     let (port, handle) = (server.local_address().port(), server.handle());
     let (mut serving, mut schedule) = (pin!(server.serve()), report::schedule());
@@ -38,6 +43,15 @@ pub(crate) async fn run(mut options: Options) -> Outcome {
             }
         }
     }
+}
+
+/// What `rdma-rpc perf` calls.
+async fn echo(mut request: Request<Bytes>) -> Result<Response<Bytes>, Status> {
+    let attachment = request.take_attachment().into_iter();
+    Ok(attachment.fold(
+        Response::new(request.into_inner()),
+        Response::with_attachment,
+    ))
 }
 
 /// Gives each call a new [`Probe`], since the record of a shared one would look like a leak.

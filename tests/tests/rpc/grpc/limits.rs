@@ -129,6 +129,24 @@ async fn unread_replies_hold_up_large_ones_until_they_are_read() {
     assert_eq!(rig.record.produced(), 100);
 }
 
+#[tokio::test]
+async fn open_streams_are_not_polled_while_the_share_is_full() {
+    let (rig, client) = start(Server::builder().memory_budget(4 << 20)).await;
+    let mut chats = Vec::new();
+    for _ in 0..20 {
+        chats.push(client.open("Chat", &[]).await);
+    }
+    pause().await;
+    for chat in &mut chats {
+        chat.send(&download(0, 400_000));
+        chat.end();
+    }
+    eventually("the share is full", || rig.record.runs(1) >= 3).await;
+    pause().await;
+    assert_eq!(rig.record.runs(1), 3);
+    join_all(chats.into_iter().map(|chat| chat.ends_with(Code::Ok, ""))).await;
+}
+
 /// Sends `bytes`, and waits for the server to hang up.
 async fn is_turned_away(rig: &Rig, bytes: &[u8]) {
     let mut socket = socket(&rig.address).await;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use rdma_transport::link::CopyReason;
 
-use super::{Connection, STALL_TIME};
+use super::{Connection, timeouts::STALL_TIME};
 use crate::{
     Error, Status,
     copies::Copied,

@@ -1,13 +1,15 @@
 //! The parts of the state machine, tied together. This file has a call's life from its beginning to
-//! being forgotten, and the life of the connection.
+//! being forgotten.
 
 mod attachments;
+mod ending;
 mod handles;
 mod offered_messages;
 mod receive;
+mod timeouts;
 mod transmit;
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub(crate) use self::{
     handles::{Answer, Failure, Read, Wanted},
@@ -16,18 +18,16 @@ pub(crate) use self::{
 };
 use super::{
     BulkCommand, Event, Key, Message, ReceivedAttachment, Record, Report, Retry, Side, Terms,
-    Unusable,
     attachment::{IncomingAttachments, OfferLimits, OutgoingAttachments},
     call_state::CallState,
     calls::{Call, Calls},
-    deadline_passed,
     output::Output,
     role::{Client, Role, Server},
     scheduler::Scheduler,
     timers::{Timer, Timers},
 };
 use crate::{
-    Error, ErrorKind, Method, RejectReason, Status,
+    Method, Status,
     admission::CallQuota,
     copies::Copied,
     wire::{
@@ -35,11 +35,6 @@ use crate::{
         limits::Limits,
     },
 };
-
-/// A server refuses a call whose first record gains less than `STALL_BYTES` in this time. Until
-/// that record is whole, the call holds memory and has no handler to end it.
-const STALL_TIME: Duration = Duration::from_secs(30);
-const STALL_BYTES: u64 = 4096;
 
 enum Phase {
     Open,
@@ -368,145 +363,6 @@ impl Connection {
             .abandon(message.landing, &mut self.timers, &mut self.output);
         if let Some(ReceivedAttachment::Offer { ticket, .. }) = message.attachment.as_deref() {
             self.release_attachment(*ticket);
-        }
-    }
-
-    /// When to call [`handle_timeout`](Self::handle_timeout).
-    #[inline]
-    pub(crate) fn next_timeout(&self) -> Option<Instant> {
-        self.timers.next()
-    }
-
-    /// `downtime` is how long the link has been suspended, in all.
-    pub(crate) fn handle_timeout(&mut self, now: Instant, downtime: Duration) {
-        while let Some(timer) = self.timers.pop_due(now, &mut self.calls) {
-            if self.timers.postpone_stall(timer, now, downtime) {
-                continue;
-            }
-            match timer {
-                Timer::Deadline(key) => self.abort(key, deadline_passed()),
-                Timer::OutgoingAttachment(id) => self.outgoing.withdraw(id, &mut self.output),
-                Timer::IncomingAttachment(id) => self.on_offer_lapsed(id, deadline_passed()),
-                Timer::StalledOffers => self.fail_stalled_offers(now),
-                Timer::StalledCalls => self.refuse_stalled_calls(now),
-            }
-        }
-    }
-
-    /// One timer serves all of a connection's calls, so that a call does not pay for its own.
-    fn check_for_stalls(&mut self, now: impl Fn() -> Instant) {
-        if let Role::Server(server) = &mut self.role
-            && !std::mem::replace(&mut server.checks_for_stalls, true)
-        {
-            self.timers
-                .set(Some(now() + STALL_TIME), Timer::StalledCalls);
-        }
-    }
-
-    fn refuse_stalled_calls(&mut self, now: Instant) {
-        if let Role::Server(server) = &mut self.role {
-            server.checks_for_stalls = false;
-        }
-        let is_arriving = |state| matches!(state, CallState::Arriving { .. });
-        for key in self.calls.keys_where(is_arriving) {
-            let call = self.calls.get(key);
-            if call.is_some_and(|call| call.recv.has_stalled(STALL_BYTES)) {
-                let text =
-                    format!("the request's first record stopped arriving for {STALL_TIME:?}");
-                self.abort_as(key, Status::deadline_exceeded(text), Verdict::Refused);
-            } else {
-                self.check_for_stalls(|| now);
-            }
-        }
-    }
-
-    /// Takes no more calls. A server tells its client so.
-    pub(crate) fn drain(&mut self) {
-        if let Phase::Open = self.phase {
-            self.phase = Phase::Draining;
-            if self.role.side() == Side::Server {
-                self.output.send(ControlFrame::GoAway);
-            }
-        }
-        self.output.want_driver();
-    }
-
-    #[inline]
-    pub(crate) fn is_draining(&self) -> bool {
-        matches!(self.phase, Phase::Draining)
-    }
-
-    /// Whether a client that takes no more calls has nothing left to do. A server waits for the
-    /// client to close, since a call may be crossing its GOAWAY.
-    #[inline]
-    pub(crate) fn has_drained(&self) -> bool {
-        self.is_draining()
-            && self.role.side() == Side::Client
-            && self.calls.in_flight() == 0
-            && self.outgoing.len() == 0
-            && self.incoming.are_all_settled()
-            && self.output.backlog() == (0, 0)
-    }
-
-    /// The server is shutting down. Calls that have not left go to the next one.
-    fn on_go_away(&mut self) {
-        let kind = ErrorKind::Rejected(RejectReason::Draining);
-        let cause = Error::new(kind, "the server is shutting down");
-        self.drain();
-        let has_not_left = |state| matches!(state, CallState::Waiting | CallState::Queued { .. });
-        self.fail_calls(&Status::from(cause.clone()), has_not_left);
-        self.report_unusable(cause);
-    }
-
-    /// The connection is gone.
-    pub(crate) fn close(&mut self, cause: &Error) {
-        if let Phase::Closed(_) = self.phase {
-            return;
-        }
-        let status = Status::unavailable(format!("the connection was lost: {cause}"));
-        let status = status.caused_by(cause.clone());
-        self.phase = Phase::Closed(status.clone());
-        self.output.close();
-        for key in self.incoming.calls_with_messages() {
-            self.fail_landing_messages(key, &status, Retry::IfIdempotent);
-        }
-        self.fail_calls(&status, |state| state != CallState::Closed);
-        for id in self.outgoing.ids_where(|_| true) {
-            self.remove_outgoing(id);
-        }
-        self.incoming
-            .abandon_all(&mut self.timers, &mut self.output);
-        self.timers = Timers::default();
-        self.report_unusable(cause.clone());
-    }
-
-    fn fail_calls(&mut self, status: &Status, chosen: fn(CallState) -> bool) {
-        for key in self.calls.keys_where(chosen) {
-            if let Some(call) = self.calls.live(key) {
-                let may_have_run = call.state.is_known_to_peer();
-                call.code = status.code();
-                call.recv.end = Some(Err(status.clone().ran(may_have_run)));
-                call.retry = match may_have_run {
-                    true => Retry::IfIdempotent,
-                    false => Retry::Safe,
-                };
-            }
-            self.close_call(key);
-        }
-    }
-
-    fn report_unusable(&mut self, cause: Error) {
-        if let Role::Client(Client { answered, .. }) = self.role {
-            let unusable = Box::new(Unusable { cause, answered });
-            self.output.event(Event::Unusable(unusable));
-        }
-    }
-
-    /// Why the connection is gone, if it is.
-    fn loss(&self) -> Option<Status> {
-        match &self.phase {
-            Phase::Closed(status) => Some(status.clone()),
-            _ => None,
         }
     }
 }

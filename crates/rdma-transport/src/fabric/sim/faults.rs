@@ -30,9 +30,7 @@ pub struct Faults {
     pub ignore_requests: bool,
     /// The next so many connection requests are rejected with this status.
     pub reject: Option<(i32, usize)>,
-    /// Each active queue pair fails at its SEND of this number, counting HELLO as 0.
-    pub fail_send: Option<usize>,
-    /// The next so many queue pairs of this side that reach their SEND of this number fail at it.
+    /// The next so many queue pairs of this side that reach their SEND of this number, from 0, fail at it.
     pub cut: Option<(Side, usize, usize)>,
     /// Longer SENDs from this side are lost, as between unequal MTUs.
     pub mtu: Option<(Side, usize)>,
@@ -154,10 +152,8 @@ impl Faults {
             *times -= 1;
             return true;
         }
-        side == Side::Active && self.fail_send == Some(number)
-            || self
-                .mtu
-                .is_some_and(|(whose, most)| whose == side && len > most)
+        self.mtu
+            .is_some_and(|(whose, most)| whose == side && len > most)
     }
 
     pub(super) fn draw_order(&mut self) -> Order {

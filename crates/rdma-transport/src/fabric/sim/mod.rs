@@ -25,6 +25,7 @@ use self::{
 use super::{Acceptor, Endpoint, Request};
 use crate::{
     Config, Error, ErrorKind,
+    config::DEFAULT_SLOT_SIZE,
     link::lifecycle::Side,
     memory::{Budget, Device, Key, Limits, Pinned, Registrar},
     sync::lock,
@@ -62,7 +63,7 @@ impl Network {
         let limits = Limits {
             max_queue_depth: state.hardware.max_queue_depth,
             max_completions: state.hardware.max_completions,
-            default_slot_size: 8192,
+            default_slot_size: DEFAULT_SLOT_SIZE,
             bulk: state.hardware.bulk,
             // Where the allocator puts a buffer must not change how a seed runs.
             page_size: 1,

@@ -9,12 +9,11 @@ use rdma_core_rs::{self as rdma, MemoryRegion, ProtectionDomain};
 use super::errors::convert;
 use crate::{
     Error, ErrorKind,
+    config::DEFAULT_SLOT_SIZE,
     fabric::Payload,
     memory::{Budget, Device, Job, Key, Limits, Pinned, Registrar, Slot},
     sync::{lock, offloaded},
 };
-
-const SLOT_SIZE: usize = 8192;
 
 /// Kept between connections, so that registrations stay warm.
 static DOMAINS: Mutex<Vec<Domain>> = Mutex::new(Vec::new());
@@ -42,7 +41,7 @@ impl Domain {
         let limits = Limits {
             max_queue_depth: card.limits().max_queue_depth,
             max_completions: card.limits().max_completions,
-            default_slot_size: SLOT_SIZE,
+            default_slot_size: DEFAULT_SLOT_SIZE,
             bulk: true,
             // SAFETY: the call takes an integer.
             page_size: unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize,

@@ -60,7 +60,7 @@ pub(super) struct VerbsEndpoint {
     rings: Option<Charge>,
     /// Whether its completions come through a group.
     is_shared: bool,
-    /// That of the first receives of a shared queue pair, which are the link's own for good.
+    /// That of the first receives of a shared queue pair, which it keeps registered.
     own_region: Option<(Key, rdma::MemoryRegion)>,
     domain: Domain,
     peer: SocketAddr,

@@ -376,3 +376,22 @@ async fn a_session_goes_on_only_between_those_who_began_it() {
         assert_says(&resumed.unwrap().unwrap_err(), part);
     }
 }
+
+/// The client nudges a server that it has not heard from, and each nudge takes one of its few credits.
+#[tokio::test(start_paused = true)]
+async fn a_handshake_ends_however_slow_its_packets_are() {
+    for tenths in 1..30 {
+        let (sim, config) = (
+            Sim::new(),
+            mutual(Config::new().handshake_timeout(Duration::from_secs(100))),
+        );
+        sim.faults(|faults| faults.delay = Some(tenths * Duration::from_millis(101)));
+        let config = config.no_keepalive();
+        let mut listener = Listener::bind(sim.address(), config.clone()).await.unwrap();
+        let (client, server) = attempt(&mut listener, config).await;
+        assert!(
+            client.is_ok() && server.is_ok(),
+            "{tenths}: {client:?}, {server:?}"
+        );
+    }
+}

@@ -5,6 +5,9 @@
 //! posted to them released. What had already arrived is first moved into the link's inbox, which
 //! holds no device resource, so that its owner can still read it.
 
+mod goodbye;
+mod idle;
+
 use std::{
     collections::VecDeque,
     mem,
@@ -21,8 +24,8 @@ use crate::{
     bulk::{Bulk, BulkEvent},
     fabric::Completion,
     packet::{
-        credits::{Credits, MIN_RECEIVES},
-        keepalive::{Keepalive, LONGEST_TICK, Observed},
+        credits::Credits,
+        keepalive::{Keepalive, LONGEST_TICK},
         recv::Inbox,
         ring::Ring,
         send::Outbox,
@@ -50,7 +53,7 @@ pub(crate) struct ActiveLink {
     /// The peer has ended the connection on purpose.
     pub(crate) heard_close: bool,
     confirmation: Confirmation,
-    pub(super) peer_always_reads: bool,
+    pub(in crate::link) peer_always_reads: bool,
     pings: (Instant, u32),
     counters: Arc<Counters>,
     /// Last, so that the reactor outlasts the queue pairs' use of it.
@@ -58,7 +61,11 @@ pub(crate) struct ActiveLink {
 }
 
 impl ActiveLink {
-    pub(super) fn new(parts: Established, config: &Config, counters: Arc<Counters>) -> Self {
+    pub(in crate::link) fn new(
+        parts: Established,
+        config: &Config,
+        counters: Arc<Counters>,
+    ) -> Self {
         let device = parts.queue.endpoint.device().clone();
         let keepalive = config
             .keepalive
@@ -89,7 +96,7 @@ impl ActiveLink {
     }
 
     /// Readies it to carry a session, whose counters go on from link to link.
-    pub(super) fn enter_session(&mut self, counters: &Arc<Counters>) {
+    pub(in crate::link) fn enter_session(&mut self, counters: &Arc<Counters>) {
         self.counters = counters.clone();
         self.outbox.counters = counters.clone();
         self.bulk.queue_pair.counters = counters.clone();
@@ -98,13 +105,13 @@ impl ActiveLink {
     }
 
     #[inline]
-    pub(super) fn poll_confirmed(&mut self, cx: &Context<'_>) -> Poll<()> {
+    pub(in crate::link) fn poll_confirmed(&mut self, cx: &Context<'_>) -> Poll<()> {
         let ping = || self.outbox.urgent = Some(packet::PING);
         self.confirmation.poll(cx, &self.seat, &self.ticks, ping)
     }
 
     #[inline]
-    pub(super) fn receive(
+    pub(in crate::link) fn receive(
         &mut self,
         cx: &Context<'_>,
         inbox: &mut Inbox,
@@ -143,7 +150,7 @@ impl ActiveLink {
     }
 
     /// Takes in what arrived before the end. It still counts, and may say why the end came.
-    pub(super) fn salvage(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
+    pub(in crate::link) fn salvage(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
         loop {
             let reaped = self.queue.reap();
             let drained = reaped.is_err() || self.queue.completions.is_empty();
@@ -247,58 +254,8 @@ impl ActiveLink {
         Ok(())
     }
 
-    #[cold]
-    fn on_ticks(&mut self, inbox: &Inbox) -> Result<(), Error> {
-        let ticks = self.ticks.take();
-        if ticks == 0 {
-            return Ok(());
-        }
-        let tick = self.keepalive.as_ref().map_or(LONGEST_TICK, |it| it.tick);
-        let had_frames = self.ring.on_tick(tick * ticks);
-        let moved = mem::take(&mut self.outbox.moved);
-        let observed = Observed {
-            heard: mem::take(&mut self.heard),
-            peer_is_starved: !inbox.runs.is_empty()
-                && !self.peer_always_reads
-                && self.outbox.credits.peer_is_starved(),
-            stalled: self.peer_always_reads && self.outbox.is_stuck() && !moved,
-        };
-        if let Some(keepalive) = &mut self.keepalive {
-            // Further ticks passed while this link's task was held up, which is not the peer's fault.
-            for _ in 1..ticks.min(keepalive.ticks_until_due()) {
-                keepalive.on_tick(Observed::default())?;
-            }
-            if keepalive.on_tick(observed)? || self.ring.wants_ping(&self.outbox.credits) {
-                self.outbox.urgent = Some(packet::PING);
-            }
-        }
-        self.plan_ticks(had_frames || moved || !inbox.runs.is_empty());
-        Ok(())
-    }
-
-    /// Keeps an idle link dozing through its peer's pings.
-    #[cold]
-    fn on_heard_while_dozing(&mut self, inbox: &Inbox) {
-        self.heard = false;
-        self.ticks.take();
-        if let Some(keepalive) = &mut self.keepalive {
-            keepalive.on_heard();
-        }
-        self.plan_ticks(!inbox.runs.is_empty());
-    }
-
-    fn plan_ticks(&mut self, is_busy: bool) {
-        let may_shrink = self.outbox.credits.posted() > MIN_RECEIVES;
-        self.is_dozing = !is_busy && !may_shrink && !self.outbox.is_stuck();
-        self.ticks.wake_after(match &self.keepalive {
-            _ if !self.is_dozing => 1,
-            Some(keepalive) => keepalive.ticks_until_due(),
-            None => u32::MAX,
-        });
-    }
-
     #[inline]
-    pub(super) fn flush(&mut self) -> Result<(), Error> {
+    pub(in crate::link) fn flush(&mut self) -> Result<(), Error> {
         if self.bulk.queue_pair.needs_polling || self.bulk.queue_pair.failure_untold {
             self.attend_to_bulk_queue_pair();
         }
@@ -335,7 +292,7 @@ impl ActiveLink {
 
     /// Ready when there are completions to handle.
     #[inline]
-    pub(super) fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+    pub(in crate::link) fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         if self.bulk.has_news() || self.outbox.poll_slot(cx).is_ready() {
             return Poll::Ready(Ok(()));
         }
@@ -347,54 +304,4 @@ impl ActiveLink {
         }
         self.queue.poll_completions(cx)
     }
-
-    /// Sends the last packet, and waits for the peer to hang up, which shows that it arrived.
-    pub(super) async fn say_goodbye(&mut self, reason: &str) -> Result<(), Error> {
-        self.keepalive = None;
-        // The last frames may ask for pieces whose receives no flush has posted.
-        self.bulk.queue_pair.post_receives()?;
-        let mut unread = Inbox::default();
-        let mut said = false;
-        let error = std::future::poll_fn(|cx| -> Poll<Result<(), Error>> {
-            loop {
-                // The goodbye goes first: a peer that broke the protocol may do so again.
-                if !said {
-                    said = self.outbox.seal_close(reason);
-                    match said {
-                        true => self.outbox.post(&mut *self.queue.endpoint)?,
-                        false => self.outbox.flush(&mut *self.queue.endpoint)?,
-                    }
-                    if self.outbox.poll_slot(cx).is_ready() {
-                        continue;
-                    }
-                }
-                if let Poll::Ready(error) = self.queue.poll_ended(cx) {
-                    return Poll::Ready(Err(error));
-                }
-                std::task::ready!(self.queue.poll_completions(cx))?;
-                // A record cannot be judged by its first bytes, and none may be left out.
-                if said && self.outbox.tls.is_none() {
-                    self.queue.completions.retain(is_close);
-                }
-                self.handle_completions(&mut unread)?;
-                self.queue.endpoint.post_receives(&mut self.ring.reposts)?;
-                for _ in unread.runs.drain(..).filter(|run| run.has_credit) {
-                    self.outbox.credits.release();
-                }
-            }
-        })
-        .await;
-        error.or_else(|error| match error.kind() {
-            ErrorKind::Closed => Ok(()),
-            ErrorKind::Disconnected if said => Ok(()),
-            _ => Err(error),
-        })
-    }
-}
-
-fn is_close(completion: &Completion) -> bool {
-    let Completion::Received { slot, len } = completion else {
-        return false;
-    };
-    Header::decode(&slot.buffer[..*len]).is_ok_and(|(header, _)| header.flags & packet::CLOSE != 0)
 }

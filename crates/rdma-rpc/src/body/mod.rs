@@ -1,16 +1,19 @@
 //! The messages of one direction of a call, as layers see them.
 
+mod payload;
+
 use std::{
     fmt, mem,
     pin::Pin,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Mutex, PoisonError},
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 
-use crate::{Attachment, Status, admission::Reservation, metadata::MetadataMap};
+pub use self::payload::Payload;
+use crate::{Attachment, Status, metadata::MetadataMap};
 
 /// One message or a stream of them, of any type, encoded or not yet.
 ///
@@ -36,90 +39,6 @@ pub enum Part {
     Message(Payload, Option<Attachment>),
     /// The trailers of a response that ends cleanly.
     Trailers(MetadataMap),
-}
-
-/// One message: bytes, or a protobuf message that will be encoded straight into a send slot.
-/// Clones share it.
-#[derive(Clone)]
-pub struct Payload(Content);
-
-#[derive(Clone)]
-enum Content {
-    Bytes(Bytes),
-    Message(Arc<dyn Encode>, usize),
-    /// A large request, which keeps its room in the server's budget until it is taken out.
-    Counted(Box<(Bytes, Arc<Reservation>)>),
-}
-
-trait Encode: Send + Sync {
-    /// Returns how many bytes of `target` are left unwritten.
-    fn encode(&self, target: &mut [u8]) -> usize;
-}
-
-impl<M: prost::Message> Encode for M {
-    fn encode(&self, mut target: &mut [u8]) -> usize {
-        self.encode_raw(&mut target);
-        target.len()
-    }
-}
-
-impl Payload {
-    /// A protobuf message, not yet encoded.
-    #[inline]
-    pub fn from_message(message: impl prost::Message + 'static) -> Self {
-        let len = message.encoded_len();
-        Self(Content::Message(Arc::new(message), len))
-    }
-
-    /// The size when encoded.
-    #[inline]
-    pub fn len(&self) -> usize {
-        match &self.0 {
-            Content::Bytes(bytes) => bytes.len(),
-            Content::Message(_, len) => *len,
-            Content::Counted(counted) => counted.0.len(),
-        }
-    }
-
-    /// Whether it encodes to nothing.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
-    /// The encoded message. For one that was received, this costs nothing.
-    #[inline]
-    pub fn into_bytes(self) -> Bytes {
-        match self.0 {
-            Content::Bytes(bytes) => bytes,
-            Content::Counted(counted) => counted.0,
-            Content::Message(message, len) => {
-                let mut bytes = vec![0; len];
-                let unwritten = message.encode(&mut bytes);
-                bytes.truncate(len - unwritten);
-                bytes.into()
-            }
-        }
-    }
-
-    pub(crate) fn is_encoded(&self) -> bool {
-        !matches!(self.0, Content::Message(..))
-    }
-
-    /// Fills `target`, which has the length of this payload. Returns false if a message falls short
-    /// of the length that it gave.
-    #[inline]
-    pub(crate) fn write(&self, target: &mut [u8]) -> bool {
-        match &self.0 {
-            Content::Bytes(bytes) => target.copy_from_slice(bytes),
-            Content::Message(message, _) => return message.encode(target) == 0,
-            Content::Counted(counted) => target.copy_from_slice(&counted.0),
-        }
-        true
-    }
-
-    pub(crate) fn counted(self, reservation: Arc<Reservation>) -> Self {
-        Self(Content::Counted(Box::new((self.into_bytes(), reservation))))
-    }
 }
 
 impl Body {
@@ -277,13 +196,6 @@ impl Drop for Observed {
     }
 }
 
-impl From<Bytes> for Payload {
-    #[inline]
-    fn from(bytes: Bytes) -> Self {
-        Self(Content::Bytes(bytes))
-    }
-}
-
 impl From<Payload> for Body {
     #[inline]
     fn from(payload: Payload) -> Self {
@@ -295,12 +207,6 @@ impl From<Bytes> for Body {
     #[inline]
     fn from(bytes: Bytes) -> Self {
         Payload::from(bytes).into()
-    }
-}
-
-impl fmt::Debug for Payload {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Payload({} B)", self.len())
     }
 }
 

@@ -8,17 +8,13 @@ use std::{
 
 use futures::StreamExt;
 
-use super::Connection;
-use crate::{
-    Body, Status,
-    admission::{CallReplies, ReplyShare},
-    body::Part,
-    proto::{Key, Record},
-};
+use super::{CallReplies, ReplyShare};
+use crate::{Body, Method, Status, body::Part};
 
-pub(super) struct ReplyAccount<'a> {
-    connection: &'a Connection,
-    call: Key,
+pub(crate) struct ReplyAccount<'a, M> {
+    share: Option<&'a Arc<ReplyShare>>,
+    /// Gives `None` if the call is over, and otherwise its method if that is known.
+    method: M,
     /// From its first large reply.
     held: Option<Arc<CallReplies>>,
     /// Its handler has only just been let in, so what it has ready is already in memory.
@@ -26,58 +22,60 @@ pub(super) struct ReplyAccount<'a> {
     /// Its last message was counted. Once that has left, the next may take its place, so that a
     /// stream that is being read never waits for those that are not.
     has_place: bool,
+    has_sent: bool,
+    /// Its only message so far has an attachment. A unary caller takes that only after the end,
+    /// which therefore must not wait for it.
+    may_be_unary: bool,
 }
 
-impl<'a> ReplyAccount<'a> {
+impl<'a, M: Fn() -> Option<Option<Method>>> ReplyAccount<'a, M> {
     #[inline]
-    pub(super) fn new(connection: &'a Connection, call: Key) -> Self {
+    pub(crate) fn new(share: Option<&'a Arc<ReplyShare>>, method: M) -> Self {
         Self {
-            connection,
-            call,
+            share,
+            method,
             held: None,
             is_new: true,
             has_place: false,
+            has_sent: false,
+            may_be_unary: false,
         }
     }
 
-    /// Counts what is large in `record`, until that has left.
+    /// Notes a message. Returns what to hold its bytes in, if it counts.
     #[inline]
-    pub(super) fn count(&mut self, record: &mut Record) -> Result<(), Status> {
-        self.has_place = record.is_large();
-        match self.has_place {
-            true => self.count_large(record),
-            false => Ok(()),
-        }
+    pub(crate) fn on_message(
+        &mut self,
+        is_large: bool,
+        has_attachment: bool,
+    ) -> Option<&Arc<CallReplies>> {
+        self.may_be_unary = !std::mem::replace(&mut self.has_sent, true) && has_attachment;
+        self.has_place = is_large;
+        is_large.then(|| self.open()).flatten()
     }
 
     #[inline(never)]
-    fn count_large(&mut self, record: &mut Record) -> Result<(), Status> {
-        if let (Some(share), None) = (self.connection.replies(), &self.held) {
-            let method = self.connection.with(|state| state.proto.method(self.call));
-            self.held = method.map(|method| share.open_account(method.as_ref()));
+    fn open(&mut self) -> Option<&Arc<CallReplies>> {
+        if let (Some(share), None) = (self.share, &self.held) {
+            self.held = (self.method)().map(|method| share.open_account(method.as_ref()));
         }
-        match &self.held {
-            Some(held) => record.guard(|bytes| held.hold(bytes)),
-            None => Ok(()),
-        }
+        self.held.as_ref()
     }
 
     fn must_wait(&self, share: &ReplyShare) -> bool {
         match &self.held {
+            Some(held) if self.may_be_unary && !held.is_empty() => false,
             Some(held) if held.is_full() => true,
             _ if !share.is_full() => false,
             Some(held) => !(self.has_place && held.is_empty()),
-            None => {
-                let method = self.connection.with(|state| state.proto.method(self.call));
-                method.is_some_and(|method| share.is_large(method.as_ref()))
-            }
+            None => (self.method)().is_some_and(|method| share.is_large(method.as_ref())),
         }
     }
 
     /// The next part of a stream, which is not polled while the budget has no room for it.
-    pub(super) async fn next(&mut self, body: &mut Body) -> Result<Option<Part>, Status> {
+    pub(crate) async fn next(&mut self, body: &mut Body) -> Result<Option<Part>, Status> {
         let mut is_new = std::mem::take(&mut self.is_new);
-        let Some(share) = self.connection.replies() else {
+        let Some(share) = self.share else {
             return body.next().await.transpose();
         };
         loop {

@@ -1,0 +1,81 @@
+//! What a server shares with its connections and its owner: its statistics and its shutdown.
+
+use std::{fmt, sync::Arc};
+
+use tokio::sync::Semaphore;
+
+use crate::{Address, Error, ErrorKind, Stats, stats::ConnectionRegistry};
+
+/// Something that happens once. Those who wait for it are woken in order, unlike with `watch`,
+/// so a simulation replays.
+struct Latch(Semaphore);
+
+impl Latch {
+    fn new() -> Arc<Self> {
+        Arc::new(Self(Semaphore::new(0)))
+    }
+
+    fn open(&self) {
+        self.0.close();
+    }
+
+    async fn opened(&self) {
+        let _ = self.0.acquire().await;
+    }
+}
+
+/// Watches and stops a server from elsewhere.
+#[derive(Clone)]
+pub struct ServerHandle {
+    pub(crate) registry: Arc<ConnectionRegistry>,
+    draining: Arc<Latch>,
+    out_of_time: Arc<Latch>,
+}
+
+impl ServerHandle {
+    pub(super) fn new() -> Self {
+        Self {
+            registry: Arc::default(),
+            draining: Latch::new(),
+            out_of_time: Latch::new(),
+        }
+    }
+
+    /// What the server has done, and its open connections.
+    pub fn stats(&self) -> Stats {
+        self.registry.snapshot()
+    }
+
+    /// Begins a graceful shutdown; see [`Listening::serve_with_shutdown`].
+    pub fn shutdown(&self) {
+        self.draining.open();
+    }
+
+    pub(super) fn end_grace(&self) {
+        self.out_of_time.open();
+    }
+
+    pub(crate) async fn draining(&self) {
+        self.draining.opened().await;
+    }
+
+    pub(crate) async fn out_of_time(&self) {
+        self.out_of_time.opened().await;
+    }
+
+    pub(crate) fn on_failure(&self, peer: &Address, error: &Error) {
+        match error.kind() {
+            ErrorKind::OutOfMemory | ErrorKind::Io => {
+                tracing::warn!(%peer, %error, "cannot accept")
+            }
+            _ => tracing::info!(%peer, %error, "a connection failed to open"),
+        }
+        self.registry.note(|stats| stats.connections_failed += 1);
+    }
+}
+
+impl fmt::Debug for ServerHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerHandle").finish_non_exhaustive()
+    }
+}

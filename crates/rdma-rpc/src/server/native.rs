@@ -1,0 +1,80 @@
+//! One connection of our own protocol, from its handshake to its end.
+
+use std::{future::pending, sync::Arc};
+
+use rdma_transport::{Incoming, link::Link, session::Sessions};
+use tokio::task::JoinSet;
+
+use super::{ServerHandle, dispatch::Dispatcher};
+use crate::{
+    Error, ErrorKind, RejectReason, RpcService,
+    admission::Budget,
+    conn::{Connection, Driver},
+    proto::Options,
+};
+
+/// Gives no link if the peer has resumed a session, or has failed.
+pub(super) async fn accept(
+    incoming: Incoming,
+    sessions: &Sessions,
+    handle: &ServerHandle,
+) -> Option<Link> {
+    let peer = incoming.peer().address().clone();
+    let accepted = sessions.accept(incoming).await;
+    accepted
+        .inspect_err(|error| handle.on_failure(&peer, error))
+        .ok()?
+}
+
+pub(super) async fn serve_connection(
+    incoming: Incoming,
+    service: impl RpcService + Clone,
+    options: Options,
+    budget: Arc<Budget>,
+    sessions: Sessions,
+    handle: ServerHandle,
+) {
+    let open = Box::pin(async {
+        let mut link = accept(incoming, &sessions, &handle).await?;
+        let share = budget.share(link.session());
+        let opened = Connection::open(&mut link, options, Some(share)).await;
+        let connection =
+            opened.inspect_err(|error| handle.on_failure(link.peer().address(), error));
+        Some((link, connection.ok()?))
+    });
+    let (link, connection) = tokio::select! {
+        biased;
+        () = handle.out_of_time() => return,
+        opened = open => match opened {
+            Some(opened) => opened,
+            None => return,
+        },
+    };
+    let dispatcher = Dispatcher::new(service, connection.clone());
+    let driver = Driver::new(
+        link,
+        connection.clone(),
+        dispatcher,
+        handle.registry.register(&connection),
+    );
+    // The driver is a task of its own, so that its every wake-up does not poll the rest.
+    let mut running = JoinSet::new();
+    running.spawn(driver.run());
+    let shut_down = async {
+        handle.draining().await;
+        connection.drain();
+        if let Some(session) = &connection.session {
+            let kind = ErrorKind::Rejected(RejectReason::Draining);
+            session.stop(Error::new(kind, "the server is shutting down"));
+        }
+        handle.out_of_time().await;
+        let text = "the server shut down, and its time of grace is over";
+        connection.terminate(Error::new(ErrorKind::Disconnected, text));
+        pending().await
+    };
+    tokio::select! {
+        biased;
+        () = shut_down => {}
+        _ = running.join_next() => {}
+    }
+}

@@ -1,0 +1,63 @@
+//! Closing a connection so that the peer learns why.
+
+use std::task::Poll;
+
+use super::ActiveLink;
+use crate::{
+    Error, ErrorKind,
+    fabric::Completion,
+    packet::recv::Inbox,
+    wire::packet::{self, Header},
+};
+
+impl ActiveLink {
+    /// Sends the last packet, and waits for the peer to hang up, which shows that it arrived.
+    pub(in crate::link) async fn say_goodbye(&mut self, reason: &str) -> Result<(), Error> {
+        self.keepalive = None;
+        // The last frames may ask for pieces whose receives no flush has posted.
+        self.bulk.queue_pair.post_receives()?;
+        let mut unread = Inbox::default();
+        let mut said = false;
+        let error = std::future::poll_fn(|cx| -> Poll<Result<(), Error>> {
+            loop {
+                // The goodbye goes first: a peer that broke the protocol may do so again.
+                if !said {
+                    said = self.outbox.seal_close(reason);
+                    match said {
+                        true => self.outbox.post(&mut *self.queue.endpoint)?,
+                        false => self.outbox.flush(&mut *self.queue.endpoint)?,
+                    }
+                    if self.outbox.poll_slot(cx).is_ready() {
+                        continue;
+                    }
+                }
+                if let Poll::Ready(error) = self.queue.poll_ended(cx) {
+                    return Poll::Ready(Err(error));
+                }
+                std::task::ready!(self.queue.poll_completions(cx))?;
+                // A record cannot be judged by its first bytes, and none may be left out.
+                if said && self.outbox.tls.is_none() {
+                    self.queue.completions.retain(is_close);
+                }
+                self.handle_completions(&mut unread)?;
+                self.queue.endpoint.post_receives(&mut self.ring.reposts)?;
+                for _ in unread.runs.drain(..).filter(|run| run.has_credit) {
+                    self.outbox.credits.release();
+                }
+            }
+        })
+        .await;
+        error.or_else(|error| match error.kind() {
+            ErrorKind::Closed => Ok(()),
+            ErrorKind::Disconnected if said => Ok(()),
+            _ => Err(error),
+        })
+    }
+}
+
+fn is_close(completion: &Completion) -> bool {
+    let Completion::Received { slot, len } = completion else {
+        return false;
+    };
+    Header::decode(&slot.buffer[..*len]).is_ok_and(|(header, _)| header.flags & packet::CLOSE != 0)
+}

@@ -1,0 +1,41 @@
+//! Compiles the code in the README and the guide, which the build script gathers. None of it runs.
+
+#![allow(unused, unnameable_test_items, unreachable_pub, clippy::all)]
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use rdma_rpc::{
+    Attachment, Channel, Request, Response, Server, Status,
+    channel::Endpoints,
+    memory::{Arena, BufferPool},
+    server::Cores,
+};
+use rdma_rpc_examples::{
+    Hello, Hello as Mock, Outcome,
+    pb::{
+        HelloReply, HelloRequest,
+        greeter_client::GreeterClient,
+        greeter_server::{DynGreeter, GreeterServer},
+    },
+};
+use tower::{ServiceBuilder, limit::ConcurrencyLimitLayer, timeout::TimeoutLayer};
+
+use self::{
+    blocks::{WriteRequest, blocks_client::BlocksClient},
+    numbers::{Number, numbers_client::NumbersClient},
+};
+
+mod blocks {
+    rdma_rpc::include_proto!("blocks.v1");
+}
+
+mod numbers {
+    rdma_rpc::include_proto!("numbers.v1");
+}
+
+fn any<T>() -> T {
+    unreachable!("the fragments are only compiled")
+}
+
+include!(concat!(env!("OUT_DIR"), "/manual.rs"));
