@@ -16,7 +16,7 @@ use rdma_rpc_examples::{
     pb::{
         HelloReply, HelloRequest,
         greeter_client::GreeterClient,
-        greeter_server::{DynGreeter, GreeterServer},
+        greeter_server::{DynGreeter, Greeter, GreeterServer},
     },
 };
 use tower::{ServiceBuilder, limit::ConcurrencyLimitLayer, timeout::TimeoutLayer};

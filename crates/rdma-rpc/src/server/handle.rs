@@ -46,7 +46,8 @@ impl ServerHandle {
         self.registry.snapshot()
     }
 
-    /// Begins a graceful shutdown; see [`Listening::serve_with_shutdown`].
+    /// Begins a graceful shutdown; see
+    /// [`Listening::serve_with_shutdown`](super::Listening::serve_with_shutdown).
     pub fn shutdown(&self) {
         self.draining.open();
     }
