@@ -122,7 +122,7 @@ async fn use_one_connection(
         );
         tokio::spawn(resumer.run().instrument(link.span().clone()));
     }
-    tokio::spawn(Driver::new(link, connection.clone(), (), registration).run());
+    tokio::spawn(Driver::new(link, connection.clone(), Box::new(()), registration).run());
     subchannel.ready(connection.clone());
     let unusable = tokio::select! {
         biased;

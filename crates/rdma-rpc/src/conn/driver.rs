@@ -80,10 +80,10 @@ pub(crate) fn is_single_threaded() -> bool {
     Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread
 }
 
-pub(crate) struct Driver<D> {
+pub(crate) struct Driver {
     link: Link,
     connection: Arc<Connection>,
-    dispatch: D,
+    dispatch: Box<dyn Dispatch>,
     new_calls: VecDeque<IncomingCall>,
     chores: Chores,
     commands: Vec<BulkCommand>,
@@ -105,11 +105,11 @@ struct Turn {
     comes_back: bool,
 }
 
-impl<D: Dispatch> Driver<D> {
+impl Driver {
     pub(crate) fn new(
         link: Link,
         connection: Arc<Connection>,
-        dispatch: D,
+        dispatch: Box<dyn Dispatch>,
         registration: Registration,
     ) -> Self {
         Self {
@@ -266,6 +266,16 @@ impl<D: Dispatch> Driver<D> {
         Ok(())
     }
 
+    fn fail_calls(&mut self, cause: &Error) {
+        self.connection.with(|state| {
+            state.driver = None;
+            state.proto.close(cause);
+            for call in self.new_calls.drain(..) {
+                state.proto.release(call.key);
+            }
+        });
+    }
+
     fn set_timer(&mut self, cx: &mut Context<'_>, at: tokio::time::Instant) {
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(at)));
         if !self.timer_is_set || at < timer.deadline() {
@@ -298,19 +308,7 @@ fn on_bulk_event(proto: &mut proto::Connection, event: BulkEvent) {
     }
 }
 
-impl<D> Driver<D> {
-    fn fail_calls(&mut self, cause: &Error) {
-        self.connection.with(|state| {
-            state.driver = None;
-            state.proto.close(cause);
-            for call in self.new_calls.drain(..) {
-                state.proto.release(call.key);
-            }
-        });
-    }
-}
-
-impl<D> Drop for Driver<D> {
+impl Drop for Driver {
     fn drop(&mut self) {
         self.fail_calls(&Error::new(
             ErrorKind::Disconnected,

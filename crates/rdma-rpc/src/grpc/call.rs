@@ -23,12 +23,13 @@ use super::{
     response::{self, Responder, ResponseBody},
 };
 use crate::{
-    Body, Code, Extensions, Method, Peer, Request, RpcService, Status,
+    Body, Code, Extensions, Method, Peer, Request, Status,
     http_mapping::{Encoding, headers, timeout},
     method::is_valid_path,
     origin::{Marks, Origin},
     proto::Side,
     request::{Head, is_finite},
+    server::erased::BoxService,
     sync::lock,
     telemetry::{self, Measurement},
     user_code,
@@ -75,11 +76,11 @@ impl Caller {
 }
 
 /// Starts the call, and gives its response once that has headers.
-pub(super) fn begin<S: RpcService>(
+pub(super) fn begin(
     connection: &Arc<Connection>,
-    service: Result<S, String>,
+    service: Result<BoxService, String>,
     request: http::Request<Incoming>,
-) -> impl Future<Output = http::Response<ResponseBody>> + use<S> {
+) -> impl Future<Output = http::Response<ResponseBody>> + use<> {
     let refuse = |response| Either::Left(ready(response));
     if request.method() != http::Method::POST {
         return refuse(response::not_grpc(StatusCode::METHOD_NOT_ALLOWED));
@@ -146,7 +147,7 @@ fn translate(
 }
 
 async fn run(
-    mut service: impl RpcService,
+    mut service: BoxService,
     caller: Arc<Caller>,
     request: Request<Body>,
     reading: Reading,
@@ -157,8 +158,8 @@ async fn run(
     let serve = async {
         let must_wait = || replies.is_full() && replies.is_large(Some(&method));
         replies.wait_while(must_wait).await?;
-        poll_fn(|cx| service.poll_ready(cx).map_err(Status::from_error)).await?;
-        let response = service.call(request).await.map_err(Status::from_error)?;
+        poll_fn(|cx| service.poll_ready(cx)).await?;
+        let response = service.call(request).await?;
         responder.send(response, replies, &method).await
     };
     let outcome = tokio::select! {

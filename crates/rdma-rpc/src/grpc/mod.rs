@@ -18,9 +18,9 @@ use tracing::Instrument;
 
 pub(crate) use self::call::Caller;
 use crate::{
-    Peer, RpcService,
+    Peer,
     admission::{Budget, CallQuota, MemoryShare},
-    server::ServerHandle,
+    server::{ServerHandle, erased::BoxService},
     stats::ConnectionRegistry,
     user_code,
     wire::limits::Limits,
@@ -46,7 +46,7 @@ struct Connection {
 
 pub(crate) async fn serve_connection(
     incoming: Incoming,
-    service: impl RpcService + Clone,
+    service: BoxService,
     limits: Limits,
     budget: Arc<Budget>,
     handle: ServerHandle,
@@ -71,7 +71,7 @@ pub(crate) async fn serve_connection(
     });
     let span = tracing::info_span!("connection", side = "server", peer = %address);
     let calls = hyper::service::service_fn(move |request| {
-        let service = user_code::run("a layer", || service.clone());
+        let service = user_code::run("a layer", || service.duplicate());
         call::begin(&connection, service, request).map(Ok::<_, Infallible>)
     });
 

@@ -2,13 +2,14 @@
 
 use std::{fmt, future::pending, pin::pin};
 
-use futures::{FutureExt, StreamExt, stream};
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
 use rdma_transport::session::Sessions;
 use tokio::task::JoinSet;
 
 use super::{
     Policy, ServerHandle,
     cores::Workers,
+    erased::{BoxService, ErasedService},
     listener::{Incoming, Listener},
     native::{accept, serve_connection},
 };
@@ -19,9 +20,13 @@ use crate::{
 /// A server that has its addresses, and is ready to [`serve`](Self::serve).
 #[must_use = "clients wait until this serves"]
 pub struct Listening<S> {
+    service: S,
+    acceptor: Acceptor,
+}
+
+struct Acceptor {
     listeners: Vec<Listener>,
     addresses: Vec<Address>,
-    service: S,
     options: Options,
     policy: Policy,
     workers: Workers,
@@ -36,33 +41,33 @@ impl<S: RpcService + Clone> Listening<S> {
         policy: Policy,
         workers: Workers,
     ) -> Self {
-        Self {
+        let acceptor = Acceptor {
             addresses: listeners
                 .iter()
                 .map(|listener| listener.local_address().clone())
                 .collect(),
             listeners,
-            service,
             options,
             policy,
             workers,
             handle: ServerHandle::new(),
-        }
+        };
+        Self { service, acceptor }
     }
 
     /// The first address, with the port that was picked.
     pub fn local_address(&self) -> &Address {
-        &self.addresses[0]
+        &self.acceptor.addresses[0]
     }
 
     /// Every address, in the order given.
     pub fn local_addresses(&self) -> &[Address] {
-        &self.addresses
+        &self.acceptor.addresses
     }
 
     /// A handle that outlives the call to `serve`.
     pub fn handle(&self) -> ServerHandle {
-        self.handle.clone()
+        self.acceptor.handle.clone()
     }
 
     /// Serves until [`ServerHandle::shutdown`]. Dropping the future cuts every connection.
@@ -76,9 +81,28 @@ impl<S: RpcService + Clone> Listening<S> {
     /// calls that have not started to that server. Running calls have until the end of
     /// [`shutdown_grace`](super::Server::shutdown_grace).
     pub async fn serve_with_shutdown(self, signal: impl Future<Output = ()>) -> Result<(), Error> {
+        let handle = self.handle();
+        let mut serving = self.acceptor.boxed(Box::new(self.service));
+        tokio::select! {
+            biased;
+            () = signal => handle.shutdown(),
+            () = &mut serving => return Ok(()),
+        }
+        serving.await;
+        Ok(())
+    }
+}
+
+impl Acceptor {
+    /// So that it is [compiled once](super::erased).
+    #[inline(never)]
+    fn boxed(self, service: BoxService) -> BoxFuture<'static, ()> {
+        Box::pin(self.run(service))
+    }
+
+    async fn run(self, service: BoxService) {
         let Self {
             listeners,
-            service,
             options,
             policy,
             workers,
@@ -98,18 +122,17 @@ impl<S: RpcService + Clone> Listening<S> {
         );
         // A client that resumes has its place already, so those have a limit of their own.
         let (mut connections, mut resuming) = (JoinSet::new(), JoinSet::new());
-        let (mut signal, mut draining) = (pin!(signal), pin!(handle.draining()));
+        let mut draining = pin!(handle.draining());
         loop {
             tokio::select! {
                 biased;
-                () = &mut signal => break,
                 () = &mut draining => break,
                 Some(_) = connections.join_next() => {}
                 Some(_) = resuming.join_next() => {}
                 Some(incoming) = requests.next() => {
                     let tasks = if incoming.is_resuming() { &mut resuming } else { &mut connections };
                     let (sessions, handle) = (sessions.clone(), handle.clone());
-                    let task = match (policy.admit(&incoming, tasks.len(), &service), incoming) {
+                    let task = match (policy.admit(&incoming, tasks.len(), &*service), incoming) {
                         (Ok(None), Incoming::Native(incoming)) => async move { drop(accept(incoming, &sessions, &handle).await) }.boxed(),
                         (Ok(Some(service)), Incoming::Native(incoming)) => serve_connection(incoming, service, options, budget.clone(), sessions, handle).boxed(),
                         #[cfg(feature = "grpc")]
@@ -127,7 +150,6 @@ impl<S: RpcService + Clone> Listening<S> {
         }
 
         tracing::info!(connections = connections.len(), "shutting down");
-        handle.shutdown();
         while let Some(Some(incoming)) = requests.next().now_or_never() {
             incoming.reject(RejectReason::Draining);
         }
@@ -140,18 +162,17 @@ impl<S: RpcService + Clone> Listening<S> {
             handle.end_grace();
             while connections.join_next().await.is_some() {}
         }
-        Ok(())
     }
 }
 
 impl Policy {
     /// The service for a new connection, unless it resumes one; or the reason to reject it.
-    fn admit<S: Clone>(
+    fn admit(
         &self,
         incoming: &Incoming,
         connections: usize,
-        service: &S,
-    ) -> Result<Option<S>, RejectReason> {
+        service: &dyn ErasedService,
+    ) -> Result<Option<BoxService>, RejectReason> {
         let allows = || {
             self.filter
                 .as_ref()
@@ -162,13 +183,15 @@ impl Policy {
         } else if connections >= self.max_connections {
             return Err(RejectReason::Busy);
         }
-        let clone = || (!incoming.is_resuming()).then(|| service.clone());
+        let clone = || (!incoming.is_resuming()).then(|| service.duplicate());
         user_code::run("a layer", clone).map_err(|_| RejectReason::Unspecified)
     }
 }
 
 impl<S> fmt::Debug for Listening<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Listening").field(&self.addresses).finish()
+        f.debug_tuple("Listening")
+            .field(&self.acceptor.addresses)
+            .finish()
     }
 }

@@ -1,5 +1,6 @@
 //! A listener of either kind: native, or for ordinary gRPC.
 
+use futures::future::BoxFuture;
 #[cfg(feature = "grpc")]
 use rdma_transport::grpc;
 use rdma_transport::{self as native, Config};
@@ -19,14 +20,21 @@ pub(super) enum Incoming {
 }
 
 impl Listener {
-    pub(super) async fn bind(address: Address, config: Config) -> Result<Self, Error> {
-        #[cfg(feature = "grpc")]
-        if address.scheme() == crate::Scheme::Grpc {
-            return grpc::Listener::bind(&address, config).await.map(Self::Grpc);
-        }
-        native::Listener::bind(address, config)
-            .await
-            .map(Self::Native)
+    /// Boxed, so that it is [compiled once](super::erased).
+    #[inline(never)]
+    pub(super) fn bind(
+        address: Address,
+        config: Config,
+    ) -> BoxFuture<'static, Result<Self, Error>> {
+        Box::pin(async move {
+            #[cfg(feature = "grpc")]
+            if address.scheme() == crate::Scheme::Grpc {
+                return grpc::Listener::bind(&address, config).await.map(Self::Grpc);
+            }
+            native::Listener::bind(address, config)
+                .await
+                .map(Self::Native)
+        })
     }
 
     pub(super) fn local_address(&self) -> &Address {

@@ -3,6 +3,7 @@
 mod call;
 mod cores;
 mod dispatch;
+pub(crate) mod erased;
 mod handle;
 mod listen;
 mod listener;

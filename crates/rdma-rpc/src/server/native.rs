@@ -5,9 +5,9 @@ use std::{future::pending, sync::Arc};
 use rdma_transport::{Incoming, link::Link, session::Sessions};
 use tokio::task::JoinSet;
 
-use super::{ServerHandle, dispatch::Dispatcher};
+use super::{ServerHandle, erased::BoxService};
 use crate::{
-    Error, ErrorKind, RejectReason, RpcService,
+    Error, ErrorKind, RejectReason,
     admission::Budget,
     conn::{Connection, Driver},
     proto::Options,
@@ -28,7 +28,7 @@ pub(super) async fn accept(
 
 pub(super) async fn serve_connection(
     incoming: Incoming,
-    service: impl RpcService + Clone,
+    service: BoxService,
     options: Options,
     budget: Arc<Budget>,
     sessions: Sessions,
@@ -50,7 +50,7 @@ pub(super) async fn serve_connection(
             None => return,
         },
     };
-    let dispatcher = Dispatcher::new(service, connection.clone());
+    let dispatcher = service.into_dispatcher(connection.clone());
     let driver = Driver::new(
         link,
         connection.clone(),
