@@ -107,18 +107,34 @@ pub(crate) async fn send(link: &mut Link, kind: u8, content: &[u8]) -> Result<()
 
 /// The next frame of a `wanted` kind. Only optional ones may come before it.
 pub(crate) async fn receive(link: &mut Link, wanted: fn(u8) -> bool) -> Result<(u8, Bytes), Error> {
-    drive(link, |link| {
+    drive(link, |link| next_wanted(link, wanted)).await
+}
+
+/// The same for a passive side that has yet to hear anything, and so may not send even a ping.
+#[cfg(feature = "tls")]
+pub(crate) async fn receive_first(link: &mut Link, wanted: fn(u8) -> bool) -> Result<Bytes, Error> {
+    poll_fn(|cx| {
         loop {
-            match link.next_of_any_kind()? {
-                Some((kind, _)) if !wanted(kind) && kind < kind::FIRST_OPTIONAL => {
-                    return Err(out_of_turn(kind));
-                }
-                Some((kind, _)) if !wanted(kind) => {}
-                found => return Ok(found),
+            link.receive(cx);
+            if let Some((_, content)) = next_wanted(link, wanted)? {
+                return Poll::Ready(Ok(content));
             }
+            ready!(link.poll_wait(cx));
         }
     })
     .await
+}
+
+fn next_wanted(link: &mut Link, wanted: fn(u8) -> bool) -> Result<Option<(u8, Bytes)>, Error> {
+    loop {
+        match link.next_of_any_kind()? {
+            Some((kind, _)) if !wanted(kind) && kind < kind::FIRST_OPTIONAL => {
+                return Err(out_of_turn(kind));
+            }
+            Some((kind, _)) if !wanted(kind) => {}
+            found => return Ok(found),
+        }
+    }
 }
 
 pub(super) async fn send_probe(link: &mut Link) -> Result<(), Error> {

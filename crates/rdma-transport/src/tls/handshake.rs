@@ -97,10 +97,14 @@ impl Server {
     pub(crate) async fn handshake(&self, link: &mut Link) -> Result<(), Error> {
         let mut connection =
             Connection::from(ServerConnection::new(self.config.clone()).map_err(failed)?);
-        while connection.is_handshaking() {
-            let bytes = receive(link).await?;
+        let mut bytes = exchange::receive_first(link, |kind| kind == kind::TLS).await?;
+        loop {
             connection = take_in(link, connection, bytes, &self.workers).await?;
             send(link, &mut connection).await;
+            if !connection.is_handshaking() {
+                break;
+            }
+            bytes = receive(link).await?;
         }
         check_version(&connection)?;
         exchange::send(link, kind::TLS, &[]).await?;
