@@ -162,8 +162,19 @@ impl Outgoing {
         reclaimed
     }
 
+    async fn persist(mut self, failed: Option<Failure>) -> Result<Response<Body>, Status> {
+        let outcome = self.keep_sending(failed).await;
+        // If a destructor panics during a return, Rust leaks the returned value. A leaked response
+        // would hold its attachment on the server for as long as the connection lasts.
+        drop(self);
+        outcome
+    }
+
     /// Sends the request as often as is safe, after the failure of an attempt if there was one.
-    async fn persist(mut self, mut failed: Option<Failure>) -> Result<Response<Body>, Status> {
+    async fn keep_sending(
+        &mut self,
+        mut failed: Option<Failure>,
+    ) -> Result<Response<Body>, Status> {
         let policy = self.channel.policy;
         let mut retries = 0;
         let mut was_accepted = failed.is_some();
