@@ -14,6 +14,13 @@ count() {
   rm "$log"
 }
 
+# count_in_slow_motion COMMAND...: its instructions, with its clock slowed about as much as valgrind slows
+# it. Otherwise a long run would have more keepalives for each connection, which a native one does not.
+count_in_slow_motion() {
+  # shellcheck disable=SC2016 # for the inner shell
+  faketime -f '+0 x0.02' bash -c 'source "$0" && count instructions "$@"' "${BASH_SOURCE[0]}" "$@"
+}
+
 # count_per_call WHAT ROUNDS CALLS COMMAND...: COMMAND's last argument, left off, is a number of rounds
 # of CALLS calls. The difference between two lengths of run leaves out starting and stopping.
 count_per_call() {

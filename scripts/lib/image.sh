@@ -11,9 +11,13 @@ kernel_series=6.12
 need_image() {
   image=${cache:?}/lab-$1-$(fingerprint "${BASH_SOURCE[0]}")
   [[ ! -d $image ]] || return 0
-  need_packages binutils busybox-static e2fsprogs kmod xz-utils zstd
-  [[ $1 != siw ]] || need_packages gcc libelf1 make
+  need_image_tools "$1"
   build_once "$image" build_image "$1"
+}
+
+need_image_tools() {
+  need_packages binutils busybox-static cpio e2fsprogs kmod xz-utils zstd
+  [[ $1 != siw ]] || need_packages gcc libelf1 make
 }
 
 build_image() {

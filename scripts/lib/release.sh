@@ -45,9 +45,9 @@ build_released_benchmarks() {
 }
 
 install_semver_checks() {
-  say "building cargo-semver-checks; this happens once, and takes about ten minutes"
+  say "building cargo-semver-checks; this happens once, and takes some minutes"
   # It has little to read, so a quick build matters more than a quick run.
-  CARGO_PROFILE_RELEASE_OPT_LEVEL=1 CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_DEBUG=false \
+  CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_DEBUG=false \
     CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16 \
     cargo install --quiet --locked cargo-semver-checks --version "$semver_checks_version" --root out
 }

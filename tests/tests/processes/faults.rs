@@ -11,12 +11,12 @@ use rdma_transport::testing::Fabric;
 use crate::{process::Process, site::Site};
 
 on_tcp_and_device!(
-    twenty_kills_of_the_server_repeat_no_call_and_leak_nothing,
+    endurance_twenty_kills_of_the_server_repeat_no_call_and_leak_nothing,
     a_stopped_peer_is_released_by_keepalive_on_either_side,
     a_session_loses_no_call_when_either_side_is_stopped,
 );
 
-fn twenty_kills_of_the_server_repeat_no_call_and_leak_nothing(site: &Site) {
+fn endurance_twenty_kills_of_the_server_repeat_no_call_and_leak_nothing(site: &Site) {
     let mut server = site.serve("");
     let load = site.load("--churn-ms 100");
     let baseline = site.warm_up(&load, &server);

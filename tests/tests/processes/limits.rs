@@ -16,7 +16,7 @@ use crate::{
 
 on_tcp_and_device!(
     an_unprivileged_user_echoes_15_mib_within_8_mib_of_locked_memory,
-    a_thousand_connections_carry_calls_and_all_return_after_a_restart,
+    endurance_a_thousand_connections_carry_calls_and_all_return_after_a_restart,
 );
 
 fn an_unprivileged_user_echoes_15_mib_within_8_mib_of_locked_memory(site: &Site) {
@@ -50,7 +50,7 @@ fn an_unprivileged_user_echoes_15_mib_within_8_mib_of_locked_memory(site: &Site)
     }
 }
 
-fn a_thousand_connections_carry_calls_and_all_return_after_a_restart(site: &Site) {
+fn endurance_a_thousand_connections_carry_calls_and_all_return_after_a_restart(site: &Site) {
     // The usual soft limit is 1,024 descriptors.
     let roomy = || {
         let mut command = Command::new("prlimit");

@@ -500,7 +500,7 @@ async fn five_hundred_closes_on_one_thread_all_end() {
 
 #[tokio::test]
 #[ignore = "needs an RDMA device: run scripts/test"]
-async fn five_hundred_closes_on_one_thread_all_end_on_a_device() {
+async fn endurance_five_hundred_closes_on_one_thread_all_end_on_a_device() {
     // Only a destroy that blocks the thread could take this long, even under emulation.
     Fabric::Device
         .run(async { assert!(close_five_hundred(&Fabric::Device).await.as_secs() < 5) })
