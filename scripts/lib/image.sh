@@ -21,49 +21,49 @@ need_image_tools() {
 }
 
 build_image() {
-  local driver=$1 package release
+  local driver=$1 package kernel_release
   say "building the $driver guest image in ${cache:?}; this happens once and takes a minute or two"
   package=$(private_apt apt-cache depends "linux-image-$kernel_series-amd64" |
     sed -n 's/^ *Depends: \(linux-image-.*\)/\1/p') || true
   [[ $package ]] || die "apt offers no Linux $kernel_series; enable the bookworm-security source"
-  release=${package#linux-image-}
+  kernel_release=${package#linux-image-}
   unpack_packages tree "$package"
 
   # The crc32 modules are asked for by algorithm at run time, so no dependency names them.
   local modules=(9p 9pnet_virtio overlay virtio_console virtio_blk virtio_net dummy veth sch_netem
     crc32_generic crc32c_generic libcrc32c ext4 rdma_ucm)
   if [[ $driver == siw ]]; then
-    compile_siw "$release"
+    compile_siw "$kernel_release"
     modules+=(siw)
   else
     modules+=(rdma_rxe)
   fi
-  pack_modules "$release" "${modules[@]}"
-  expand_kernel "tree/boot/vmlinuz-$release"
+  pack_modules "$kernel_release" "${modules[@]}"
+  expand_kernel "tree/boot/vmlinuz-$kernel_release"
   truncate -s 8G out/scratch.img
   mkfs.ext4 -q -O ^has_journal,^resize_inode -T largefile -m 0 out/scratch.img
 }
 
 # Debian ships the source of siw but not the module.
 compile_siw() {
-  local release=$1 version=${1%-amd64} src=$PWD/tree/usr/src
+  local kernel_release=$1 version=${1%-amd64} src=$PWD/tree/usr/src
   local siw=linux-source-$kernel_series/drivers/infiniband/sw/siw
   unpack_packages tree "linux-source-$kernel_series" "linux-kbuild-$version" \
-    "linux-headers-$release" "linux-headers-$version-common"
+    "linux-headers-$kernel_release" "linux-headers-$version-common"
   xz -dc -T0 "$src/linux-source-$kernel_series.tar.xz" | tar -x "$siw"
   # The headers expect to be installed under /usr/src.
-  sed -i "s|/usr/src|$src|g" "$src/linux-headers-$release/Makefile"
-  make --silent --jobs "$(nproc)" -C "$src/linux-headers-$release" M="$PWD/$siw" \
+  sed -i "s|/usr/src|$src|g" "$src/linux-headers-$kernel_release/Makefile"
+  make --silent --jobs "$(nproc)" -C "$src/linux-headers-$kernel_release" M="$PWD/$siw" \
     CONFIG_RDMA_SIW=m CONFIG_DEBUG_INFO_BTF_MODULES= modules >&2
-  cp "$siw/siw.ko" "tree/lib/modules/$release/kernel/"
+  cp "$siw/siw.ko" "tree/lib/modules/$kernel_release/kernel/"
 }
 
 pack_modules() {
-  local release=$1 file name
+  local kernel_release=$1 file name
   mkdir -p initrd/bin initrd/modules
   cp /bin/busybox initrd/bin/
-  depmod --basedir tree "$release"
-  modprobe --config /dev/null --dirname "$PWD/tree" --set-version "$release" --show-depends --all "${@:2}" |
+  depmod --basedir tree "$kernel_release"
+  modprobe --config /dev/null --dirname "$PWD/tree" --set-version "$kernel_release" --show-depends --all "${@:2}" |
     awk '$1 == "insmod" { print $2 }' >wanted
   while read -r file; do
     name=$(basename "$file" .xz)

@@ -57,6 +57,8 @@ check_public_items() {
   local tool=$cache/cargo-semver-checks-$semver_checks_version crate
   local -A features=([rdma-rpc]=metrics [rdma-rpc-tonic]=remote-addr)
   build_once "$tool" install_semver_checks
+  # It gives each crate and version a target folder, and would build the dependencies in every one.
+  local -x CARGO_BUILD_BUILD_DIR=${CARGO_TARGET_DIR:-$root/target}/semver-build
   for crate; do
     # A minor release may add to the API, and that is all.
     "$tool/bin/cargo-semver-checks" semver-checks --package "$crate" --release-type minor \
