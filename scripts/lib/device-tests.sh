@@ -1,13 +1,17 @@
 # shellcheck shell=bash
 # Runs the tests that need an RDMA device: built on the host, run in one guest for each driver.
 
-# list_device_tests FILTER CARGO_ARG...: builds the tests, and prints "FOLDER<tab>BINARY" for each
-# binary that has an ignored test matching FILTER.
+# list_test_binaries CARGO_ARG...: builds the tests, and prints "FOLDER<tab>BINARY" for each binary.
+list_test_binaries() {
+  cargo test --no-run --message-format json-render-diagnostics "$@" |
+    jq --raw-output 'select(.executable and .profile.test)
+      | (.manifest_path | rtrimstr("/Cargo.toml")) + "\t" + .executable' || die "the tests did not build"
+}
+
+# list_device_tests FILTER CARGO_ARG...: the same for those with an ignored test matching FILTER.
 list_device_tests() {
   local filter=$1 binaries folder binary tests
-  binaries=$(cargo test --no-run --message-format json-render-diagnostics "${@:2}" |
-    jq --raw-output 'select(.executable and .profile.test)
-      | (.manifest_path | rtrimstr("/Cargo.toml")) + "\t" + .executable') || die "the tests did not build"
+  binaries=$(list_test_binaries "${@:2}") || exit
   [[ $binaries ]] || return 0
   while IFS=$'\t' read -r folder binary; do
     tests=$("$binary" --list --ignored "$filter" </dev/null) || die "cannot list the tests of $binary"

@@ -64,6 +64,15 @@ async fn an_attachment_may_have_65_536_pages() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn too_many_segments_to_move_in_place_can_be_refused() {
+    let (rig, _collected) = collector(&Fabric::Sim(Sim::new())).await;
+    let page = Buffer::register(vec![0; PAGE]).freeze();
+    let strict = Client::new(rig.builder().require_zero_copy().lazy());
+    let refused = strict.run(carrying(1, vec![page; (1 << 17) + 1])).await;
+    assert!(!assert_fails(refused, Code::FailedPrecondition, "no more segments").may_have_run());
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_arena_may_be_larger_than_4_gib() {
     const FAR: usize = 5 << 30;
     let rig = Rig::start(&Sim::new().address()).await;

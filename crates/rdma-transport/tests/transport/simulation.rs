@@ -336,6 +336,10 @@ async fn a_setting_out_of_range_is_named_with_its_range() {
         ),
         (Config::new().slot_size(100), "from 512 to 1048576"),
         (
+            Config::new().greeting(vec![0; 257].into()),
+            "the greeting's size is 257",
+        ),
+        (
             Config::new().connect_timeout(Duration::MAX),
             "connect_timeout is",
         ),
