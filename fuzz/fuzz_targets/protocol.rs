@@ -2,4 +2,6 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = rdma_rpc::fuzzing::run_protocol(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    rdma_rpc::fuzzing::run_protocol(input);
+});
