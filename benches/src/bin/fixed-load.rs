@@ -6,12 +6,42 @@
 
 use std::time::Instant;
 
+use bytes::Bytes;
 use futures::future::try_join_all;
-use rdma_rpc::Channel;
+use rdma_rpc::{Channel, Request, Response, Server, memory::Arena, raw};
 use rdma_rpc_benches::{EchoService, Error, echo, echo_stream, runtime, status_kib};
 
 const USAGE: &str =
-    "usage: fixed-load calls|size|streams|channels|connections AMOUNT REPEATS [COPIES]";
+    "usage: fixed-load calls|size|segments|streams|channels|connections AMOUNT REPEATS [COPIES]";
+
+/// Sends every other page of one arena into every other page of a second.
+async fn scatter(pages: usize, repeats: u64, copy: usize) -> Result<(), Error> {
+    const PAGE: usize = 4096;
+    let ranges = move || (0..pages).map(|page| 2 * page * PAGE..(2 * page + 1) * PAGE);
+    let source = Arena::register(vec![7; 2 * pages * PAGE]).await?;
+    let target = Arena::register(vec![0; 2 * pages * PAGE]).await?;
+    let store = tower::service_fn(move |mut request: Request<Bytes>| {
+        let places: Result<Vec<_>, _> = ranges().map(|it| target.slice_mut(it)).collect();
+        async move {
+            let attachment = request.take_attachment().ok_or("no attachment came")?;
+            let filled = attachment.receive_into(places?).await?;
+            match filled.iter().all(|page| page[PAGE - 1] == 7) {
+                true => Ok(Response::new(Bytes::new())),
+                false => Err(Error::from("a page differs from what was sent")),
+            }
+        }
+    });
+    let address = format!("mem://scatter-{copy}");
+    let server = Server::builder().fallback_service(raw::Unary::new(store));
+    tokio::spawn(server.bind(&*address).await?.serve());
+    let client = raw::Client::new(Channel::connect(&*address).await?);
+    for _ in 0..repeats {
+        let segments: Result<Vec<_>, _> = ranges().map(|it| source.slice(it)).collect();
+        let request = Request::new(Bytes::new()).with_attachment(segments?);
+        client.unary("/bench.Pages/Store", request).await?;
+    }
+    Ok(())
+}
 
 async fn work(kind: &str, amount: usize, repeats: u64, copy: usize) -> Result<(), Error> {
     let server = EchoService::start(&format!("mem://fixed-load-{copy}").parse()?).await?;
@@ -19,6 +49,7 @@ async fn work(kind: &str, amount: usize, repeats: u64, copy: usize) -> Result<()
     match kind {
         "calls" => echo(&channel, 64, amount, repeats).await,
         "size" => echo(&channel, amount, 1, repeats).await,
+        "segments" => scatter(amount, repeats, copy).await,
         "streams" => {
             let stream = |_| tokio::spawn(echo_stream(channel.clone(), repeats as usize));
             try_join_all((0..amount).map(stream))
