@@ -1,6 +1,9 @@
 //! Which ranges of an arena are being read, and which written.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    ops::Range,
+};
 
 /// What a borrow adds to the count of each byte in its range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,46 +12,81 @@ pub(super) enum Access {
     Exclusive = -1,
 }
 
-/// The count from each key up to the next. It is 0 before the first, and changes at each.
+/// Bytes that all have one count, which is not 0.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Span {
+    end: usize,
+    count: isize,
+}
+
+/// Disjoint spans, by their starts. Each starts and ends where a borrow does, so there are at most
+/// twice as many as borrows. A cache borrows thousands of pages for a call and seldom one twice, so
+/// a borrow that overlaps no other is one span, and costs three searches in all.
 #[derive(Default)]
-pub(super) struct Borrows(BTreeMap<usize, isize>);
+pub(super) struct Borrows(BTreeMap<usize, Span>);
 
 impl Borrows {
-    fn at(&self, offset: usize) -> isize {
-        let nearest = self.0.range(..=offset).next_back();
-        nearest.map_or(0, |(_, count)| *count)
+    /// The count of the last span that overlaps `range`, and of each before it that does.
+    fn counts(&self, range: &Range<usize>) -> impl Iterator<Item = isize> {
+        let spans = self.0.range(..range.end).rev().map(|(_, span)| span);
+        spans.map_while(|span| (!range.is_empty() && span.end > range.start).then_some(span.count))
     }
 
     pub(super) fn allow(&self, range: &Range<usize>, access: Access) -> bool {
-        let allows = |count: isize| count == 0 || count > 0 && access == Access::Shared;
-        range.is_empty()
-            || allows(self.at(range.start)) && self.0.range(range.clone()).all(|it| allows(*it.1))
+        self.counts(range)
+            .all(|count| count > 0 && access == Access::Shared)
     }
 
     /// Returns false if another borrow is in the way.
     pub(super) fn take(&mut self, range: &Range<usize>, access: Access) -> bool {
-        let allowed = self.allow(range, access);
-        if allowed {
+        if self.counts(range).next().is_none() {
+            self.put(range.clone(), access as isize);
+        } else if self.allow(range, access) {
             self.add(range, access as isize);
+        } else {
+            return false;
         }
-        allowed
+        true
     }
 
     pub(super) fn give_back(&mut self, range: &Range<usize>, access: Access) {
-        self.add(range, -(access as isize));
+        let (end, count) = (range.end, access as isize);
+        match self.0.entry(range.start) {
+            Entry::Occupied(own) if *own.get() == (Span { end, count }) => _ = own.remove(),
+            _ => self.add(range, -count),
+        }
     }
 
+    fn put(&mut self, range: Range<usize>, count: isize) {
+        if count != 0 && !range.is_empty() {
+            self.0.insert(
+                range.start,
+                Span {
+                    end: range.end,
+                    count,
+                },
+            );
+        }
+    }
+
+    /// Takes out every span that overlaps or touches `range`, and puts back what they become.
     fn add(&mut self, range: &Range<usize>, amount: isize) {
-        let ends = [range.start, range.end];
-        for end in ends {
-            self.0.insert(end, self.at(end));
+        // How the count changes at each offset.
+        let mut steps = vec![(range.start, amount), (range.end, -amount)];
+        while let Some((&start, &span)) = self.0.range(..=range.end).next_back()
+            && span.end >= range.start
+        {
+            self.0.remove(&start);
+            steps.extend([(start, span.count), (span.end, -span.count)]);
         }
-        for (_, count) in self.0.range_mut(range.clone()) {
-            *count += amount;
-        }
-        for end in ends {
-            if self.at(end) == end.checked_sub(1).map_or(0, |before| self.at(before)) {
-                self.0.remove(&end);
+        steps.sort_unstable();
+        let (mut start, mut count) = (0, 0);
+        for at_one_offset in steps.chunk_by(|a, b| a.0 == b.0) {
+            let change: isize = at_one_offset.iter().map(|(_, step)| step).sum();
+            if change != 0 {
+                let offset = at_one_offset[0].0;
+                self.put(start..offset, count);
+                (start, count) = (offset, count + change);
             }
         }
     }
@@ -82,6 +120,7 @@ mod tests {
                     let (range, access) = held.swap_remove(release);
                     borrows.give_back(&range, access);
                 }
+                prop_assert!(borrows.0.len() <= 2 * held.len());
             }
             for (range, access) in held {
                 borrows.give_back(&range, access);
