@@ -28,7 +28,8 @@ pub(super) struct Id {
 // SAFETY: an id may be used from any thread, one at a time.
 unsafe impl Send for Id {}
 // SAFETY: our calls that change the id take `&mut self`. librdmacm also writes its route as it
-// fetches an event, but that is read only after the event has come through the id's mailbox.
+// fetches an event, but that is read only after the event has come through the id's mailbox. That
+// write may race with `rdma_resolve_addr`'s own, but both store the same destination.
 unsafe impl Sync for Id {}
 
 impl Id {

@@ -74,7 +74,7 @@ pub(super) fn fetch(device: &Device) -> Result<Option<DeviceEvent>> {
     // SAFETY: any bits are a valid integer.
     let port = unsafe { raw.element.port_num } as u8;
     // SAFETY: called only for events about a queue pair, whose destruction waits for the
-    // acknowledgement below.
+    // acknowledgement below, as a completion queue's does in `Channel::next_event`.
     let queue_pair = || unsafe { (*raw.element.qp).qp_num };
     let event = if is(&[
         IBV_EVENT_QP_FATAL,

@@ -69,6 +69,7 @@ impl Provider {
             // In Linux 6.12 it is the one driver that leaves the vendor at 0.
             0x1414 | 0 => Self {
                 ignores_inline: true,
+                destroys_carelessly: true,
                 ..card("mana", 512, 0)
             },
             0xff_ffff => unpinned("rxe", true),

@@ -88,7 +88,8 @@ impl Channel {
                 errno => return Err(Error::os("ibv_get_cq_event", errno)),
             }
         }
-        // SAFETY: destroying the queue waits for this acknowledgement.
+        // SAFETY: destroying the queue waits for this acknowledgement, or fails and frees nothing.
+        // docs/cards.md names the two variables that would turn that failure into a success.
         unsafe { sys::ibv_ack_cq_events(queue, 1) };
         Ok(Some(queue))
     }
@@ -97,7 +98,7 @@ impl Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         if *self.has_lost_queues.get_mut() {
-            // SAFETY: the channel is ours, and the kernel has no queue left on it.
+            // SAFETY: the channel is ours, and no queue of it will be used or destroyed again.
             unsafe { (*self.raw).refcnt = 0 };
         }
         // SAFETY: the channel is ours. If a queue of it still exists, the call is refused.

@@ -290,6 +290,15 @@ impl State {
         Ok(())
     }
 
+    /// Like `drain`, but goes on after a poll that gives nothing: mana 58 counts the completions of
+    /// a destroyed queue pair towards a batch. The group's own next poll meets any error again.
+    fn sweep(&mut self, queue: *mut sys::ibv_cq) {
+        if let Some(index) = self.index_of(queue) {
+            let polls = self.queues[index].reserved.div_ceil(self.polled.len());
+            let _ = (0..polls).try_for_each(|_| self.hand_out(index, 1).map(drop));
+        }
+    }
+
     fn index_of(&self, queue: *mut sys::ibv_cq) -> Option<usize> {
         self.queues.iter().position(|it| it.queue.raw == queue)
     }
@@ -326,7 +335,7 @@ pub(super) struct Member {
 }
 
 /// Where the provider destroys carelessly, keeps a new queue pair from getting the number of one
-/// whose completions have yet to be drained.
+/// that the provider has yet to forget, or whose completions have yet to be drained.
 pub(super) fn hold_numbers(device: &Device) -> Option<MutexGuard<'static, ()>> {
     static NUMBERS: Mutex<()> = Mutex::new(());
     device
@@ -344,14 +353,18 @@ impl Member {
     ) -> Result<()> {
         let device = &self.group.channel.device;
         let numbers = hold_numbers(device);
-        let held = numbers.is_some().then(|| lock(&self.group.state));
+        let mut state = lock(&self.group.state);
+        // A destroy discards completions badly on some: mana 53 to 56 miscounts them, and irdma 64
+        // later follows a null pointer from that of a failed send.
+        if let Some(index) = state.index_of(self.raw) {
+            let _ = state.drain(index);
+        }
+        let held = numbers.is_some().then_some(state);
         destroy().inspect_err(|_| self.outlived = true)?;
         if let Some(mut state) =
             held.or_else(|| device.is_removed().then(|| lock(&self.group.state)))
-            && let Some(index) = state.index_of(self.raw)
         {
-            // The group's own next poll meets any error again.
-            let _ = state.drain(index);
+            state.sweep(self.raw);
         }
         Ok(())
     }

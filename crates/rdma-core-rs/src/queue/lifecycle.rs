@@ -101,8 +101,8 @@ impl<S, R> Queues<S, R> {
             Completions::Shared(member) => (member.raw, (member.seat as u64) << SEAT_SHIFT),
         };
         let limit = domain.device().inline_limit();
+        let _numbers = hold_numbers(domain.device());
         let (queue_pair, granted) = inline::with_most_allowed(config.inline, limit, |inline| {
-            let _numbers = hold_numbers(domain.device());
             create(domain, raw_cq, &config.clone().inline(inline))
         })?;
         config.inline = granted;
@@ -214,7 +214,9 @@ fn create(
     cq: *mut sys::ibv_cq,
     config: &QueueConfig,
 ) -> Result<(Unused, usize)> {
-    let mut attr = sys::ibv_qp_init_attr::zeroed();
+    // bnxt_re 56 to 63 reads as much as an `ibv_qp_init_attr_ex`, which is over twice as long.
+    let mut padded = [sys::ibv_qp_init_attr::zeroed(); 3];
+    let attr = &mut padded[0];
     attr.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
     attr.send_cq = cq;
     attr.recv_cq = cq;
@@ -227,12 +229,12 @@ fn create(
     };
     // SAFETY: the domain and the completion queue are live, and outlive the queue pair.
     let raw = created("ibv_create_qp", || unsafe {
-        sys::ibv_create_qp(domain.raw(), &mut attr)
+        sys::ibv_create_qp(domain.raw(), padded.as_mut_ptr())
     })?;
     // hfi1, hns and pvrdma grant less than was asked for, with no error.
     Ok((
         Unused(raw),
-        config.inline.min(attr.cap.max_inline_data as usize),
+        config.inline.min(padded[0].cap.max_inline_data as usize),
     ))
 }
 
@@ -247,7 +249,10 @@ impl<S, R> Drop for Queues<S, R> {
             outcome => outcome,
         };
         let outcome = match &mut self.cq {
-            Completions::Exclusive(_) => destroy(),
+            Completions::Exclusive(_) => {
+                let _numbers = hold_numbers(self.domain.device());
+                destroy()
+            }
             Completions::Shared(member) => member.destroy_queue_pair(destroy),
         };
         if let Err(error) = outcome {

@@ -12,6 +12,14 @@ const MAX_MESSAGE: usize = 1 << 31;
 /// mana's doorbell counts the receives of one post in eight bits.
 const MAX_BATCH: usize = 255;
 
+/// The list of a request with no segments. irdma sends the first entry of a WRITE's list whatever
+/// the count, and cxgb4 reads it even through a null pointer. No provider writes to a list.
+static NO_SEGMENTS: sys::ibv_sge = sys::ibv_sge {
+    addr: 0,
+    length: 0,
+    lkey: 0,
+};
+
 /// The buffers of one request.
 #[derive(Clone, Copy)]
 pub(super) struct Gathered {
@@ -41,7 +49,10 @@ macro_rules! work_request {
             #[inline]
             fn link(&mut self, segments: &mut [sys::ibv_sge], next: *mut Self) {
                 self.num_sge = segments.len() as i32;
-                self.sg_list = segments.as_mut_ptr();
+                self.sg_list = match segments {
+                    [] => (&raw const NO_SEGMENTS).cast_mut(),
+                    _ => segments.as_mut_ptr(),
+                };
                 self.next = next;
             }
 
@@ -176,7 +187,7 @@ impl<W: WorkRequest> Staging<W> {
                 request.link(&mut own[..gathered.segments], next);
                 (next, segments) = (request, earlier);
             }
-            // SAFETY: the caller's promise, and the list points only into `self`.
+            // SAFETY: the caller's promise, and the list points only into `self` or to a static.
             check(W::CALL, unsafe { W::post(qp, next) })
         });
         self.requests.clear();
@@ -207,5 +218,23 @@ impl<Segment, B> Drop for Taken<'_, Segment, B> {
     fn drop(&mut self) {
         self.segments.truncate(self.first_segment);
         self.held.undo(self.count);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::Plain;
+
+    #[test]
+    fn an_empty_request_does_not_point_at_its_neighbours_segment() {
+        let mut neighbour = [sys::ibv_sge {
+            length: 9,
+            ..NO_SEGMENTS
+        }];
+        let mut request = sys::ibv_send_wr::zeroed();
+        request.link(&mut neighbour[..0], null_mut());
+        assert_eq!(request.num_sge, 0);
+        assert!(std::ptr::eq(request.sg_list, &NO_SEGMENTS));
     }
 }
