@@ -37,6 +37,8 @@ pub(crate) async fn reign(
     watch: impl Fn(),
 ) -> Rig {
     let (sim, rng) = (&world.sim, &mut rng);
+    // A record overtakes its pieces only if they are late just then, which a strike seldom hits.
+    sim.faults(|faults| faults.hold_pieces = rng.u8(..3) == 0);
     for _ in 0..rng.u8(..20) {
         pause(rng, 8).await;
         let side = pick(rng, [Side::Active, Side::Passive]);
