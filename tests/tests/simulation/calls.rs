@@ -157,6 +157,11 @@ impl Plan {
             delay_ms: self.delay_ms,
             ..order(id, self.len)
         });
+        // A large request is held up with its reply, whose record could then never come first.
+        if self.len % 2 == 1 {
+            item.message.data = Default::default();
+            item.message.reply_size = self.len as u32;
+        }
         if self.attachment > 0 {
             let mut segments = memory.filled(id, self.attachment);
             if is_last && self.panic == Panic::AsAttachmentIsDropped {
