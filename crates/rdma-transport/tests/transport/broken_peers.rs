@@ -33,9 +33,7 @@ fn packet(credits: u8, flags: u8, frames: &[(u8, &[u8])]) -> Vec<u8> {
 pub(crate) async fn greeted(listener: &mut Listener) -> (RawPeer, Connection, Vec<u8>) {
     let address = listener.local_address().clone();
     let client = async {
-        let mut peer = RawPeer::connect(&address, &RawPeer::HANDSHAKE)
-            .await
-            .unwrap();
+        let mut peer = raw_client(&address, &RawPeer::HANDSHAKE).await;
         let hello = [&[0xfd, 0xff, 0xff, 0xff][..], &[0; 16]].concat();
         peer.send(&packet(0, 0, &[(0x99, b"?"), (1, &hello)]))
             .await

@@ -15,7 +15,7 @@ use rdma_transport::{
 };
 use tokio::{sync::mpsc, task::JoinSet};
 
-use crate::support::{as_run, assert_says, listen};
+use crate::support::{as_run, assert_says, listen, raw_client};
 
 on_every_fabric!(also with_tls: conformance_of_a_session_that_keeps_moving);
 
@@ -111,7 +111,7 @@ impl Liar {
     async fn greet(address: &Address, joins: bool) -> Self {
         let mut handshake = RawPeer::HANDSHAKE;
         handshake[18] = joins.into();
-        let mut liar = Self(RawPeer::connect(address, &handshake).await.unwrap());
+        let mut liar = Self(raw_client(address, &handshake).await);
         assert_eq!(liar.ask(1, &[&[4][..], &[0; 19]].concat()).await.0, 2);
         liar
     }

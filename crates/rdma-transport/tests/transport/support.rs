@@ -4,7 +4,7 @@ use futures::{SinkExt, StreamExt, TryStreamExt};
 use rdma_transport::{
     Address, Config, Connection, Connector, Error, Listener,
     link::Link,
-    testing::{is_with_tls, pattern},
+    testing::{RawPeer, is_with_tls, pattern},
 };
 
 /// With mutual TLS, if the test is being run so.
@@ -37,6 +37,16 @@ pub(crate) async fn connect(listener: &mut Listener, config: Config) -> (Connect
 /// A client and a server with the same settings.
 pub(crate) async fn pair(address: Address, config: Config) -> (Connection, Connection) {
     connect(&mut listen(address, config.clone()).await, config).await
+}
+
+/// A raw client that may speak at once. siw overlooks a SEND that races the server's accept, and this
+/// client has no ping to follow it with, so it lets the accept finish.
+pub(crate) async fn raw_client(address: &Address, private_data: &[u8]) -> RawPeer {
+    let peer = RawPeer::connect(address, private_data).await.unwrap();
+    if std::env::var("RDMA_TEST_DRIVER").is_ok_and(|driver| driver == "siw") {
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    }
+    peer
 }
 
 /// Sends a frame of each size, while checking that the peer's are the same.
