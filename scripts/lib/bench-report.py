@@ -15,7 +15,7 @@ from bench_results import MIB, NAMES, OURS, Results, number, table, verdict
 folder, page, out = map(Path, sys.argv[1:4])
 fabric = sys.argv[4]
 results = Results(folder)
-figure, rate, trip, own, count, gain = results.figure, results.rate, results.trip, results.own, results.count, results.gain
+figure, rate, trip, own, count = results.figure, results.rate, results.trip, results.own, results.count
 
 
 def null_card_comparison() -> str:
@@ -24,33 +24,21 @@ def null_card_comparison() -> str:
         return [*trips, str(figure(busy, who, "calls_per_sec")) if results.has(busy, who) else ""]
 
     loads = ("null-serial", "null-apart", "null-busy")
-    rows = [[NAMES[who], *cells(who, *loads)] for who in ("floor", OURS, "released", "rdma-io-tonic", "ruapc-rdma")]
+    rows = [[NAMES[who], *cells(who, *loads)] for who in ("floor", OURS, "rdma-io-tonic", "ruapc-rdma")]
     rows.insert(2, [NAMES["bridge"], *cells(OURS, "null-bridge-serial", "", "null-bridge-busy")])
     return table(["", "Round trip on one thread, µs", "With a thread for each end, µs", "Calls/s, 64 in flight on one thread (range)"], rows)
 
 
-def null_card_targets() -> str:
-    speeds = [
-        ("Serial, one thread", "null-serial", 4),
-        ("Serial, a thread for each end", "null-apart", 2),
-        ("64 in flight, a two-worker runtime", "null-workers", 2),
-        ("One in flight on each of 1,000 connections", "null-1000", 6),
-        ("The bridge, serial", "null-bridge-serial", 1.5),
-        ("The bridge, 64 in flight", "null-bridge-busy", 1.5),
+def null_card_costs() -> str:
+    rows = [
+        ("Calls/s, 64 in flight on a two-worker runtime", rate("null-workers")),
+        ("Calls/s, one in flight on each of 1,000 connections", rate("null-1000")),
+        ("Instructions a call, serial", count("null-serial-instructions")),
+        ("Instructions a call, 64 in flight", count("null-busy-instructions")),
+        ("More for a deadline", count("null-deadline-instructions") - count("null-busy-instructions")),
+        ("System calls a serial call", count("null-system-calls")),
     ]
-    rows = [[f"{name}: calls/s", number(rate(load, "released")), number(rate(load)), *verdict(gain(load), "×", "at least", goal)]
-            for name, load, goal in speeds]
-    both = ("released", OURS)
-    counts = [
-        ("Instructions a call, serial", [count("null-serial-instructions", who) for who in both], 9000),
-        ("Instructions a call, 64 in flight", [count("null-busy-instructions", who) for who in both], 5000),
-        ("More for a deadline", [count("null-deadline-instructions", who) - count("null-busy-instructions", who) for who in both], 600),
-        ("System calls a serial call", [count("null-system-calls", who) for who in both], 0.2),
-    ]
-    for name, (before, now), goal in counts:
-        shown, *judged = verdict(now, "", "at most", goal)
-        rows.append([name, number(before), shown, "", *judged])
-    return table(["Measure", "0.1.0", "Now", "Gain", "Target", "Met"], rows)
+    return table(["Measure", "rdma-rpc"], [[name, number(value)] for name, value in rows])
 
 
 def bulk() -> str:
@@ -115,10 +103,10 @@ def tls() -> list[str]:
 
 
 def neighbours() -> str:
-    def spread(who: str, kind: str) -> str:
-        return " / ".join(number(figure("null-neighbours", who, f"{kind}_p{share}_us").value) for share in (50, 99))
+    def spread(kind: str) -> str:
+        return " / ".join(number(own("null-neighbours", f"{kind}_p{share}_us")) for share in (50, 99))
 
-    rows = [[NAMES[who], spread(who, "tick"), spread(who, "echo")] for who in (OURS, "released")]
+    rows = [[NAMES[OURS], spread("tick"), spread("echo")]]
     return table(["Beside serial calls, µs (median / 99th percentile)", "Between a 1 ms timer's ticks", "A TCP echo's round trip"], rows)
 
 
@@ -139,7 +127,7 @@ def crowds() -> str:
         ]
     rows.append(["RDMA", "Registered for an idle connection", *verdict(own("lifecycle", "idle_bytes") / 1024, " KiB", "at most", 32)])
     if results.has("capacity"):
-        rows.append(["RDMA", f"Connections in 8 MiB of locked memory and 1,024 descriptors (0.1.0: {count('capacity', 'released'):.0f})",
+        rows.append(["RDMA", "Connections in 8 MiB of locked memory and 1,024 descriptors",
                      *verdict(count("capacity"), "", "at least", 200)])
     rows.append(["RDMA", "Calls/s over 1,000 connections, of that over 100",
                  *verdict(100 * rate("connections-1000") / rate("connections-100"), "%", "at least", 70)])
@@ -158,14 +146,10 @@ def targets() -> str:
         ("RDMA", "The same, one thread, sleeping", trip("sleeping") / trip("sleeping", "raw"), "×", "at most", 1.3),
         ("RDMA", "Round trip, faster than ruapc", trip(serial, "ruapc-rdma") / trip(serial), "×", "at least", 2.5),
         ("RDMA", "The same, than tonic on TCP", trip(serial, "tonic") / trip(serial), "×", "at least", 2),
-        ("RDMA", "The same, than 0.1.0", trip(serial, "released") / trip(serial), "×", "at least", 1),
         ("RDMA", "Calls/s at 64 in flight, over ruapc", rate(busy) / rate(busy, "ruapc-rdma"), "×", "at least", 3),
         ("RDMA", "The same, over tonic on TCP", rate(busy) / rate(busy, "tonic"), "×", "at least", 6),
-        ("RDMA", "The same, over 0.1.0", gain(busy), "×", "at least", 1),
         ("RDMA", "The same for the bridge, over rdma-io-tonic", rate(busy, "bridge") / rate(busy, "rdma-io-tonic"), "×", "at least", 2),
-        ("RDMA", "The same for the bridge, over 0.1.0's", gain("bridge-64"), "×", "at least", 1),
         ("RDMA", "1 MiB attachments, of `ib_send_bw`", 100 * own("large", "mib") / figure("large", "ib_send_bw", "mib").value, "%", "at least", 90),
-        ("RDMA", "The same, over 0.1.0", gain("large"), "×", "at least", 1),
         ("RDMA", "1 MiB messages, over ruapc", rate("large", "message") / rate("large", "ruapc-rdma"), "×", "at least", 1),
         ("RDMA", "SENDs per call, serial", round(own(serial, "sends_per_call"), 2), "", "at most", 2),
         ("RDMA", "SENDs per call, 64 in flight", own(busy, "sends_per_call", best_busy), "", "at most", 0.25),
@@ -175,7 +159,6 @@ def targets() -> str:
         ("`mem://`", "Allocations per call, serial", count("allocations-1"), "", "at most", 6),
         ("`tcp://`", "Calls/s at 64 in flight, over ruapc", rate("tcp") / rate("tcp", "ruapc-tcp"), "×", "at least", 2),
         ("`tcp://`", "The same, over tonic", rate("tcp") / rate("tcp", "tonic"), "×", "at least", 6),
-        ("`tcp://`", "The same, over 0.1.0", gain("tcp"), "×", "at least", 1),
     ]
     return table(["Where", "Measure", "Result", "Target", "Met"], [[*row[:2], *verdict(*row[2:])] for row in rows])
 
@@ -258,7 +241,7 @@ if results.has("null-serial"):
         "null card": [
             machine,
             null_card_comparison(),
-            null_card_targets(),
+            null_card_costs(),
             neighbours(),
         ],
         "sizes": ["![Round trip against size](sizes.svg)", bulk()],

@@ -11,7 +11,6 @@ from typing import NamedTuple
 OURS = "rdma-rpc"
 NAMES = {
     OURS: "rdma-rpc",
-    "released": "rdma-rpc 0.1.0",
     "bridge": "tonic stubs on rdma-rpc",
     "message": "rdma-rpc, as a message",
     "attachment": "rdma-rpc, as an attachment",
@@ -80,10 +79,6 @@ class Results:
 
     def count(self, load: str, who: str = OURS) -> float:
         return self.figure(load, who, "each").value
-
-    def gain(self, load: str) -> float:
-        """Our rate over the released commit's."""
-        return self.rate(load) / self.rate(load, "released")
 
 
 def number(value: float) -> str:

@@ -15,15 +15,15 @@ need_card_layer() {
   build_once "${card_layer%/*}" gcc -O2 -Wall -Werror -shared -fPIC -o out/card-profiles.so "$source"
 }
 
-# check_profiles_bite RELEASED_COMMAND: a profile that imposed nothing would pass every test. The
-# released code cannot work on two of these cards, and must be seen to fail there and nowhere else.
+# check_profiles_bite COMMAND CARD...: a profile that imposed nothing would pass every test, so the
+# library must be seen to meet each card's firmware and its limit on inline data.
 check_profiles_bite() {
   local card said
-  # Under mana, the HELLO's missing key stops the queue pair, whose receives are flushed first.
-  local -A faults=([bnxt_re]='ibv_create_qp failed' [mana]='the peer disconnected')
-  for card in "${cards[@]}"; do
-    said=$("$root/scripts/lab" --card "$card" -- "$1" perf rdma://192.0.2.1:0 --serve --calls 10 2>&1) || true
-    [[ $said == *"${faults[$card]:-, 0 errors}"* ]] || die "the released command under $card said: $said"
-    say "the released command under $card: ${faults[$card]:-works}"
+  local -A inline=([mlx5]=256 [irdma]=101 [bnxt_re]=96 [erdma]=96 [cxgb4]=256 [mana]=0)
+  for card in "${@:2}"; do
+    # shellcheck disable=SC2016 # for the guest's shell
+    said=$("$root/scripts/lab" --card "$card" -- sh -c \
+      '"$0" serve rdma://192.0.2.1:7471 >/dev/null & sleep 2; "$0" check rdma://192.0.2.1:7471 | head -n 5' "$1")
+    [[ $said == *"firmware modelled $card,"*"limits: inline ${inline[$card]} B"* ]] || die "under $card, check said: $said"
   done
 }

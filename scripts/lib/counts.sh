@@ -1,17 +1,18 @@
 # shellcheck shell=bash
 # Costs that do not depend on timing, for the benchmarks and for the tests that guard them.
 
-# count instructions|allocations|system-calls COMMAND...: prints the total of a whole run, or nothing
-# if the run fails.
+# count instructions|allocations|system-calls COMMAND...: prints the total of a whole run. It fails,
+# and prints nothing, if the run does.
 count() {
-  local log
+  local log total
   log=$(mktemp)
   case $1 in
     instructions) valgrind --log-file="$log" --tool=callgrind --callgrind-out-file=/dev/null "${@:2}" ;;
     allocations) valgrind --log-file="$log" "${@:2}" ;;
     system-calls) strace --follow-forks --summary-only --summary-columns=name,calls --output="$log" "${@:2}" ;;
-  esac >/dev/null && tr -d , <"$log" | sed -n 's/.*\(Collected :\|heap usage:\|^total\) *\([0-9]*\).*/\2/p'
+  esac >/dev/null && total=$(tr -d , <"$log" | sed -n 's/.*\(Collected :\|heap usage:\|^total\) *\([0-9]*\).*/\2/p')
   rm "$log"
+  [[ ${total:-} ]] && echo "$total"
 }
 
 # count_in_slow_motion COMMAND...: its instructions, with its clock slowed about as much as valgrind slows
@@ -24,6 +25,7 @@ count_in_slow_motion() {
 # count_per_call WHAT ROUNDS CALLS COMMAND...: COMMAND's last argument, left off, is a number of rounds
 # of CALLS calls. The difference between two lengths of run leaves out starting and stopping.
 count_per_call() {
-  awk -v short="$(count "$1" "${@:4}" "$2")" -v long="$(count "$1" "${@:4}" $((6 * $2)))" \
-    -v rounds=$((5 * $2)) -v calls="$3" 'BEGIN { if (short && long) printf "%.3f", (long - short) / rounds / calls }'
+  local short long
+  short=$(count "$1" "${@:4}" "$2") && long=$(count "$1" "${@:4}" $((6 * $2))) &&
+    awk "BEGIN { printf \"%.3f\", ($long - $short) / (5 * $2) / $3 }"
 }

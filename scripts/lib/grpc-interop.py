@@ -132,6 +132,8 @@ def cancel_after_begin() -> None:
     call = stub.StreamingInputCall.future(iter(requests.get, None))
     expect((call.cancel(), call.code()), (True, grpc.StatusCode.CANCELLED))
     requests.put(None)
+    # That was grpcio's own state. Only another call shows how the server took it.
+    empty_unary()
 
 
 def cancel_after_first_response() -> None:

@@ -55,7 +55,7 @@ tests_named() {
 
 check_limits() {
   local binaries name found folder binary test output ran=0 failed=()
-  need_verbs_build
+  need_rust
   need_packages jq
   binaries=$(list_test_binaries --workspace) || exit
   for name in "${limits_tests[@]}"; do

@@ -22,7 +22,7 @@ with_only_rust() {
   PATH=$tools LIBCLANG_PATH=$tools CC=/bin/false CXX=/bin/false "${@:2}"
 }
 
-# Builds the README's first lines of installation with nothing but Rust, and tries the program with
+# Builds the README's lines of installation with nothing but Rust, and tries the program with
 # the RDMA libraries and without.
 check_build_with_only_rust() {
   local folder target=${CARGO_TARGET_DIR:-$root/target}/only-rust said

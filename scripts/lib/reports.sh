@@ -29,7 +29,7 @@ next_report() { eventually "$1 reports" log_exceeds "$1" $(($(wc -l <"$lab/$1.lo
 # out: it has a limit of its own, and fills slowly as rare sizes coincide.
 median_memory() {
   only_reports <"$lab/$1.log" |
-    sed -E "s/.* $2=([0-9]+) .* pool_kib=([0-9]+) .*/\\1 \\2/" |
+    sed -nE "s/.* $2=([0-9]+) .* pool_kib=([0-9]+) .*/\\1 \\2/p" |
     awk -v quarter="$3" '{ kib[NR] = $1 - $2 }
       END { for (i = int(NR * (quarter - 1) / 4) + 1; i <= NR * quarter / 4; i++) print kib[i] }' |
     sort --numeric-sort | awk '{ kib[NR] = $1 } END { print kib[int((NR + 1) / 2)] }'
@@ -39,6 +39,7 @@ median_memory() {
 is_flat() {
   local kib=() quarter
   for quarter in 1 2 3 4; do kib+=("$(median_memory "$1" "$2" "$quarter")"); done
+  [[ ${kib[1]} && ${kib[3]} ]] || die "the log of $1 has too few reports of $2"
   echo "  $1  $2 by quarter: ${kib[*]}, beside a pool of $(figure "$1" pool_kib)"
   ((kib[3] <= kib[1] + $3))
 }

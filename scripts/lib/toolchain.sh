@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What a build needs: Rust, a C compiler, the RDMA headers and a libclang that suits the bindings.
+# What a build needs: Rust and a C compiler; for `verbs`, also the RDMA headers and an old libclang.
 
 need_rust() {
   local wanted found
@@ -10,7 +10,7 @@ need_rust() {
     die "cargo is missing; install Rust $wanted or newer from https://rustup.rs"
   printf '%s\n' "$wanted" "$found" | sort --version-sort --check=quiet ||
     die "Rust $found is too old; get $wanted or newer with 'rustup update', or from https://rustup.rs"
-  need_packages gcc libc6-dev openssl
+  need_packages gcc libc6-dev
 }
 
 # need_cargo_tool SUBCOMMAND COMPONENT
@@ -25,7 +25,7 @@ need_verbs_build() {
 }
 
 # The tests of our own binding check it against the headers with both compilers.
-need_header_tests() { need_packages libibverbs-dev librdmacm-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross; }
+need_header_tests() { need_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross; }
 
 # Prints "MAJOR FOLDER" for each libclang, oldest first.
 list_libclangs() {
@@ -64,4 +64,17 @@ tested_binary() {
   need_packages jq
   cargo test --manifest-path "${root:?}/Cargo.toml" --workspace --no-run --message-format json-render-diagnostics |
     jq --raw-output --arg name "$1" 'select(.target.name == $name and (.profile.test | not)) | .executable // empty'
+}
+
+# some_test_passes COMMAND...: runs tests, and fails too if none of them ran.
+some_test_passes() {
+  local log status=0
+  log=$(mktemp)
+  "$@" | tee "$log" || status=$?
+  if ((status == 0)) && ! grep -q '^test result: ok\. [1-9]' "$log"; then
+    say "no test ran"
+    status=1
+  fi
+  rm "$log"
+  return "$status"
 }

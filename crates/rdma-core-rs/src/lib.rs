@@ -38,7 +38,7 @@
 //!
 //! # Features
 //!
-//! `verbs` (the default) links to libibverbs and librdmacm. `dlopen` loads them at run time, and
+//! `dlopen` (the default) loads libibverbs and librdmacm at run time. `verbs` links to them, and
 //! wins if both are on. With neither, or off Linux, this crate is empty.
 //!
 //! # Threads

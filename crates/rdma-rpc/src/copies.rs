@@ -72,12 +72,12 @@ reasons! {
     /// The connection had no second queue pair, as on `tcp://` or with TLS.
     no_queue_pair, NoQueuePair:
         "the connection has no second queue pair; use rdma:// without TLS, and see the log for why one did not open",
-    /// There were more segments than the peer takes, in one attachment or in all those on offer.
+    /// There were too many segments, in one attachment or in all those on offer.
     too_many_segments, TooManySegments:
-        "the peer takes no more segments; send fewer at a time, or upgrade a peer that runs 0.1.0",
+        "it has too many segments; send fewer at a time",
     /// The peer could not move it in place.
     peer, Peer:
-        "the peer cannot move it in place; see the peer's log, or upgrade a peer that runs 0.1.0",
+        "the peer cannot move it in place; see the peer's log",
     /// It was under way when a session changed its connection, and was finished by copying.
     resumed, Resumed:
         "it was under way when its connection was lost; see the log for why that happened",

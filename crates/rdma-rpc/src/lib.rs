@@ -93,7 +93,7 @@ pub use stats::{ConnectionStats, Stats, TransportStats};
 pub use status::is_unsafe_to_show;
 pub use status::{Code, Status};
 pub use streaming::{IntoStreamingRequest, MessageStream, StreamItem, Streaming};
-#[doc(hidden)]
+#[cfg(feature = "fuzzing")]
 pub use wire::fuzzing;
 
 /// A tower service that takes calls: a [`Channel`], a generated server, or layers around either.

@@ -19,7 +19,7 @@ impl Settings {
         Ok(self
             .transport
             .clone()
-            .greeting(self.options.limits.greeting()))
+            .greeting(self.options.limits.encode()))
     }
 }
 

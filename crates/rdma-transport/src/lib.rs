@@ -49,7 +49,7 @@ mod stats;
 mod sync;
 #[cfg(feature = "test-util")]
 pub mod test_util;
-#[doc(hidden)]
+#[cfg(feature = "testing")]
 pub mod testing;
 #[cfg(feature = "tls")]
 pub mod tls;

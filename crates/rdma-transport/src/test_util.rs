@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use crate::{
     Address,
-    testing::{Incident, Side, Sim},
+    fabric::sim::{controls::Sim, faults::Incident},
+    link::lifecycle::Side,
 };
 
 /// The CM's status for a connection that the listening program refused.

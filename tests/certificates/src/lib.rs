@@ -1,4 +1,4 @@
-//! The files that `scripts/lib/make-certificates` makes.
+//! The files that `build.rs` makes, for localhost, the lab's first guest and the name "server.test".
 
 /// Where a file such as `server.pem` is.
 pub fn path(file: &str) -> String {

@@ -20,15 +20,14 @@ on_every_fabric!(
     each_offence_of_a_client_ends_only_its_connection,
     an_announced_size_over_a_limit_fails_only_its_call,
     an_offer_id_that_is_used_again_gives_nothing_to_its_first_holder,
-    optional_frames_and_unknown_features_are_ignored,
+    optional_frames_and_unknown_fields_are_ignored,
     a_client_that_never_reads_is_cut_off,
     each_offence_of_a_server_fails_the_call_with_its_name,
     another_protocol_on_the_same_transport_is_named,
 );
 
-/// Default limits, with every unknown feature bit set and a field from some later version.
-const GREETING: &[u8] =
-    b"CALL\xfe\xff\xff\xff\0\x04\0\0\0\0\x02\0\0\0\0\x01\0\0\x01\0\0\0\0\x40more";
+/// Default limits, and a field that is not known.
+const GREETING: &[u8] = b"CALL\0\x04\0\0\0\0\x02\0\0\0\0\x01\0\0\x01\0\0\0\0\x40more";
 const MESSAGE: u8 = 1;
 const END: u8 = 2;
 const METADATA: u8 = 4;
@@ -100,20 +99,27 @@ async fn each_offence_of_a_client_ends_only_its_connection(fabric: Fabric) {
     };
     let (chat, hang) = (call(0, "Chat", 0, &stuck), call(0, "Run", END, &stuck));
     let kilobytes = frame(2, MESSAGE, 0, &[&size(8000), &[0; 8000]]);
-    let offer = |id: usize, len, segments: &[usize]| {
+    let offer_in = |call, id: usize, len, segments: &[usize]| {
         let sizes: Vec<_> = segments.iter().flat_map(|each| size(*each)).collect();
         frame(
             2,
             MESSAGE | ATTACHMENT,
-            0,
+            call,
             &[
                 &size(0),
                 &size(len),
                 &size(id),
-                &[segments.len() as u8, 0],
+                &size(segments.len()),
                 &sizes,
             ],
         )
+    };
+    let offer = |id, len, segments| offer_in(0, id, len, segments);
+    // A call's window has room for 2,000 offers, so it takes 33 calls to pass the limit.
+    let offers_of = |id: u32| {
+        let first = 1 + 2000 * id as usize;
+        let offers = (first..first + 2000).map(move |offer| offer_in(id, offer, 100_000, &[]));
+        std::iter::once(call(id, "Chat", 0, &stuck)).chain(offers)
     };
     let after_chat = |more: Vec<Bytes>| [vec![chat.clone()], more].concat();
     for (frames, cause) in [
@@ -180,7 +186,7 @@ async fn each_offence_of_a_client_ends_only_its_connection(fabric: Fabric) {
             "a chunk that was not asked for",
         ),
         (
-            after_chat((1..=1025).map(|id| offer(id, 100_000, &[])).collect()),
+            (0..33).flat_map(offers_of).collect(),
             "too many attachments",
         ),
     ] {
@@ -246,7 +252,7 @@ async fn an_announced_size_over_a_limit_fails_only_its_call(fabric: Fabric) {
                 0,
                 "Run",
                 MESSAGE | ATTACHMENT,
-                &[&size(0), &huge, &size(0), &[0, 0]],
+                &[&size(0), &huge, &size(0), &size(0)],
             )],
             "max_attachment limit",
         ),
@@ -277,7 +283,7 @@ async fn an_offer_id_that_is_used_again_gives_nothing_to_its_first_holder(fabric
     let mut peer = scripted(&rig).await;
     let offer = |call, len| {
         let sizes = [size(0), size(len), size(7)].concat();
-        open(call, "Run", MESSAGE | ATTACHMENT | END, &[&sizes, &[0, 0]])
+        open(call, "Run", MESSAGE | ATTACHMENT | END, &[&sizes, &size(0)])
     };
     let withdraw = frame(13, 0, 7, &[]);
     for frame in [offer(0, 100_000), withdraw, offer(1, 3)] {
@@ -296,7 +302,7 @@ async fn an_offer_id_that_is_used_again_gives_nothing_to_its_first_holder(fabric
     tokio::join!(receive, answer_the_pull);
 }
 
-async fn optional_frames_and_unknown_features_are_ignored(fabric: Fabric) {
+async fn optional_frames_and_unknown_fields_are_ignored(fabric: Fabric) {
     let rig = Rig::start(&fabric.address()).await;
     let mut peer = scripted(&rig).await;
     peer.send(frame(0x80, 0xff, u32::MAX, &[b"from a later version"]))

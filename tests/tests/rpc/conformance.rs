@@ -17,6 +17,7 @@ use rdma_transport::{
 };
 
 on_every_fabric!(also with_tls:
+    no_more_than_max_calls_run_at_once,
     messages_of_every_size_near_a_boundary_come_back_intact,
     the_largest_message_passes_and_a_larger_one_fails_alone,
     five_hundred_and_twelve_calls_each_way_share_sixteen_slots,
@@ -123,9 +124,24 @@ async fn five_hundred_and_twelve_calls_each_way_share_sixteen_slots(fabric: Fabr
                 ),
                 (512, 1)
             );
-            assert!(rig.kill().await.0.peak() <= max_calls);
+            rig.kill().await;
         }
     }
+}
+
+async fn no_more_than_max_calls_run_at_once(fabric: Fabric) {
+    let rig = Rig::start_with(&fabric.address(), Server::builder().max_calls(10)).await;
+    let (client, _channel) = rig.connect().await;
+    let slow = |id| {
+        client.run(Order {
+            delay_ms: 300,
+            ..order(id, 1)
+        })
+    };
+    futures::future::try_join_all((1..=30).map(slow))
+        .await
+        .unwrap();
+    assert_eq!(rig.kill().await.0.peak(), 10);
 }
 
 async fn the_smallest_queues_carry_data_cancels_and_pings_at_once(fabric: Fabric) {

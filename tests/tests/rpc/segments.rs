@@ -69,7 +69,7 @@ async fn too_many_segments_to_move_in_place_can_be_refused() {
     let page = Buffer::register(vec![0; PAGE]).freeze();
     let strict = Client::new(rig.builder().require_zero_copy().lazy());
     let refused = strict.run(carrying(1, vec![page; (1 << 17) + 1])).await;
-    assert!(!assert_fails(refused, Code::FailedPrecondition, "no more segments").may_have_run());
+    assert!(!assert_fails(refused, Code::FailedPrecondition, "too many segments").may_have_run());
 }
 
 #[tokio::test(start_paused = true)]

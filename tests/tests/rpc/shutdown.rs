@@ -11,7 +11,7 @@ use rdma_rpc_tests::{
 };
 use rdma_transport::{
     on_every_fabric,
-    testing::{Fabric, RawPeer, Sim, eventually},
+    testing::{Fabric, RawPeer, Sim, eventually, open_sockets},
 };
 use tokio::time::Instant;
 
@@ -43,8 +43,9 @@ async fn fifty_clients_connecting_are_each_served_or_refused(fabric: Fabric) {
         }
     }
     rig.shut_down().await;
-    eventually("no id is left", || {
-        fabric.connections().0 <= 1 && fabric.connections().1 == 0
+    eventually("no id or socket is left", || match fabric {
+        Fabric::Tcp => open_sockets(address.port()) == 0,
+        _ => fabric.connections().0 <= 1 && fabric.connections().1 == 0,
     })
     .await;
     echoed(&Rig::start(&address).await.connect().await.0, 1, 1).await;

@@ -420,6 +420,11 @@ async fn visit(place: Place, action: impl FnOnce(Library) + Send + 'static) -> R
     outcome.unwrap_or_else(|panic| {
         let may_be_last = matches!(place, Place::DroppedStatus | Place::DroppedUnsentMessage);
         assert!(may_be_last, "{place:?}: {panic}");
+        assert_eq!(
+            panic.into_panic().downcast_ref(),
+            Some(&"a test"),
+            "{place:?}"
+        );
         Ok(())
     })
 }

@@ -105,7 +105,7 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     let first_handle = first_server.handle.clone();
     let mut channels = Vec::new();
     for _ in 0..rng.usize(1..=2) {
-        let builder = site.world.channel(rng, harsh).resume(time(rng));
+        let builder = site.world.channel(rng).resume(time(rng));
         let builder = if rng.bool() {
             builder.fallback(site.spare.address())
         } else {

@@ -16,7 +16,7 @@ use tower::{Service, util::MapRequestLayer};
 use crate::{
     calls::{LARGEST, Outcome, Plan, panic_if_asked},
     chaos,
-    meddling::{Meddler, RELEASED},
+    meddling::Meddler,
     memory::Memory,
 };
 
@@ -98,14 +98,10 @@ impl World {
         }
     }
 
-    pub(crate) fn channel(&self, rng: &mut Rng, may_be_released: bool) -> ChannelBuilder {
-        let builder = (self.plain_channel().window(WINDOW))
+    pub(crate) fn channel(&self, rng: &mut Rng) -> ChannelBuilder {
+        (self.plain_channel().window(WINDOW))
             .slots(pick(rng, [3, 5, 16]))
-            .slot_size(pick(rng, [512, 8192]));
-        match may_be_released && !self.has_tls && rng.u8(..3) == 0 {
-            true => builder.source(RELEASED),
-            false => builder,
-        }
+            .slot_size(pick(rng, [512, 8192]))
     }
 }
 
@@ -131,7 +127,7 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     let first_handle = first_server.handle.clone();
     // Both ends of all these connections share one reactor, unless their slots differ in size.
     let widths = Vec::from_iter((0..rng.usize(1..=3)).map(|_| pick(rng, [1, 1, 1, 3])));
-    let channel = |width: &usize| world.channel(rng, true).connections(*width).lazy();
+    let channel = |width: &usize| world.channel(rng).connections(*width).lazy();
     let channels: Vec<_> = widths.iter().map(channel).collect();
 
     let memory = Memory::draw(rng);

@@ -1,8 +1,5 @@
 //! What a call costs as a user writes it: generated stubs, default settings, the system's
 //! allocator, and a spawned task for each caller. Both ends are in this process. Prints JSON.
-//!
-//! `scripts/bench` also builds this against the released commit, so newer API needs the feature
-//! `unreleased` or `tls`.
 
 mod neighbours;
 mod stubs;
@@ -57,7 +54,6 @@ struct Load {
     #[arg(long)]
     deadline: bool,
     /// Turn resumption on
-    #[cfg(feature = "unreleased")]
     #[arg(long)]
     resume: bool,
     /// Use TLS, with the certificates that scripts/lib/make-certificates has put in this folder
@@ -122,7 +118,6 @@ impl Load {
         let address = server.local_address().clone();
         server_runtime.spawn(server.serve());
         let builder = Channel::builder(&address);
-        #[cfg(feature = "unreleased")]
         let builder = match self.resume {
             true => builder.resume(Duration::from_secs(60)),
             false => builder,

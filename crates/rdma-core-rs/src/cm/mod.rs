@@ -8,7 +8,8 @@ mod failure;
 mod follow;
 mod id;
 mod interfaces;
-#[cfg(test)]
+// They need the C headers, as `verbs` does.
+#[cfg(all(test, feature = "verbs"))]
 mod layout_tests;
 mod listener;
 mod params;

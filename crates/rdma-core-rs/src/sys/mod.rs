@@ -1,20 +1,20 @@
 //! The only module that names a C binding.
 //!
-//! There are two: rdma-sys, which `verbs` links, and our own in [`loaded`], for `dlopen`. They give
+//! There are two: our own in `loaded`, for `dlopen`, and rdma-sys, which `verbs` links. They give
 //! the same names to the same things, so the rest of the crate compiles against either.
 
-// The tests check it against the C headers even when the other binding is in use.
-#[cfg(any(feature = "dlopen", test))]
-#[cfg_attr(not(feature = "dlopen"), allow(dead_code, unused_imports))]
+// Its tests need the C headers, so they run with `verbs`, which needs those too.
+#[cfg(any(not(feature = "verbs"), test))]
+#[cfg_attr(feature = "verbs", allow(dead_code, unused_imports))]
 mod loaded;
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::sync::Once;
 
-#[cfg(feature = "dlopen")]
+#[cfg(not(feature = "verbs"))]
 pub(crate) use loaded::*;
-#[cfg(not(feature = "dlopen"))]
+#[cfg(feature = "verbs")]
 pub(crate) use rdma_sys::*;
 
 pub(crate) const OPTION_LEVEL_ID: c_int = 0;
@@ -30,7 +30,7 @@ type ForkStatus = unsafe extern "C" fn() -> u32;
 
 /// Readies the libraries. It comes before any call that needs no object from another.
 pub(crate) fn start() -> crate::Result<()> {
-    #[cfg(feature = "dlopen")]
+    #[cfg(not(feature = "verbs"))]
     load()?;
     static FORK_SAFETY: Once = Once::new();
     FORK_SAFETY.call_once(make_fork_safe);

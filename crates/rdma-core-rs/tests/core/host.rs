@@ -13,7 +13,10 @@ fn anywhere() -> SocketAddr {
 
 #[test]
 fn a_missing_device_is_explained() {
-    if Device::all().unwrap().is_empty() {
+    let devices = Device::all();
+    if let Err(Error::LibraryMissing) = devices {
+        assert_error(Device::open("none0"), "install rdma-core");
+    } else if devices.unwrap().is_empty() {
         assert_error(Device::open("none0"), "no RDMA device found");
         assert_error(
             Listener::bind(anywhere(), &ListenOptions::new()),
@@ -50,7 +53,7 @@ fn options_out_of_range_name_the_range() {
 }
 
 /// Runs itself again with unloadable files in place of the libraries.
-#[cfg(feature = "dlopen")]
+#[cfg(not(feature = "verbs"))]
 #[test]
 fn missing_libraries_are_explained() {
     if std::env::var_os("RDMA_TEST_NO_LIBRARIES").is_some() {

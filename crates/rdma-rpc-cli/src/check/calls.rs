@@ -1,7 +1,4 @@
 //! The cases that run on one connection. Each returns what it did, for the report.
-//!
-//! The wire check also compiles this file against the released library, to call today's server as
-//! an old client would. So it uses only the released API, and of this crate only the stubs.
 
 use std::{fmt::Display, time::Duration};
 
@@ -228,6 +225,10 @@ pub(super) async fn attachments(channel: &Channel) -> Result<String> {
             let reply = replies.message_with_attachment().await?;
             compare_attachment(&block, reply.and_then(|it| it.attachment)).await?;
         }
+        ensure!(
+            replies.message().await?.is_none(),
+            "there was a reply too many"
+        );
         Ok(())
     };
     step("attachments in a stream", in_stream).await?;
@@ -282,7 +283,10 @@ pub(super) async fn cancels(channel: &Channel) -> Result<String> {
     let block = registered(MIB)?;
     for round in 0..TRANSFERS {
         let call = client.echo(Request::new(message(100 * KIB)).with_attachment(block.clone()));
-        let _ = tokio::time::timeout(Duration::from_micros(50) * round * round, call).await;
+        let outcome = tokio::time::timeout(Duration::from_micros(50) * round * round, call).await;
+        if let Ok(Err(status)) = outcome {
+            return Err(status).context("a transfer failed before it was cancelled");
+        }
     }
     step(
         "waiting for the server to end the cancelled calls",

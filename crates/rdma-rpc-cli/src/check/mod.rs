@@ -12,11 +12,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 use rdma_rpc::{
-    Address, Channel, Code, Peer, Request, Status,
+    Address, Channel, Peer, Request,
     channel::{ChannelBuilder, ChannelState},
 };
 use serde_json::json;
@@ -68,7 +68,7 @@ impl Run {
         let met = meet(builder).await;
         let took = started.elapsed();
         let (peer, server) = match &met {
-            Ok((peer, server)) => (Some(peer), server.as_ref()),
+            Ok((peer, server)) => (Some(peer), Some(server)),
             Err(_) => (None, None),
         };
         let client = host::describe(peer, keepalive);
@@ -93,7 +93,6 @@ impl Run {
             self.stopped_by.get_or_insert("packets do not get through");
         }
 
-        // An older server does not say, and is taken to have the same setting.
         let gives_up_after =
             server.map_or(keepalive, |it| Duration::from_millis(it.keepalive_millis));
         let silence = (self.stopped_by.is_none() && gives_up_after <= MAX_KEEPALIVE).then(|| {
@@ -127,15 +126,13 @@ impl Run {
                     "the server waits {gives_up_after:?} for a silent client"
                 )));
             };
-            match (outcome.await?, server) {
-                (true, _) => Ok(format!(
-                    "after {silence:.0?} of silence, which the server noticed"
-                )),
-                (false, Some(_)) => {
-                    bail!("the server kept a client that was silent for {silence:?}")
-                }
-                (false, None) => bail!(Skip("give --keepalive the server's value".into())),
-            }
+            ensure!(
+                outcome.await?,
+                "the server kept a client that was silent for {silence:?}"
+            );
+            Ok(format!(
+                "after {silence:.0?} of silence, which the server noticed"
+            ))
         };
         self.case("reconnect", reconnect).await.map(drop)
     }
@@ -167,14 +164,7 @@ impl Run {
         let (builder, mut reached) = (self.builder.clone(), true);
         let case = async {
             let channel = builder.connect().await.inspect_err(|_| reached = false)?;
-            let detail = case(&channel).await.map_err(|error| {
-                match error.downcast_ref().map(Status::code) {
-                    Some(Code::Unimplemented) => {
-                        anyhow::anyhow!(Skip("the server's version lacks this".into()))
-                    }
-                    _ => error,
-                }
-            })?;
+            let detail = case(&channel).await?;
             connections::never_broke(&channel)?;
             Ok(detail)
         };
@@ -196,8 +186,8 @@ impl std::fmt::Display for Skip {
     }
 }
 
-/// Connects, makes a small call, and has the server describe itself if it can.
-async fn meet(builder: &ChannelBuilder) -> Result<(Peer, Option<Host>)> {
+/// Connects, makes a small call, and has the server describe itself.
+async fn meet(builder: &ChannelBuilder) -> Result<(Peer, Host)> {
     let channel = builder.clone().connect().await?;
     let first = tokio::time::timeout(STEP_LIMIT, calls::echo(&channel, 1)).await;
     let first = first
@@ -207,14 +197,10 @@ async fn meet(builder: &ChannelBuilder) -> Result<(Peer, Option<Host>)> {
         .flatten()
         .context("the first call failed; is this `rdma-rpc serve`?")?;
     let request = Request::new(DescribeRequest {}).with_timeout(STEP_LIMIT);
-    let server = match CheckClient::new(channel.clone()).describe(request).await {
-        Err(status) if status.code() == Code::Unimplemented => None,
-        reply => Some(
-            reply
-                .context("the server did not describe itself")?
-                .into_inner(),
-        ),
-    };
+    let server = CheckClient::new(channel.clone()).describe(request).await;
+    let server = server
+        .context("the server did not describe itself; is this `rdma-rpc serve`?")?
+        .into_inner();
     match channel.state() {
         ChannelState::Ready(peer) => Ok((peer, server)),
         _ => bail!("the connection ended at once"),

@@ -27,7 +27,7 @@ use checks::examine;
 async fn examine(_: &Link) -> Result<bool> {
     fault(
         "this build has no RDMA support",
-        "build it on Linux with the default feature `verbs`, or with `dlopen`",
+        "build it on Linux with the default feature `dlopen`",
     )?;
     Ok(false)
 }

@@ -75,7 +75,9 @@ async fn echo_attachment(
 ) -> Result<Buffer> {
     let (stamps, sent) = (Stamps::new(coverage), buffer.len());
     stamps.write(&mut buffer);
-    let request = Request::new(EchoMessage::default()).with_attachment(buffer);
+    // Kept to the end. Otherwise the pool would give it out for the reply, stamps and all.
+    let original = buffer.freeze();
+    let request = Request::new(EchoMessage::default()).with_attachment(original.clone());
     let attachment = client.echo(request).await?.take_attachment();
     let attachment = attachment.context("the reply has no attachment")?;
     let returned = attachment.len();

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
-use rdma_rpc::{Request, Response, Server, Status, raw};
+use rdma_rpc::{Body, Request, Response, Server, Status, raw};
 use serde_json::Value;
 
 use crate::{
@@ -50,7 +50,8 @@ fn an_absent_server_is_a_fault_and_still_gives_a_report() {
     assert_eq!(report["results"][0]["outcome"], "fault");
 }
 
-/// An echo service with unary calls alone, whose reply is what `answer` makes of the request.
+/// An echo service with unary calls alone, whose reply is what `answer` makes of the request. Of the
+/// check service it has only `Describe`.
 fn echo_through(answer: fn(Bytes) -> Option<Result<Bytes, Status>>) -> String {
     let call = move |request: Request<Bytes>| async move {
         match answer(request.into_inner()) {
@@ -59,7 +60,29 @@ fn echo_through(answer: fn(Bytes) -> Option<Result<Bytes, Status>>) -> String {
         }
     };
     let service = raw::Unary::new(tower::service_fn(call));
-    mock::start(Server::builder().add_named_service("rdma_rpc.echo.v1.Echo", service))
+    let describe = async |request: Request<Body>| match request.method().name() {
+        "Describe" => Ok(Response::new(Body::from(Bytes::new()))),
+        _ => Err(Status::unimplemented("not here")),
+    };
+    let server = Server::builder().add_named_service("rdma_rpc.echo.v1.Echo", service);
+    mock::start(server.add_named_service("rdma_rpc.check.v1.Check", tower::service_fn(describe)))
+}
+
+#[test]
+fn a_case_that_the_server_lacks_is_a_fault() {
+    let check = start(&format!(
+        "check {}",
+        echo_through(|request| Some(Ok(request)))
+    ));
+    assert!(check.until(" unary ").starts_with("ok"));
+    let line = check.until(" client stream ");
+    assert!(
+        line.starts_with("FAULT") && line.contains("not here"),
+        "{line}"
+    );
+
+    let bare = run(&format!("check {}", mock::start(Server::builder())));
+    bare.fails(1, "is this `rdma-rpc serve`?");
 }
 
 #[test]

@@ -31,7 +31,7 @@ use crate::{
     proto::{self, Key, Options, Terms, Ticket, Unusable},
     sync::lock,
     telemetry::CallMeters,
-    wire::limits::{Limits, announces_bulk},
+    wire::limits::Limits,
 };
 
 /// The most handlers whose tasks have yet to run. Their replies are not counted before they do.
@@ -103,7 +103,6 @@ impl Connection {
             limits,
             max_frame: link.max_frame_size(),
             in_place: can_move_in_place(link.peer()),
-            bulk: announces_bulk(link.peer_greeting()),
         };
         let state = State {
             proto: proto::Connection::new(own, &terms, quota, cfg!(feature = "metrics")),

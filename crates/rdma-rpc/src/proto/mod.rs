@@ -18,7 +18,7 @@ mod call_state;
 mod calls;
 mod connection;
 mod flow;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzzing;
 mod methods;
 mod output;
@@ -28,7 +28,7 @@ mod recv;
 mod role;
 mod scheduler;
 mod send;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 mod stepped;
 #[cfg(test)]
 mod tests;

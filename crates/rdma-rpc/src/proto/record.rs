@@ -34,8 +34,6 @@ pub(crate) struct Terms {
     pub(crate) max_frame: usize,
     /// Whether bulk data can move in place at all.
     pub(crate) in_place: bool,
-    /// It takes offered messages, and more offers and segments.
-    pub(crate) bulk: bool,
 }
 
 #[derive(Default)]
@@ -84,7 +82,7 @@ impl Record {
         } else if len + MAX_PREFIX > terms.max_frame {
             record.encode()?;
         }
-        if len >= LARGE_MESSAGE && len > terms.max_frame && terms.bulk {
+        if len >= LARGE_MESSAGE && len > terms.max_frame {
             record.sections.get_or_insert_default().offered_message = len;
         }
         Ok(record)

@@ -40,13 +40,12 @@ pub(super) struct End {
 
 impl End {
     /// A client and a server with the same settings, and what each knows of the other.
-    pub(super) fn pair(options: Options, in_place: bool, bulk: bool) -> ([Self; 2], Terms) {
+    pub(super) fn pair(options: Options, in_place: bool) -> ([Self; 2], Terms) {
         let (quota, _) = Budget::new(1 << 20, 1).share(None);
         let terms = Terms {
             limits: options.limits,
             max_frame: MAX_FRAME,
             in_place,
-            bulk,
         };
         let end = |quota| Self::new(Connection::new(options, &terms, quota, true));
         ([end(None), end(Some(quota))], terms)

@@ -11,9 +11,7 @@ use crate::{Code, Error, method::is_valid_path};
 
 pub(crate) const HEADER: usize = 8;
 /// The most bytes of a record's first frame before its sections.
-pub(crate) const MAX_PREFIX: usize = HEADER + 8 + 256 + 4 * 3 + 14;
-/// As a count of segments, this says that the real count follows.
-const LONG_LIST: u16 = u16::MAX;
+pub(crate) const MAX_PREFIX: usize = HEADER + 8 + 256 + 4 * 3 + 12;
 /// The method number of a call whose name is not to be remembered.
 pub(crate) const UNNUMBERED: u16 = u16::MAX;
 /// Fits the smallest frame.
@@ -179,11 +177,6 @@ impl RecordHeader {
         self.has(flag::ANNOUNCE) && self.has(flag::ATTACHMENT)
     }
 
-    #[inline]
-    fn has_long_list(&self) -> bool {
-        self.segments >= LONG_LIST.into()
-    }
-
     /// The bytes of the attachment's section: its data, or the sizes of its segments.
     #[inline]
     pub(crate) fn attachment_section(&self) -> usize {
@@ -214,10 +207,7 @@ impl RecordHeader {
         let opening = opening.map_or(0, |opening| {
             opening.timeout_micros.map_or(0, |_| 8) + opening.name.map_or(0, |name| 1 + name.len())
         });
-        let attachment = match self.has(flag::ATTACHMENT) {
-            true => 10 + 4 * usize::from(self.has_long_list()),
-            false => 0,
-        };
+        let attachment = 12 * usize::from(self.has(flag::ATTACHMENT));
         HEADER + opening + 4 * (self.flags & sized).count_ones() as usize + attachment
     }
 
@@ -248,11 +238,7 @@ impl RecordHeader {
         if self.has(flag::ATTACHMENT) {
             put(space, self.attachment.to_le_bytes());
             put(space, self.offer.to_le_bytes());
-            let count = self.segments.min(LONG_LIST.into()) as u16;
-            put(space, count.to_le_bytes());
-            if self.has_long_list() {
-                put(space, self.segments.to_le_bytes());
-            }
+            put(space, self.segments.to_le_bytes());
         }
         if self.has(flag::STATUS) {
             put(space, self.status.to_le_bytes());
@@ -265,23 +251,15 @@ impl RecordHeader {
             0 => Some(0),
             _ => get(bytes).map(u32::from_le_bytes),
         };
-        let mut header = Self {
+        let header = Self {
             flags: flags & !(flag::TIMEOUT | flag::NAME),
             metadata: size(flag::METADATA)?,
             message: size(flag::MESSAGE | flag::ANNOUNCE)?,
             attachment: size(flag::ATTACHMENT)?,
             offer: size(flag::ATTACHMENT)?,
-            ..Self::default()
+            segments: size(flag::ATTACHMENT)?,
+            status: size(flag::STATUS)?,
         };
-        if header.has(flag::ATTACHMENT) {
-            header.segments = match u16::from_le_bytes(get(bytes)?) {
-                LONG_LIST => u32::from_le_bytes(get(bytes)?),
-                count => count.into(),
-            };
-        }
-        if header.has(flag::STATUS) {
-            header.status = u32::from_le_bytes(get(bytes)?);
-        }
         let senseless = header.has(flag::ANNOUNCE) && header.has(flag::MESSAGE | flag::END)
             || header.has(flag::ATTACHMENT) && !header.has(flag::MESSAGE | flag::ANNOUNCE)
             || header.offers_message()

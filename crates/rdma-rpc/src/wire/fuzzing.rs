@@ -8,7 +8,7 @@ use super::{
     sections::{decode_metadata, decode_status, encode_metadata, encode_status},
 };
 
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub use crate::proto::fuzzing::run_protocol;
 
 /// The least `max_metadata`, which a short input can reach.
@@ -51,7 +51,7 @@ pub fn parse_frame(input: &[u8]) {
     assert_eq!(Frame::decode(again.into()).ok(), Some(frame));
 }
 
-pub(super) fn encode_record(
+pub(crate) fn encode_record(
     call: u32,
     opening: Option<&Opening<&str>>,
     header: &RecordHeader,

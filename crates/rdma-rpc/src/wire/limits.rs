@@ -6,8 +6,6 @@ use super::violation;
 use crate::{Error, ErrorKind, settings::check_range};
 
 const MAGIC: &[u8; 4] = b"CALL";
-/// The feature bit for offered messages, and for more offers and segments. Unknown bits are ignored.
-const BULK: u32 = 1;
 const LARGEST: usize = (u32::MAX >> 1) as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,19 +39,8 @@ impl Limits {
         check_range("max_attachment", self.max_attachment, 0..=u32::MAX as usize)
     }
 
-    /// These limits, and every feature of this version.
-    pub(crate) fn greeting(&self) -> Bytes {
-        self.encode_with(BULK)
-    }
-
-    /// These limits, and no feature.
     pub(crate) fn encode(&self) -> Bytes {
-        self.encode_with(0)
-    }
-
-    fn encode_with(&self, features: u32) -> Bytes {
         let mut out = MAGIC.to_vec();
-        out.put_u32_le(features);
         for limit in [
             self.max_calls,
             self.window,
@@ -68,12 +55,11 @@ impl Limits {
 
     /// Ignores what follows the known fields.
     pub(crate) fn decode(greeting: &[u8]) -> Result<Self, Error> {
-        let Some(mut fields) = greeting.strip_prefix(MAGIC).filter(|rest| rest.len() >= 24) else {
+        let Some(mut fields) = greeting.strip_prefix(MAGIC).filter(|rest| rest.len() >= 20) else {
             let text = "the peer speaks another protocol: it uses rdma-transport, but not rdma-rpc";
             return Err(Error::new(ErrorKind::Protocol, text));
         };
         let mut next = || fields.get_u32_le() as usize;
-        let _features = next();
         let limits = Self {
             max_calls: next(),
             window: next(),
@@ -86,9 +72,4 @@ impl Limits {
             .map_err(|error| violation(format_args!("its {error}")))?;
         Ok(limits)
     }
-}
-
-pub(crate) fn announces_bulk(greeting: &[u8]) -> bool {
-    let features = greeting.get(MAGIC.len()..).and_then(<[u8]>::first_chunk);
-    features.is_some_and(|features| u32::from_le_bytes(*features) & BULK != 0)
 }

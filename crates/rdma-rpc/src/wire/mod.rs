@@ -2,6 +2,8 @@
 //! describes them.
 
 pub(crate) mod frame;
+#[cfg(any(test, feature = "fuzzing"))]
+#[cfg_attr(not(feature = "fuzzing"), allow(dead_code, unreachable_pub))]
 pub mod fuzzing;
 #[cfg(test)]
 mod golden;

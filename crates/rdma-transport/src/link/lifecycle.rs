@@ -9,7 +9,7 @@
 //!
 //! An ended connection drops its CM id and its mailbox, so a late event has nowhere to go.
 
-use crate::{Error, ErrorKind, fabric::Event, wire::private_data::PrivateData};
+use crate::{Error, ErrorKind, RejectReason, fabric::Event, wire::private_data::PrivateData};
 
 /// One end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,9 @@ pub(crate) fn while_connecting(side: Side, event: Event) -> Result<Vec<u8>, Erro
             Side::Active,
         ) => match PrivateData::decode(&private_data) {
             Ok(PrivateData::Reject(reason)) => Err(Error::rejected(reason)),
+            Err(versions) if versions.kind() == ErrorKind::Rejected(RejectReason::Version) => {
+                Err(versions.context("the server rejected the connection"))
+            }
             _ => Err(error),
         },
         (Event::Disconnected, _) => Err(Error::new(

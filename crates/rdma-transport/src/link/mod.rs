@@ -94,7 +94,7 @@ use crate::{
     Config, Error, ErrorKind, Peer,
     bulk::queue_pair::Opener,
     memory::Key,
-    packet::{credits::Depth, recv::Inbox, send::Bounds},
+    packet::{recv::Inbox, send::Bounds},
     reactor::Seat,
     session::resumable::Resumable,
     wire::{
@@ -115,8 +115,9 @@ pub(crate) struct Established {
     pub(crate) seat: Seat,
     /// The key of the receive slots that the link keeps for good.
     pub(crate) own_key: Key,
-    pub(crate) own_receives: Depth,
-    pub(crate) peer_receives: Depth,
+    /// The most receives that each side posts.
+    pub(crate) own_receives: usize,
+    pub(crate) peer_receives: usize,
     pub(crate) bounds: Bounds,
 }
 

@@ -15,15 +15,9 @@
 
 use crate::Error;
 
-/// The fewest receives with which data can flow: two for it, and one to give credits with.
+/// The fewest receives with which data can flow: two for it, and one to give credits with. Each side
+/// starts with these.
 pub(crate) const MIN_RECEIVES: usize = 3;
-
-/// One side's receives.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Depth {
-    pub(crate) first: usize,
-    pub(crate) most: usize,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Credits {
@@ -39,13 +33,13 @@ pub(crate) struct Credits {
 }
 
 impl Credits {
-    pub(crate) fn new(own: Depth, peer: Depth) -> Self {
+    pub(crate) fn new(own_slots: usize, peer_slots: usize) -> Self {
         Self {
-            available: peer.first,
-            peer_slots: peer.most,
-            granted: own.first,
-            posted: own.first,
-            room: own.most,
+            available: MIN_RECEIVES,
+            peer_slots,
+            granted: MIN_RECEIVES,
+            posted: MIN_RECEIVES,
+            room: own_slots,
         }
     }
 
@@ -140,10 +134,9 @@ mod tests {
 
     #[test]
     fn false_credits_and_unpaid_sends_are_caught() {
-        let depth = Depth { first: 3, most: 4 };
-        assert!(Credits::new(depth, depth).on_packet(1).is_ok());
-        assert!(Credits::new(depth, depth).on_packet(2).is_err());
-        let mut credits = Credits::new(depth, depth);
+        assert!(Credits::new(4, 4).on_packet(1).is_ok());
+        assert!(Credits::new(4, 4).on_packet(2).is_err());
+        let mut credits = Credits::new(4, 4);
         (0..3).for_each(|_| credits.on_packet(0).unwrap());
         assert!(credits.on_packet(0).is_err());
     }

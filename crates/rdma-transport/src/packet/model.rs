@@ -9,7 +9,7 @@ use std::{
     hash::Hash,
 };
 
-use super::credits::{Credits, Depth, MIN_RECEIVES};
+use super::credits::{Credits, MIN_RECEIVES};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Kind {
@@ -21,10 +21,8 @@ enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Rules {
     Elastic,
-    /// Those of version 0.1.0: a fixed ring, and an update at half of it.
-    Released,
-    /// A mistake, to show that the search finds stalls: a ring that shrinks, and the update of one
-    /// that does not.
+    /// A mistake, to show that the search finds stalls: an update that is due at half of all the
+    /// slots, however few are posted.
     FixedThreshold,
 }
 
@@ -64,13 +62,15 @@ impl Side {
         let owed = || self.credits.clone().spend().into();
         match self.rules {
             Rules::Elastic => self.credits.update_due(),
-            _ => self.credits.allows_close() && (self.slots / 2).max(2) <= owed(),
+            Rules::FixedThreshold => {
+                self.credits.allows_close() && (self.slots / 2).max(2) <= owed()
+            }
         }
     }
 
     /// Takes the step if the rules allow it now.
     fn step(&mut self, peer: &mut Self, step: Step) -> bool {
-        let (is_elastic, posted) = (self.rules != Rules::Released, self.credits.posted());
+        let posted = self.credits.posted();
         match step {
             Step::Flush if self.owes_answer || self.update_due() => {
                 return self.step(peer, Step::Send(Kind::Bare));
@@ -96,7 +96,7 @@ impl Side {
                     Kind::Ping | Kind::Bare => self.credits.release(),
                 }
             }
-            Step::ReceiveAndShrink if is_elastic && posted > MIN_RECEIVES => {
+            Step::ReceiveAndShrink if posted > MIN_RECEIVES => {
                 return self
                     .step(peer, Step::Receive)
                     .then(|| self.credits.shrink())
@@ -106,7 +106,7 @@ impl Side {
                 self.unread -= 1;
                 self.credits.release();
             }
-            Step::Grow if is_elastic && posted < self.slots => self.credits.grow(),
+            Step::Grow if posted < self.slots => self.credits.grow(),
             _ => return false,
         }
         true
@@ -138,15 +138,10 @@ fn settles(mut state: State) -> bool {
 
 /// Returns how many states there are, or one that stalls.
 fn search(sides: [(Rules, usize); 2]) -> Result<usize, Box<State>> {
-    let starts_small = sides.iter().all(|(rules, _)| *rules != Rules::Released);
-    let depth = |most| Depth {
-        first: if starts_small { MIN_RECEIVES } else { most },
-        most,
-    };
     let start = [0, 1].map(|own| Side {
         rules: sides[own].0,
         slots: sides[own].1,
-        credits: Credits::new(depth(sides[own].1), depth(sides[1 - own].1)),
+        credits: Credits::new(sides[own].1, sides[1 - own].1),
         wire: VecDeque::new(),
         unread: 0,
         owes_answer: false,
@@ -175,7 +170,7 @@ fn search(sides: [(Rules, usize); 2]) -> Result<usize, Box<State>> {
 }
 
 #[test]
-fn no_state_stalls_between_elastic_sides() {
+fn no_state_stalls() {
     for (own, peer) in [(3, 3), (3, 8), (4, 5)] {
         let states = search([(Rules::Elastic, own), (Rules::Elastic, peer)]).unwrap();
         assert!(states > 500, "only {states} states");
@@ -183,14 +178,6 @@ fn no_state_stalls_between_elastic_sides() {
 }
 
 #[test]
-fn no_state_stalls_with_a_released_peer() {
-    for (own, peer) in [(3, 3), (8, 3), (3, 8), (5, 4)] {
-        let states = search([(Rules::Elastic, own), (Rules::Released, peer)]).unwrap();
-        assert!(states > 500, "only {states} states");
-    }
-}
-
-#[test]
 fn a_threshold_that_does_not_follow_the_window_stalls() {
-    assert!(search([(Rules::FixedThreshold, 8), (Rules::Released, 3)]).is_err());
+    assert!(search([(Rules::FixedThreshold, 8), (Rules::Elastic, 3)]).is_err());
 }

@@ -52,8 +52,8 @@ impl Ring {
         }
     }
 
-    /// A packet of frames has come. A peer that cannot say that it `is_short` of credits shows it
-    /// by using half of them in a row.
+    /// A packet of frames has come. There is pressure if the peer `is_short` of credits, or has used
+    /// half of them in a row and so is about to be.
     #[inline]
     pub(crate) fn on_frames(
         &mut self,

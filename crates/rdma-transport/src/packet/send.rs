@@ -34,8 +34,6 @@ pub(crate) struct Bounds {
     pub(crate) inline: usize,
     /// The smaller of our slots and the peer's.
     pub(crate) packet: usize,
-    /// Whether the peer knows the flag that asks it for more receives.
-    pub(crate) peer_is_elastic: bool,
 }
 
 /// Where the packet that is being filled lies.
@@ -173,10 +171,7 @@ impl Outbox {
                 self.open = self.take_slot().map_or(Open::None, Open::Slot);
             } else if !self.blocked {
                 self.counters.credit_stalls.add(1);
-                self.hints = match self.bounds.peer_is_elastic {
-                    true => packet::SHORT,
-                    false => 0,
-                };
+                self.hints = packet::SHORT;
             }
         }
         self.blocked = matches!(self.open, Open::None);

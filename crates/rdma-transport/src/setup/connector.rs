@@ -151,12 +151,12 @@ async fn connect(
         let seat = Seat::new(&*endpoint, config)?;
         let (device, config) = (endpoint.device().clone(), config.clone());
         let prepare = move || Prepared::new(&mut *endpoint, seat, &config).map(|it| (endpoint, it));
-        let (endpoint, mut prepared) = device.set_up(prepare).await??;
+        let (endpoint, prepared) = device.set_up(prepare).await??;
         let request = match purpose {
             Purpose::Join => PrivateData::Join(prepared.receives),
             Purpose::Plain | Purpose::Begin => PrivateData::Queue(prepared.receives),
         };
-        let (mut queue, answer) =
+        let (queue, answer) =
             established(endpoint.connect(request.encode()).await?, Side::Active).await?;
         let PrivateData::Queue(peer) = PrivateData::decode(&answer)? else {
             return Err(Error::protocol(
@@ -164,16 +164,8 @@ async fn connect(
             ));
         };
         if prepared.receives.tls && !peer.tls {
-            let text = "the server does not use TLS: it is not set up for that, or runs 0.1.0";
+            let text = "the server does not use TLS: it is not set up for that";
             return Err(Error::new(ErrorKind::Tls, text));
-        }
-        if peer.first.is_none() {
-            let fill = move || {
-                prepared
-                    .post_all(&mut *queue.endpoint)
-                    .map(|()| (queue, prepared))
-            };
-            (queue, prepared) = device.set_up(fill).await??;
         }
         Ok(prepared.establish(queue, peer))
     };
@@ -200,7 +192,7 @@ async fn connect(
     let theirs = within(config.handshake_timeout, complaint, greeting).await?;
     let has_session = own.resume && theirs.resume;
     if own.probe && (has_session || purpose != Purpose::Join) {
-        exchange::prove_path(&mut link, theirs.probe, config.handshake_timeout).await?;
+        exchange::prove_path(&mut link, config.handshake_timeout).await?;
     }
     if own.bulk && theirs.bulk {
         link.allow_bulk(bulk::connect(

@@ -25,7 +25,7 @@ pub(crate) const FAREWELL: Duration = Duration::from_secs(1);
 pub(crate) const NUDGE: Duration = Duration::from_millis(500);
 
 /// Exchanges HELLO and SETTINGS. The active side speaks first, as iWARP requires. The passive side
-/// clears the features of its `own` that were not asked for.
+/// allows a session in its `own` only if one was asked for.
 pub(super) async fn greet(
     link: &mut Link,
     side: Side,
@@ -51,7 +51,6 @@ pub(super) async fn greet(
                 if kind == expected {
                     let theirs = heard.insert(Greeting::decode(&content)?);
                     if side == Side::Passive {
-                        own.probe &= theirs.probe;
                         own.resume &= theirs.resume;
                     }
                 } else if kind < kind::FIRST_OPTIONAL {
@@ -142,20 +141,14 @@ pub(super) async fn send_probe(link: &mut Link) -> Result<(), Error> {
     send(link, kind::PROBE, &filler).await
 }
 
-/// Sends a full-size packet, and waits for the server's if it has promised one.
+/// Waits for the full-size packet that HELLO asked for, and sends one.
 ///
 /// The CM's packets and the greetings are small, so they pass a path that loses all others. The
-/// card's acknowledgement proves ours, which therefore works with any server.
-pub(super) async fn prove_path(
-    link: &mut Link,
-    is_answered: bool,
-    limit: Duration,
-) -> Result<(), Error> {
+/// card's acknowledgement proves ours, so the server does not answer it.
+pub(super) async fn prove_path(link: &mut Link, limit: Duration) -> Result<(), Error> {
     let size = link.max_frame_size();
     let proof = async {
-        if is_answered {
-            receive(link, |kind| kind == kind::PROBE).await?;
-        }
+        receive(link, |kind| kind == kind::PROBE).await?;
         send_probe(link).await?;
         drive(link, |link| Ok(link.has_delivered_slots().then_some(()))).await
     };

@@ -15,10 +15,7 @@ use crate::{
         lifecycle::{self, Side},
     },
     memory::Key,
-    packet::{
-        credits::{Depth, MIN_RECEIVES},
-        send::Bounds,
-    },
+    packet::{credits::MIN_RECEIVES, send::Bounds},
     reactor::Seat,
     wire::{packet::TLS_EXPANSION, private_data::Receives},
 };
@@ -65,7 +62,6 @@ impl Prepared {
             receives: Receives {
                 slots,
                 slot_size: packet,
-                first: Some(MIN_RECEIVES),
                 tls: config.has_tls(),
             },
             seat,
@@ -75,40 +71,17 @@ impl Prepared {
         })
     }
 
-    /// Posts the rest of the receives, for a peer that takes all to be there from the start. This
-    /// blocks.
-    ///
-    /// A client learns of that only with the server's answer. It is in time, since a server sends
-    /// nothing before the client's HELLO.
-    pub(super) fn post_all(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Error> {
-        self.receives.first = None;
-        let (rest, size) = (
-            self.receives.slots - MIN_RECEIVES,
-            self.seat.slots().slot_size,
-        );
-        if rest == 0 {
-            return Ok(());
-        }
-        let mut slots = endpoint.device().slots(rest, size).map_err(no_slots)?;
-        endpoint.post_receives(&mut slots)
-    }
-
     pub(super) fn establish(self, queue: ArmedQueue, peer: Receives) -> Established {
-        let depth = |receives: Receives| Depth {
-            first: receives.first.unwrap_or(receives.slots),
-            most: receives.slots,
-        };
         Established {
             queue,
             seat: self.seat,
             own_key: self.own_key,
-            own_receives: depth(self.receives),
-            peer_receives: depth(peer),
+            own_receives: self.receives.slots,
+            peer_receives: peer.slots,
             bounds: Bounds {
                 depth: self.send_depth,
                 inline: self.inline,
                 packet: self.receives.slot_size.min(peer.slot_size),
-                peer_is_elastic: peer.first.is_some(),
             },
         }
     }

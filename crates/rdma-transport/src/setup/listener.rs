@@ -117,7 +117,13 @@ impl Listener {
             Ok(PrivateData::Reject(_)) => Error::protocol("it connected with a reject"),
             Err(error) => error,
         };
-        tracing::info!(peer = %socket, %error, "rejected a connection");
+        match error.kind() {
+            // Unlike a stranger on the port, another version is for an operator to mend.
+            ErrorKind::Rejected(_) => {
+                tracing::warn!(peer = %socket, %error, "rejected a connection")
+            }
+            _ => tracing::info!(peer = %socket, %error, "rejected a connection"),
+        }
         reject(endpoint, RejectReason::Version);
         None
     }
@@ -221,23 +227,17 @@ impl Incoming {
         let seat = endpoint
             .join_runtime()
             .and_then(|()| Seat::new(&*endpoint, &config));
-        let prepare = move |endpoint: &mut dyn Endpoint| {
-            let mut prepared = Prepared::new(endpoint, seat?, &config)?;
-            if peer.first.is_none() {
-                prepared.post_all(endpoint)?;
-            }
-            Ok::<_, Error>(prepared)
-        };
-        let answer = move || match prepare(&mut *endpoint) {
-            Ok(prepared) => {
-                endpoint.accept(&PrivateData::Queue(prepared.receives).encode())?;
-                Ok((endpoint, prepared))
-            }
-            Err(error) => {
-                reject(endpoint, RejectReason::Busy);
-                Err(error)
-            }
-        };
+        let answer =
+            move || match seat.and_then(|seat| Prepared::new(&mut *endpoint, seat, &config)) {
+                Ok(prepared) => {
+                    endpoint.accept(&PrivateData::Queue(prepared.receives).encode())?;
+                    Ok((endpoint, prepared))
+                }
+                Err(error) => {
+                    reject(endpoint, RejectReason::Busy);
+                    Err(error)
+                }
+            };
         let (endpoint, prepared) = device.set_up(answer).await??;
         let (queue, _) = established(endpoint, Side::Passive).await?;
         let parts = prepared.establish(queue, peer);
@@ -251,13 +251,13 @@ impl Incoming {
         let (token, opener) = issued.flatten().unzip();
         let mut own = Greeting {
             bulk: opener.is_some(),
-            probe: true,
+            probe: false,
             resume: allows_session,
             token: token.unwrap_or_default(),
             application: self.config.greeting.clone(),
         };
         let theirs = exchange::greet(&mut link, Side::Passive, &mut own).await?;
-        if own.probe {
+        if theirs.probe {
             exchange::send_probe(&mut link).await?;
         }
         if theirs.bulk

@@ -69,7 +69,7 @@ impl Fabric {
             .sum()
     }
 
-    /// The counts of queue pairs and of CM ids, where the fabric keeps any.
+    /// The counts of queue pairs and of CM ids. TCP has neither: see [`open_sockets`].
     pub fn connections(&self) -> (usize, usize) {
         match self {
             Self::Sim(sim) => (sim.resources().queue_pairs, sim.resources().ids),
@@ -79,13 +79,30 @@ impl Fabric {
                 let count = |kind, mark| {
                     let mut rdma = std::process::Command::new("rdma");
                     let listing = rdma.args(["resource", "show", kind]).output();
-                    let listing = listing.expect("the rdma command runs").stdout;
-                    String::from_utf8_lossy(&listing).matches(mark).count()
+                    let listing = listing.expect("the rdma command runs");
+                    assert!(listing.status.success(), "{listing:?}");
+                    String::from_utf8_lossy(&listing.stdout)
+                        .matches(mark)
+                        .count()
                 };
                 (count("qp", " type RC "), count("cm_id", " cm-idn "))
             }
         }
     }
+}
+
+/// How many IPv4 TCP sockets with `port` at either end some process still holds.
+pub fn open_sockets(port: u16) -> usize {
+    let (table, port) = (fs::read_to_string("/proc/net/tcp"), format!(":{port:04X}"));
+    let is_held = |line: &&str| {
+        let fields = Vec::from_iter(line.split_whitespace());
+        fields[1..3].iter().any(|end| end.ends_with(&port)) && fields[9] != "0"
+    };
+    table
+        .expect("/proc is mounted")
+        .lines()
+        .filter(is_held)
+        .count()
 }
 
 tokio::task_local!(static WITH_TLS: bool);

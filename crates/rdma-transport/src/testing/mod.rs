@@ -4,15 +4,14 @@
 mod fabrics;
 mod parsers;
 mod raw_peer;
-mod sim;
 
-pub use fabrics::{Fabric, eventually, is_with_tls, pattern, with_tls};
+pub use fabrics::{Fabric, eventually, is_with_tls, open_sockets, pattern, with_tls};
 pub use parsers::{parse_handshake, parse_packet};
 pub use raw_peer::RawPeer;
-pub use sim::{Resources, Sim};
 
 pub use crate::{
     fabric::sim::{
+        controls::{Resources, Sim},
         faults::{Faults, Hardware, Incident, Order, Step},
         table::Id,
     },

@@ -20,9 +20,9 @@ pub struct RawPeer {
 }
 
 impl RawPeer {
-    /// The private data of a lawful client with these receives.
+    /// The private data of a lawful client with these receives. Each side starts with three credits.
     pub const HANDSHAKE: [u8; 32] =
-        *b"\0\0RRPC\x01\x01\x01\0\x10\0\0\x20\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
+        *b"\0\0RRPC\x02\x02\x01\0\x10\0\0\x20\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 
     /// Connects to a numeric address, and waits for ESTABLISHED.
     pub async fn connect(address: &Address, private_data: &[u8]) -> Result<Self, Error> {

@@ -7,7 +7,7 @@ use crate::Error;
 
 /// The sender can use a second queue pair. Unknown feature bits are ignored.
 const BULK: u32 = 1;
-/// In HELLO it asks for a PROBE frame, and in SETTINGS it promises one.
+/// HELLO asks for a PROBE frame.
 const PROBE: u32 = 2;
 /// In HELLO it asks for a session, and in SETTINGS it allows one.
 const RESUME: u32 = 4;

@@ -51,7 +51,7 @@ async fn each_malformed_packet_ends_only_its_connection(fabric: Fabric) {
     let mut bystander = connect(&mut listener, Config::new()).await;
     for (bytes, cause) in [
         (vec![1, 2], "a packet of only 2 B"),
-        (packet(9, 0, &[]), "it granted 24 credits for 16 slots"),
+        (packet(22, 0, &[]), "it granted 24 credits for 16 slots"),
         (
             vec![0, 0, 0, 0, 9, 0, 0, 0, 1],
             "a frame of 9 B in the last 1 B",
@@ -117,7 +117,7 @@ async fn half_a_handshake_times_out(fabric: Fabric) {
 }
 
 fn bulk_request(token: &[u8]) -> Vec<u8> {
-    [b"\0\0RRPC\x01\x01\x02\0\0\0\0\0\0\0", token].concat()
+    [b"\0\0RRPC\x02\x02\x02\0\0\0\0\0\0\0", token].concat()
 }
 
 async fn a_token_opens_nothing_unless_it_was_issued(fabric: Fabric) {
@@ -184,4 +184,22 @@ async fn another_protocol_on_tcp_is_named_in_both_directions() {
     let mut answer = Vec::new();
     browser.read_to_end(&mut answer).await.unwrap();
     assert!(answer.windows(4).any(|bytes| bytes == b"RRPC"));
+}
+
+#[tokio::test]
+async fn a_server_of_version_1_is_named_beside_our_version() {
+    let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = format!("tcp://{}", server.local_addr().unwrap());
+    let refuse = async {
+        let (mut socket, _) = server.accept().await.unwrap();
+        let mut request = [0; 37];
+        socket.read_exact(&mut request).await.unwrap();
+        assert_eq!(&request[5..13], b"\0\0RRPC\x02\x02");
+        let reject = [&b"\x21\0\0\0\x01\0\0RRPC\x01\x01\x03\x03"[..], &[0; 22]].concat();
+        socket.write_all(&reject).await.unwrap();
+    };
+    let (outcome, ()) = tokio::join!(Connector::new(Config::new()).connect(address), refuse);
+    let error = outcome.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Rejected(RejectReason::Version));
+    assert_says(&error, "wire version 1, and this side version 2");
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::{SinkExt, StreamExt, TryStreamExt};
 use rdma_transport::{
     Config, Connection, Connector, ErrorKind, Listener, RejectReason, Wait, on_every_fabric,
-    testing::{Fabric, RawPeer, eventually, is_with_tls, pattern},
+    testing::{Fabric, RawPeer, eventually, is_with_tls, open_sockets, pattern},
 };
 
 use crate::support::*;
@@ -152,14 +152,13 @@ async fn foreign_private_data_is_rejected_and_the_listener_stays_up(fabric: Fabr
     let address = listener.local_address().clone();
     let exact = RawPeer::HANDSHAKE.to_vec();
     let padded = [&exact[..], &[0; 24]].concat();
-    let mut later = exact.clone();
-    later[6..8].copy_from_slice(&[7, 9]);
+    let [earlier, later] = [1, 3].map(|version| [&exact[..6], &[version; 2], &exact[8..]].concat());
     let server = tokio::spawn(async move {
         loop {
             tokio::spawn(listener.accept().await.accept());
         }
     });
-    for foreign in [vec![0; 56], later, b"GET / HTTP/1.1".to_vec()] {
+    for foreign in [vec![0; 56], earlier, later, b"GET / HTTP/1.1".to_vec()] {
         let error = RawPeer::connect(&address, &foreign).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Rejected(RejectReason::Version));
     }
@@ -213,6 +212,13 @@ async fn broken_connections_give_everything_back(fabric: Fabric) {
             })
             .await
         }
-        _ => assert!(rdma_transport::memory::usage().registered_bytes < 8 << 20),
+        Fabric::Tcp => {
+            let port = listener.local_address().port();
+            eventually("only the listener and the bystander have sockets", || {
+                open_sockets(port) == 3
+            })
+            .await
+        }
+        Fabric::Device => assert!(rdma_transport::memory::usage().registered_bytes < 8 << 20),
     }
 }

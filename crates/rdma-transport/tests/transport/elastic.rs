@@ -92,18 +92,21 @@ async fn the_deepest_ring_shrinks_without_flooding_its_peer() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_released_peer_starts_with_every_credit_and_is_pinged_out_of_them() {
+async fn a_peer_that_falls_idle_is_pinged_out_of_its_credits() {
     let sim = Sim::new();
     let mut listener = listen(sim.address(), Config::new()).await;
     let (mut peer, mut server, _) = greeted(&mut listener).await;
-    // The server's task does not run during this, so the receives have to be there.
-    for _ in 0..15 {
-        peer.send(&[0, 0, 0, 0, 1, 0, 0, 0, b'x']).await.unwrap();
-    }
-    for _ in 0..15 {
+    let (mut credits, mut owed) = (3, 1);
+    // Each packet says that its sender is short of credits, so the server posts more receives.
+    while credits < 15 {
+        let short = [std::mem::take(&mut owed), 0, 4, 0, 1, 0, 0, 0, b'x'];
+        peer.send(&short).await.unwrap();
         server.try_next().await.unwrap().unwrap();
+        credits -= 1;
+        while let Ok(packet) = timeout(Duration::from_millis(10), peer.receive()).await {
+            (credits, owed) = (credits + packet.unwrap()[0], owed + 1);
+        }
     }
-    let (deep, mut credits, mut owed) = (blocks(&sim), 1, 1);
     while let Ok(packet) = timeout(Duration::from_secs(4), peer.receive()).await {
         let [given, _, flags, _] = packet.unwrap()[..].try_into().unwrap();
         (credits, owed) = (credits + given, owed + 1);
@@ -115,6 +118,5 @@ async fn a_released_peer_starts_with_every_credit_and_is_pinged_out_of_them() {
         }
     }
     assert!((2..=3).contains(&credits), "{credits} credits");
-    assert_eq!(blocks(&sim), deep - 1);
     sim.assert_lawful();
 }

@@ -101,7 +101,7 @@ impl Child {
         let text =
             String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
         assert!(
-            text.contains("1 passed"),
+            output.status.success() && text.contains("1 passed"),
             "{:?}, {}: {text}",
             self.0,
             output.status

@@ -110,7 +110,7 @@ struct Liar(RawPeer);
 impl Liar {
     async fn greet(address: &Address, joins: bool) -> Self {
         let mut handshake = RawPeer::HANDSHAKE;
-        handshake[18] = joins.into();
+        handshake[16] = joins.into();
         let mut liar = Self(raw_client(address, &handshake).await);
         assert_eq!(liar.ask(1, &[&[4][..], &[0; 19]].concat()).await.0, 2);
         liar

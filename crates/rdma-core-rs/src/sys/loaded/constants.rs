@@ -6,7 +6,7 @@ macro_rules! constants {
     ($($kind:ident $name:ident: $type:ty { $($member:ident = $value:expr,)* })*) => {
         $(constants!(@$kind $name $type { $($member = $value,)* });)*
 
-        #[cfg(test)]
+        #[cfg(all(test, feature = "verbs"))]
         pub(super) const CONSTANTS: &[(&str, i64)] = &[$($((stringify!($member), $value),)*)*];
     };
     (@numbers $name:ident $type:ty { $($member:ident = $value:expr,)* }) => {

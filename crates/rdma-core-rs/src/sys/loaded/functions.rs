@@ -71,7 +71,7 @@ macro_rules! functions {
             }
         )*)*
 
-        #[cfg(test)]
+        #[cfg(all(test, feature = "verbs"))]
         pub(super) const EXPORTED: &[super::header_tests::Function] = &[$($(
             super::header_tests::Function {
                 name: stringify!($name),

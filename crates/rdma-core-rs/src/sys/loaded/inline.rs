@@ -24,7 +24,7 @@ macro_rules! inline_verbs {
             }
         )*
 
-        #[cfg(test)]
+        #[cfg(all(test, feature = "verbs"))]
         pub(super) const OPERATIONS: &[super::header_tests::Function] = &[$(
             super::header_tests::Function {
                 name: stringify!($operation),

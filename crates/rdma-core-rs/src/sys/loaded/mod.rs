@@ -7,7 +7,7 @@
 
 mod constants;
 mod functions;
-#[cfg(test)]
+#[cfg(all(test, feature = "verbs"))]
 mod header_tests;
 mod inline;
 mod structs;

@@ -29,7 +29,7 @@ macro_rules! structs {
             }
         )*
 
-        #[cfg(test)]
+        #[cfg(all(test, feature = "verbs"))]
         pub(super) const STRUCTS: &[super::header_tests::Struct] = {
             use super::header_tests::{Extent, Field, Struct, last};
             &[$(Struct {

@@ -26,29 +26,10 @@ pub(super) use send::OutgoingAttachments;
 
 /// Attachments that one call may have on offer. Its sender then waits.
 pub(super) const MAX_OFFERS_PER_CALL: u8 = 16;
+/// Attachments that one side may have on offer.
+pub(super) const MAX_OFFERS: usize = 1 << 16;
+/// Segments that one offer may list; data in more is copied. The link may cut a user's 65,536 into
+/// half as many again.
+const MAX_SEGMENTS: usize = 1 << 17;
 /// Segments that one side may have listed in all its unanswered offers.
 const MAX_LISTED: usize = 1 << 20;
-
-/// What one side may offer the other.
-#[derive(Clone, Copy)]
-pub(super) struct OfferLimits {
-    /// Attachments that are unanswered.
-    pub(super) offers: usize,
-    /// In one offer. Data in more is copied.
-    pub(super) segments: usize,
-    pub(super) messages: bool,
-}
-
-impl OfferLimits {
-    pub(super) const VERSION_1: Self = Self {
-        offers: 1024,
-        segments: 1024,
-        messages: false,
-    };
-    /// The link may cut 65,536 segments into half as many again.
-    pub(super) const BULK: Self = Self {
-        offers: 1 << 16,
-        segments: 1 << 17,
-        messages: true,
-    };
-}

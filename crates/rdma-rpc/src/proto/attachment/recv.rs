@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, mem, time::Instant};
 use bytes::{Buf, Bytes};
 use futures::FutureExt;
 
-use super::{Destination, MAX_LISTED, MAX_OFFERS_PER_CALL, OfferLimits};
+use super::{Destination, MAX_LISTED, MAX_OFFERS, MAX_OFFERS_PER_CALL, MAX_SEGMENTS};
 use crate::{
     Error,
     copies::Copied,
@@ -71,7 +71,6 @@ enum Phase {
 pub(crate) struct IncomingAttachments {
     by_offer: BTreeMap<u32, IncomingAttachment>,
     serial: u32,
-    limits: OfferLimits,
     require_zero_copy: bool,
     /// Why an offer that lists no segments is copied.
     unlisted: Copied,
@@ -91,15 +90,10 @@ impl IncomingAttachment {
 }
 
 impl IncomingAttachments {
-    pub(in crate::proto) fn new(
-        limits: OfferLimits,
-        require_zero_copy: bool,
-        unlisted: Copied,
-    ) -> Self {
+    pub(in crate::proto) fn new(require_zero_copy: bool, unlisted: Copied) -> Self {
         Self {
             by_offer: BTreeMap::new(),
             serial: 0,
-            limits,
             require_zero_copy,
             unlisted,
             untaken: 0,
@@ -131,7 +125,7 @@ impl IncomingAttachments {
     /// Checks that an offer may list `segments`, beside those in records that are still `arriving`.
     pub(crate) fn check_list(&self, segments: u32, arriving: usize) -> Result<(), Error> {
         let segments = segments as usize;
-        match segments <= self.limits.segments && self.listed + arriving + segments <= MAX_LISTED {
+        match segments <= MAX_SEGMENTS && self.listed + arriving + segments <= MAX_LISTED {
             true => Ok(()),
             false => Err(violation("its offers list too many segments")),
         }
@@ -154,11 +148,9 @@ impl IncomingAttachments {
         let adds_up = sizes.is_empty() || sizes.iter().sum::<usize>() == len;
         if len == 0 || !adds_up || sizes.contains(&0) {
             return Err(violation("an attachment whose segments do not add up"));
-        } else if is_message && (!self.limits.messages || len < LARGE_MESSAGE) {
+        } else if is_message && len < LARGE_MESSAGE {
             return Err(violation("it offered a message that it had to send"));
-        } else if !is_message && self.untaken >= self.limits.offers
-            || self.by_offer.contains_key(&id)
-        {
+        } else if !is_message && self.untaken >= MAX_OFFERS || self.by_offer.contains_key(&id) {
             return Err(violation("too many attachments on offer, or one id twice"));
         }
         timers.set(deadline, Timer::IncomingAttachment(id));

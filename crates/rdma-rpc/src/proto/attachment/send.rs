@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, mem, time::Instant};
 
-use super::{MAX_LISTED, OfferLimits};
+use super::{MAX_LISTED, MAX_OFFERS, MAX_SEGMENTS};
 use crate::{
     Error,
     proto::{
@@ -49,10 +49,10 @@ enum Phase {
 }
 
 /// By the id of the offer, which is also the id of the link's transfer.
+#[derive(Default)]
 pub(crate) struct OutgoingAttachments {
     by_id: BTreeMap<u32, OutgoingAttachment>,
     last_id: u32,
-    limits: OfferLimits,
     /// Offers of messages are not among these. Each call has at most one.
     attachments: usize,
     listed: usize,
@@ -61,23 +61,12 @@ pub(crate) struct OutgoingAttachments {
 }
 
 impl OutgoingAttachments {
-    pub(in crate::proto) fn new(limits: OfferLimits) -> Self {
-        Self {
-            by_id: BTreeMap::new(),
-            last_id: 0,
-            limits,
-            attachments: 0,
-            listed: 0,
-            has_moved: false,
-        }
-    }
-
     pub(crate) fn len(&self) -> usize {
         self.by_id.len()
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.attachments >= self.limits.offers
+        self.attachments >= MAX_OFFERS
     }
 
     /// Takes the attachment out of `record`, and returns its id. The record has its offer after
@@ -121,7 +110,7 @@ impl OutgoingAttachments {
         record: &mut Record,
         output: &mut Output,
     ) -> bool {
-        let fit = sizes.len() <= self.limits.segments.min(MAX_LISTED - self.listed);
+        let fit = sizes.len() <= MAX_SEGMENTS.min(MAX_LISTED - self.listed);
         if let Some(attachment) = self.by_id.get_mut(&id) {
             let sizes = if fit { sizes } else { &[] };
             (attachment.in_place, attachment.listed) = (!sizes.is_empty(), sizes.len());

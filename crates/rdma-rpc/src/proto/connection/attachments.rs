@@ -11,7 +11,7 @@ use crate::{
     memory::Buffer,
     proto::{
         Event, Key, Side, Ticket,
-        attachment::{IncomingAttachments, MAX_OFFERS_PER_CALL},
+        attachment::{IncomingAttachments, MAX_OFFERS, MAX_OFFERS_PER_CALL},
         deadline_passed,
         record::INLINE_ATTACHMENT,
         scheduler::Chunked,
@@ -158,7 +158,7 @@ impl Connection {
             for key in self.scheduler.parked() {
                 let call = self.calls.live(key);
                 if call.is_some_and(|call| call.send.attachments() < MAX_OFFERS_PER_CALL) {
-                    self.abort(key, stalled(self.offer_limits.offers, "the connection's"));
+                    self.abort(key, stalled(MAX_OFFERS, "the connection's"));
                 }
             }
         }

@@ -18,7 +18,7 @@ pub(crate) use self::{
 };
 use super::{
     BulkCommand, Event, Key, Message, ReceivedAttachment, Record, Report, Retry, Side, Terms,
-    attachment::{IncomingAttachments, OfferLimits, OutgoingAttachments},
+    attachment::{IncomingAttachments, OutgoingAttachments},
     call_state::CallState,
     calls::{Call, Calls},
     output::Output,
@@ -57,7 +57,6 @@ pub(crate) struct Connection {
     phase: Phase,
     own: Limits,
     peer: Limits,
-    offer_limits: OfferLimits,
     require_zero_copy: bool,
     /// Whether the timer for stalled offers is set.
     checks_offers: bool,
@@ -82,10 +81,6 @@ pub(crate) struct Counts {
 impl Connection {
     /// A server's side if it has a `quota`, and otherwise a client's.
     pub(crate) fn new(own: Options, peer: &Terms, quota: Option<CallQuota>, reports: bool) -> Self {
-        let offer_limits = match peer.bulk {
-            true => OfferLimits::BULK,
-            false => OfferLimits::VERSION_1,
-        };
         let unlisted = match peer.in_place {
             true => Copied::Peer,
             false => Copied::NoQueuePair,
@@ -98,13 +93,12 @@ impl Connection {
             phase: Phase::Open,
             own: own.limits,
             peer: peer.limits,
-            offer_limits,
             require_zero_copy: own.require_zero_copy,
             checks_offers: false,
             calls: Calls::default(),
             scheduler: Scheduler::default(),
-            outgoing: OutgoingAttachments::new(offer_limits),
-            incoming: IncomingAttachments::new(offer_limits, own.require_zero_copy, unlisted),
+            outgoing: OutgoingAttachments::default(),
+            incoming: IncomingAttachments::new(own.require_zero_copy, unlisted),
             timers: Timers::default(),
             output: Output::new(reports),
             failures: 0,

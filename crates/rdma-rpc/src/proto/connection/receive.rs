@@ -13,7 +13,7 @@ use crate::{
     Error, Method, Status,
     metadata::MetadataMap,
     proto::{
-        Key, Message, ReceivedAttachment, Report, Retry, Side, attachment::OfferLimits,
+        Key, Message, ReceivedAttachment, Report, Retry, Side, attachment::MAX_OFFERS,
         call_state::CallState, calls::Call, recv::Assembled, role::Role,
     },
     request::is_finite,
@@ -24,6 +24,11 @@ use crate::{
         violation,
     },
 };
+
+/// A list of this many segments takes too little memory to be worth counting while it arrives.
+const SHORT_LIST: u32 = 1024;
+/// Ample room for the READY frames that a link can have outstanding.
+const PIECE_FRAMES: usize = 16 << 10;
 
 /// A call whose first record is whole, for the server to hand to its service. It owns the call.
 pub(crate) struct IncomingCall {
@@ -110,7 +115,7 @@ impl Connection {
         }
         if header.body_len() == data.len() as u64 {
             return self.on_record(key, &header, cost, data, new_calls);
-        } else if header.segments as usize > OfferLimits::VERSION_1.segments {
+        } else if header.segments > SHORT_LIST {
             let arriving = self.calls.iter().map(|(_, it)| it.recv.partial_segments());
             self.incoming.check_list(header.segments, arriving.sum())?;
         }
@@ -126,7 +131,7 @@ impl Connection {
     pub(crate) fn check_backlog(&self) -> Result<(), Error> {
         // A lawful peer's limits leave it no way to be owed this many.
         let (owed, _) = self.output.backlog();
-        let offers = 16 * OfferLimits::VERSION_1.offers + 2 * self.offer_limits.offers;
+        let offers = 2 * MAX_OFFERS + PIECE_FRAMES;
         if owed > 0 && owed > 16 * self.calls.ids_used() + offers + 4 * self.own.max_calls {
             return Err(violation("it keeps asking, and does not read the answers"));
         }

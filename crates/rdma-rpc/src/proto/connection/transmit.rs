@@ -14,12 +14,11 @@ use std::time::Instant;
 use super::Connection;
 use crate::{
     Status,
-    copies::Copied,
     proto::{
-        Event, Key, Record, Side, deadline_passed,
+        Key, Record, Side, deadline_passed,
         flow::Charge,
         parts::Parts,
-        record::{LARGE_MESSAGE, unencodable},
+        record::unencodable,
         role::Role,
         scheduler::{Chunked, Turn},
         send::Unsent,
@@ -219,12 +218,6 @@ impl Connection {
         sink.commit_frame(frame.len as usize);
         call.state.open();
         call.send.window.spend(frame.charge);
-        if let Charge::Announces(len) = frame.charge
-            && len as usize >= LARGE_MESSAGE
-            && !self.offer_limits.messages
-        {
-            self.output.event(Event::Copied(Copied::Peer));
-        }
         if frame.names_method
             && let (Some(method), Role::Client(client)) = (call.method.take(), &mut self.role)
         {

@@ -55,7 +55,7 @@ struct Story {
 }
 
 /// Plays `input` through, and returns how many messages and attachments arrived.
-#[cfg_attr(not(fuzzing), expect(unreachable_pub))]
+#[cfg_attr(not(feature = "fuzzing"), expect(unreachable_pub))]
 pub fn run_protocol(input: &[u8]) -> usize {
     let script = &mut Script(input);
     let mut story = Story::begin(script);
@@ -82,8 +82,7 @@ impl From<Misuse> for Error {
 impl Story {
     fn begin(script: &mut Script<'_>) -> Self {
         let bits = script.byte();
-        let [is_honest, in_place, bulk, require_zero_copy] =
-            [0, 1, 2, 3].map(|bit| bits >> bit & 1 == 1);
+        let [is_honest, in_place, require_zero_copy] = [0, 1, 2].map(|bit| bits >> bit & 1 == 1);
         let limits = Limits {
             max_calls: script.pick([1, 3, 100]),
             window: script.pick([64 << 10, 4 * LARGEST]),
@@ -97,7 +96,6 @@ impl Story {
                 require_zero_copy,
             },
             in_place,
-            bulk,
         );
         let party = |end, is_client| Party {
             end,

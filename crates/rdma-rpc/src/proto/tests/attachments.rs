@@ -252,13 +252,9 @@ fn a_calls_seventeenth_offer_waits_for_an_answer_to_another() {
 }
 
 #[test]
-fn more_segments_than_the_peer_takes_are_pulled() {
-    for (bulk, segments, is_listed) in [
-        (false, 1024, true),
-        (false, 1025, false),
-        (true, 70_000, true),
-    ] {
-        let mut pair = Pair::build(bulk, |_| {});
+fn more_segments_than_an_offer_may_list_are_pulled() {
+    for (segments, is_listed) in [(1 << 17, true), ((1 << 17) + 1, false)] {
+        let mut pair = Pair::new();
         let (call, handler) = pair.stream(None);
         pair.attach(call, &vec![data(20); segments]);
         pair.prepare(true);
@@ -281,7 +277,7 @@ fn more_segments_than_the_peer_takes_are_pulled() {
 
 #[test]
 fn the_lists_of_untaken_offers_are_bounded_together() {
-    let mut pair = Pair::build(true, |_| {});
+    let mut pair = Pair::new();
     let (call, handler) = pair.stream(None);
     let pages = vec![data(1); 1 << 17];
     (0..9).for_each(|_| pair.attach(call, &pages));
@@ -307,12 +303,14 @@ fn the_lists_of_untaken_offers_are_bounded_together() {
 }
 
 #[test]
-fn a_call_behind_a_released_peers_limit_on_offers_fails_unless_some_are_taken() {
-    let mut pair = Pair::new();
-    let calls: Vec<_> = (0..66).map(|_| pair.stream(None)).collect();
+fn a_call_behind_the_connections_limit_on_offers_fails_unless_some_are_taken() {
+    const FULL: usize = attachment::MAX_OFFERS / 16;
+    let mut pair = Pair::with(|limits| limits.max_calls = FULL + 2);
+    let calls: Vec<_> = (0..FULL + 2).map(|_| pair.stream(None)).collect();
+    let segments = [data(LEN)];
     for (index, (call, _)) in calls.iter().enumerate() {
-        for _ in 0..if index < 64 { 16 } else { 1 } {
-            pair.attach(*call, &[data(LEN)]);
+        for _ in 0..if index < FULL { 16 } else { 1 } {
+            pair.attach(*call, &segments);
         }
         pair.prepare(true);
     }
@@ -322,11 +320,11 @@ fn a_call_behind_a_released_peers_limit_on_offers_fails_unless_some_are_taken() 
     pair.down();
     assert_eq!(pair.prepare(true), ["DATA"]);
     pair.advance(SECOND);
-    assert!(!pair.client.proto.is_over(calls[65].0));
+    assert!(!pair.client.proto.is_over(calls[FULL + 1].0));
     pair.advance(30 * SECOND);
     let failure = (Code::ResourceExhausted, true, Retry::Never);
-    assert_eq!(pair.failure(calls[65].0), failure);
-    assert!(!pair.client.proto.is_over(calls[64].0));
+    assert_eq!(pair.failure(calls[FULL + 1].0), failure);
+    assert!(!pair.client.proto.is_over(calls[FULL].0));
 }
 
 #[test]

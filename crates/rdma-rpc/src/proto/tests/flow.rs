@@ -64,7 +64,7 @@ fn a_large_reply_is_granted_when_its_caller_looks_and_may_fail_instead() {
     for fails in [false, true] {
         let mut pair = narrow();
         let (call, handler) = pair.stream(None);
-        pair.respond(handler, WINDOW);
+        pair.respond(handler, WINDOW / 2);
         assert_eq!(pair.down(), ["DATA"]);
         assert!(pair.up().is_empty());
         assert!(pair.client.proto.answer(call, false).is_none());
@@ -75,7 +75,7 @@ fn a_large_reply_is_granted_when_its_caller_looks_and_may_fail_instead() {
         pair.down();
         match fails {
             true => assert_eq!(pair.failure(call), (Code::Internal, true, Retry::Never)),
-            false => assert_eq!(pair.reply(call).bytes, data(WINDOW)),
+            false => assert_eq!(pair.reply(call).bytes, data(WINDOW / 2)),
         }
         pair.assert_idle();
     }

@@ -92,15 +92,15 @@ impl Pair {
         Self::with(|_| {})
     }
 
-    /// Both sides get the same limits, and take each other for version 0.1.0.
+    /// Both sides get the same limits.
     fn with(change: impl FnOnce(&mut Limits)) -> Self {
-        Self::build(false, |options| change(&mut options.limits))
+        Self::build(|options| change(&mut options.limits))
     }
 
-    fn build(bulk: bool, change: impl FnOnce(&mut Options)) -> Self {
+    fn build(change: impl FnOnce(&mut Options)) -> Self {
         let mut options = Options::default();
         change(&mut options);
-        let ([client, server], terms) = End::pair(options, true, bulk);
+        let ([client, server], terms) = End::pair(options, true);
         Self {
             client,
             server,

@@ -1,7 +1,11 @@
 //! Large messages that move like attachments. Each test plays both links.
 
 use super::*;
-use crate::{ErrorKind, Status, memory::Buffer};
+use crate::{
+    ErrorKind, Status,
+    memory::Buffer,
+    wire::{frame::flag, fuzzing::encode_record},
+};
 
 const LEN: usize = 100_000;
 
@@ -34,7 +38,7 @@ impl Pair {
 
 #[test]
 fn a_reply_waits_for_its_caller_and_then_for_its_bytes() {
-    let mut pair = Pair::build(true, |options| options.limits.max_attachment = 0);
+    let mut pair = Pair::build(|options| options.limits.max_attachment = 0);
     let call = pair.offered_reply(true, None);
     assert!(pair.client.commands().is_empty() && pair.down().is_empty());
     let (id, mut buffers) = pair.ask(call);
@@ -49,7 +53,7 @@ fn a_reply_waits_for_its_caller_and_then_for_its_bytes() {
 
 #[test]
 fn one_that_is_pulled_lands_ahead_of_its_record_even_where_copies_are_forbidden() {
-    let mut pair = Pair::build(true, |options| options.require_zero_copy = true);
+    let mut pair = Pair::build(|options| options.require_zero_copy = true);
     let call = pair.offered_reply(false, None);
     assert!(pair.client.proto.answer(call, false).is_none());
     assert_eq!(pair.up(), ["PULL"]);
@@ -83,7 +87,7 @@ fn a_call_that_has_left_the_wire_still_fails_if_its_reply_never_lands() {
         ),
     ];
     for (mishap, code, retry) in cases {
-        let mut pair = Pair::build(true, |_| {});
+        let mut pair = Pair::new();
         let call = pair.offered_reply(true, Some(SECOND));
         let (id, _) = pair.ask(call);
         mishap(&mut pair, call);
@@ -96,7 +100,7 @@ fn a_call_that_has_left_the_wire_still_fails_if_its_reply_never_lands() {
 
 #[test]
 fn a_caller_that_gives_up_declines_the_reply() {
-    let mut pair = Pair::build(true, |_| {});
+    let mut pair = Pair::new();
     let call = pair.offered_reply(true, None);
     pair.client.proto.release(call);
     assert_eq!(
@@ -108,7 +112,7 @@ fn a_caller_that_gives_up_declines_the_reply() {
 
 #[test]
 fn those_within_the_window_come_unasked_until_it_is_full() {
-    let mut pair = Pair::build(true, |options| options.limits.window = 3 * (LEN + 64));
+    let mut pair = Pair::build(|options| options.limits.window = 3 * (LEN + 64));
     let (call, handler) = pair.stream(None);
     for _ in 0..9 {
         assert!(!pair.client.proto.send(call, pair.record(LEN)));
@@ -126,14 +130,23 @@ fn those_within_the_window_come_unasked_until_it_is_full() {
 
 #[test]
 fn a_peer_that_offers_or_grants_out_of_turn_ends_the_connection() {
-    let mut pair = Pair::build(true, |_| {});
+    let mut pair = Pair::new();
     let now = pair.now;
     pair.unary(LEN);
     pair.up();
     pair.client.prepare(true);
     pair.client.write(now);
-    let announcement = pair.client.wire.frames[0].clone();
-    assert_violation(Pair::new().server.read(announcement, now), "had to send");
+    let small = crate::wire::frame::RecordHeader {
+        flags: flag::ANNOUNCE | flag::ATTACHMENT,
+        message: 60_000,
+        attachment: 60_000,
+        offer: 1,
+        ..Default::default()
+    };
+    let mut other = Pair::new();
+    other.stream(None);
+    let announcement = encode_record(0, None, &small, &[]).into();
+    assert_violation(other.server.read(announcement, now), "had to send");
     assert_violation(
         pair.client.read(frame("GRANT", 0, b""), now),
         "not announced",

@@ -80,7 +80,7 @@ impl SimEndpoint {
         let request = PendingRequest {
             from: self.id,
             socket,
-            private_data: state.carry(socket.ip(), private_data, CONNECT_DATA),
+            private_data: state.carry(private_data, CONNECT_DATA),
         };
         match (&mut state.faults.reject, &mut state.listener) {
             _ if state.faults.partition || state.faults.ignore_requests => {}
@@ -196,7 +196,7 @@ impl Endpoint for SimEndpoint {
         state.faults.pass(Step::Accept)?;
         let order = state.faults.draw_order();
         let answer = Event::Established {
-            private_data: state.carry(self.peer.ip(), private_data, ACCEPT_DATA),
+            private_data: state.carry(private_data, ACCEPT_DATA),
         };
         let own = Event::Established {
             private_data: Vec::new(),

@@ -4,6 +4,11 @@
 //! refused here and recorded: a send before ESTABLISHED, a passive side that sends first, a send
 //! with no receive posted or of zero length, a full queue, and memory that is not registered.
 
+// Only tests break the network, so without them some of it lies unused.
+#![cfg_attr(not(feature = "testing"), allow(dead_code, unreachable_pub))]
+
+#[cfg(feature = "test-util")]
+pub(crate) mod controls;
 mod endpoint;
 pub(crate) mod faults;
 pub(crate) mod state;

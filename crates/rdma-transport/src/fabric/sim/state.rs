@@ -33,8 +33,8 @@ pub(crate) struct State {
     pub(crate) meddler: Option<Meddler>,
 }
 
-/// See [`Sim::meddle`](crate::testing::Sim::meddle).
-pub(crate) type Meddler = Box<dyn FnMut(IpAddr, &mut [u8]) + std::marker::Send>;
+/// Sees, and may change, what is carried.
+pub(crate) type Meddler = Box<dyn FnMut(&mut [u8]) + std::marker::Send>;
 
 #[derive(Default)]
 pub(crate) struct Listening {
@@ -200,11 +200,11 @@ impl State {
         }
     }
 
-    /// What arrives of the private data of a connection from `client`.
-    pub(super) fn carry(&mut self, client: IpAddr, private_data: &[u8], len: usize) -> Vec<u8> {
+    /// What arrives of the private data of a connect or an accept.
+    pub(super) fn carry(&mut self, private_data: &[u8], len: usize) -> Vec<u8> {
         let mut bytes = self.faults.padded(private_data, len);
         if let Some(meddler) = &mut self.meddler {
-            meddler(client, &mut bytes);
+            meddler(&mut bytes);
         }
         bytes
     }
@@ -334,12 +334,7 @@ fn land(
         None => std::io::Read::read_exact(&mut from.inline, target).expect("the bytes were kept"),
     }
     if let Some(meddler) = meddler {
-        let client = if from.side == Side::Active {
-            from
-        } else {
-            &*to
-        };
-        meddler(client.socket.ip(), target);
+        meddler(target);
     }
     to.has_received = true;
     to.complete(Ok(Completion::Received { slot, len }));

@@ -80,7 +80,7 @@ impl ActiveLink {
                 parts.seat.slots().clone(),
                 counters.clone(),
             ),
-            ring: Ring::new(parts.own_key, parts.own_receives.most),
+            ring: Ring::new(parts.own_key, parts.own_receives),
             flag: WakeFlag::new(),
             keepalive,
             ticks: parts.seat.ticks(tick),

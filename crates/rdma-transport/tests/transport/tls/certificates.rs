@@ -17,16 +17,23 @@ use rdma_transport::{
     tls::{
         ClientTlsConfig, ServerTlsConfig,
         rustls::{
-            self, CipherSuiteCommon, SupportedCipherSuite, Tls13CipherSuite,
-            crypto::CryptoProvider,
-            pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+            self, CipherSuiteCommon, ConnectionTrafficSecrets, SupportedCipherSuite,
+            Tls13CipherSuite,
+            crypto::{
+                CryptoProvider,
+                cipher::{
+                    AeadKey, Iv, MessageDecrypter, MessageEncrypter, Tls13AeadAlgorithm,
+                    UnsupportedOperationError,
+                },
+            },
+            pki_types::{PrivateKeyDer, pem::PemObject},
             server::{ClientHello, ResolvesServerCert},
             sign::CertifiedKey,
         },
     },
 };
 
-use super::{anonymous, authority, client, mutual, server};
+use super::{anonymous, authority, client, der, mutual, server};
 use crate::support::{assert_says, connect, exchange_both_ways, listen};
 
 on_every_fabric!(
@@ -47,10 +54,6 @@ fn dialling(settings: ClientTlsConfig) -> Config {
 async fn attempt(listener: &mut Listener, config: Config) -> (Outcome, Outcome) {
     let client = Connector::new(config).connect(listener.local_address());
     tokio::join!(client, async { listener.accept().await.accept().await })
-}
-
-fn der(name: &str) -> CertificateDer<'static> {
-    CertificateDer::from_pem_slice(&read(&format!("{name}.pem"))).unwrap()
 }
 
 async fn each_refusal_is_named_on_both_sides(fabric: Fabric) {
@@ -172,13 +175,9 @@ async fn neither_side_falls_back_to_clear_text() {
 
     let mut listener = listen(Sim::new().address(), serving(server("server"))).await;
     let address = listener.local_address().clone();
-    let attempts = async {
-        let today = Connector::new(Config::new()).connect(&address).await;
-        let released = RawPeer::connect(&address, &RawPeer::HANDSHAKE).await;
-        [today.unwrap_err().kind(), released.unwrap_err().kind()]
-    };
+    let refused = Connector::new(Config::new()).connect(&address);
     tokio::select! {
-        kinds = attempts => assert_eq!(kinds, [ErrorKind::Rejected(RejectReason::TlsRequired); 2]),
+        outcome = refused => assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Rejected(RejectReason::TlsRequired)),
         incoming = listener.accept() => panic!("{incoming:?} was let in"),
     }
 
@@ -192,7 +191,7 @@ async fn neither_side_falls_back_to_clear_text() {
 async fn a_client_that_claims_tls_cannot_greet_in_the_clear_or_stay_silent() {
     let mut listener = listen(Sim::new().address(), serving(server("server"))).await;
     let (address, mut claim) = (listener.local_address().clone(), RawPeer::HANDSHAKE);
-    claim[18] = 2;
+    claim[16] = 2;
     let hello = [&b"\0\0\0\0\x14\0\0\x01"[..], &[0; 20]].concat();
     for (packet, kind) in [
         (&hello[..], ErrorKind::Protocol),
@@ -295,6 +294,32 @@ async fn slow_handshakes_take_few_threads_and_hold_up_no_open_connection() {
     assert!(waiting.join_all().await.iter().all(Result::is_ok));
 }
 
+/// A cipher that counts the keys that it is given to encrypt with.
+struct Counting(&'static dyn Tls13AeadAlgorithm, AtomicUsize);
+
+impl Tls13AeadAlgorithm for Counting {
+    fn encrypter(&self, key: AeadKey, iv: Iv) -> Box<dyn MessageEncrypter> {
+        self.1.fetch_add(1, SeqCst);
+        self.0.encrypter(key, iv)
+    }
+
+    fn decrypter(&self, key: AeadKey, iv: Iv) -> Box<dyn MessageDecrypter> {
+        self.0.decrypter(key, iv)
+    }
+
+    fn key_len(&self) -> usize {
+        self.0.key_len()
+    }
+
+    fn extract_keys(
+        &self,
+        key: AeadKey,
+        iv: Iv,
+    ) -> Result<ConnectionTrafficSecrets, UnsupportedOperationError> {
+        self.0.extract_keys(key, iv)
+    }
+}
+
 /// A key update makes a packet longer, whether that fills a slot or goes inline.
 async fn keys_are_renewed_in_mid_stream(fabric: Fabric) {
     let usual = provider().cipher_suites[0].tls13().unwrap();
@@ -302,7 +327,12 @@ async fn keys_are_renewed_in_mid_stream(fabric: Fabric) {
         confidentiality_limit: 10,
         ..usual.common
     };
-    let brief = Box::leak(Box::new(Tls13CipherSuite { common, ..*usual }));
+    let cipher = &*Box::leak(Box::new(Counting(usual.aead_alg, AtomicUsize::new(0))));
+    let brief = Box::leak(Box::new(Tls13CipherSuite {
+        common,
+        aead_alg: cipher,
+        ..*usual
+    }));
     let provider = CryptoProvider {
         cipher_suites: vec![SupportedCipherSuite::Tls13(brief)],
         ..provider()
@@ -317,10 +347,23 @@ async fn keys_are_renewed_in_mid_stream(fabric: Fabric) {
     let mut listener = listen(fabric.address(), resolving(provider, || "server")).await;
     let mut ends = connect(&mut listener, dialling(own.domain_name("server.test"))).await;
     let full = ends.0.max_frame_size();
-    for len in (100..260).chain([full; 40]) {
-        exchange_both_ways(&mut ends, &[len]).await;
+    let assert_renewed = |records: usize| {
+        let keys = cipher.1.swap(0, SeqCst);
+        // Each side needs a key for every ten records, and may have begun with a fresh one.
+        assert!(
+            keys >= 2 * (records / 10 - 1),
+            "{keys} keys for {records} records each way"
+        );
+    };
+    cipher.1.store(0, SeqCst);
+    for lengths in [Vec::from_iter(100..260), vec![full; 40]] {
+        for &len in &lengths {
+            exchange_both_ways(&mut ends, &[len]).await;
+        }
+        assert_renewed(lengths.len());
     }
     exchange_both_ways(&mut ends, &[full; 200]).await;
+    assert_renewed(200);
 }
 
 #[tokio::test]

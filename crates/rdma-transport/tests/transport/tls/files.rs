@@ -1,17 +1,44 @@
 //! PEM files as people have them.
 
+use std::{fs, path::Path, process::Command};
+
 use rdma_rpc_test_certificates::read;
 use rdma_transport::{
     Config, ErrorKind,
     testing::Sim,
-    tls::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig},
+    tls::{
+        Certificate, ClientTlsConfig, Identity, ServerTlsConfig,
+        rustls::pki_types::{PrivateKeyDer, pem::PemObject},
+    },
 };
 
-use super::{anonymous, client, identity, server};
+use super::{anonymous, client, der, identity, server};
 use crate::support::{assert_says, connect, exchange_both_ways, listen};
 
 fn text(file: &str) -> String {
     String::from_utf8(read(file)).unwrap()
+}
+
+async fn assert_works(identity: Identity, authorities: &[u8]) {
+    let config = Config::new().server_tls(ServerTlsConfig::new().identity(identity));
+    let mut listener = listen(Sim::new().address(), config.unwrap()).await;
+    let trusting = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authorities));
+    let config = Config::new().client_tls(trusting.domain_name("server.test"));
+    exchange_both_ways(&mut connect(&mut listener, config.unwrap()).await, &[10]).await;
+}
+
+#[track_caller]
+fn assert_refused(cert: Vec<u8>, key: Vec<u8>, part: &str, own_key: &[u8]) {
+    let secret = &str::from_utf8(own_key).unwrap().lines().nth(2).unwrap()[..20];
+    let identity = Identity::from_pem(cert, key);
+    for outcome in [
+        Config::new().server_tls(ServerTlsConfig::new().identity(identity.clone())),
+        Config::new().client_tls(anonymous().identity(identity)),
+    ] {
+        let error = outcome.unwrap_err();
+        assert_says(&error, part);
+        assert!(error.kind() == ErrorKind::InvalidInput && !error.to_string().contains(secret));
+    }
 }
 
 #[tokio::test]
@@ -20,25 +47,45 @@ async fn every_usual_form_works() {
     let both = format!("Bag Attributes\n    friendlyName: é\n{key}\nsubject=x\n{cert}the end");
     let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let bundle = windows(&(text("other-ca.pem") + "# ours\n" + &text("ca.pem")));
-    assert!(
-        text("pkcs1.key").contains("BEGIN RSA PRIVATE")
-            && text("sec1.key").contains("BEGIN EC PRIVATE")
-    );
     for identity in [
-        identity("rsa"),
-        identity("sec1"),
         identity("ed25519"),
         identity("chained"),
-        Identity::from_pem(read("rsa.pem"), read("pkcs1.key")),
-        Identity::from_pem(read("with-text.pem"), key.trim_end()),
+        Identity::from_pem(&cert, key.trim_end()),
         Identity::from_pem(&both, &both),
         Identity::from_pem(windows(&text("chained.pem")), windows(&text("chained.key"))),
     ] {
-        let config = Config::new().server_tls(ServerTlsConfig::new().identity(identity));
-        let mut listener = listen(Sim::new().address(), config.unwrap()).await;
-        let trusting = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(&bundle));
-        let config = Config::new().client_tls(trusting.domain_name("server.test"));
-        exchange_both_ways(&mut connect(&mut listener, config.unwrap()).await, &[10]).await;
+        assert_works(identity, bundle.as_bytes()).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the openssl command: run scripts/test"]
+async fn each_form_from_openssl_works_or_names_the_cause() {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("openssl");
+    let mut script = Command::new("../../scripts/lib/make-certificates");
+    assert!(script.arg(&folder).status().unwrap().success());
+    let read = |file| fs::read(folder.join(file)).unwrap();
+    let has = |file, label| String::from_utf8(read(file)).unwrap().contains(label);
+    assert!(has("pkcs1.key", "BEGIN RSA PRIVATE") && has("sec1.key", "BEGIN EC PRIVATE"));
+    for (cert, key) in [
+        ("rsa.pem", "rsa.key"),
+        ("rsa.pem", "pkcs1.key"),
+        ("sec1.pem", "sec1.key"),
+        ("ed25519.pem", "ed25519.key"),
+        ("with-text.pem", "server.key"),
+    ] {
+        assert_works(Identity::from_pem(read(cert), read(key)), &read("ca.pem")).await;
+    }
+    let encrypted = "the private key is in an encrypted file";
+    for (cert, key, part) in [
+        ("server.pem", "encrypted.key", encrypted),
+        ("rsa.pem", "encrypted-pkcs1.key", encrypted),
+        ("server.pem", "key.der", "the private key is DER"),
+        ("certificate.der", "server.key", "the certificate is DER"),
+        ("server.pem", "rsa.key", "the private key does not match"),
+        ("secp256k1.pem", "secp256k1.key", "P-256 or P-384"),
+    ] {
+        assert_refused(read(cert), read(key), part, &read("server.key"));
     }
 }
 
@@ -46,32 +93,30 @@ async fn every_usual_form_works() {
 fn a_file_that_cannot_be_used_names_the_cause_and_quotes_nothing() {
     let (cert, key) = (|| read("server.pem"), || read("server.key"));
     let one_line = text("server.key").replace('\n', " ").into_bytes();
-    let secret = text("server.key").lines().nth(2).unwrap()[..20].to_owned();
+    let key_der = PrivateKeyDer::from_pem_slice(&key()).unwrap();
     let reversed = (text("intermediate.pem") + &text("chained.pem")).into_bytes();
-    for (cert, key, part) in [
+    for (cert, bad_key, part) in [
         (
             cert(),
             read("encrypted.key"),
             "the private key is in an encrypted file",
         ),
         (
-            read("rsa.pem"),
-            read("encrypted-pkcs1.key"),
-            "the private key is in an encrypted file",
+            cert(),
+            key_der.secret_der().into(),
+            "the private key is DER",
         ),
-        (cert(), read("key.der"), "the private key is DER"),
-        (read("certificate.der"), key(), "the certificate is DER"),
+        (der("server").to_vec(), key(), "the certificate is DER"),
         (cert(), read("client.key"), "the private key does not match"),
-        (cert(), read("rsa.key"), "the private key does not match"),
+        (
+            cert(),
+            read("ed25519.key"),
+            "the private key does not match",
+        ),
         (
             reversed,
             read("chained.key"),
             "must be the first in its file",
-        ),
-        (
-            read("secp256k1.pem"),
-            read("secp256k1.key"),
-            "P-256 or P-384",
         ),
         (key(), cert(), "no PRIVATE KEY block"),
         (key(), key(), "no CERTIFICATE block"),
@@ -80,23 +125,13 @@ fn a_file_that_cannot_be_used_names_the_cause_and_quotes_nothing() {
         (cert(), one_line, "damaged"),
         (b"\xff\xfe-\0-\0".into(), key(), "ASCII or UTF-8"),
     ] {
-        let identity = Identity::from_pem(cert, key);
-        for outcome in [
-            Config::new().server_tls(ServerTlsConfig::new().identity(identity.clone())),
-            Config::new().client_tls(anonymous().identity(identity)),
-        ] {
-            let error = outcome.unwrap_err();
-            assert_says(&error, part);
-            assert!(
-                error.kind() == ErrorKind::InvalidInput && !error.to_string().contains(&secret)
-            );
-        }
+        assert_refused(cert, bad_key, part, &key());
     }
 }
 
 #[test]
 fn settings_that_are_not_whole_are_refused() {
-    let der = Certificate::from_pem(read("certificate.der"));
+    let der = Certificate::from_pem(der("server"));
     for (outcome, part) in [
         (
             Config::new().client_tls(ClientTlsConfig::new()),

@@ -7,11 +7,18 @@ mod tampering;
 use rdma_rpc_test_certificates::read;
 use rdma_transport::{
     Config,
-    tls::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig},
+    tls::{
+        Certificate, ClientTlsConfig, Identity, ServerTlsConfig,
+        rustls::pki_types::{CertificateDer, pem::PemObject},
+    },
 };
 
 fn identity(name: &str) -> Identity {
     Identity::from_pem(read(&format!("{name}.pem")), read(&format!("{name}.key")))
+}
+
+fn der(name: &str) -> CertificateDer<'static> {
+    CertificateDer::from_pem_slice(&read(&format!("{name}.pem"))).unwrap()
 }
 
 fn authority() -> Certificate {

@@ -176,7 +176,7 @@ async fn a_tampered_handshake_gives_no_connection() {
         once(
             |_| true,
             |mut data| {
-                data[1 + 18] = 0;
+                data[1 + 16] = 0;
                 data
             },
         )

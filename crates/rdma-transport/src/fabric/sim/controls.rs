@@ -2,15 +2,18 @@
 
 use std::{
     fmt,
-    net::IpAddr,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
 };
 
-use super::{Faults, Hardware, Id, Incident, Side};
-use crate::{Address, fabric::sim::Network, sync::lock};
+use super::{
+    Network,
+    faults::{Faults, Hardware, Incident},
+    table::Id,
+};
+use crate::{Address, link::lifecycle::Side, sync::lock};
 
 /// A `mem://` network under a test's control.
 #[derive(Clone)]
@@ -61,8 +64,8 @@ impl Sim {
     }
 
     /// Has `meddler` see, and perhaps change, every SEND and the private data of every connect and
-    /// accept. It is told the address of that connection's client.
-    pub fn meddle(&self, meddler: impl FnMut(IpAddr, &mut [u8]) + Send + 'static) {
+    /// accept.
+    pub fn meddle(&self, meddler: impl FnMut(&mut [u8]) + Send + 'static) {
         lock(&self.network.state).meddler = Some(Box::new(meddler));
     }
 
