@@ -45,6 +45,9 @@ fn pool(criterion: &mut Criterion) {
         criterion.bench_function(&format!("pool/get and drop {size} B"), |bencher| {
             bencher.iter(|| pool.get(black_box(size)).expect("memory"));
         });
+        criterion.bench_function(&format!("pool/writer and drop {size} B"), |bencher| {
+            bencher.iter(|| pool.writer(black_box(size)).expect("memory"));
+        });
     }
 }
 

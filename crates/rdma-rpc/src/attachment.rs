@@ -5,10 +5,12 @@ use std::fmt;
 use bytes::Bytes;
 
 use crate::{
-    Status,
+    Delivery, Receipt, Status,
+    body::Payload,
     conn::Offered,
     memory::{Buffer, BufferPool},
-    proto::Destination,
+    proto::{Destination, Record, Terms},
+    receipt::Reporter,
 };
 
 /// Bulk data beside a message.
@@ -34,7 +36,12 @@ use crate::{
 /// assert_eq!((data.len(), data.as_ptr().addr() % 4096), (1 << 20, 0));
 /// # Ok(()) }
 /// ```
-pub struct Attachment(Box<Place>);
+pub struct Attachment(Box<Inner>);
+
+struct Inner {
+    place: Place,
+    reporter: Option<Reporter>,
+}
 
 enum Place {
     Here(Vec<Bytes>),
@@ -42,13 +49,18 @@ enum Place {
 }
 
 impl Attachment {
+    fn at(place: Place) -> Self {
+        let reporter = None;
+        Self(Box::new(Inner { place, reporter }))
+    }
+
     pub(crate) fn offered(offer: Offered) -> Self {
-        Self(Box::new(Place::WithSender(offer)))
+        Self::at(Place::WithSender(offer))
     }
 
     /// The size in bytes.
     pub fn len(&self) -> usize {
-        match &*self.0 {
+        match &self.0.place {
             Place::Here(segments) => segments.iter().map(Bytes::len).sum(),
             Place::WithSender(offer) => offer.len(),
         }
@@ -59,21 +71,47 @@ impl Attachment {
         self.len() == 0
     }
 
+    /// Asks to be told whether the receiver takes this attachment. Call it before sending.
+    ///
+    /// A call can succeed although its attachment was never received, and a handler never sees
+    /// what its caller does with a reply. The receipt says which it was, as soon as the data has all
+    /// arrived, or else once no attempt can still bring it. So await the call too.
+    ///
+    /// With a receipt, even a small attachment waits at its sender until it is received or dropped.
+    ///
+    /// ```
+    /// # use rdma_rpc::{Attachment, Delivery, Response};
+    /// # #[tokio::main] async fn main() { let block = bytes::Bytes::new();
+    /// let mut attachment = Attachment::from(block);
+    /// let receipt = attachment.receipt();
+    /// tokio::spawn(async move {
+    ///     if receipt.await == Delivery::Taken { /* the block can be evicted */ }
+    /// });
+    /// let reply = Response::new(()).with_attachment(attachment);
+    /// # }
+    /// ```
+    pub fn receipt(&mut self) -> Receipt {
+        self.0.reporter.get_or_insert_default().receipt()
+    }
+
     /// Receives the data into a 4 KiB-aligned buffer from the global pool.
     ///
     /// On a server it first waits for room in the memory budget. Cancelling it refuses the rest.
     pub async fn receive(self) -> Result<Buffer, Status> {
-        let permit = match &*self.0 {
+        let permit = match &self.0.place {
             Place::WithSender(offer) => offer.reserve().await?,
             Place::Here(_) => None,
         };
-        let buffer = BufferPool::global().get(self.len())?;
-        let mut filled = self.receive_into([buffer]).await?;
+        let writer = BufferPool::global().writer(self.len())?;
+        let buffer = self.fill(Destination::Writer(writer)).await?;
         permit.into_iter().for_each(|permit| permit.keep());
-        Ok(filled.swap_remove(0))
+        buffer.ok_or_else(|| Status::internal("the attachment's buffer did not come back"))
     }
 
-    /// Fills `segments` in order, and returns them. Bytes past the attachment's end are untouched.
+    /// Fills `segments` in order, and returns them.
+    ///
+    /// Past the attachment's end, a pool's buffers are zeroed, so that one which is used for caller
+    /// after caller keeps nothing of the last. Your own memory, and an arena's, is left untouched.
     ///
     /// After an error or a cancellation the card may still be writing, so the segments are
     /// dropped only when it has finished; ask for them back with [`Buffer::on_return`].
@@ -87,14 +125,16 @@ impl Attachment {
             let text = format!("an attachment of {len} B does not fit segments of {room} B");
             return Err(Status::invalid_argument(text));
         }
-        let returns: Vec<_> = segments.iter_mut().map(Buffer::on_return).collect();
-        match *self.0 {
-            Place::Here(parts) => {
-                let mut destination = Destination::new(segments);
-                parts.iter().for_each(|part| destination.fill(part));
+        let mut ahead = len;
+        for segment in &mut segments {
+            let used = ahead.min(segment.len());
+            ahead -= used;
+            if used < segment.len() && segment.is_pooled() {
+                segment[used..].fill(0);
             }
-            Place::WithSender(offer) => offer.fetch(segments).await?,
         }
+        let returns: Vec<_> = segments.iter_mut().map(Buffer::on_return).collect();
+        self.fill(Destination::new(segments)).await?;
         let mut filled = Vec::with_capacity(returns.len());
         for returned in returns {
             filled.push(returned.await);
@@ -102,23 +142,67 @@ impl Attachment {
         Ok(filled)
     }
 
+    /// A writer comes back as a buffer, and a user's buffers are dropped.
+    async fn fill(self, mut into: Destination) -> Result<Option<Buffer>, Status> {
+        let Inner { place, reporter } = *self.0;
+        let buffer = match place {
+            Place::WithSender(offer) => offer.fetch(into).await?,
+            Place::Here(parts) => {
+                parts.iter().for_each(|part| into.fill(part));
+                into.into_written()
+            }
+        };
+        reporter
+            .into_iter()
+            .for_each(|it| it.report(Delivery::Taken));
+        Ok(buffer)
+    }
+
     /// The data, unless it is still with its sender.
     fn segments(&self) -> Option<&[Bytes]> {
-        match &*self.0 {
+        match &self.0.place {
             Place::Here(segments) => Some(segments),
             Place::WithSender(_) => None,
         }
     }
 
-    /// The data of an attachment that was [brought here](Self::bring_here).
-    #[inline]
-    pub(crate) fn segments_to_send(attachment: &Option<Self>) -> Option<&[Bytes]> {
-        let segments = attachment.as_ref()?.segments();
-        Some(segments.expect("the attachment was brought here"))
+    /// The record of a message, and of an attachment that was [brought here](Self::bring_here).
+    #[inline(always)]
+    pub(crate) fn record(
+        terms: &Terms,
+        payload: Payload,
+        attachment: &Option<Self>,
+    ) -> Result<Record, Status> {
+        let Some(attachment) = attachment else {
+            return Record::message(terms, payload, None);
+        };
+        let segments = attachment
+            .segments()
+            .expect("the attachment was brought here");
+        let mut record = Record::message(terms, payload, Some(segments))?;
+        if let Some(reporter) = &attachment.0.reporter {
+            record.ask_for_receipt(terms, reporter.clone())?;
+        }
+        Ok(record)
     }
 
     pub(crate) fn try_clone(&self) -> Option<Self> {
-        Some(self.segments()?.to_vec().into())
+        let mut clone = Self::from(self.segments()?.to_vec());
+        clone.0.reporter = self.0.reporter.clone();
+        Some(clone)
+    }
+
+    /// A message has one attachment, and to drop either of two would lose data in silence.
+    pub(crate) fn either(
+        first: Option<Self>,
+        second: Option<Self>,
+    ) -> Result<Option<Self>, Status> {
+        match (first, second) {
+            (Some(_), Some(_)) => Err(Status::invalid_argument(
+                "a message was given two attachments: one of its own, and one by its request or response",
+            )),
+            (first, second) => Ok(first.or(second)),
+        }
     }
 
     /// Whether `attachment` must be received before it can be sent on.
@@ -132,9 +216,14 @@ impl Attachment {
     /// Makes `attachment` ready to be sent on.
     pub(crate) async fn bring_here(attachment: &mut Option<Self>) -> Result<(), Status> {
         if Self::is_away(attachment)
-            && let Some(away) = attachment.take()
+            && let Some(mut away) = attachment.take()
         {
-            *attachment = Some(Box::pin(away.receive()).await?.into());
+            // Its receipt is for the next receiver, and not for us.
+            let reporter = away.0.reporter.take();
+            attachment
+                .insert(Box::pin(away.receive()).await?.into())
+                .0
+                .reporter = reporter;
         }
         Ok(())
     }
@@ -143,7 +232,7 @@ impl Attachment {
 impl From<Vec<Bytes>> for Attachment {
     fn from(mut segments: Vec<Bytes>) -> Self {
         segments.retain(|segment| !segment.is_empty());
-        Self(Box::new(Place::Here(segments)))
+        Self::at(Place::Here(segments))
     }
 }
 

@@ -12,7 +12,7 @@ use futures::{
 };
 use tower::{Layer, Service};
 
-use crate::{Body, Request, Response, RpcService, Status};
+use crate::{Attachment, Body, Request, Response, RpcService, Status};
 
 /// Changes a request's metadata, deadline or extensions, or refuses it.
 ///
@@ -89,9 +89,12 @@ impl<S: RpcService, I: Interceptor> Service<Request<Body>> for InterceptedServic
         // An interceptor that makes a new request must not lose these.
         let (method, attachment) = (head.method().clone(), head.take_attachment());
         let origin = head.head.origin.clone();
-        match self.interceptor.call(head) {
+        let intercepted = self.interceptor.call(head).and_then(|mut head| {
+            head.head.attachment = Attachment::either(head.take_attachment(), attachment)?;
+            Ok(head)
+        });
+        match intercepted {
             Ok(mut head) => {
-                head.head.attachment = head.take_attachment().or(attachment);
                 head.head.origin.restore(origin);
                 head.head.enforce_deadline();
                 let future = self.inner.call(head.map(|()| body).with_method(method));

@@ -59,6 +59,7 @@ mod method;
 mod origin;
 mod proto;
 pub mod raw;
+mod receipt;
 pub mod reflection;
 mod request;
 mod response;
@@ -85,6 +86,7 @@ pub use rdma_transport::tls;
 pub use rdma_transport::{
     Address, Error, ErrorKind, Peer, RejectReason, Scheme, ToAddress, Wait, memory,
 };
+pub use receipt::{Delivery, Receipt};
 pub use request::{IntoRequest, Request};
 pub use response::Response;
 pub use server::Server;
@@ -92,7 +94,7 @@ pub use stats::{ConnectionStats, Stats, TransportStats};
 #[doc(hidden)]
 pub use status::is_unsafe_to_show;
 pub use status::{Code, Status};
-pub use streaming::{IntoStreamingRequest, MessageStream, StreamItem, Streaming};
+pub use streaming::{AttachedStream, IntoStreamingRequest, MessageStream, StreamItem, Streaming};
 #[cfg(feature = "fuzzing")]
 pub use wire::fuzzing;
 

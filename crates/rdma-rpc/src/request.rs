@@ -242,7 +242,7 @@ impl Request<Body> {
             Some(message) => message,
             None => {
                 let (message, attachment, _) = Box::pin(self.message.read_single()).await?;
-                self.head.attachment = attachment.or(self.head.attachment);
+                self.head.attachment = Attachment::either(attachment, self.head.attachment)?;
                 message
             }
         };

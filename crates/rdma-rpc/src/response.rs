@@ -135,7 +135,7 @@ impl Response<Body> {
             None => {
                 let (message, attachment, trailers) = Box::pin(self.message.read_single()).await?;
                 let extras = self.extras.get_or_insert_default();
-                extras.attachment = attachment.or(extras.attachment.take());
+                extras.attachment = Attachment::either(attachment, extras.attachment.take())?;
                 extras.trailers.merge(trailers);
                 message
             }

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
 use crate::{
-    Attached, Body, Request, Status,
+    Attached, Attachment, Body, Request, Status,
     body::{Part, Payload},
     metadata::MetadataMap,
 };
@@ -22,10 +22,17 @@ use crate::{
 /// It ends with `None` only if the peer finished cleanly; a cancelled call, a lost connection and
 /// a handler's panic each give an error first. Cancelling a read loses nothing. A client that
 /// drops it cancels the call.
+///
+/// [`message`](Self::message), and this as a [`Stream`], give messages alone, so an attachment is
+/// an error there. Read a stream that has any with
+/// [`message_with_attachment`](Self::message_with_attachment) or
+/// [`with_attachments`](Self::with_attachments).
 pub struct Streaming<T> {
     body: Body,
     trailers: MetadataMap,
     failure: Option<Status>,
+    /// An item that was asked for without its attachment.
+    held: Option<Box<(Payload, Attachment)>>,
     message: PhantomData<fn() -> T>,
 }
 
@@ -35,6 +42,7 @@ impl<T: prost::Message + Default> Streaming<T> {
             body,
             trailers: MetadataMap::new(),
             failure: None,
+            held: None,
             message: PhantomData,
         }
     }
@@ -49,12 +57,15 @@ impl<T: prost::Message + Default> Streaming<T> {
         Self::new(messages.into_body())
     }
 
-    /// The next message. If it has an attachment, that is refused.
+    /// The next message. After an error, this keeps returning the error.
     ///
-    /// After an error, this keeps returning the error.
+    /// If the message has an attachment, this fails with `FailedPrecondition`, and keeps both for
+    /// [`message_with_attachment`](Self::message_with_attachment).
     pub async fn message(&mut self) -> Result<Option<T>, Status> {
-        let attached = self.message_with_attachment().await?;
-        Ok(attached.map(|attached| attached.message))
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        poll_fn(|cx| self.poll_message(cx)).await.transpose()
     }
 
     /// The next message, with its attachment.
@@ -67,34 +78,73 @@ impl<T: prost::Message + Default> Streaming<T> {
         poll_fn(|cx| self.poll_attached(cx)).await.transpose()
     }
 
-    /// Reads to the end, discarding messages, and returns the trailers if there are any.
+    /// The same items as a [`Stream`] of messages with their attachments. It can be sent on as it is.
+    ///
+    /// Receive or drop each attachment as it comes, since the sender waits while 16 large ones are not.
+    pub fn with_attachments(self) -> AttachedStream<T> {
+        AttachedStream(self)
+    }
+
+    /// Reads to the end, discarding messages and their attachments, and returns the trailers if there
+    /// are any.
     pub async fn trailers(&mut self) -> Result<Option<MetadataMap>, Status> {
-        while self.message().await?.is_some() {}
+        while self.message_with_attachment().await?.is_some() {}
         Ok(Some(self.trailers.clone()).filter(|trailers| !trailers.is_empty()))
     }
 
-    fn poll_attached(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Attached<T>, Status>>> {
-        let item = loop {
-            match ready!(self.body.poll_next_unpin(cx)) {
-                None => return Poll::Ready(None),
-                Some(Ok(Part::Trailers(trailers))) => self.trailers.merge(trailers),
-                Some(Err(status)) => break Err(status),
-                Some(Ok(Part::Message(payload, attachment))) => {
-                    let message = decode(payload.into_bytes());
-                    break message.map(|message| Attached {
-                        message,
-                        attachment,
-                    });
-                }
+    fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<T, Status>>> {
+        Poll::Ready(ready!(self.poll_encoded(cx)).map(|item| match item? {
+            (payload, None) => self.decode(payload),
+            (payload, Some(attachment)) => {
+                let len = attachment.len();
+                self.held = Some(Box::new((payload, attachment)));
+                Err(Status::failed_precondition(format!(
+                    "the stream's next message has an attachment of {len} B, which reading messages \
+                     alone would lose: use message_with_attachment() or with_attachments()"
+                )))
             }
-        };
-        if let Err(status) = &item {
-            self.failure = Some(status.clone());
-            self.body = Body::empty();
+        }))
+    }
+
+    fn poll_attached(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Attached<T>, Status>>> {
+        Poll::Ready(ready!(self.poll_encoded(cx)).map(|item| {
+            let (payload, attachment) = item?;
+            let message = self.decode(payload)?;
+            Ok(Attached {
+                message,
+                attachment,
+            })
+        }))
+    }
+
+    fn poll_encoded(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Encoded, Status>>> {
+        if let Some(held) = self.held.take() {
+            return Poll::Ready(Some(Ok((held.0, Some(held.1)))));
         }
-        Poll::Ready(Some(item))
+        Poll::Ready(loop {
+            match ready!(self.body.poll_next_unpin(cx)) {
+                None => break None,
+                Some(Ok(Part::Trailers(trailers))) => self.trailers.merge(trailers),
+                Some(Ok(Part::Message(payload, attachment))) => {
+                    break Some(Ok((payload, attachment)));
+                }
+                Some(Err(status)) => break Some(Err(self.fail(status))),
+            }
+        })
+    }
+
+    fn decode(&mut self, payload: Payload) -> Result<T, Status> {
+        decode(payload.into_bytes()).map_err(|status| self.fail(status))
+    }
+
+    #[cold]
+    fn fail(&mut self, status: Status) -> Status {
+        self.body = Body::empty();
+        self.failure.insert(status).clone()
     }
 }
+
+type Encoded = (Payload, Option<Attachment>);
 
 #[inline]
 pub(crate) fn decode<T: prost::Message + Default>(bytes: Bytes) -> Result<T, Status> {
@@ -108,7 +158,35 @@ impl<T: prost::Message + Default> Stream for Streaming<T> {
     type Item = Result<T, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.poll_attached(cx).map_ok(|attached| attached.message)
+        match self.held {
+            // As after any error, so that a loop which goes on past errors ends.
+            Some(_) => Poll::Ready(None),
+            None => self.poll_message(cx),
+        }
+    }
+}
+
+/// A [`Streaming`] whose items have their attachments: see [`Streaming::with_attachments`].
+pub struct AttachedStream<T>(Streaming<T>);
+
+impl<T> AttachedStream<T> {
+    /// The stream that it was made from, which has the [`trailers`](Streaming::trailers).
+    pub fn into_inner(self) -> Streaming<T> {
+        self.0
+    }
+}
+
+impl<T: prost::Message + Default> Stream for AttachedStream<T> {
+    type Item = Result<Attached<T>, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_attached(cx)
+    }
+}
+
+impl<T> fmt::Debug for AttachedStream<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AttachedStream").finish_non_exhaustive()
     }
 }
 

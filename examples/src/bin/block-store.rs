@@ -69,9 +69,10 @@ impl blocks_server::Blocks for Disk {
     async fn read(&self, request: Request<ReadRequest>) -> Result<Response<ReadReply>, Status> {
         let ReadRequest { offset, length } = request.into_inner();
         check(offset, length as usize)?;
-        let mut data = BufferPool::global().get(length as usize)?;
+        // A writer is not zeroed first, and after a short read it holds only what was read.
+        let mut data = BufferPool::global().writer(length as usize)?;
         let data = self
-            .io(move |file| file.read_exact_at(&mut data, offset).map(|()| data))
+            .io(move |file| data.read_at(file, offset).map(|_| data.finish()))
             .await?;
         Ok(Response::new(ReadReply {}).with_attachment(data))
     }

@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use rdma_rpc::{
-    Attachment, Channel, Request, Response, Server, Status,
+    Attachment, Channel, Delivery, Request, Response, Server, Status,
     channel::Endpoints,
     memory::{Arena, BufferPool},
     server::Cores,

@@ -110,6 +110,7 @@ async fn each_offence_of_a_client_ends_only_its_connection(fabric: Fabric) {
                 &size(len),
                 &size(id),
                 &size(segments.len()),
+                &[0],
                 &sizes,
             ],
         )
@@ -171,6 +172,10 @@ async fn each_offence_of_a_client_ends_only_its_connection(fabric: Fabric) {
         (
             vec![frame(10, 0, 7, &[&size(100)])],
             "100 B that offer 7 does not have",
+        ),
+        (
+            vec![frame(15, 0, 7, &[])],
+            "confirmed offer 7, which awaits no receipt",
         ),
         (vec![frame(11, 0, 7, &[])], "pulled the unknown offer 7"),
         (
@@ -252,7 +257,7 @@ async fn an_announced_size_over_a_limit_fails_only_its_call(fabric: Fabric) {
                 0,
                 "Run",
                 MESSAGE | ATTACHMENT,
-                &[&size(0), &huge, &size(0), &size(0)],
+                &[&size(0), &huge, &size(0), &[0; 5]],
             )],
             "max_attachment limit",
         ),
@@ -283,7 +288,7 @@ async fn an_offer_id_that_is_used_again_gives_nothing_to_its_first_holder(fabric
     let mut peer = scripted(&rig).await;
     let offer = |call, len| {
         let sizes = [size(0), size(len), size(7)].concat();
-        open(call, "Run", MESSAGE | ATTACHMENT | END, &[&sizes, &size(0)])
+        open(call, "Run", MESSAGE | ATTACHMENT | END, &[&sizes, &[0; 5]])
     };
     let withdraw = frame(13, 0, 7, &[]);
     for frame in [offer(0, 100_000), withdraw, offer(1, 3)] {

@@ -12,9 +12,11 @@ mod generated;
 mod grpc;
 mod large_messages;
 mod layers;
+mod leaks;
 mod overload;
 mod paths;
 mod pauses;
+mod receipts;
 mod reconnect;
 mod resumption;
 mod runtimes;
@@ -27,7 +29,24 @@ mod tls;
 mod unread_replies;
 mod user_code;
 
+use rdma_rpc::{Body, Request, Response, Server, Status};
+use rdma_rpc_tests::{Probe, Rig, as_run};
 use rdma_transport::testing::{Fabric, Sim};
+
+/// Serves every method with `handler`.
+async fn serve_with<F>(
+    fabric: &Fabric,
+    handler: impl Fn(Request<Body>) -> F + Clone + Send + Sync + 'static,
+) -> Rig
+where
+    F: Future<Output = Result<Response<Body>, Status>> + Send + 'static,
+{
+    let server = as_run(Server::builder()).fallback_service(tower::service_fn(handler));
+    Rig::serve(
+        server.bind(fabric.address()).await.unwrap(),
+        &Probe::default(),
+    )
+}
 
 /// An address for one more server, since a simulated network has room for only one.
 fn another_address(fabric: &Fabric) -> rdma_rpc::Address {

@@ -55,7 +55,10 @@ impl native::mirror_server::Mirror for AttachmentMirror {
     async fn reflect(&self, mut request: Request<Sample>) -> Result<Response<Sample>, Status> {
         let attachment = request.take_attachment();
         let attachment = attachment.ok_or_else(|| Status::invalid_argument("no attachment"))?;
-        Ok(Response::new(request.into_inner()).with_attachment(attachment.receive().await?))
+        let mut data = attachment.receive().await?;
+        // A reply may land in the buffer that its request left, so it has to differ from that.
+        data[0] = !data[0];
+        Ok(Response::new(request.into_inner()).with_attachment(data))
     }
 }
 
@@ -79,6 +82,7 @@ pub(crate) async fn echo_attachments(
         let request = Request::new(Sample::default()).with_attachment(buffer);
         let attachment = client.reflect(request).await?.take_attachment();
         buffer = attachment.ok_or("no attachment came")?.receive().await?;
+        buffer[0] = !buffer[0];
         if buffer[..8] != stamp || buffer[last..] != stamp {
             return Err("the reply differs from the request".into());
         }

@@ -10,7 +10,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
+use futures::{
+    Stream, StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 
 pub use self::payload::Payload;
 use crate::{Attachment, Status, metadata::MetadataMap};
@@ -114,16 +117,21 @@ impl Body {
     }
 
     /// Moves an attachment that stands beside the body onto its first message.
-    pub(crate) fn with_attachment(self, mut attachment: Option<Attachment>) -> Self {
+    pub(crate) fn with_attachment(mut self, mut attachment: Option<Attachment>) -> Self {
         if attachment.is_none() {
             return self;
         }
-        Self::from_stream(self.map(move |part| match part? {
-            Part::Message(_, Some(_)) if attachment.is_some() => Err(Status::invalid_argument(
-                "the stream and its first message both have an attachment",
-            )),
-            Part::Message(payload, None) => Ok(Part::Message(payload, attachment.take())),
-            other => Ok(other),
+        Self::from_stream(stream::poll_fn(move |cx| {
+            Poll::Ready(match ready!(self.poll_next_unpin(cx)) {
+                Some(Ok(Part::Message(payload, own))) => {
+                    let either = Attachment::either(own, attachment.take());
+                    Some(either.map(|it| Part::Message(payload, it)))
+                }
+                None if attachment.is_some() => Some(Err(Status::invalid_argument(
+                    "the stream has an attachment, but no message to carry it",
+                ))),
+                other => other,
+            })
         }))
     }
 

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use bytes::Bytes;
 
-use crate::admission::Reservation;
+use crate::{admission::Reservation, memory::BufferWriter};
 
 /// One message: bytes, or a protobuf message that will be encoded straight into a send slot.
 /// Clones share it.
@@ -22,12 +22,18 @@ enum Content {
 trait Encode: Send + Sync {
     /// Returns how many bytes of `target` are left unwritten.
     fn encode(&self, target: &mut [u8]) -> usize;
+
+    fn append_to(&self, writer: &mut BufferWriter);
 }
 
 impl<M: prost::Message> Encode for M {
     fn encode(&self, mut target: &mut [u8]) -> usize {
         self.encode_raw(&mut target);
         target.len()
+    }
+
+    fn append_to(&self, writer: &mut BufferWriter) {
+        self.encode_raw(writer);
     }
 }
 
@@ -67,6 +73,15 @@ impl Payload {
                 bytes.into()
             }
         }
+    }
+
+    /// The same, but a message that has yet to be encoded goes into `writer`.
+    pub(crate) fn encode_with(self, mut writer: BufferWriter) -> Bytes {
+        let Content::Message(message, _) = &self.0 else {
+            return self.into_bytes();
+        };
+        message.append_to(&mut writer);
+        writer.finish().freeze()
     }
 
     pub(crate) fn is_encoded(&self) -> bool {

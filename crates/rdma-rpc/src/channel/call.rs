@@ -116,8 +116,7 @@ impl Outgoing {
         while let Some(connection) = self.channel.picker.pick() {
             let mut record = Record::default();
             if let Some(payload) = self.request.message.as_single() {
-                let segments = Attachment::segments_to_send(&head.attachment);
-                record = Record::message(&connection.terms, payload.clone(), segments)?;
+                record = Attachment::record(&connection.terms, payload.clone(), &head.attachment)?;
                 record.set_end();
             }
             record.set_headers(&connection.terms, &head.metadata)?;

@@ -8,6 +8,7 @@ use super::shared::{Connection, State};
 use crate::{
     copies::Copied,
     proto::{Event, Unusable},
+    receipt::{Delivery, Reporter},
     telemetry::{self, Measurement},
     user_code,
 };
@@ -22,6 +23,7 @@ enum Chore {
     Discard(Box<dyn Send>),
     Tell(oneshot::Sender<Unusable>, Box<Unusable>),
     Record(Measurement),
+    Report(Reporter, Delivery),
     Warn(Copied),
 }
 
@@ -46,6 +48,7 @@ impl Chores {
             Event::Readable(_) | Event::Writable(_) => None,
             Event::AttachmentSettled(ticket) => return state.attachment_waiters.remove(&ticket)?,
             Event::Forgotten(key) => Some(Chore::Discard(Box::new(state.permits.remove(&key)))),
+            Event::Delivered(reporter, delivery) => Some(Chore::Report(reporter, delivery)),
             Event::Discard(value) => Some(Chore::Discard(value)),
             Event::Copied(reason) => {
                 state.copies.count(reason);
@@ -79,6 +82,7 @@ impl Chores {
                 Chore::Discard(value) => user_code::discard(value),
                 Chore::Tell(subchannel, why) => drop(subchannel.send(*why)),
                 Chore::Record(measurement) => measurement.record(connection.side()),
+                Chore::Report(reporter, delivery) => reporter.report(delivery),
                 Chore::Warn(reason) => {
                     telemetry::copied(reason.name());
                     reason.warn(&connection.current_peer());

@@ -23,7 +23,7 @@ use tracing::Instrument;
 use super::{Connection, chores::Chores, shared::now};
 use crate::{
     Error, ErrorKind,
-    proto::{self, BulkCommand, FrameSink, IncomingCall, Side},
+    proto::{self, BulkCommand, Destination, FrameSink, IncomingCall, Side},
     stats::Registration,
     telemetry::ConnectionMeter,
 };
@@ -67,7 +67,7 @@ impl FrameSink for Link {
 
     #[inline(always)]
     fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]> {
-        Link::reserve_frame(self, min)
+        self.reserve_frame_as_is(min)
     }
 
     #[inline]
@@ -259,7 +259,12 @@ impl Driver {
                 BulkCommand::PrepareSend(id, parts) => link.prepare_send(id, parts.into_vec())?,
                 BulkCommand::SendPiece(id, len) => link.send_piece(id, len)?,
                 BulkCommand::CancelSend(id) => link.cancel_send(id),
-                BulkCommand::ReceiveInto(id, sizes, into) => link.receive_into(id, sizes, into)?,
+                BulkCommand::ReceiveInto(id, sizes, Destination::Buffers(buffers, ..)) => {
+                    link.receive_into(id, sizes, buffers)?
+                }
+                BulkCommand::ReceiveInto(id, sizes, Destination::Writer(writer)) => {
+                    link.receive_with(id, sizes, writer)?
+                }
                 BulkCommand::CancelReceive(id) => link.cancel_receive(id),
             }
         }
@@ -295,13 +300,17 @@ fn on_bulk_event(proto: &mut proto::Connection, event: BulkEvent) {
             id, sizes, copied, ..
         } => proto.on_send_prepared(id, &sizes, copied),
         BulkEvent::Posted { id, len, .. } => proto.on_posted(id, len),
-        BulkEvent::Received { id, .. } => proto.on_received(id),
+        BulkEvent::Received { id, buffer, .. } => proto.on_received(id, buffer),
         BulkEvent::NotInPlace {
             id,
             buffers,
+            writer,
             reason,
             ..
-        } => proto.on_not_in_place(id, buffers, reason),
+        } => {
+            let into = writer.map_or_else(|| Destination::new(buffers), Destination::Writer);
+            proto.on_not_in_place(id, into, reason);
+        }
         BulkEvent::ReceiveCancelled { id, .. } => proto.on_receive_cancelled(id),
         BulkEvent::EndedInFrames { .. } => proto.on_ended_in_frames(),
         _ => {}

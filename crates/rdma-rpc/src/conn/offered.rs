@@ -7,7 +7,7 @@ use crate::{
     Attachment, Status,
     body::Payload,
     memory::Buffer,
-    proto::{Key, Message, ReceivedAttachment, Ticket},
+    proto::{Destination, Key, Message, ReceivedAttachment, Ticket},
 };
 
 /// Dropping it refuses whatever has not arrived.
@@ -33,14 +33,14 @@ impl Offered {
         }
     }
 
-    /// Fills the front of `buffers`, and drops every one of them.
-    pub(crate) async fn fetch(self, buffers: Vec<Buffer>) -> Result<(), Status> {
+    /// Fills the front of `into`. A writer comes back as a buffer, and a user's buffers are dropped.
+    pub(crate) async fn fetch(self, into: Destination) -> Result<Option<Buffer>, Status> {
         self.connection
-            .with(|state| state.proto.take_attachment(self.ticket, buffers));
+            .with(|state| state.proto.take_attachment(self.ticket, into));
         self.outcome().await
     }
 
-    async fn outcome(&self) -> Result<(), Status> {
+    async fn outcome(&self) -> Result<Option<Buffer>, Status> {
         let mut watchdog = Watchdog::default();
         poll_fn(|cx| {
             let outcome = self.connection.with(|state| {

@@ -92,8 +92,8 @@ impl SendStream {
                         payload = payload.into_bytes().into();
                     }
                     Attachment::bring_here(&mut attachment).await?;
-                    let segments = Attachment::segments_to_send(&attachment);
-                    let mut record = Record::message(&self.connection.terms, payload, segments)?;
+                    let mut record =
+                        Attachment::record(&self.connection.terms, payload, &attachment)?;
                     let has_attachment = attachment.map(drop).is_some();
                     if let Some(held) = account.on_message(record.is_large(), has_attachment) {
                         record.guard(|bytes| held.hold(bytes))?;
@@ -169,8 +169,7 @@ impl SendStream {
         let mut record = match extras {
             None => Record::message(terms, payload, None)?,
             Some(extras) => {
-                let segments = Attachment::segments_to_send(&extras.attachment);
-                let mut record = Record::message(terms, payload, segments)?;
+                let mut record = Attachment::record(terms, payload, &extras.attachment)?;
                 record.set_headers(terms, &extras.metadata)?;
                 record.set_trailers(terms, extras.trailers)?;
                 record

@@ -2,8 +2,13 @@
 
 use std::collections::VecDeque;
 
-use super::{Key, Ticket, parts::Parts};
-use crate::{Code, Error, Method, copies::Copied, memory::Buffer, wire::frame::ControlFrame};
+use super::{Destination, Key, Ticket, parts::Parts};
+use crate::{
+    Code, Error, Method,
+    copies::Copied,
+    receipt::{Delivery, Reporter},
+    wire::frame::ControlFrame,
+};
 
 /// Something for the owner to do once it has let go of its lock.
 pub(crate) enum Event {
@@ -13,6 +18,8 @@ pub(crate) enum Event {
     Writable(Key),
     /// An incoming attachment has arrived, or never will.
     AttachmentSettled(Ticket),
+    /// What became of an attachment of ours that has a receipt.
+    Delivered(Reporter, Delivery),
     /// A call that was [watched](super::Connection::watch) is no longer remembered.
     Forgotten(Key),
     /// Dropping this may run a user's code.
@@ -44,7 +51,7 @@ pub(crate) enum BulkCommand {
     PrepareSend(u64, Parts),
     SendPiece(u64, usize),
     CancelSend(u64),
-    ReceiveInto(u64, Vec<usize>, Vec<Buffer>),
+    ReceiveInto(u64, Vec<usize>, Destination),
     CancelReceive(u64),
 }
 

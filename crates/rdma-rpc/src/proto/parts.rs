@@ -28,6 +28,11 @@ impl Parts {
         &self.parts
     }
 
+    /// The bytes of every part, read or not.
+    pub(super) fn len(&self) -> usize {
+        self.parts.iter().map(Bytes::len).sum()
+    }
+
     pub(crate) fn into_vec(mut self) -> Vec<Bytes> {
         std::mem::take(&mut self.parts)
     }

@@ -11,6 +11,7 @@ use crate::{
     body::Payload,
     memory::BufferPool,
     metadata::MetadataMap,
+    receipt::Reporter,
     user_code,
     wire::{
         frame::{MAX_PREFIX, RecordHeader, claim, flag},
@@ -54,9 +55,18 @@ struct Sections {
     attachment_len: usize,
     /// The id of the offer and the number of sizes, once it is prepared.
     offer: Option<(u32, u32)>,
+    /// Whether the attachment has a receipt, and its reporter until the offer takes that over.
+    receipt: bool,
+    reporter: Option<Reporter>,
     status: Bytes,
     /// The size of the message, if that is offered in an announcement and not sent in the record.
     offered_message: usize,
+}
+
+impl Sections {
+    fn is_offered(&self) -> bool {
+        self.attachment_len > INLINE_ATTACHMENT || self.receipt
+    }
 }
 
 impl Record {
@@ -101,6 +111,17 @@ impl Record {
         self.encode_if_chunked(terms)
     }
 
+    /// Has the attachment offered, whatever its size, and its outcome reported.
+    pub(crate) fn ask_for_receipt(
+        &mut self,
+        terms: &Terms,
+        reporter: Reporter,
+    ) -> Result<(), Status> {
+        let sections = self.sections.get_or_insert_default();
+        (sections.receipt, sections.reporter) = (true, Some(reporter));
+        self.encode_if_chunked(terms)
+    }
+
     /// Chunks are written under the lock, so a message that may need them is encoded now. Call this
     /// whenever the record grows.
     fn encode_if_chunked(&mut self, terms: &Terms) -> Result<(), Status> {
@@ -117,15 +138,14 @@ impl Record {
             return Ok(());
         };
         let pooled = match len >= LARGE_MESSAGE && !payload.is_encoded() {
-            true => Some(BufferPool::global().get(len)?),
+            true => Some(BufferPool::global().writer(len)?),
             false => None,
         };
-        // A pooled buffer holds old bytes, so it is sent only if the encoder has filled it.
         let encode = || match pooled {
-            Some(mut buffer) => payload.write(&mut buffer).then(|| buffer.freeze()),
-            None => Some(payload.into_bytes()),
+            Some(writer) => payload.encode_with(writer),
+            None => payload.into_bytes(),
         };
-        let encoded = user_code::run("a message's encoder", encode).ok().flatten();
+        let encoded = user_code::run("a message's encoder", encode).ok();
         let encoded = encoded.filter(|it| it.len() == len);
         self.payload = Some(encoded.ok_or_else(unencodable)?.into());
         Ok(())
@@ -231,7 +251,8 @@ impl Record {
         if let Some(sections) = &self.sections {
             header.metadata = sections.metadata.len() as u32;
             header.attachment = sections.attachment_len as u32;
-            if sections.attachment_len > INLINE_ATTACHMENT {
+            header.receipt = sections.receipt;
+            if sections.is_offered() {
                 (header.offer, header.segments) = sections.offer.unwrap_or((SOME_OFFER, 0));
             }
             header.status = sections.status.len() as u32;
@@ -281,15 +302,19 @@ impl Record {
         ahead
     }
 
-    /// Whether it has a large attachment, and no offer for it yet.
+    /// Whether it has an attachment to be offered, and no offer for it yet.
     #[inline]
     pub(super) fn lacks_offer(&self) -> bool {
-        let lacks = |it: &Sections| it.attachment_len > INLINE_ATTACHMENT && it.offer.is_none();
+        let lacks = |it: &Sections| it.is_offered() && it.offer.is_none();
         self.sections.as_deref().is_some_and(lacks)
     }
 
-    pub(super) fn take_attachment(&mut self) -> Parts {
-        std::mem::take(&mut self.sections.get_or_insert_default().attachment)
+    pub(super) fn take_attachment(&mut self) -> (Parts, Option<Reporter>) {
+        let sections = self.sections.get_or_insert_default();
+        (
+            std::mem::take(&mut sections.attachment),
+            sections.reporter.take(),
+        )
     }
 
     /// Puts an offer in the place of the attachment that was taken. With no `sizes`, the peer can

@@ -11,7 +11,8 @@ use crate::{Code, Error, method::is_valid_path};
 
 pub(crate) const HEADER: usize = 8;
 /// The most bytes of a record's first frame before its sections.
-pub(crate) const MAX_PREFIX: usize = HEADER + 8 + 256 + 4 * 3 + 12;
+pub(crate) const MAX_PREFIX: usize = HEADER + 8 + 256 + 4 * 3 + ATTACHMENT_FIELDS;
+const ATTACHMENT_FIELDS: usize = 13;
 /// The method number of a call whose name is not to be remembered.
 pub(crate) const UNNUMBERED: u16 = u16::MAX;
 /// Fits the smallest frame.
@@ -32,6 +33,7 @@ pub(crate) mod kind {
     pub(super) const DECLINE: u8 = 12;
     pub(super) const WITHDRAW: u8 = 13;
     pub(crate) const CHUNK: u8 = 14;
+    pub(super) const TAKEN: u8 = 15;
     /// Unknown kinds from here up are skipped.
     pub(super) const FIRST_OPTIONAL: u8 = 0x80;
 }
@@ -63,6 +65,8 @@ pub(crate) struct RecordHeader {
     pub(crate) offer: u32,
     /// How many segment sizes an offer lists. With none, it can move only in chunks.
     pub(crate) segments: u32,
+    /// The sender of the offer wants TAKEN once all of it has arrived.
+    pub(crate) receipt: bool,
     pub(crate) status: u32,
 }
 
@@ -101,6 +105,7 @@ pub(crate) enum ControlFrame {
     Pull { offer: u32 },
     Decline { offer: u32 },
     Withdraw { offer: u32 },
+    Taken { offer: u32 },
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -207,7 +212,7 @@ impl RecordHeader {
         let opening = opening.map_or(0, |opening| {
             opening.timeout_micros.map_or(0, |_| 8) + opening.name.map_or(0, |name| 1 + name.len())
         });
-        let attachment = 12 * usize::from(self.has(flag::ATTACHMENT));
+        let attachment = ATTACHMENT_FIELDS * usize::from(self.has(flag::ATTACHMENT));
         HEADER + opening + 4 * (self.flags & sized).count_ones() as usize + attachment
     }
 
@@ -239,6 +244,7 @@ impl RecordHeader {
             put(space, self.attachment.to_le_bytes());
             put(space, self.offer.to_le_bytes());
             put(space, self.segments.to_le_bytes());
+            put(space, [self.receipt.into()]);
         }
         if self.has(flag::STATUS) {
             put(space, self.status.to_le_bytes());
@@ -251,19 +257,26 @@ impl RecordHeader {
             0 => Some(0),
             _ => get(bytes).map(u32::from_le_bytes),
         };
-        let header = Self {
+        let mut header = Self {
             flags: flags & !(flag::TIMEOUT | flag::NAME),
             metadata: size(flag::METADATA)?,
             message: size(flag::MESSAGE | flag::ANNOUNCE)?,
             attachment: size(flag::ATTACHMENT)?,
             offer: size(flag::ATTACHMENT)?,
             segments: size(flag::ATTACHMENT)?,
-            status: size(flag::STATUS)?,
+            ..Self::default()
         };
+        if header.has(flag::ATTACHMENT) {
+            header.receipt = get(bytes)? != [0];
+        }
+        if header.has(flag::STATUS) {
+            header.status = u32::from_le_bytes(get(bytes)?);
+        }
         let senseless = header.has(flag::ANNOUNCE) && header.has(flag::MESSAGE | flag::END)
             || header.has(flag::ATTACHMENT) && !header.has(flag::MESSAGE | flag::ANNOUNCE)
             || header.offers_message()
                 && (header.offer == 0 || header.attachment != header.message)
+            || header.receipt && (header.offer == 0 || header.offers_message())
             || header.has(flag::STATUS) && !header.has(flag::END)
             || bytes.len() as u64 > header.body_len();
         (!senseless).then_some(header)
@@ -327,6 +340,7 @@ impl ControlFrame {
             Self::Pull { offer } => (kind::PULL, 0, offer),
             Self::Decline { offer } => (kind::DECLINE, 0, offer),
             Self::Withdraw { offer } => (kind::WITHDRAW, 0, offer),
+            Self::Taken { offer } => (kind::TAKEN, 0, offer),
         };
         space.put_slice(&frame_header(kind, flags, 0, id));
         match self {
@@ -368,6 +382,7 @@ impl ControlFrame {
             kind::PULL => Self::Pull { offer: id },
             kind::DECLINE => Self::Decline { offer: id },
             kind::WITHDRAW => Self::Withdraw { offer: id },
+            kind::TAKEN => Self::Taken { offer: id },
             _ => return None,
         })
     }

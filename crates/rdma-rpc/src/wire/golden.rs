@@ -80,6 +80,7 @@ fn data() {
         attachment: 3,
         offer: 4,
         segments: 5,
+        receipt: true,
         status: 6,
     };
     let announcement = RecordHeader {
@@ -92,7 +93,7 @@ fn data() {
         (announcement, b"\x02\x20\0\0\x07\0\0\0\0\0\x10\0", 0),
         (
             everything,
-            b"\x02\x1f\0\0\x07\0\0\0\x01\0\0\0\x02\0\0\0\x03\0\0\0\x04\0\0\0\x05\0\0\0\x06\0\0\0",
+            b"\x02\x1f\0\0\x07\0\0\0\x01\0\0\0\x02\0\0\0\x03\0\0\0\x04\0\0\0\x05\0\0\0\x01\x06\0\0\0",
             29,
         ),
     ];
@@ -138,7 +139,7 @@ fn controls() {
         call,
         reset: Reset::new(verdict, Code::Unavailable, "no"),
     };
-    let cases: [(_, &[u8]); 11] = [
+    let cases: [(_, &[u8]); 12] = [
         (
             ControlFrame::Window { call, bytes },
             b"\x04\0\0\0\x07\0\0\0\x02\x01\0\0",
@@ -155,6 +156,7 @@ fn controls() {
         ),
         (ControlFrame::Pull { offer }, b"\x0b\0\0\0\x09\0\0\0"),
         (ControlFrame::Decline { offer }, b"\x0c\0\0\0\x09\0\0\0"),
+        (ControlFrame::Taken { offer }, b"\x0f\0\0\0\x09\0\0\0"),
         (ControlFrame::Withdraw { offer }, b"\x0d\0\0\0\x09\0\0\0"),
     ];
     for (control, golden) in cases {
@@ -205,11 +207,11 @@ fn offers() {
     let cases: [(_, &[u8]); 2] = [
         (
             offered_message,
-            b"\x02\x30\0\0\x07\0\0\0\0\0\x10\0\0\0\x10\0\x04\0\0\0\x01\0\0\0",
+            b"\x02\x30\0\0\x07\0\0\0\0\0\x10\0\0\0\x10\0\x04\0\0\0\x01\0\0\0\0",
         ),
         (
             long_list,
-            b"\x02\x11\0\0\x07\0\0\0\0\0\0\0\0\0\x10\0\x04\0\0\0\0\0\x01\0",
+            b"\x02\x11\0\0\x07\0\0\0\0\0\0\0\0\0\x10\0\x04\0\0\0\0\0\x01\0\0",
         ),
     ];
     for (header, golden) in cases {

@@ -29,6 +29,7 @@ fn shapes() -> impl Strategy<Value = RecordHeader> {
             attachment: size(2, flag::ATTACHMENT),
             offer: size(3, flag::ATTACHMENT),
             segments: segments * u32::from(flags & flag::ATTACHMENT != 0),
+            receipt: size(3, flag::ATTACHMENT) % 2 == 1,
             status: size(4, flag::STATUS),
         }
     })

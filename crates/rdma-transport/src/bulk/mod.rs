@@ -21,7 +21,7 @@ pub(crate) use self::transfers::Transfers;
 use crate::{
     Error, ErrorKind,
     foreign::Contained,
-    memory::{Buffer, Device},
+    memory::{Buffer, BufferWriter, Device},
     stats::Counters,
 };
 
@@ -72,6 +72,8 @@ pub enum BulkEvent {
     Received {
         /// The transfer.
         id: u64,
+        /// Its bytes, if it was received with a writer.
+        buffer: Option<Buffer>,
     },
     /// The link has dropped the transfer without posting a receive. Its data has to come in frames.
     #[non_exhaustive]
@@ -80,6 +82,8 @@ pub enum BulkEvent {
         id: u64,
         /// Its buffers, cut to its size.
         buffers: Vec<Buffer>,
+        /// Or else its writer, still empty.
+        writer: Option<BufferWriter>,
         /// Why.
         reason: CopyReason,
     },

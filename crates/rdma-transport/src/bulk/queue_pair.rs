@@ -256,7 +256,9 @@ impl BulkQueuePair {
                         slot.buffer.len()
                     )));
                 }
-                Completion::Received { len, .. } => {
+                Completion::Received { slot, len } => {
+                    // First, since it may be the last part of a buffer that is about to be handed over.
+                    drop(slot);
                     self.counters.direct_bytes.add(len);
                     self.expected -= 1;
                     on_filled();

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Error,
-    memory::{Buffer, Key},
+    memory::{Buffer, BufferWriter, Key, Returned},
 };
 
 /// Each posted receive commits the sender, so this much may have to land after a cancel, and ahead
@@ -59,6 +59,11 @@ struct Transfer {
     keys: Option<VecDeque<Key>>,
     /// A piece has been asked for, so the rest has to come in pieces too.
     has_begun: bool,
+    /// Its one buffer is a writer's, whose old bytes nobody may see. It is handed over only when
+    /// every piece has arrived, and otherwise goes back as a writer or to its pool.
+    is_unwritten: bool,
+    /// The way back for that buffer, once pieces have been cut from it.
+    whole: Option<Returned>,
 }
 
 impl Transfer {
@@ -86,6 +91,9 @@ impl Transfer {
 
     fn next_piece(&mut self) -> Option<(Buffer, Option<Key>)> {
         let (size, buffer) = self.sizes.front_mut().zip(self.buffers.front_mut())?;
+        if self.is_unwritten && !self.has_begun {
+            self.whole = Some(buffer.on_return());
+        }
         let piece = buffer.split_to(MAX_PIECE.min(*size));
         let key = self.keys.as_ref().and_then(|keys| keys.front().cloned());
         self.has_begun = true;
@@ -109,6 +117,7 @@ impl Receives {
         id: u64,
         sizes: Vec<usize>,
         mut buffers: Vec<Buffer>,
+        is_unwritten: bool,
     ) -> Result<(), Error> {
         let mut needed = sizes.iter().copied().fold(0, usize::saturating_add);
         buffers.retain_mut(|buffer| {
@@ -128,6 +137,8 @@ impl Receives {
             buffers: buffers.into(),
             keys: None,
             has_begun: false,
+            is_unwritten,
+            whole: None,
         };
         self.transfers.insert(id, transfer);
         self.posting.push_back(id);
@@ -208,11 +219,15 @@ impl Receives {
             match keys {
                 Ok(keys) => transfer.keys = Some(keys),
                 Err(reason) => {
-                    let buffers = std::mem::take(&mut transfer.buffers).into();
+                    let mut buffers = Vec::from(std::mem::take(&mut transfer.buffers));
+                    let writer = buffers
+                        .pop_if(|_| transfer.is_unwritten)
+                        .map(BufferWriter::new);
                     self.transfers.remove(&id);
                     events.push_back(BulkEvent::NotInPlace {
                         id,
                         buffers,
+                        writer,
                         reason,
                     });
                     return Poll::Ready(false);
@@ -245,9 +260,10 @@ impl Receives {
     pub(super) fn on_filled(&mut self, events: &mut VecDeque<BulkEvent>) {
         let came_in_frames = self.posted.has_landed();
         if let Some(id) = self.posted.pop() {
-            self.transfers.remove(&id);
+            let whole = self.transfers.remove(&id).and_then(|it| it.whole);
+            let buffer = whole.and_then(Returned::now);
             events.extend(came_in_frames.then_some(BulkEvent::EndedInFrames { id }));
-            events.push_back(BulkEvent::Received { id });
+            events.push_back(BulkEvent::Received { id, buffer });
         }
     }
 

@@ -33,8 +33,8 @@ impl Staging {
         device: &Arc<Device>,
     ) -> Poll<Result<(), CopyReason>> {
         if let Self::None = self {
-            let block = BufferPool::global().get(SLOTS * SLOT_SIZE);
-            *self = Self::Registering(block.map_err(|_| CopyReason::RegistrationRefused)?);
+            let block = BufferPool::global().take(SLOTS * SLOT_SIZE);
+            *self = Self::Registering(block.map_err(|_| CopyReason::RegistrationRefused)?.0);
         }
         if let Self::Registering(block) = self {
             let key = ready!(poll_key(device, cx, block));

@@ -301,10 +301,20 @@ impl Link {
     /// Space to write one frame into: at least `min` bytes, or the largest frame if that is less.
     ///
     /// `None` means that the link has failed or is suspended, or that it has no room until after a
-    /// flush and a wait. Until the next commit or flush, the same `min` gives the same bytes again. They start
-    /// out as leftovers of any connection's frames, so overwrite all that you commit.
-    #[inline(always)]
+    /// flush and a wait. Until the next commit or flush, the same `min` gives the same bytes again.
+    ///
+    /// The memory is shared with other connections, so it is zeroed for each packet.
     pub fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]> {
+        self.reserve_frame_as_is(min)?;
+        self.working()?.outbox.zero_room();
+        self.reserve_frame_as_is(min)
+    }
+
+    /// The same with the leftovers of any connection's frames, for `rdma-rpc`, which commits only
+    /// what it has written.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn reserve_frame_as_is(&mut self, min: usize) -> Option<&mut [u8]> {
         let min = min.min(self.max_frame);
         if self.session.is_some() {
             return self.reserve_in_session(min);
@@ -339,7 +349,7 @@ impl Link {
 
     /// Copies a whole frame in. Returns false if it has to wait.
     pub(crate) fn write(&mut self, kind: u8, content: &[u8]) -> bool {
-        let Some(space) = self.reserve_frame(content.len()) else {
+        let Some(space) = self.reserve_frame_as_is(content.len()) else {
             return false;
         };
         space[..content.len()].copy_from_slice(content);

@@ -3,7 +3,11 @@
 use bytes::Bytes;
 
 use super::{BulkEvent, Link};
-use crate::{Error, bulk::Transfers, memory::Buffer};
+use crate::{
+    Error,
+    bulk::Transfers,
+    memory::{Buffer, BufferWriter},
+};
 
 /// [Bulk transfers](super#bulk-transfers). Sends and receives have separate ids. Once the link has
 /// failed, these drop what they are given.
@@ -53,7 +57,21 @@ impl Link {
     ) -> Result<(), Error> {
         self.note_change();
         self.transfers()
-            .map_or(Ok(()), |it| it.receives.begin(id, sizes, buffers))
+            .map_or(Ok(()), |it| it.receives.begin(id, sizes, buffers, false))
+    }
+
+    /// The same into the front of a writer, whatever that holds. Once every piece has arrived,
+    /// [`BulkEvent::Received`] has them as a buffer.
+    pub fn receive_with(
+        &mut self,
+        id: u64,
+        sizes: Vec<usize>,
+        writer: BufferWriter,
+    ) -> Result<(), Error> {
+        self.note_change();
+        let buffers = vec![writer.into_unwritten()];
+        self.transfers()
+            .map_or(Ok(()), |it| it.receives.begin(id, sizes, buffers, true))
     }
 
     /// Posts no more receives for a transfer, and answers with [`BulkEvent::ReceiveCancelled`].

@@ -121,6 +121,15 @@ impl Buffer {
         self.bytes = NonNull::slice_from_raw_parts(self.bytes.cast(), len.min(self.bytes.len()));
     }
 
+    /// Whether its memory is a [`BufferPool`](super::BufferPool)'s, and not your own or an arena's.
+    pub fn is_pooled(&self) -> bool {
+        match &*self.lease {
+            Lease::Region { home, .. } => !home.ptr_eq(&Weak::new()),
+            Lease::Loan(loan) => loan.as_ref().is_some_and(|(whole, _)| whole.is_pooled()),
+            Lease::Arena { .. } => false,
+        }
+    }
+
     /// Makes the buffer immutable and cheap to clone and slice. It stays registered.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)
@@ -194,6 +203,13 @@ impl fmt::Debug for Buffer {
 #[derive(Debug)]
 #[must_use = "the buffer comes back only through this future"]
 pub struct Returned(oneshot::Receiver<Buffer>);
+
+impl Returned {
+    /// The buffer, if it is back.
+    pub(crate) fn now(mut self) -> Option<Buffer> {
+        self.0.try_recv().ok()
+    }
+}
 
 impl Future for Returned {
     type Output = Buffer;

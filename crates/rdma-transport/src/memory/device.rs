@@ -136,7 +136,7 @@ impl Device {
         count: usize,
         size: usize,
     ) -> Result<Vec<Slot>, Error> {
-        let block = self.slot_pool.get(count * size)?;
+        let (block, _) = self.slot_pool.take(count * size)?;
         let region = Region::containing(&block).expect("a pool's buffer lies in a region");
         let key = self.key_now(&region, purpose)?;
         Ok(Slot::cut(block, &key, size))

@@ -9,8 +9,9 @@ use std::{
 };
 
 use super::{
-    ALIGNMENT, Buffer,
-    region::{Memory, Region},
+    ALIGNMENT, Buffer, BufferWriter,
+    pages::{self, footprint},
+    region::Region,
 };
 use crate::{Error, sync::lock};
 
@@ -59,23 +60,43 @@ impl BufferPool {
         &GLOBAL
     }
 
-    /// A buffer of exactly `len` bytes. It never waits.
+    /// A buffer of exactly `len` zeroes. It never waits.
     ///
-    /// A reused buffer still holds its old bytes, so fill all that you send.
+    /// If you will write over it in any case, [`writer`](Self::writer) saves the zeroing.
     pub fn get(&self, len: usize) -> Result<Buffer, Error> {
+        let (mut buffer, is_reused) = self.take(len)?;
+        if is_reused {
+            buffer.fill(0);
+        }
+        Ok(buffer)
+    }
+
+    /// An empty buffer with room for exactly `capacity` bytes, to be filled from the front.
+    pub fn writer(&self, capacity: usize) -> Result<BufferWriter, Error> {
+        let (mut buffer, is_reused) = self.take(capacity)?;
+        // An echo often lands in the buffer that it was sent from, which would hide a lost piece.
+        if is_reused && cfg!(all(feature = "testing", debug_assertions)) {
+            buffer.fill(0xDB);
+        }
+        Ok(BufferWriter::new(buffer))
+    }
+
+    /// Also says whether the buffer is reused, and so holds somebody's old bytes.
+    pub(crate) fn take(&self, len: usize) -> Result<(Buffer, bool), Error> {
         let size = size_class(len);
         let reused = lock(&self.0.state).take(size);
+        let is_reused = reused.is_some();
         let region = match reused {
             Some(region) => region,
-            None => Region::new(Memory::pages(size)?),
+            None => Region::new(pages::allocate(size)?),
         };
         let stats = &mut lock(&self.0.state).stats;
         stats.buffers_in_use += 1;
-        stats.bytes_in_use += size;
+        stats.bytes_in_use += footprint(size);
         // SAFETY: the region is new, or was shelved when its last buffer was dropped.
         let mut buffer = unsafe { Buffer::over(region, Arc::downgrade(&self.0)) };
         buffer.truncate(len);
-        Ok(buffer)
+        Ok((buffer, is_reused))
     }
 
     /// What the pool has out and in store.
@@ -105,7 +126,7 @@ impl State {
     fn take(&mut self, size: usize) -> Option<Arc<Region>> {
         let shelf = self.idle.get_mut(&size)?;
         let region = shelf.pop()?;
-        self.stats.bytes_idle -= size;
+        self.stats.bytes_idle -= footprint(size);
         Some(region)
     }
 
@@ -120,7 +141,7 @@ impl Shelves {
         // Declared first so that it is dropped after the lock: freeing a region is slow.
         let mut evicted = Vec::new();
         let mut state = lock(&self.state);
-        let size = region.len();
+        let size = footprint(region.len());
         state.stats.buffers_in_use -= 1;
         state.stats.bytes_in_use -= size;
         if size > self.max_idle {
@@ -132,7 +153,7 @@ impl Shelves {
             evicted.push(state.take(fullest));
         }
         state.stats.bytes_idle += size;
-        state.idle.entry(size).or_default().push(region);
+        state.idle.entry(region.len()).or_default().push(region);
     }
 }
 
@@ -144,6 +165,7 @@ impl fmt::Debug for BufferPool {
 
 #[cfg(test)]
 mod tests {
+    use bytes::BufMut;
     use proptest::prelude::*;
 
     use super::*;
@@ -154,6 +176,21 @@ mod tests {
         let pool = BufferPool::new(1 << 20);
         let address = pool.get(5000).unwrap().as_ptr();
         assert_eq!(pool.get(8192).unwrap().as_ptr(), address);
+    }
+
+    #[test]
+    fn a_reused_buffer_is_zeroed_however_it_was_last_filled() {
+        let pool = BufferPool::new(8 << 20);
+        for size in [4096, 3 << 20] {
+            pool.get(size).unwrap().fill(7);
+            // A shorter one in between must not count as having cleared the rest.
+            for len in [size - 4000, size] {
+                assert!(pool.get(len).unwrap().iter().all(|byte| *byte == 0));
+            }
+            pool.writer(size).unwrap().put_bytes(7, size);
+            assert!(pool.get(size).unwrap().iter().all(|byte| *byte == 0));
+        }
+        assert_eq!(pool.stats().bytes_idle, 4096 + footprint(3 << 20));
     }
 
     #[test]

@@ -3,14 +3,13 @@
 #![allow(unsafe_code)]
 
 use std::{
-    alloc::{Layout, alloc_zeroed},
     collections::BTreeMap,
     ptr::NonNull,
     sync::{Arc, Mutex, Weak, atomic::AtomicUsize},
 };
 
-use super::{ALIGNMENT, Device};
-use crate::{Error, ErrorKind, foreign::drop_contained, sync::lock};
+use super::Device;
+use crate::{foreign::drop_contained, sync::lock};
 
 type Owner = dyn AsMut<[u8]> + Send;
 
@@ -36,41 +35,6 @@ impl Memory {
         Self { bytes, owner }
     }
 
-    /// Zeroed, aligned pages, which the system supplies only as they are touched.
-    pub(super) fn pages(len: usize) -> Result<Self, Error> {
-        let refused = || Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {len} B"));
-        let size = len.checked_add(ALIGNMENT).ok_or_else(refused)?;
-        // Asking the allocator for the alignment would make it write every page.
-        let layout = Layout::array::<u8>(size).map_err(|_| refused())?;
-        // SAFETY: the layout's size is at least ALIGNMENT, so not zero.
-        let start = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(refused)?;
-        // SAFETY: the global allocator returned `size` initialised bytes with this layout.
-        let vec = unsafe { Vec::from_raw_parts(start.as_ptr(), size, size) };
-        let memory = Self::new(Box::new(Aligned { vec, len }));
-        #[cfg(all(target_os = "linux", not(miri)))]
-        memory.advise_huge_pages();
-        Ok(memory)
-    }
-
-    /// Huge pages are quicker to pin, and a card needs fewer translations for them. The advice has
-    /// to come before the pages are touched, and a kernel that does not take it loses nothing.
-    #[cfg(all(target_os = "linux", not(miri)))]
-    fn advise_huge_pages(&self) {
-        const HUGE_PAGE: usize = 2 << 20;
-        let skip = self.bytes.addr().get().wrapping_neg() % HUGE_PAGE;
-        let len = self.bytes.len().saturating_sub(skip) / HUGE_PAGE * HUGE_PAGE;
-        if len > 0 {
-            // SAFETY: the range lies within our bytes, and the advice changes none of them.
-            unsafe {
-                libc::madvise(
-                    self.bytes.byte_add(skip).as_ptr().cast(),
-                    len,
-                    libc::MADV_HUGEPAGE,
-                )
-            };
-        }
-    }
-
     pub(super) fn bytes(&self) -> NonNull<[u8]> {
         self.bytes
     }
@@ -80,18 +44,6 @@ impl Drop for Memory {
     fn drop(&mut self) {
         // SAFETY: `new` leaked this box, and every buffer that borrowed from it is gone.
         drop_contained(unsafe { Box::from_raw(self.owner.as_ptr()) });
-    }
-}
-
-struct Aligned {
-    vec: Vec<u8>,
-    len: usize,
-}
-
-impl AsMut<[u8]> for Aligned {
-    fn as_mut(&mut self) -> &mut [u8] {
-        let skip = self.vec.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        &mut self.vec[skip..skip + self.len]
     }
 }
 

@@ -56,6 +56,8 @@ pub(crate) struct Outbox {
     open: Open,
     small: Box<[u8]>,
     filled: usize,
+    /// The rest of the open packet has been zeroed.
+    is_zeroed: bool,
     sealed: Vec<Payload>,
     /// SENDs that are sealed, or posted and not completed.
     outstanding: usize,
@@ -91,6 +93,7 @@ impl Outbox {
             open: Open::None,
             small: vec![0; bounds.inline.min(bounds.packet)].into(),
             filled: HEADER,
+            is_zeroed: false,
             sealed: Vec::new(),
             outstanding: 0,
             unsignalled: 0,
@@ -112,6 +115,14 @@ impl Outbox {
         }
         let start = self.filled + FRAME_HEADER;
         self.space().get_mut(start..)
+    }
+
+    /// Zeroes what is left of the open packet, unless that has been done.
+    pub(crate) fn zero_room(&mut self) {
+        if !mem::replace(&mut self.is_zeroed, true) {
+            let start = self.filled;
+            self.space()[start..].fill(0);
+        }
     }
 
     /// The last `len` bytes of the open packet.
@@ -146,6 +157,7 @@ impl Outbox {
 
     #[inline(never)]
     fn make_room(&mut self, min: usize) -> bool {
+        self.is_zeroed = false;
         if matches!(self.open, Open::None)
             && HEADER + FRAME_HEADER + min <= self.small.len()
             && self.sealed.is_empty()

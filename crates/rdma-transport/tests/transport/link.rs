@@ -7,16 +7,19 @@ use std::{
 
 use bytes::Bytes;
 use rdma_transport::{
-    Config, ErrorKind,
+    Config, ErrorKind, Listener,
     link::{BulkEvent, Link},
     memory::{Buffer, BufferPool},
     on_every_fabric,
     testing::{Fabric, Sim, pattern},
 };
 
-use crate::support::{assert_says, connect_links, listen};
+use crate::support::{assert_says, connect, connect_links, exchange_both_ways, listen};
 
-on_every_fabric!(a_transfer_after_a_cancelled_one_gets_its_own_bytes);
+on_every_fabric!(
+    a_transfer_after_a_cancelled_one_gets_its_own_bytes,
+    a_frame_that_is_not_written_holds_nothing_of_another_connection
+);
 
 async fn links(fabric: &Fabric) -> (Link, Link) {
     let mut listener = listen(fabric.address(), Config::new()).await;
@@ -87,6 +90,46 @@ async fn a_transfer_after_a_cancelled_one_gets_its_own_bytes(fabric: Fabric) {
         }
     }
     assert!(returned.await[..] == pattern(2, LEN));
+}
+
+async fn a_frame_that_is_not_written_holds_nothing_of_another_connection(fabric: Fabric) {
+    let mut listener = listen(fabric.address(), Config::new()).await;
+    let mut other = connect(&mut listener, Config::new()).await;
+    let (mut careless, _peer) = connect_links(&mut listener, Config::new()).await;
+    for min in [10, 4000] {
+        exchange_both_ways(&mut other, &[8000; 50]).await;
+        let space = careless.reserve_frame(min).unwrap();
+        assert!(space.iter().all(|byte| *byte == 0));
+        space[..min].fill(1);
+        assert!(careless.reserve_frame(min).unwrap()[..min] == vec![1; min]);
+        careless.commit_frame(min);
+        careless.flush();
+    }
+}
+
+/// Moves one transfer, which opens the second queue pair.
+pub(crate) async fn transfer_once(mut listener: Listener, mut sender: Link, mut receiver: Link) {
+    const LEN: usize = 100_000;
+    tokio::spawn(async move { drop(listener.accept().await) });
+    let data = registered(&pattern(1, LEN)).freeze();
+    sender.prepare_send(1, vec![data.clone()]).unwrap();
+    next_event(&mut sender, &mut receiver).await;
+    let writer = BufferPool::global().writer(2 * LEN).unwrap();
+    receiver.receive_with(1, vec![LEN], writer).unwrap();
+    loop {
+        match next_event(&mut receiver, &mut sender).await {
+            BulkEvent::Posted { id, len, .. } => sender.send_piece(id, len).unwrap(),
+            BulkEvent::Received { buffer, .. } => return assert!(buffer.unwrap()[..] == data),
+            event => panic!("{event:?}"),
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_writer_comes_back_with_what_was_received_and_no_more() {
+    let mut listener = listen(Sim::new().address(), Config::new()).await;
+    let (client, server) = connect_links(&mut listener, Config::new()).await;
+    transfer_once(listener, client, server).await;
 }
 
 #[tokio::test]

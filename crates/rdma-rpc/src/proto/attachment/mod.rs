@@ -7,6 +7,9 @@
 //! - PULL, if it cannot receive in place. The data comes in CHUNK frames.
 //! - DECLINE, at any point, if it wants no more.
 //!
+//! A sender that wants a receipt offers an attachment of any size, and says so in the offer. The
+//! receiver then sends TAKEN once all of it has arrived, so the offer always ends in TAKEN or DECLINE.
+//!
 //! A posted receive cannot be taken back, and the next piece on the connection fills it, whichever
 //! attachment that belongs to. Two rules keep each piece in its own buffer:
 //!

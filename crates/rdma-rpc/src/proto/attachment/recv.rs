@@ -3,17 +3,16 @@
 use std::{collections::BTreeMap, mem, time::Instant};
 
 use bytes::{Buf, Bytes};
-use futures::FutureExt;
 
 use super::{Destination, MAX_LISTED, MAX_OFFERS, MAX_OFFERS_PER_CALL, MAX_SEGMENTS};
 use crate::{
     Error,
     copies::Copied,
-    memory::{Buffer, BufferPool, Returned},
+    memory::{Buffer, BufferPool},
     proto::{
         BulkCommand, Event, Key, ReceivedAttachment,
         output::Output,
-        record::LARGE_MESSAGE,
+        record::{INLINE_ATTACHMENT, LARGE_MESSAGE},
         timers::{Timer, Timers},
     },
     wire::{
@@ -44,10 +43,12 @@ struct IncomingAttachment {
 }
 
 enum Kind {
-    /// `is_old` once a check for stalls has found it untaken.
-    Attachment { is_old: bool },
-    /// With the way back for its buffer, once it has one.
-    Message(Option<Returned>),
+    Attachment {
+        /// A check for stalls has found it untaken.
+        is_old: bool,
+        wants_receipt: bool,
+    },
+    Message,
 }
 
 /// ```text
@@ -63,8 +64,8 @@ enum Phase {
     /// The link has the buffers.
     InPlace,
     Pulling(Destination),
-    /// All here, or declined since it would have been copied.
-    Settled(Result<(), Copied>),
+    /// All here, with its buffer if that was a writer's; or declined since it would have been copied.
+    Settled(Result<Option<Buffer>, Copied>),
 }
 
 /// By the id of the offer.
@@ -81,7 +82,7 @@ pub(crate) struct IncomingAttachments {
 
 impl IncomingAttachment {
     fn is_message(&self) -> bool {
-        matches!(self.kind, Kind::Message(_))
+        matches!(self.kind, Kind::Message)
     }
 
     fn is_settled(&self) -> bool {
@@ -115,9 +116,12 @@ impl IncomingAttachments {
     }
 
     /// `None` if it has been given up, and `Some(None)` until it is settled.
-    pub(crate) fn outcome(&mut self, ticket: Ticket) -> Option<Option<Result<(), Copied>>> {
-        Some(match self.find(ticket)?.phase {
-            Phase::Settled(outcome) => Some(outcome),
+    pub(crate) fn outcome(
+        &mut self,
+        ticket: Ticket,
+    ) -> Option<Option<Result<Option<Buffer>, Copied>>> {
+        Some(match &mut self.find(ticket)?.phase {
+            Phase::Settled(outcome) => Some(outcome.as_mut().map(Option::take).map_err(|it| *it)),
             _ => None,
         })
     }
@@ -146,7 +150,7 @@ impl IncomingAttachments {
             .map(|_| sizes.get_u32_le() as usize)
             .collect();
         let adds_up = sizes.is_empty() || sizes.iter().sum::<usize>() == len;
-        if len == 0 || !adds_up || sizes.contains(&0) {
+        if len == 0 && !header.receipt || !adds_up || sizes.contains(&0) {
             return Err(violation("an attachment whose segments do not add up"));
         } else if is_message && len < LARGE_MESSAGE {
             return Err(violation("it offered a message that it had to send"));
@@ -162,8 +166,11 @@ impl IncomingAttachments {
             ticket,
             call,
             kind: match is_message {
-                true => Kind::Message(None),
-                false => Kind::Attachment { is_old: false },
+                true => Kind::Message,
+                false => Kind::Attachment {
+                    is_old: false,
+                    wants_receipt: header.receipt,
+                },
             },
             phase: Phase::Untaken(sizes),
             remaining: len,
@@ -177,21 +184,21 @@ impl IncomingAttachments {
         })
     }
 
-    /// Gives an attachment somewhere to go. `buffers` have room for all of it.
-    pub(crate) fn take(&mut self, ticket: Ticket, buffers: Vec<Buffer>, output: &mut Output) {
+    /// Gives an attachment somewhere to go.
+    pub(crate) fn take(&mut self, ticket: Ticket, into: Destination, output: &mut Output) {
         let Some(attachment) = self.find(ticket) else {
-            return output.discard(buffers);
+            return output.discard(into);
         };
         let Phase::Untaken(sizes) = &mut attachment.phase else {
-            return output.discard(buffers);
+            return output.discard(into);
         };
         let sizes = mem::take(sizes);
         attachment.phase = Phase::InPlace;
         self.untaken -= usize::from(!attachment.is_message());
         self.listed -= sizes.len();
         match sizes.is_empty() {
-            true => self.pull(ticket, buffers, self.unlisted, output),
-            false => output.command(BulkCommand::ReceiveInto(ticket.0, sizes, buffers)),
+            true => self.pull(ticket, into, self.unlisted, output),
+            false => output.command(BulkCommand::ReceiveInto(ticket.0, sizes, into)),
         }
     }
 
@@ -199,44 +206,49 @@ impl IncomingAttachments {
     pub(crate) fn pull(
         &mut self,
         ticket: Ticket,
-        buffers: Vec<Buffer>,
+        into: Destination,
         reason: Copied,
         output: &mut Output,
     ) {
         let (offer, require_zero_copy) = (ticket.offer(), self.require_zero_copy);
         let Some(attachment) = self.find(ticket) else {
-            return output.discard(buffers);
+            return output.discard(into);
         };
-        if require_zero_copy && !attachment.is_message() {
+        // A small one is offered only for its receipt, and would have been copied in any case.
+        let is_large = attachment.remaining > INLINE_ATTACHMENT;
+        if require_zero_copy && is_large && !attachment.is_message() {
             attachment.phase = Phase::Settled(Err(reason));
-            output.discard(buffers);
+            output.discard(into);
             output.event(Event::AttachmentSettled(ticket));
             return output.send(ControlFrame::Decline { offer });
         }
-        attachment.phase = Phase::Pulling(Destination::new(buffers));
-        output.event(Event::Copied(reason));
+        attachment.phase = Phase::Pulling(into);
+        if is_large {
+            output.event(Event::Copied(reason));
+        }
         output.send(ControlFrame::Pull { offer });
     }
 
     /// Asks for an offered message, into a buffer from the pool.
     pub(crate) fn fetch_message(&mut self, offer: u32, output: &mut Output) -> Result<(), Error> {
         if let Some(message) = self.by_offer.get_mut(&offer) {
-            let mut buffer = BufferPool::global().get(message.remaining)?;
-            message.kind = Kind::Message(Some(buffer.on_return()));
-            let ticket = message.ticket;
-            self.take(ticket, vec![buffer], output);
+            let (ticket, writer) = (
+                message.ticket,
+                BufferPool::global().writer(message.remaining)?,
+            );
+            self.take(ticket, Destination::Writer(writer), output);
         }
         Ok(())
     }
 
     /// Removes an offered message that is all here, and returns it with its call.
     pub(crate) fn take_message(&mut self, offer: u32, timers: &mut Timers) -> Option<(Key, Bytes)> {
-        let message = self.by_offer.get_mut(&offer).filter(|it| it.is_settled())?;
-        let Kind::Message(Some(returned)) = &mut message.kind else {
-            return None;
-        };
-        // Whoever filled the buffer has let go of it by now.
-        let buffer = tokio::task::unconstrained(returned).now_or_never()?;
+        let ticket = self
+            .by_offer
+            .get(&offer)
+            .filter(|it| it.is_message())?
+            .ticket;
+        let buffer = self.outcome(ticket)??.ok()??;
         let message = self.by_offer.remove(&offer)?;
         timers.cancel(message.deadline, Timer::IncomingAttachment(offer));
         Some((message.call, buffer.freeze()))
@@ -257,7 +269,7 @@ impl IncomingAttachments {
     pub(crate) fn held_up_calls(&mut self) -> Vec<Key> {
         let mut counts = BTreeMap::<_, usize>::new();
         for attachment in self.by_offer.values_mut() {
-            if let (Kind::Attachment { is_old }, Phase::Untaken(_)) =
+            if let (Kind::Attachment { is_old, .. }, Phase::Untaken(_)) =
                 (&mut attachment.kind, &attachment.phase)
             {
                 *counts.entry(attachment.call).or_default() +=
@@ -279,13 +291,29 @@ impl IncomingAttachments {
         output.send(ControlFrame::Decline { offer });
     }
 
-    pub(crate) fn on_received(&mut self, ticket: Ticket, output: &mut Output) {
-        if let Some(attachment) = self.find(ticket) {
-            let before = mem::replace(&mut attachment.phase, Phase::Settled(Ok(())));
-            // A message's buffer is no user's, and is needed back at once.
-            if !attachment.is_message() {
-                output.discard(before);
-                output.event(Event::AttachmentSettled(ticket));
+    /// `buffer` is what a writer that the link has filled has become.
+    pub(crate) fn on_received(
+        &mut self,
+        ticket: Ticket,
+        buffer: Option<Buffer>,
+        output: &mut Output,
+    ) {
+        let Some(attachment) = self.find(ticket) else {
+            return;
+        };
+        match mem::replace(&mut attachment.phase, Phase::Settled(Ok(buffer))) {
+            Phase::Pulling(Destination::Writer(writer)) => {
+                attachment.phase = Phase::Settled(Ok(Some(writer.finish())));
+            }
+            Phase::Pulling(buffers) => output.discard(buffers),
+            _ => {}
+        }
+        if let Kind::Attachment { wants_receipt, .. } = attachment.kind {
+            output.event(Event::AttachmentSettled(ticket));
+            if wants_receipt {
+                output.send(ControlFrame::Taken {
+                    offer: ticket.offer(),
+                });
             }
         }
     }
@@ -309,7 +337,7 @@ impl IncomingAttachments {
         attachment.remaining = remaining;
         if remaining == 0 {
             let ticket = attachment.ticket;
-            self.on_received(ticket, output);
+            self.on_received(ticket, None, output);
         }
         Ok(())
     }

@@ -6,11 +6,13 @@ use super::{MAX_LISTED, MAX_OFFERS, MAX_SEGMENTS};
 use crate::{
     Error,
     proto::{
-        BulkCommand, Key, Record, Report,
+        BulkCommand, Event, Key, Record, Report,
         output::Output,
         parts::Parts,
+        record::INLINE_ATTACHMENT,
         timers::{Timer, Timers},
     },
+    receipt::{Delivery, Reporter},
     wire::{frame::ControlFrame, violation},
 };
 
@@ -32,12 +34,16 @@ struct OutgoingAttachment {
     in_place: bool,
     deadline: Option<Instant>,
     withdrawn: bool,
+    /// With what its receipt would say if the offer ended now.
+    receipt: Option<(Reporter, Delivery)>,
 }
 
 /// ```text
 /// Preparing ─ its record is written ─▶ Offered ─┬─ READY ─▶ InPlace ─ the last READY ─▶ gone
 ///                                               └─ PULL ──▶ Pulled ── the last CHUNK ─▶ gone
 /// ```
+///
+/// One with a receipt is `Sent` before it is gone, and waits there for TAKEN.
 ///
 /// DECLINE ends it in any phase but the first, and the failure of its call in the first alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +52,7 @@ enum Phase {
     Offered,
     InPlace { remaining: usize },
     Pulled,
+    Sent,
 }
 
 /// By the id of the offer, which is also the id of the link's transfer.
@@ -77,17 +84,24 @@ impl OutgoingAttachments {
             id = id.wrapping_add(1);
         }
         self.last_id = id;
-        let is_message = record.header().offers_message();
-        let data = record.take_attachment();
-        output.command(BulkCommand::PrepareSend(id.into(), data.clone()));
+        let header = record.header();
+        let (is_message, in_place) = (
+            header.offers_message(),
+            header.attachment as usize > INLINE_ATTACHMENT,
+        );
+        let (data, reporter) = record.take_attachment();
+        if in_place {
+            output.command(BulkCommand::PrepareSend(id.into(), data.clone()));
+        }
         let attachment = OutgoingAttachment {
             owner: Owner { call, is_message },
             listed: 0,
             phase: Phase::Preparing,
             data,
-            in_place: true,
+            in_place,
             deadline: None,
             withdrawn: false,
+            receipt: reporter.map(|reporter| (reporter, Delivery::Lost)),
         };
         self.by_id.insert(id, attachment);
         self.attachments += usize::from(!is_message);
@@ -146,9 +160,9 @@ impl OutgoingAttachments {
         let attachment = self.by_id.get_mut(&id).filter(|it| it.in_place);
         let attachment = attachment.ok_or_else(unlawful)?;
         let before = match attachment.phase {
-            Phase::Offered => attachment.data.all().iter().map(|part| part.len()).sum(),
+            Phase::Offered => attachment.data.len(),
             Phase::InPlace { remaining } => remaining,
-            Phase::Preparing | Phase::Pulled => 0,
+            Phase::Preparing | Phase::Pulled | Phase::Sent => 0,
         };
         let remaining = before.checked_sub(len).filter(|_| len > 0);
         let remaining = remaining.ok_or_else(unlawful)?;
@@ -172,7 +186,7 @@ impl OutgoingAttachments {
         if mem::take(&mut attachment.in_place) {
             output.command(BulkCommand::CancelSend(id.into()));
         }
-        if !attachment.owner.is_message {
+        if !attachment.owner.is_message && attachment.data.len() > INLINE_ATTACHMENT {
             output.report(|| Report::AttachmentCopied);
         }
         Ok(!attachment.withdrawn)
@@ -182,6 +196,35 @@ impl OutgoingAttachments {
     pub(crate) fn pulled(&mut self, id: u32) -> Option<&mut Parts> {
         let attachment = self.by_id.get_mut(&id)?;
         (attachment.phase == Phase::Pulled && !attachment.withdrawn).then_some(&mut attachment.data)
+    }
+
+    /// Returns false if it has no receipt, and so is resolved now that all of it has been sent.
+    pub(crate) fn await_receipt(&mut self, id: u32, output: &mut Output) -> bool {
+        let Some(attachment) = self.by_id.get_mut(&id).filter(|it| it.receipt.is_some()) else {
+            return false;
+        };
+        attachment.phase = Phase::Sent;
+        output.discard(mem::take(&mut attachment.data));
+        true
+    }
+
+    pub(crate) fn on_taken(&mut self, id: u32) -> Result<(), Error> {
+        let sent = self.by_id.get_mut(&id).filter(|it| it.phase == Phase::Sent);
+        let Some((_, delivery)) = sent.and_then(|it| it.receipt.as_mut()) else {
+            return Err(violation(format_args!(
+                "it confirmed offer {id}, which awaits no receipt"
+            )));
+        };
+        *delivery = Delivery::Taken;
+        Ok(())
+    }
+
+    /// One that answers our own WITHDRAW is no refusal.
+    pub(crate) fn on_decline(&mut self, id: u32) {
+        let standing = self.by_id.get_mut(&id).filter(|it| !it.withdrawn);
+        if let Some((_, delivery)) = standing.and_then(|it| it.receipt.as_mut()) {
+            *delivery = Delivery::Refused;
+        }
     }
 
     /// Whether the peer knows of it, and so may decline it.
@@ -217,6 +260,9 @@ impl OutgoingAttachments {
             output.command(BulkCommand::CancelSend(id.into()));
         }
         output.discard(attachment.data);
+        if let Some((reporter, delivery)) = attachment.receipt {
+            output.event(Event::Delivered(reporter, delivery));
+        }
         Some(attachment.owner)
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     copies::Copied,
     memory::Buffer,
     proto::{
-        Event, Key, Side, Ticket,
+        Destination, Event, Key, Side, Ticket,
         attachment::{IncomingAttachments, MAX_OFFERS, MAX_OFFERS_PER_CALL},
         deadline_passed,
         record::INLINE_ATTACHMENT,
@@ -22,18 +22,19 @@ use crate::{
 
 /// What the holder of an offer does.
 impl Connection {
-    /// Asks for an attachment's data. `buffers` have room for all of it.
-    pub(crate) fn take_attachment(&mut self, ticket: Ticket, buffers: Vec<Buffer>) {
-        self.incoming.take(ticket, buffers, &mut self.output);
+    /// Asks for an attachment's data.
+    pub(crate) fn take_attachment(&mut self, ticket: Ticket, into: Destination) {
+        self.incoming.take(ticket, into, &mut self.output);
     }
 
-    /// `None` until [`Event::AttachmentSettled`](crate::proto::Event::AttachmentSettled).
+    /// `None` until [`Event::AttachmentSettled`](crate::proto::Event::AttachmentSettled). If it went
+    /// to a writer, it then has the buffer.
     pub(crate) fn attachment_outcome(
         &mut self,
         ticket: Ticket,
         deadline: Option<Instant>,
         now: impl Fn() -> Instant,
-    ) -> Option<Result<(), Status>> {
+    ) -> Option<Result<Option<Buffer>, Status>> {
         let withdrawn = || Status::cancelled("the sender withdrew the attachment");
         match self.incoming.outcome(ticket) {
             Some(outcome) => outcome.map(|outcome| outcome.map_err(Copied::refusal)),
@@ -81,14 +82,15 @@ impl Connection {
         IncomingAttachments::on_posted(Ticket(id), len, &mut self.output);
     }
 
-    pub(crate) fn on_received(&mut self, id: u64) {
-        self.incoming.on_received(Ticket(id), &mut self.output);
+    pub(crate) fn on_received(&mut self, id: u64, buffer: Option<Buffer>) {
+        self.incoming
+            .on_received(Ticket(id), buffer, &mut self.output);
         self.land_message(Ticket(id).offer());
     }
 
-    pub(crate) fn on_not_in_place(&mut self, id: u64, buffers: Vec<Buffer>, reason: CopyReason) {
+    pub(crate) fn on_not_in_place(&mut self, id: u64, into: Destination, reason: CopyReason) {
         self.incoming
-            .pull(Ticket(id), buffers, reason.into(), &mut self.output);
+            .pull(Ticket(id), into, reason.into(), &mut self.output);
     }
 
     /// Even `require_zero_copy` allows it, since the alternative is to lose the call.
@@ -121,6 +123,9 @@ impl Connection {
             let id = self.outgoing.add(key, record, &mut self.output);
             send.on_attachment_added(id, is_message);
             send.unschedule();
+            if !self.outgoing.is_in_place(id) {
+                self.on_send_prepared(id.into(), &[], None);
+            }
         }
     }
 
@@ -174,8 +179,21 @@ impl Connection {
 
     pub(super) fn on_ready(&mut self, id: u32, len: usize) -> Result<(), Error> {
         if self.outgoing.on_ready(id, len, &mut self.output)? {
+            self.on_all_sent(id);
+        }
+        Ok(())
+    }
+
+    /// Its last piece has been asked for, or its last chunk written.
+    pub(super) fn on_all_sent(&mut self, id: u32) {
+        if !self.outgoing.await_receipt(id, &mut self.output) {
             self.remove_outgoing(id);
         }
+    }
+
+    pub(super) fn on_taken(&mut self, id: u32) -> Result<(), Error> {
+        self.outgoing.on_taken(id)?;
+        self.remove_outgoing(id);
         Ok(())
     }
 
@@ -202,6 +220,7 @@ impl Connection {
     /// A DECLINE may cross the last piece, so one for an unknown offer is no fault.
     pub(super) fn on_decline(&mut self, id: u32) {
         if self.outgoing.is_offered(id) {
+            self.outgoing.on_decline(id);
             self.remove_outgoing(id);
         }
     }

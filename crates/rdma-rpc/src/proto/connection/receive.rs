@@ -345,6 +345,7 @@ impl Connection {
             (ControlFrame::Ready { offer, bytes }, _) => self.on_ready(offer, bytes as usize)?,
             (ControlFrame::Pull { offer }, _) => self.on_pull(offer)?,
             (ControlFrame::Decline { offer }, _) => self.on_decline(offer),
+            (ControlFrame::Taken { offer }, _) => self.on_taken(offer)?,
             (ControlFrame::Withdraw { offer }, _) => self.on_withdraw(offer),
             (
                 ControlFrame::Cancel { .. } | ControlFrame::Reset { .. } | ControlFrame::GoAway,

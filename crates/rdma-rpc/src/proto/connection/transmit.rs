@@ -271,7 +271,7 @@ impl Connection {
         write_chunk(sink, kind::CHUNK, id, parts)?;
         let has_more = !parts.is_read();
         if !has_more {
-            self.remove_outgoing(id);
+            self.on_all_sent(id);
         }
         Ok(has_more)
     }

@@ -46,15 +46,15 @@ impl Link {
                     self.pieces.push_back(rest.split_to(len));
                 }
                 BulkCommand::CancelSend(id) => _ = self.prepared.remove(&id),
-                BulkCommand::ReceiveInto(id, sizes, buffers) if in_place => {
-                    self.receiving.insert(id, Destination::new(buffers));
+                BulkCommand::ReceiveInto(id, sizes, into) if in_place => {
+                    self.receiving.insert(id, into);
                     for len in sizes {
                         self.posted.push_back((id, len));
                         proto.on_posted(id, len);
                     }
                 }
-                BulkCommand::ReceiveInto(id, _, buffers) => {
-                    proto.on_not_in_place(id, buffers, CopyReason::NoQueuePair);
+                BulkCommand::ReceiveInto(id, _, into) => {
+                    proto.on_not_in_place(id, into, CopyReason::NoQueuePair);
                 }
                 BulkCommand::CancelReceive(id) => {
                     self.receiving.remove(&id);
@@ -75,9 +75,10 @@ impl Link {
         if let Some(destination) = self.receiving.get_mut(&id) {
             destination.fill(piece);
         }
-        if self.posted.iter().all(|(other, _)| *other != id) && self.receiving.remove(&id).is_some()
+        if self.posted.iter().all(|(other, _)| *other != id)
+            && let Some(filled) = self.receiving.remove(&id)
         {
-            proto.on_received(id);
+            proto.on_received(id, filled.into_written());
         }
         Ok(())
     }

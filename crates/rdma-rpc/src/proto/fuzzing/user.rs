@@ -13,8 +13,8 @@ use crate::{
     Code, Status,
     memory::{Buffer, Returned},
     proto::{
-        Answer, Connection, IncomingCall, Key, Message, Read, ReceivedAttachment, Record, Terms,
-        Ticket, Wanted,
+        Answer, Connection, Destination, IncomingCall, Key, Message, Read, ReceivedAttachment,
+        Record, Terms, Ticket, Wanted,
     },
 };
 
@@ -69,7 +69,13 @@ impl User {
             attached.slice(attached.len() / 3..),
         ];
         let segments = (!attached.is_empty()).then_some(&segments[..]);
-        Record::message(&self.terms, message.into(), segments).expect("it is within the limits")
+        let record = Record::message(&self.terms, message.into(), segments);
+        let mut record = record.expect("it is within the limits");
+        if segments.is_some() && script.flag() {
+            let asked = record.ask_for_receipt(&self.terms, Default::default());
+            asked.expect("it is encoded");
+        }
+        record
     }
 
     fn check(&mut self, bytes: &[u8]) {
@@ -220,12 +226,13 @@ impl User {
             (None, None) if script.byte() % 8 != 7 => {
                 let mut buffer = Buffer::register(vec![0; len]);
                 self.offers.push((ticket, len, Some(buffer.on_return())));
-                return proto.take_attachment(ticket, vec![buffer.split_to(len / 2), buffer]);
+                let halves = vec![buffer.split_to(len / 2), buffer];
+                return proto.take_attachment(ticket, Destination::new(halves));
             }
             (None, returned @ Some(_)) if script.byte() % 8 != 7 => {
                 return self.offers.push((ticket, len, returned));
             }
-            (Some(Ok(())), Some(returned)) => {
+            (Some(Ok(_)), Some(returned)) => {
                 self.check(&returned.now_or_never().expect("a filled buffer comes back"));
             }
             _ => {}

@@ -3,7 +3,10 @@
 use rdma_transport::link::CopyReason;
 
 use super::*;
-use crate::{ErrorKind, Status, copies::Copied, memory::Buffer, wire::frame::flag};
+use crate::{
+    Delivery, ErrorKind, Receipt, Status, copies::Copied, memory::Buffer, receipt::Reporter,
+    wire::frame::flag,
+};
 
 const LEN: usize = 20_000;
 
@@ -47,7 +50,9 @@ impl Pair {
         let mut buffer = Buffer::register(vec![0; LEN]);
         let returned = buffer.on_return();
         let buffers = vec![buffer.split_to(7), buffer];
-        self.server.proto.take_attachment(ticket, buffers);
+        self.server
+            .proto
+            .take_attachment(ticket, Destination::new(buffers));
         returned
     }
 
@@ -57,7 +62,7 @@ impl Pair {
             .server
             .proto
             .attachment_outcome(ticket, deadline, || now);
-        outcome.map(|outcome| outcome.map_err(|status| status.code()))
+        outcome.map(|outcome| outcome.map(drop).map_err(|status| status.code()))
     }
 
     fn attachments(&self) -> [usize; 2] {
@@ -103,7 +108,7 @@ fn in_place_each_posted_receive_becomes_a_piece_in_order() {
         ([0, 1], None)
     );
 
-    pair.server.proto.on_received(ticket.0);
+    pair.server.proto.on_received(ticket.0, None);
     assert_eq!(pair.server.wake_ups(), ["AttachmentSettled"]);
     pair.server.proto.close(&Error::new(ErrorKind::Closed, ""));
     assert_eq!(pair.outcome(ticket, None), Some(Ok(())));
@@ -265,7 +270,9 @@ fn more_segments_than_an_offer_may_list_are_pulled() {
             panic!("the message has no offer");
         };
         let buffers = vec![Buffer::register(vec![0; len])];
-        pair.server.proto.take_attachment(ticket, buffers);
+        pair.server
+            .proto
+            .take_attachment(ticket, Destination::new(buffers));
         match &pair.server.commands()[..] {
             [BulkCommand::ReceiveInto(_, sizes, _)] => {
                 assert!(is_listed && *sizes == vec![20; segments])
@@ -345,4 +352,82 @@ fn answers_that_do_not_fit_the_offer_end_the_connection() {
         "unknown offer",
     );
     assert_violation(pair.client.read(ready(1, 1), now), "does not have");
+}
+
+impl Pair {
+    /// As `offer`, in one segment and with a receipt.
+    fn offer_with_receipt(&mut self) -> (Key, Ticket, Receipt) {
+        let (call, handler) = self.stream(None);
+        let mut record =
+            Record::message(&self.terms, Bytes::new().into(), Some(&[data(LEN)])).unwrap();
+        let reporter = Reporter::default();
+        let receipt = reporter.receipt();
+        record.ask_for_receipt(&self.terms, reporter).unwrap();
+        self.client.proto.send(call, record);
+        self.prepare(true);
+        (call, self.ticket(handler), receipt)
+    }
+}
+
+#[test]
+fn a_receipt_waits_past_the_last_ready_for_what_became_of_the_pieces() {
+    type Ending = fn(&mut Pair, Key, Ticket);
+    let endings: [(Ending, _); 5] = [
+        (
+            |pair, _, ticket| pair.server.proto.on_received(ticket.0, None),
+            Delivery::Taken,
+        ),
+        (
+            |pair, _, ticket| pair.server.proto.on_receive_cancelled(ticket.0),
+            Delivery::Refused,
+        ),
+        (
+            |pair, _, _| pair.client.proto.close(&Error::new(ErrorKind::Closed, "")),
+            Delivery::Lost,
+        ),
+        (
+            |pair, call, ticket| {
+                pair.client.proto.release(call);
+                pair.up();
+                pair.server.proto.on_receive_cancelled(ticket.0);
+            },
+            Delivery::Lost,
+        ),
+        // The last piece crosses the WITHDRAW.
+        (
+            |pair, call, ticket| {
+                pair.client.proto.release(call);
+                pair.server.proto.on_received(ticket.0, None);
+                pair.up();
+            },
+            Delivery::Taken,
+        ),
+    ];
+    for (ending, expected) in endings {
+        let mut pair = Pair::new();
+        let (call, ticket, mut receipt) = pair.offer_with_receipt();
+        let mut delivery = |pair: &mut Pair| {
+            pair.client.wake_ups();
+            futures::FutureExt::now_or_never(&mut receipt)
+        };
+        drop(pair.take(ticket));
+        pair.server.proto.on_posted(ticket.0, LEN);
+        assert_eq!((pair.down(), delivery(&mut pair)), (vec!["READY"], None));
+        ending(&mut pair, call, ticket);
+        pair.down();
+        assert_eq!(
+            (delivery(&mut pair), pair.attachments()[0]),
+            (Some(expected), 0)
+        );
+    }
+}
+
+#[test]
+fn a_receipt_for_what_was_not_sent_ends_the_connection() {
+    let mut pair = Pair::new();
+    let _receipt = pair.offer_with_receipt();
+    assert_violation(
+        pair.client.read(frame("TAKEN", 1, b""), pair.now),
+        "awaits no receipt",
+    );
 }

@@ -17,9 +17,9 @@ use super::{
 use crate::{Code, Error, wire::limits::Limits};
 
 const SECOND: Duration = Duration::from_secs(1);
-const KINDS: [&str; 15] = [
+const KINDS: [&str; 16] = [
     "", "OPEN", "DATA", "MORE", "WINDOW", "GRANT", "CANCEL", "RESET", "REFUSED", "GOAWAY", "READY",
-    "PULL", "DECLINE", "WITHDRAW", "CHUNK",
+    "PULL", "DECLINE", "WITHDRAW", "CHUNK", "TAKEN",
 ];
 
 impl End {
@@ -46,6 +46,10 @@ impl End {
             Event::AttachmentSettled(_) => Some("AttachmentSettled"),
             Event::Unusable(_) => Some("Unusable"),
             Event::Forgotten(_) => Some("Forgotten"),
+            Event::Delivered(reporter, delivery) => {
+                reporter.report(delivery);
+                None
+            }
             Event::Discard(_) | Event::Report(_) | Event::Copied(_) => None,
         };
         self.events().into_iter().filter_map(name).collect()

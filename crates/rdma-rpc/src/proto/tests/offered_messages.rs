@@ -3,7 +3,6 @@
 use super::*;
 use crate::{
     ErrorKind, Status,
-    memory::Buffer,
     wire::{frame::flag, fuzzing::encode_record},
 };
 
@@ -22,9 +21,9 @@ impl Pair {
     }
 
     /// Takes the offer, up to where the call has left the wire and its bytes have yet to land.
-    fn ask(&mut self, call: Key) -> (u64, Vec<Buffer>) {
+    fn ask(&mut self, call: Key) -> (u64, Destination) {
         assert!(self.client.proto.answer(call, false).is_none());
-        let Some(BulkCommand::ReceiveInto(id, _, buffers)) = self.client.commands().pop() else {
+        let Some(BulkCommand::ReceiveInto(id, _, into)) = self.client.commands().pop() else {
             panic!("the message was not asked for");
         };
         self.client.proto.on_posted(id, LEN);
@@ -32,7 +31,7 @@ impl Pair {
         assert!(self.client.proto.answer(call, false).is_none());
         assert_eq!(self.client.proto.in_flight(), 0);
         self.client.events();
-        (id, buffers)
+        (id, into)
     }
 }
 
@@ -41,10 +40,11 @@ fn a_reply_waits_for_its_caller_and_then_for_its_bytes() {
     let mut pair = Pair::build(|options| options.limits.max_attachment = 0);
     let call = pair.offered_reply(true, None);
     assert!(pair.client.commands().is_empty() && pair.down().is_empty());
-    let (id, mut buffers) = pair.ask(call);
-    buffers[0].copy_from_slice(&data(LEN));
-    let address = buffers.pop().unwrap().as_ptr();
-    pair.client.proto.on_received(id);
+    let (id, mut into) = pair.ask(call);
+    into.fill(&data(LEN));
+    let buffer = into.into_written().unwrap();
+    let address = buffer.as_ptr();
+    pair.client.proto.on_received(id, Some(buffer));
     assert_eq!(pair.client.wake_ups(), ["Readable"]);
     let reply = pair.reply(call).bytes;
     assert!(reply == data(LEN) && reply.as_ptr() == address);
@@ -89,10 +89,10 @@ fn a_call_that_has_left_the_wire_still_fails_if_its_reply_never_lands() {
     for (mishap, code, retry) in cases {
         let mut pair = Pair::new();
         let call = pair.offered_reply(true, Some(SECOND));
-        let (id, _) = pair.ask(call);
+        let (id, into) = pair.ask(call);
         mishap(&mut pair, call);
         assert!(pair.client.wake_ups().contains(&"Readable"));
-        pair.client.proto.on_received(id);
+        pair.client.proto.on_received(id, into.into_written());
         assert_eq!(pair.failure(call), (code, true, retry));
         pair.assert_idle();
     }
