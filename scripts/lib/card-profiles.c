@@ -15,9 +15,12 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
-// The header wraps this one in a macro.
+// The header wraps these in macros.
+#undef ibv_query_port
 #undef ibv_reg_mr
 
 struct profile {
@@ -53,11 +56,13 @@ static const struct profile profiles[] = {
 };
 
 static const struct profile *card;
+static bool has_no_guid;
 
 __attribute__((constructor)) static void choose_profile(void) {
   const char *name = getenv("RDMA_TEST_CARD");
   for (size_t i = 0; name && i < sizeof profiles / sizeof *profiles; i++)
     if (strcmp(profiles[i].name, name) == 0) card = &profiles[i];
+  has_no_guid = getenv("RDMA_TEST_CARD_NO_GUID");
   if (card) return;
   fprintf(stderr, "RDMA_TEST_CARD names no card profile\n");
   _exit(2);
@@ -203,6 +208,8 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
   provider = context->ops;
   context->ops.post_send = post_send;
   context->ops.post_recv = post_recv;
+  // As many as a card has. They all lead to the first of the device beneath.
+  context->num_comp_vectors = 63;
   return context;
 }
 
@@ -214,7 +221,45 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr) 
   snprintf(attr->fw_ver, sizeof attr->fw_ver, "modelled %s", card->name);
   // The kernel reports the smaller of the two.
   if (attr->max_sge > (int)card->max_recv_sge) attr->max_sge = card->max_recv_sge;
+  if (has_no_guid) attr->node_guid = 0;
   return 0;
+}
+
+// With RDMA_TEST_CARD_INFINIBAND a port says that it is native. The kernel knows better, so this shows
+// only what happens before a connection is made.
+int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr) {
+  int result = VERBS(ibv_query_port)(context, port, attr);
+  if (getenv("RDMA_TEST_CARD_INFINIBAND")) ((struct ibv_port_attr *)attr)->link_layer = IBV_LINK_LAYER_INFINIBAND;
+  return result;
+}
+
+// ---- An SR-IOV function that has not been given a GUID
+
+__be64 ibv_get_device_guid(struct ibv_device *device) {
+  return has_no_guid ? 0 : VERBS(ibv_get_device_guid)(device);
+}
+
+static bool is_cm_channel(int fd) {
+  struct stat file, cm;
+  return fstat(fd, &file) == 0 && stat("/dev/infiniband/rdma_cm", &cm) == 0 && file.st_rdev == cm.st_rdev;
+}
+
+// As in the kernel's rdma_user_cm.h, which cannot be included beside librdmacm's header.
+enum { QUERY_ROUTE = 5, QUERY = 19, OF_ADDRESS = 0 };
+struct query {
+  uint32_t command, lengths;
+  uint64_t response;
+  uint32_t id, option;
+};
+
+// librdmacm learns an id's device from the GUID at the head of the kernel's answers to two queries.
+ssize_t write(int fd, const void *bytes, size_t size) {
+  ssize_t result = syscall(SYS_write, fd, bytes, size);
+  const struct query *query = bytes;
+  if (has_no_guid && result == sizeof *query && is_cm_channel(fd) &&
+      (query->command == QUERY_ROUTE || (query->command == QUERY && query->option == OF_ADDRESS)))
+    memset((void *)query->response, 0, sizeof(__be64));
+  return result;
 }
 
 // ---- Queues
@@ -222,7 +267,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr) 
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *user,
                              struct ibv_comp_channel *channel, int vector) {
   record(__func__, entries);
-  struct ibv_cq *cq = VERBS(ibv_create_cq)(context, entries, user, channel, vector);
+  record("vector", vector);
+  struct ibv_cq *cq = VERBS(ibv_create_cq)(context, entries, user, channel, 0);
   if (cq && pin(cq, context, ring_bytes(entries + 1, 64))) return cq;
   int cause = card->cq_errno ? card->cq_errno : errno;
   if (cq) VERBS(ibv_destroy_cq)(cq);
@@ -278,6 +324,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t length, int acc
 }
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
+  if (mask & IBV_QP_AV) record("traffic_class", attr->ah_attr.grh.traffic_class);
   if (mask & IBV_QP_TIMEOUT) record("ack_timeout", attr->timeout);
   return VERBS(ibv_modify_qp)(qp, attr, mask);
 }

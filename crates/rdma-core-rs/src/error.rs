@@ -102,6 +102,18 @@ pub enum Error {
     /// The text gives each one's reason.
     #[error("{0}")]
     Unusable(String),
+    /// The device's node GUID is 0, and the connection manager cannot use such a device.
+    #[error(
+        "the device's node GUID is 0, as an SR-IOV function's is until it is given one: on its host, \
+         run `ip link set PF vf N mac MAC` for RoCE or `ip link set PF vf N node_guid GUID` for \
+         InfiniBand, and then bind the function to its driver again"
+    )]
+    NoGuid,
+    /// A GID can be reached from these ports, which may be on different fabrics.
+    #[error(
+        "several InfiniBand ports have the destination's subnet prefix, so set the source to one of: {0}"
+    )]
+    SeveralPorts(String),
 }
 
 impl Error {

@@ -1,6 +1,6 @@
 //! The options that every command takes, and how values are written.
 
-use std::{fmt::Display, time::Duration};
+use std::{fmt::Display, net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
@@ -23,6 +23,12 @@ pub(crate) struct Link {
     /// How to wait for the device; auto spins briefly and then sleeps
     #[arg(long, global = true, value_name = "MODE", default_value = "auto")]
     wait: Waiting,
+    /// The type-of-service byte, which is four times the DSCP
+    #[arg(long, global = true, value_name = "CLASS")]
+    traffic_class: Option<u8>,
+    /// When connecting: the local IP address or GID, which chooses the card
+    #[arg(long, global = true, value_name = "IP")]
+    source: Option<IpAddr>,
     /// When connecting: an address to use while ADDR is unavailable, such as tcp://node1:7472
     #[arg(long, global = true, value_name = "ADDR")]
     fallback: Option<Address>,
@@ -45,6 +51,14 @@ impl Link {
         let builder = Channel::builder(address)
             .wait(self.wait())
             .max_message(MAX_MESSAGE);
+        let builder = self
+            .traffic_class
+            .into_iter()
+            .fold(builder, ChannelBuilder::traffic_class);
+        let builder = self
+            .source
+            .into_iter()
+            .fold(builder, ChannelBuilder::source);
         let builder = self.fallback.iter().fold(builder, ChannelBuilder::fallback);
         let builder = self
             .resume
@@ -63,6 +77,10 @@ impl Link {
 
     pub(crate) fn server(&self) -> Result<Server> {
         let builder = Server::builder().wait(self.wait()).max_message(MAX_MESSAGE);
+        let builder = self
+            .traffic_class
+            .into_iter()
+            .fold(builder, Server::traffic_class);
         self.tls.secure_server(match self.keepalive {
             Some((interval, timeout)) => builder.keepalive(interval, timeout),
             None => builder,
@@ -73,7 +91,11 @@ impl Link {
     pub(crate) fn client_option(&self) -> Option<&'static str> {
         let fallback = self.fallback.as_ref().map(|_| "--fallback");
         let name = self.tls.tls_name.as_ref().map(|_| "--tls-name");
-        fallback.or(self.resume.map(|_| "--resume")).or(name)
+        let source = self.source.map(|_| "--source");
+        fallback
+            .or(self.resume.map(|_| "--resume"))
+            .or(source)
+            .or(name)
     }
 
     /// How long a peer may be silent before it is given up.

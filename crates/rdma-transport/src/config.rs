@@ -19,6 +19,8 @@ use crate::{
 
 /// Fewer slots leave no credit beside the one that is kept for returning credits.
 pub(crate) const SLOTS: RangeInclusive<usize> = 3..=4096;
+/// What [`Config::ack_exponent`] can give.
+pub(crate) const ACK_EXPONENTS: RangeInclusive<u8> = 1..=24;
 /// No fabric's is smaller, so a session whose frames fit it can move to any.
 pub(crate) const DEFAULT_SLOT_SIZE: usize = 8192;
 pub(crate) const SLOT_SIZES: RangeInclusive<usize> = 512..=1 << 20;
@@ -170,8 +172,8 @@ impl Config {
     /// How long the card waits for an acknowledgement before it sends a packet again: 8 µs to
     /// 60 s, rounded up to 4.096 µs times a power of two. The kernel's default on RoCE is 0.5 to 2 s.
     ///
-    /// After eight such waits in a row the connection ends, so leave room for congestion. iWARP
-    /// and `tcp://` ignore it.
+    /// After eight such waits in a row the connection ends, so leave room for congestion. A
+    /// listener that sets none takes each client's. iWARP and `tcp://` ignore it.
     #[must_use]
     pub fn ack_timeout(mut self, timeout: Duration) -> Self {
         self.ack_timeout = Some(timeout);
@@ -187,7 +189,8 @@ impl Config {
         self
     }
 
-    /// The type-of-service byte (DSCP × 4), which chooses the priority on RoCE.
+    /// The type-of-service byte (DSCP × 4), which chooses the priority on RoCE. A listener that sets
+    /// none answers each client on RoCE in that client's class.
     #[must_use]
     pub fn traffic_class(mut self, class: u8) -> Self {
         self.traffic_class = Some(class);
@@ -281,6 +284,12 @@ impl Config {
         Ok(())
     }
 
+    /// The n of the shortest of a card's waits, 4.096 µs × 2ⁿ, that is not below `ack_timeout`.
+    pub(crate) fn ack_exponent(&self) -> Option<u8> {
+        let units = self.ack_timeout?.as_nanos().div_ceil(4096);
+        Some(units.next_power_of_two().ilog2() as u8)
+    }
+
     /// What to bind to before connecting to `peer`, if anything.
     pub(crate) fn source_for(&self, peer: SocketAddr) -> Option<SocketAddr> {
         let mut source = SocketAddr::new(self.source?, 0);
@@ -322,6 +331,18 @@ mod tests {
             bound(from("2001:db8::1").source_scope(5)),
             "[2001:db8::1]:0"
         );
+    }
+
+    #[test]
+    fn an_ack_timeout_is_rounded_up_and_never_means_for_ever() {
+        let exponent = |nanos| {
+            Config::new()
+                .ack_timeout(Duration::from_nanos(nanos))
+                .ack_exponent()
+                .unwrap()
+        };
+        let nanos = [8000, 8192, 8193, 67_000_000, 60_000_000_000];
+        assert_eq!(nanos.map(exponent), [1, 1, 2, 14, 24]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::{SocketAddr, SocketAddrV6};
+use std::path::Path;
 
 use crate::sys::{self, Plain};
 use crate::{Device, Error, Gid, Result};
@@ -9,7 +10,7 @@ use crate::{Device, Error, Gid, Result};
 pub(super) const AF_IB: libc::sa_family_t = 27;
 
 /// A service id is the port space followed by the port.
-const SERVICE_PREFIX: u64 = (sys::rdma_port_space::RDMA_PS_TCP as u64) << 16;
+const SERVICE_PREFIX: u64 = (sys::rdma_port_space::RDMA_PS_IB as u64) << 16;
 
 /// Where a listener or a connection's end is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,6 +41,18 @@ impl IbAddress {
             gid,
             port,
             pkey: 0xffff,
+        }
+    }
+
+    /// ibacm is asked for a path without the partition key, and answers from the port's first
+    /// partition. The top bit of a key is only the kind of membership.
+    pub(super) fn check_partition(&self, of_path: u16) -> Result<()> {
+        match (self.pkey ^ of_path) & 0x7fff {
+            0 => Ok(()),
+            _ => Err(Error::Invalid(
+                "the path that was found lies in another partition, since ibacm ignores the \
+                 partition key: stop ibacm, or use the address of the partition's IPoIB interface",
+            )),
         }
     }
 }
@@ -78,10 +91,41 @@ impl Address {
         matches!(self, Self::Ib(_))
     }
 
+    /// An `AF_IB` listener matches every request for its port, even one that was meant for an IP
+    /// address. So the two families keep to different port spaces.
+    pub(super) fn port_space(&self) -> sys::rdma_port_space::Type {
+        match self {
+            Self::Ip(_) => sys::rdma_port_space::RDMA_PS_TCP,
+            Self::Ib(_) => sys::rdma_port_space::RDMA_PS_IB,
+        }
+    }
+
+    /// Whether it belongs to one device. The kernel takes loopback for a wildcard.
+    pub(super) fn is_specific(&self) -> bool {
+        let ip = match self {
+            Self::Ip(address) => address.ip(),
+            Self::Ib(address) => address.gid.octets().into(),
+        };
+        !ip.is_unspecified() && !ip.is_loopback()
+    }
+
     /// The kernel's answers to `AF_IB` on other fabrics vary, and none names the cause.
     pub(super) fn check_fabric(&self) -> Result<()> {
         if self.is_ib() && !Device::all()?.iter().any(Device::has_infiniband) {
             return Err(Error::NoInfiniBand);
+        }
+        Ok(())
+    }
+
+    /// The kernel lets an `AF_IB` id listen in any network namespace, but looks for it only in the first.
+    pub(super) fn check_namespace(&self) -> Result<()> {
+        // Every namespace has the first of these, and only the first namespace has the second.
+        let has = |setting| Path::new("/proc/sys/net").join(setting).exists();
+        if self.is_ib() && has("core/somaxconn") && !has("rdma_ucm") {
+            return Err(Error::Invalid(
+                "a listener on a GID gets no request outside the host's own network namespace: give \
+                 the container the host's network, or listen on an IPoIB address",
+            ));
         }
         Ok(())
     }
@@ -188,5 +232,19 @@ impl fmt::Display for Address {
             Self::Ip(address) => address.fmt(f),
             Self::Ib(address) => write!(f, "GID [{}]:{}", address.gid, address.port),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_must_be_in_the_partition_with_either_membership() {
+        let mut address = IbAddress::new([1; 16].into(), 7471);
+        address.pkey = 0x8001;
+        assert!(address.check_partition(0x8001).is_ok() && address.check_partition(1).is_ok());
+        let error = address.check_partition(0xffff).unwrap_err();
+        assert!(error.to_string().contains("ibacm"), "{error}");
     }
 }

@@ -55,6 +55,8 @@ pub struct Connection<S: SendBuffer, R: RecvBuffer> {
     parts: Deferred<Parts<S, R>>,
     ends: Ends,
     active: bool,
+    /// The traffic class of an accepted connection, which would otherwise have the request's.
+    tos: Option<u8>,
     ended: bool,
     /// Depending on the order in which its modules were loaded, the kernel sends DEVICE_REMOVAL
     /// only after every queue pair is gone, so the device is watched too. `None` once reported.
@@ -67,6 +69,7 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
         ends: Ends,
         mut queue_pair: QueuePair<S, R>,
         params: &ConnectParams,
+        tos: Option<u8>,
     ) -> Result<Self> {
         ends.device.present()?;
         if *queue_pair.domain().device() != ends.device {
@@ -90,6 +93,7 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
             parts,
             ends,
             active: false,
+            tos,
             ended: false,
         };
         connection.advance(IBV_QPS_INIT)?;
@@ -317,6 +321,9 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
         if !self.active {
             attr.max_dest_rd_atomic = control.max_reads;
             attr.max_rd_atomic = control.max_reads;
+        }
+        if let (IBV_QPS_RTR, Fabric::Roce, Some(tos)) = (state, self.ends.fabric, self.tos) {
+            attr.ah_attr.grh.traffic_class = tos;
         }
         control.modify(&mut attr, mask)
     }

@@ -25,17 +25,10 @@ pub(super) async fn until_moved(
 ) {
     // The sender is a static, so this never fails.
     while changes.changed().await.is_ok() {
-        if until_it_works(move || owner_of(address)).await.as_ref() != Some(&device) {
+        if until_it_works(move || Id::owner_of(address)).await.as_ref() != Some(&device) {
             return;
         }
     }
-}
-
-/// This blocks.
-fn owner_of(address: Address) -> Result<Option<Device>> {
-    let mut id = Id::new()?;
-    id.bind(address.any_port())?;
-    id.device()
 }
 
 /// Each look at the address costs a CM id, which a server with thousands of connections is spared.
@@ -52,7 +45,7 @@ pub(super) fn until_path_is_lost(ends: Ends, watches_address: bool) -> impl Futu
     };
     let address_has_left = async move {
         while watches_address && changes.changed().await.is_ok() {
-            match blocking::run(BlockingPool::Follow, move || owner_of(ends.local)).await {
+            match blocking::run(BlockingPool::Follow, move || Id::owner_of(ends.local)).await {
                 Ok(Some(owner)) if owner != ends.device => return,
                 Err(Error::AddressNotAvailable(_)) => return,
                 _ => {}

@@ -33,18 +33,21 @@ unsafe impl Send for Id {}
 unsafe impl Sync for Id {}
 
 impl Id {
-    /// An id on the shared channel.
-    pub(super) fn new() -> Result<Self> {
-        let raw = create(&*Channel::shared()?)?;
+    /// An id on the shared channel, for addresses of the same family as `address`.
+    pub(super) fn new(address: Address) -> Result<Self> {
+        let raw = create(&*Channel::shared()?, address)?;
         Ok(Self::with(raw, Events::Shared(Subscription::new(raw))))
     }
 
     /// An id with a channel of its own.
-    pub(super) fn for_listening() -> Result<Self> {
+    pub(super) fn for_listening(address: Address) -> Result<Self> {
         // Its requests will need the shared one, perhaps when no descriptor is left.
         Channel::shared()?;
         let own = Exclusive::new()?;
-        Ok(Self::with(create(&own.channel)?, Events::Exclusive(own)))
+        Ok(Self::with(
+            create(&own.channel, address)?,
+            Events::Exclusive(own),
+        ))
     }
 
     fn with(raw: *mut sys::rdma_cm_id, events: Events) -> Self {
@@ -96,7 +99,17 @@ impl Id {
         let result = unsafe { sys::rdma_bind_addr(self.raw, (&raw mut c).cast()) };
         check("rdma_bind_addr", result).map_err(|error| explain_bind(error, address))?;
         // Binding may have opened a device in librdmacm, which must be watched from now on.
-        self.device().map(drop)
+        match self.device()? {
+            None if address.is_specific() => Err(Error::NoGuid),
+            _ => Ok(()),
+        }
+    }
+
+    /// The device that has this local address, unless it is a wildcard. This blocks.
+    pub(super) fn owner_of(address: Address) -> Result<Option<Device>> {
+        let mut id = Self::new(address)?;
+        id.bind(address.any_port())?;
+        id.device()
     }
 
     pub(super) fn listen(&mut self, address: Address, backlog: u16) -> Result<()> {
@@ -147,7 +160,16 @@ impl Id {
         unsafe { (*self.raw).verbs }
     }
 
-    /// The device that the id is bound to, if any.
+    /// The partition of the route that has been resolved, on InfiniBand.
+    pub(super) fn partition_of_path(&self) -> Option<u16> {
+        // SAFETY: the id is live, and its route has `num_paths` records.
+        unsafe {
+            let route = &(*self.raw).route;
+            (route.num_paths > 0).then(|| u16::from_be((*route.path_rec).pkey))
+        }
+    }
+
+    /// The device that the id is bound to, if any. librdmacm gives it none if its GUID is 0.
     pub(super) fn device(&self) -> Result<Option<Device>> {
         let context = self.context();
         // SAFETY: the context is this id's.
@@ -168,7 +190,7 @@ impl Id {
 
     /// Describes an id whose address is resolved, or that came with a request.
     pub(super) fn ends(&self) -> Result<Ends> {
-        let device = self.device()?.ok_or(Error::NoDevice)?;
+        let device = self.device()?.ok_or(Error::NoGuid)?;
         // SAFETY: the id is live.
         let port = unsafe { (*self.raw).port_num };
         let fabric = device.fabric(port);
@@ -185,8 +207,8 @@ impl Id {
     }
 }
 
-fn create(channel: &Channel) -> Result<*mut sys::rdma_cm_id> {
-    let (mut raw, space) = (null_mut(), sys::rdma_port_space::RDMA_PS_TCP);
+fn create(channel: &Channel, address: Address) -> Result<*mut sys::rdma_cm_id> {
+    let (mut raw, space) = (null_mut(), address.port_space());
     // SAFETY: the channel is live and `raw` is writable.
     check("rdma_create_id", unsafe {
         sys::rdma_create_id(channel.0, &mut raw, null_mut(), space)
@@ -248,12 +270,7 @@ pub(super) use ends_accessors;
 
 fn explain_bind(error: Error, address: Address) -> Error {
     // The kernel also says "not available" when the port is taken and either side is a wildcard.
-    let another_port_works = || {
-        address.port() != 0
-            && Id::new()
-                .and_then(|mut id| id.bind(address.any_port()))
-                .is_ok()
-    };
+    let another_port_works = || address.port() != 0 && Id::owner_of(address).is_ok();
     let Error::Os { errno, .. } = error else {
         return error;
     };

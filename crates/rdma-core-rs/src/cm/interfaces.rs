@@ -10,20 +10,26 @@ use crate::{Device, Error, Result};
 
 /// The IP addresses that a listener can bind to, each with its device.
 ///
-/// Loopback and IPv6 link-local addresses are left out.
+/// Loopback and IPv6 link-local addresses are left out. So are those of a device with no GUID, which
+/// is an error if there are no others.
 pub fn local_addresses() -> Result<Vec<(IpAddr, Device)>> {
-    let mut usable = Vec::new();
+    let (mut usable, mut lacks_guid) = (Vec::new(), false);
     for ip in interface_addresses()? {
         // Binding is the one test that holds for RoCE, iWARP and IPoIB alike.
-        let mut id = match Id::new() {
+        let address = SocketAddr::new(ip, 0).into();
+        let mut id = match Id::new(address) {
             Err(Error::NoDevice) => break,
             id => id?,
         };
-        if id.bind(SocketAddr::new(ip, 0).into()).is_ok() {
-            usable.extend(id.device()?.map(|device| (ip, device)));
+        match id.bind(address) {
+            Ok(()) => usable.extend(id.device()?.map(|device| (ip, device))),
+            Err(error) => lacks_guid |= matches!(error, Error::NoGuid),
         }
     }
-    Ok(usable)
+    match usable.is_empty() && lacks_guid {
+        true => Err(Error::NoGuid),
+        false => Ok(usable),
+    }
 }
 
 fn interface_addresses() -> Result<Vec<IpAddr>> {

@@ -64,7 +64,8 @@ impl ListenOptions {
         }
     }
 
-    /// The type of service (traffic class) of accepted connections.
+    /// The type of service (traffic class) of accepted connections, in place of the client's, on
+    /// RoCE and iWARP.
     #[must_use]
     pub fn tos(self, tos: u8) -> Self {
         Self {
@@ -103,8 +104,9 @@ struct Bound {
 
 impl Bound {
     fn new(address: Address, options: &ListenOptions) -> Result<Self> {
-        let mut id = Id::for_listening()?;
+        let mut id = Id::for_listening(address)?;
         address.check_fabric()?;
+        address.check_namespace()?;
         device::open_cm_contexts()?;
         // Before the bind, so that no move falls between the two.
         let changes = device::address_changes();
@@ -114,6 +116,7 @@ impl Bound {
         if let Some(only) = options.ipv6_only {
             id.set_option::<c_int>(sys::OPTION_AFONLY, only.into())?;
         }
+        // Only iWARP reads it here. RoCE gets it when a request is accepted.
         if let Some(tos) = options.tos {
             id.set_option(sys::OPTION_TOS, tos)?;
         }
@@ -232,9 +235,10 @@ impl Listener {
     fn handle(&mut self, event: RawEvent) {
         match (event.kind, event.child, &mut self.state) {
             (_, Some(child), _) => {
-                let timeout = self.options.ack_timeout;
-                let take_in =
-                    move || Request::new(*child?, event.private_data, event.max_reads, timeout);
+                let (tos, timeout) = (self.options.tos, self.options.ack_timeout);
+                let take_in = move || {
+                    Request::new(*child?, event.private_data, event.max_reads, tos, timeout)
+                };
                 self.arriving = Some(Box::pin(blocking::run(BlockingPool::Setup, take_in)));
             }
             // A bond has failed over. The device may be the same, and its port or interface not.

@@ -15,6 +15,7 @@ mod listener;
 mod params;
 mod request;
 mod route;
+mod source;
 
 pub use address::{Address, IbAddress};
 pub use connection::{Connection, Event};

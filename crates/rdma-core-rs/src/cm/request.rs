@@ -13,26 +13,37 @@ pub struct Request {
     ends: Ends,
     private_data: Vec<u8>,
     max_reads: u8,
+    tos: Option<u8>,
 }
 
 impl Request {
     /// Blocks if this is the first use of the request's device, which it opens.
     pub(super) fn new(
-        mut id: Id,
+        id: Id,
         private_data: Vec<u8>,
         max_reads: u8,
+        tos: Option<u8>,
         ack_timeout: Option<AckTimeout>,
     ) -> Result<Self> {
-        let ends = id.ends()?;
-        if let Some(timeout) = ack_timeout {
-            id.set_option(sys::OPTION_ACK_TIMEOUT, timeout.exponent())?;
-        }
-        Ok(Self {
+        let mut request = Self {
+            ends: id.ends()?,
             id,
-            ends,
             private_data,
             max_reads,
-        })
+            tos,
+        };
+        ack_timeout.map_or(Ok(()), |timeout| request.set_ack_timeout(timeout))?;
+        Ok(request)
+    }
+
+    /// Sets this side's acknowledgement timeout, in place of the listener's.
+    ///
+    /// With neither, the kernel takes one from the request. That is not what the client set, but
+    /// that merged with its card's delay: 134 ms for 16 ms on rxe. To get the client's, have it sent
+    /// in the private data.
+    pub fn set_ack_timeout(&mut self, timeout: AckTimeout) -> Result<()> {
+        self.id
+            .set_option(sys::OPTION_ACK_TIMEOUT, timeout.exponent())
     }
 
     ends_accessors!();
@@ -53,7 +64,7 @@ impl Request {
         private_data: &[u8],
     ) -> Result<Connection<S, R>> {
         Message::Accept.check(self.ends.fabric, private_data)?;
-        let mut connection = Connection::new(self.id, self.ends, queue_pair, params)?;
+        let mut connection = Connection::new(self.id, self.ends, queue_pair, params, self.tos)?;
         connection.accept(
             &params
                 .clone()

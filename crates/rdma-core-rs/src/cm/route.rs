@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::id::{Ends, Id, ends_accessors};
 use super::params::Message;
-use super::{AckTimeout, Address, ConnectParams, Connection, Failure, FailureEvent};
+use super::{AckTimeout, Address, ConnectParams, Connection, Failure, FailureEvent, source};
 use crate::blocking::{self, BlockingPool};
 use crate::error::in_range;
 use crate::sys::{self, rdma_cm_event_type::*};
@@ -37,7 +37,8 @@ impl ResolveOptions {
         Self { timeout, ..self }
     }
 
-    /// The local address to connect from, which chooses the device. Its port is usually 0.
+    /// The local address to connect from, which chooses the device. Its port is usually 0. A GID
+    /// needs one if several InfiniBand ports have its subnet prefix.
     #[must_use]
     pub fn source(self, source: impl Into<Address>) -> Self {
         Self {
@@ -55,7 +56,8 @@ impl ResolveOptions {
         }
     }
 
-    /// The acknowledgement timeout. On RoCE it also reaches the peer; iWARP ignores it.
+    /// This side's acknowledgement timeout, which iWARP ignores. The peer's queue pair gets another,
+    /// which on RoCE is no shorter than this card's own delay: see [`Request::set_ack_timeout`](super::Request::set_ack_timeout).
     #[must_use]
     pub fn ack_timeout(self, timeout: AckTimeout) -> Self {
         Self {
@@ -66,7 +68,7 @@ impl ResolveOptions {
 
     /// An id with these settings, for reaching `address`. This blocks.
     fn make_id(&self, address: Address) -> Result<Id> {
-        let mut id = Id::new()?;
+        let mut id = Id::new(address)?;
         address.check_fabric()?;
         address.check_scope()?;
         device::open_cm_contexts()?;
@@ -76,12 +78,7 @@ impl ResolveOptions {
         if let Some(timeout) = self.ack_timeout {
             id.set_option(sys::OPTION_ACK_TIMEOUT, timeout.exponent())?;
         }
-        if let Some(source) = self.source {
-            if source.to_c().ss_family != address.to_c().ss_family {
-                return Err(Error::Invalid(
-                    "the source and the destination are of different address families",
-                ));
-            }
+        if let Some(source) = source::choose(self.source, address)? {
             id.bind(source)?;
         }
         Ok(id)
@@ -137,6 +134,9 @@ impl Route {
         let (mut route, started) = blocking::run(BlockingPool::Resolve, go_on).await?;
         let ends = Some(&route.ends);
         finish(&mut route.id, started, FailureEvent::RouteError, ends).await?;
+        if let (Address::Ib(peer), Some(partition)) = (address, route.id.partition_of_path()) {
+            peer.check_partition(partition)?;
+        }
         Ok(route)
     }
 
@@ -170,7 +170,7 @@ impl Route {
         };
         let (params, private_data) = (params.clone(), private_data.to_vec());
         blocking::run(pool, move || {
-            Connection::new(self.id, self.ends, queue_pair, &params)?
+            Connection::new(self.id, self.ends, queue_pair, &params, None)?
                 .connect(&params, &private_data)
         })
         .await

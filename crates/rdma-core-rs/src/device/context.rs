@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::broadcast;
 
+use super::vectors::Vectors;
 use super::{Device, DeviceEvent, Fabric, Identity, Limits, Port, Provider};
 use crate::error::{check, created};
 use crate::readable::set_nonblocking;
@@ -77,6 +78,7 @@ pub(super) struct Context {
     /// The most inline data that is worth asking for. It falls once a refusal has shown the limit.
     pub(super) inline_limit: AtomicUsize,
     pub(super) siw: bool,
+    pub(super) vectors: Vectors,
     pub(super) fabrics: Vec<Fabric>,
     pub(super) events: broadcast::Sender<DeviceEvent>,
     pub(super) fatal_events: broadcast::Sender<DeviceEvent>,
@@ -122,6 +124,9 @@ impl Context {
         check("ibv_query_device", unsafe {
             sys::ibv_query_device(raw, &mut attr)
         })?;
+        if attr.node_guid == 0 {
+            return Err(Error::NoGuid);
+        }
         let fabrics = (1..=attr.phys_port_cnt).map(|port| Ok(handle.port(port)?.fabric));
         let fabrics = fabrics.collect::<Result<Vec<_>>>()?;
         let mut spacer = None;
@@ -142,6 +147,8 @@ impl Context {
             spacer = Some(Spacer(cq?));
         }
         let context = Self {
+            // SAFETY: the context is open.
+            vectors: Vectors::new(&name, unsafe { (*raw).num_comp_vectors }),
             name,
             limits: Limits::new(&attr),
             identity: Identity::new(&attr, provider.name),

@@ -6,10 +6,11 @@ mod info;
 mod monitor;
 mod provider;
 mod registry;
+mod vectors;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
 
 use context::Context;
 pub(crate) use context::QueuePermit;
@@ -18,7 +19,7 @@ pub use info::{Fabric, Gid, Identity, Limits, Port, PortState};
 pub(crate) use monitor::address_changes;
 pub use monitor::next_network_change;
 use provider::Provider;
-pub(crate) use registry::{for_cm_context, open_cm_contexts, root_cause, sweep};
+pub(crate) use registry::{for_cm_context, need_all_usable, open_cm_contexts, root_cause, sweep};
 
 use crate::error::{check, in_range};
 use crate::sys::{self, Plain};
@@ -35,7 +36,7 @@ pub struct Device(Arc<Context>);
 impl Device {
     /// Opens every device that can be used. The list is empty on a host without RDMA.
     ///
-    /// A device that cannot be opened, or has no reliable connections, is passed over and logged.
+    /// A device that cannot be opened, or lacks reliable connections or a GUID, is passed over and logged.
     /// [`open`](Self::open) gives its reason.
     pub fn all() -> Result<Vec<Self>> {
         let mut usable = Vec::new();
@@ -159,10 +160,7 @@ impl Device {
 
     /// Spreads completion queues over the device's interrupts.
     pub(crate) fn next_vector(&self) -> i32 {
-        static NEXT: AtomicU16 = AtomicU16::new(0);
-        // SAFETY: the context is open and this field never changes.
-        let vectors = unsafe { (*self.raw()).num_comp_vectors };
-        i32::from(NEXT.fetch_add(1, Ordering::Relaxed)) % vectors.max(1)
+        self.0.vectors.next()
     }
 
     /// The length from which a send must be signalled.

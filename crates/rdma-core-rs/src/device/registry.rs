@@ -49,6 +49,11 @@ pub(super) fn need_usable() -> Result<()> {
     })
 }
 
+/// Fails with the reason of the first device that cannot be used.
+pub(crate) fn need_all_usable() -> Result<()> {
+    open(|_| true)?.into_iter().try_for_each(|it| it.map(drop))
+}
+
 /// Has librdmacm open its devices, the first time. Left alone, it opens one while it hands over the
 /// first event on it, which is on a runtime's thread.
 pub(crate) fn open_cm_contexts() -> Result<()> {

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use rdma_core_rs::{Device, Error, PortState, QueueConfig, local_addresses};
+use rdma_core_rs::{Device, Error, Fabric, Gid, PortState, QueueConfig, local_addresses};
 
 use super::{fault, fine, system};
 use crate::{
@@ -37,10 +37,11 @@ pub(super) async fn examine(link: &Link) -> Result<bool> {
         Err(error) => {
             let remedy = match error {
                 Error::LibraryMissing | Error::LibraryTooOld(_) => "install those libraries",
+                Error::NoGuid => "give the device a GUID",
                 _ if !permitted => "mend the device files first",
                 _ => "see what `ibv_devinfo` and `dmesg` say",
             };
-            fault(format_args!("cannot open the devices: {error}"), remedy)?;
+            fault(format_args!("cannot use the devices: {error}"), remedy)?;
             return Ok(false);
         }
     };
@@ -68,29 +69,46 @@ pub(super) async fn examine(link: &Link) -> Result<bool> {
         if !check_ports(device)? {
             continue;
         }
-        let own = Vec::from_iter(addresses.iter().filter(|(_, owner)| owner == device));
+        let ips = addresses.iter().filter(|(_, owner)| owner == device);
+        let ips = ips.map(|(ip, _)| {
+            (
+                ip.to_string(),
+                format!("rdma://{}", SocketAddr::new(*ip, 0)),
+            )
+        });
+        let gids =
+            infiniband_gids(device).map(|gid| (format!("ib://[{gid}]"), format!("ib://[{gid}]:0")));
+        let own = Vec::from_iter(ips.chain(gids));
         if own.is_empty() && permitted {
             fault(
                 format_args!("{name} has no IP address that can be used"),
-                "give one to the interface that `rdma link show` names, with `ip address add`; \
-                 on InfiniBand, `modprobe ib_ipoib` makes that interface",
+                "give one to the interface that `rdma link show` names, with `ip address add`",
             )?;
         }
-        for (ip, _) in own {
-            let call = tokio::time::timeout(TIMEOUT, call_self(link, SocketAddr::new(*ip, 0)));
+        for (shown, address) in own {
+            let call = tokio::time::timeout(TIMEOUT, call_self(link, &address));
             match call.await.context("no answer").flatten() {
                 Ok(()) => {
-                    fine(format_args!("{name} address {ip}: a call to itself works"))?;
+                    fine(format_args!(
+                        "{name} address {shown}: a call to itself works"
+                    ))?;
                     works = true;
                 }
                 Err(error) => fault(
-                    format_args!("{name} address {ip}: a call to itself failed: {error:#}"),
+                    format_args!("{name} address {shown}: a call to itself failed: {error:#}"),
                     "mend any fault above; then try `rping` on that address, and see `dmesg`",
                 )?,
             }
         }
     }
     Ok(works)
+}
+
+/// Those of its active ports, which need no IP address.
+fn infiniband_gids(device: &Device) -> impl Iterator<Item = Gid> {
+    let ports = device.ports().unwrap_or_default().into_iter();
+    let ports = ports.filter(|it| (it.fabric, it.state) == (Fabric::InfiniBand, PortState::Active));
+    ports.filter_map(|port| device.gid(port.number, 0).ok().flatten())
 }
 
 /// Returns whether any port is active.
@@ -125,9 +143,9 @@ fn check_ports(device: &Device) -> Result<bool> {
     Ok(ports.iter().any(|port| port.state == PortState::Active))
 }
 
-async fn call_self(link: &Link, address: SocketAddr) -> Result<()> {
+async fn call_self(link: &Link, address: &str) -> Result<()> {
     let server = link.server()?.add_service(EchoServer::new(Echo));
-    let server = server.bind(format!("rdma://{address}")).await?;
+    let server = server.bind(address).await?;
     let address = server.local_address().clone();
     let call = async {
         let client = EchoClient::new(link.connect(&address).await?);

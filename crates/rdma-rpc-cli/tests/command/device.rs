@@ -8,7 +8,7 @@ use std::{
 use crate::{
     check::passing_report,
     serve::{ping_across_a_restart, ping_across_a_stop},
-    support::{BINARY, LOOPBACK, Process, run, serve, start},
+    support::{BINARY, Ended, LOOPBACK, Process, run, serve, start},
 };
 
 fn host() -> String {
@@ -138,4 +138,34 @@ fn doctor_fails_a_user_who_can_lock_no_memory() {
     shell.args(["-c", r#"ulimit -l 16; exec "$0" doctor"#, BINARY]);
     let ended = Process::spawn(shell.uid(65_534).stdout(Stdio::piped())).end();
     ended.fails(1, "FAULT  locked memory is limited to 16.0 KiB");
+}
+
+/// The command, on a card with one of the layer's habits.
+fn on_a_card(habit: &str, arguments: &str) -> Ended {
+    let mut command = Command::new(BINARY);
+    command.args(arguments.split(' ')).stdout(Stdio::piped());
+    command.env("LD_PRELOAD", std::env::var("RDMA_TEST_CARD_LAYER").unwrap());
+    Process::spawn(command.env("RDMA_TEST_CARD", "mlx5").env(habit, "1")).end()
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn a_missing_guid_is_named_by_a_client_and_by_doctor() {
+    for arguments in [&format!("ping rdma://{}:7471", host()), "doctor"] {
+        let ended = on_a_card("RDMA_TEST_CARD_NO_GUID", arguments);
+        ended.fails(1, "node GUID is 0");
+        assert!(!ended.stdout.contains("no IP address"), "{ended:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn doctor_lists_the_gids_of_infiniband_ports_and_of_no_others() {
+    let said = on_a_card("RDMA_TEST_CARD_INFINIBAND", "doctor").stdout;
+    let can_pass_for_native = std::env::var("RDMA_TEST_DRIVER").unwrap() == "rxe";
+    assert_eq!(
+        said.contains("rdma0 address ib://[fe80::"),
+        can_pass_for_native,
+        "{said}"
+    );
 }

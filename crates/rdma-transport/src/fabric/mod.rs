@@ -126,6 +126,11 @@ pub(crate) trait Endpoint: Send {
         Ok(())
     }
 
+    /// Sets how long the card waits for an acknowledgement, before a request is accepted.
+    fn set_ack_timeout(&mut self, _exponent: u8) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// Returns how many bytes can be sent inline. An error names the step that failed.
     ///
     /// This may block: call it within [`Device::set_up`].

@@ -101,6 +101,7 @@ impl Issuer {
         self,
         peer: SocketAddr,
         site: Site,
+        ack_exponent: Option<u8>,
         config: &Config,
     ) -> Option<(Token, Opener)> {
         let mut token = Token::default();
@@ -117,6 +118,7 @@ impl Issuer {
             let endpoint = request.await.map_err(closed)?;
             drop(claim);
             let (mut endpoint, hello) = prepare(endpoint, site).await?;
+            ack_exponent.map_or(Ok(()), |it| endpoint.set_ack_timeout(it))?;
             // Not offloaded: this HELLO cannot be nudged, so on siw it must not race the accept.
             endpoint.accept(&PrivateData::Bulk(token).encode())?;
             within(

@@ -63,6 +63,7 @@ impl Prepared {
                 slots,
                 slot_size: packet,
                 tls: config.has_tls(),
+                ack_exponent: config.ack_exponent(),
             },
             seat,
             own_key,

@@ -227,17 +227,21 @@ impl Incoming {
         let seat = endpoint
             .join_runtime()
             .and_then(|()| Seat::new(&*endpoint, &config));
-        let answer =
-            move || match seat.and_then(|seat| Prepared::new(&mut *endpoint, seat, &config)) {
-                Ok(prepared) => {
-                    endpoint.accept(&PrivateData::Queue(prepared.receives).encode())?;
-                    Ok((endpoint, prepared))
-                }
-                Err(error) => {
-                    reject(endpoint, RejectReason::Busy);
-                    Err(error)
-                }
-            };
+        let ack_exponent = config.ack_exponent().or(peer.ack_exponent);
+        let prepare = move |endpoint: &mut dyn Endpoint| {
+            ack_exponent.map_or(Ok(()), |it| endpoint.set_ack_timeout(it))?;
+            Prepared::new(endpoint, seat?, &config)
+        };
+        let answer = move || match prepare(&mut *endpoint) {
+            Ok(prepared) => {
+                endpoint.accept(&PrivateData::Queue(prepared.receives).encode())?;
+                Ok((endpoint, prepared))
+            }
+            Err(error) => {
+                reject(endpoint, RejectReason::Busy);
+                Err(error)
+            }
+        };
         let (endpoint, prepared) = device.set_up(answer).await??;
         let (queue, _) = established(endpoint, Side::Passive).await?;
         let parts = prepared.establish(queue, peer);
@@ -247,7 +251,7 @@ impl Incoming {
             Box::pin(tls.handshake(&mut link)).await?;
         }
         let bulk = device.limits.bulk && !self.config.has_tls();
-        let issued = bulk.then(|| self.issuer.issue(socket, site, &self.config));
+        let issued = bulk.then(|| self.issuer.issue(socket, site, ack_exponent, &self.config));
         let (token, opener) = issued.flatten().unzip();
         let mut own = Greeting {
             bulk: opener.is_some(),

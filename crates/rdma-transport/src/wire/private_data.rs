@@ -5,7 +5,7 @@ use bytes::{Buf, BufMut};
 use super::Token;
 use crate::{
     Error, ErrorKind, RejectReason,
-    config::{SLOT_SIZES, SLOTS},
+    config::{ACK_EXPONENTS, SLOT_SIZES, SLOTS},
 };
 
 /// AF_IB overwrites the first byte and reads the second, so both stay zero.
@@ -39,6 +39,8 @@ pub(crate) struct Receives {
     pub(crate) slot_size: usize,
     /// It uses TLS, and each receive has room for what that adds to `slot_size`.
     pub(crate) tls: bool,
+    /// Its `ack_timeout`, which the CM does not deliver as it was set.
+    pub(crate) ack_exponent: Option<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,7 +58,7 @@ impl PrivateData {
         out.put_slice(&[VERSION, VERSION]);
         match self {
             Self::Queue(receives) | Self::Join(receives) => {
-                out.put_slice(&[QUEUE, 0]);
+                out.put_slice(&[QUEUE, receives.ack_exponent.unwrap_or(0)]);
                 out.put_u16_le(receives.slots as u16);
                 out.put_u32_le(receives.slot_size as u32);
                 let is_join = matches!(self, Self::Join(_));
@@ -89,11 +91,11 @@ impl PrivateData {
             );
             return Err(Error::new(ErrorKind::Rejected(RejectReason::Version), text));
         }
-        let (kind, reason) = (fields.get_u8(), fields.get_u8());
+        let (kind, detail) = (fields.get_u8(), fields.get_u8());
         let (slots, slot_size) = (fields.get_u16_le().into(), fields.get_u32_le() as usize);
         match kind {
             REJECT => Ok(Self::Reject(
-                *REASONS.get(usize::from(reason)).unwrap_or(&REASONS[0]),
+                *REASONS.get(usize::from(detail)).unwrap_or(&REASONS[0]),
             )),
             QUEUE if !SLOTS.contains(&slots) || !SLOT_SIZES.contains(&slot_size) => Err(
                 Error::protocol(format_args!("it offers {slots} slots of {slot_size} B")),
@@ -104,6 +106,7 @@ impl PrivateData {
                     slots,
                     slot_size,
                     tls: flags & TLS != 0,
+                    ack_exponent: Some(detail).filter(|it| ACK_EXPONENTS.contains(it)),
                 };
                 Ok(match flags & JOIN {
                     0 => Self::Queue(receives),
@@ -128,18 +131,20 @@ mod tests {
         slots: 16,
         slot_size: 8192,
         tls: false,
+        ack_exponent: None,
     };
 
     #[test]
     fn golden_bytes() {
         let secure = Receives {
             tls: true,
+            ack_exponent: Some(12),
             ..DEFAULTS
         };
         let golden: [(PrivateData, &[u8]); 10] = [
             (PrivateData::Queue(DEFAULTS), b"\x01\0\x10\0\0\x20\0\0"),
             (PrivateData::Join(DEFAULTS), b"\x01\0\x10\0\0\x20\0\0\x01"),
-            (PrivateData::Queue(secure), b"\x01\0\x10\0\0\x20\0\0\x02"),
+            (PrivateData::Queue(secure), b"\x01\x0c\x10\0\0\x20\0\0\x02"),
             (
                 PrivateData::Bulk(*b"0123456789abcdef"),
                 b"\x02\0\0\0\0\0\0\x000123456789abcdef",

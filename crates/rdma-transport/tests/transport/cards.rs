@@ -1,9 +1,16 @@
 //! Other providers' limits and habits, as the lab's card profiles model them.
 
-use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr},
+    os::unix::fs::PermissionsExt,
+    time::Duration,
+};
 
-use rdma_core_rs::{Chunk, Device, ProtectionDomain, QueueConfig, QueuePair};
-use rdma_transport::{Config, ErrorKind, Listener, memory, testing::Fabric};
+use rdma_core_rs::{
+    Chunk, Device, ProtectionDomain, QueueConfig, QueuePair, ResolveOptions, Route,
+};
+use rdma_transport::{Config, Connector, ErrorKind, Listener, memory, testing::Fabric};
 
 use crate::{guest::*, support::*};
 
@@ -176,6 +183,129 @@ async fn the_card_is_asked_for_what_was_set_and_what_the_kernel_needs() {
 
     let calls = calls_of(Child::new().with("RDMA_TEST_CARD_OLD_KERNEL", "1"), TEST);
     assert_eq!(calls[0].name, "ibv_fork_init");
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+async fn a_server_has_its_own_class_and_its_clients_timeout_on_both_queue_pairs() {
+    const TEST: &str =
+        "cards::a_server_has_its_own_class_and_its_clients_timeout_on_both_queue_pairs";
+    if is_child() {
+        let mut listener = listen(Fabric::Device.address(), Config::new().traffic_class(104)).await;
+        let config = Config::new()
+            .traffic_class(32)
+            .ack_timeout(Duration::from_millis(67));
+        let (client, server) = connect_links(&mut listener, config).await;
+        return crate::link::transfer_once(listener, client, server).await;
+    }
+    let calls = calls_of(Child::new(), TEST);
+    let on_rxe = |values: &[u32]| values.repeat(usize::from(is_rxe()));
+    assert_eq!(
+        numbers(&calls, "traffic_class"),
+        on_rxe(&[104, 32, 104, 32])
+    );
+    // The CM alone would give the server 16.
+    assert_eq!(numbers(&calls, "ack_timeout"), on_rxe(&[14; 4]));
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+async fn processes_start_at_different_interrupts() {
+    if is_child() {
+        return assert!(most_inline(&Device::open("rdma0").unwrap()) > 0);
+    }
+    let first = || {
+        *numbers(
+            &calls_of(
+                Child::new(),
+                "cards::processes_start_at_different_interrupts",
+            ),
+            "vector",
+        )
+        .last()
+        .unwrap()
+    };
+    let one = first();
+    assert!((0..5).any(|_| first() != one), "each took vector {one}");
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+async fn a_device_with_no_guid_is_an_error_for_clients_and_servers() {
+    if !is_child() {
+        let child = Child::new()
+            .on_card("mlx5")
+            .with("RDMA_TEST_CARD_NO_GUID", "1");
+        return child.run("cards::a_device_with_no_guid_is_an_error_for_clients_and_servers");
+    }
+    let mut errors = Vec::new();
+    for host in ["RDMA_TEST_HOST", "RDMA_TEST_HOST6"].map(variable) {
+        let ip: IpAddr = host.parse().unwrap();
+        let address = format!("rdma://{}", SocketAddr::new(ip, 7471));
+        let any = if ip.is_ipv4() { "0.0.0.0" } else { "::" };
+        for config in [
+            Config::new(),
+            Config::new().source(ip),
+            Config::new().source(any.parse().unwrap()),
+        ] {
+            errors.push(Connector::new(config).connect(&address).await.unwrap_err());
+        }
+        errors.push(Listener::bind(&address, Config::new()).await.unwrap_err());
+    }
+    errors.push(
+        Listener::bind("rdma://0.0.0.0:0", Config::new())
+            .await
+            .unwrap_err(),
+    );
+    for error in errors {
+        assert_says(&error, "node GUID is 0");
+        assert_eq!(error.kind(), ErrorKind::NoDevice);
+    }
+    let loopback = SocketAddr::from(([127, 0, 0, 1], 7471));
+    let error = Route::resolve(loopback, &ResolveOptions::new())
+        .await
+        .unwrap_err();
+    assert!(error.to_string().contains("node GUID is 0"), "{error}");
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+async fn a_gid_is_refused_where_the_kernel_would_go_wrong_in_silence() {
+    const TEST: &str = "cards::a_gid_is_refused_where_the_kernel_would_go_wrong_in_silence";
+    if !is_rxe() {
+        // An iWARP device cannot pass for InfiniBand.
+        let by_gid = Listener::bind("ib://[::]:0", Config::new()).await;
+        return assert_says(&by_gid.unwrap_err(), "native InfiniBand");
+    } else if !is_child() {
+        let spare = SpareDevice::add("second0").await;
+        let native = |child: Child| child.on_card("mlx5").with("RDMA_TEST_CARD_INFINIBAND", "1");
+        native(Child::new()).run(TEST);
+        native(Child::new())
+            .with("IN_POD", "1")
+            .behind("unshare --net")
+            .run(TEST);
+        return spare.remove().await;
+    }
+    let listener = Listener::bind("ib://[::]:7471", Config::new()).await;
+    if std::env::var_os("IN_POD").is_some() {
+        return assert_says(&listener.unwrap_err(), "network namespace");
+    }
+    // The two families have their own ports.
+    let _both = (
+        listener.unwrap(),
+        listen("rdma://0.0.0.0:7471".parse().unwrap(), Config::new()).await,
+    );
+    let unsure = Connector::new(Config::new())
+        .connect("ib://[fe80::9]:7471")
+        .await
+        .unwrap_err();
+    for part in [
+        "several InfiniBand ports",
+        "(rdma0 port 1)",
+        "(second0 port 1)",
+    ] {
+        assert_says(&unsure, part);
+    }
 }
 
 #[tokio::test]

@@ -83,6 +83,7 @@ constants! {
     }
     numbers rdma_port_space: u32 {
         RDMA_PS_TCP = 0x0106,
+        RDMA_PS_IB = 0x013F,
     }
     numbers rdma_cm_event_type: u32 {
         RDMA_CM_EVENT_ADDR_RESOLVED = 0,

@@ -75,7 +75,8 @@ structs! {
     }
     Whole struct ibv_device_attr {
         fw_ver: [c_char; 64],
-        _guids: [u64; 2],
+        node_guid: u64,
+        sys_image_guid: u64,
         max_mr_size: u64,
         page_size_cap: u64,
         vendor_id: u32,
@@ -176,12 +177,23 @@ structs! {
         qp_type: ibv_qp_type::Type,
         sq_sig_all: c_int,
     }
+    Whole struct ibv_global_route {
+        dgid: ibv_gid,
+        flow_label: u32,
+        sgid_index: u8,
+        hop_limit: u8,
+        traffic_class: u8,
+    }
+    Whole struct ibv_ah_attr {
+        grh: ibv_global_route,
+        _rest: [u8; 7],
+    }
     Whole struct ibv_qp_attr {
         qp_state: ibv_qp_state::Type,
         _path: [u32; 8],
         cap: ibv_qp_cap,
-        ah_attr: [u64; 4],
-        alt_ah_attr: [u64; 4],
+        ah_attr: ibv_ah_attr,
+        alt_ah_attr: ibv_ah_attr,
         _partitions_and_draining: [u8; 6],
         max_rd_atomic: u8,
         max_dest_rd_atomic: u8,
@@ -226,9 +238,15 @@ structs! {
         _gids: [ibv_gid; 2],
         pkey "addr.ibaddr.pkey": u16,
     }
+    Prefix struct ibv_sa_path_rec {
+        _gids: [ibv_gid; 2],
+        _route: [u32; 5],
+        numb_path: u8,
+        pkey: u16,
+    }
     Whole struct rdma_route {
         addr: rdma_addr,
-        path_rec: *mut c_void,
+        path_rec: *mut ibv_sa_path_rec,
         num_paths: c_int,
     }
     Prefix struct rdma_cm_id {

@@ -184,3 +184,17 @@ impl Acceptor for TcpAcceptor {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_socket_gets_the_traffic_class() {
+        let socket = socket(
+            ([127, 0, 0, 1], 0).into(),
+            &Config::new().traffic_class(104),
+        );
+        assert_eq!(SockRef::from(&socket.unwrap()).tos_v4().unwrap(), 104);
+    }
+}

@@ -162,6 +162,16 @@ impl Endpoint for VerbsEndpoint {
         Ok(Some(Arc::new(completions)))
     }
 
+    fn set_ack_timeout(&mut self, exponent: u8) -> Result<(), Error> {
+        let Stage::Requested(request) = &mut self.stage else {
+            return Err(out_of_order());
+        };
+        let timeout = rdma::AckTimeout::new(exponent);
+        timeout
+            .and_then(|it| request.set_ack_timeout(it))
+            .map_err(convert)
+    }
+
     fn create_queue_pair(
         &mut self,
         depths: Depths,

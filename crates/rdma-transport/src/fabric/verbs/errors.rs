@@ -10,13 +10,13 @@ pub(super) fn convert(error: rdma::Error) -> Error {
     use rdma::Error::*;
     let kind = match &error {
         LibraryMissing | LibraryTooOld(_) | NoDevice | UnknownDevice(_) | Unusable(_)
-        | NoInfiniBand => ErrorKind::NoDevice,
+        | NoInfiniBand | NoGuid => ErrorKind::NoDevice,
         DeviceRemoved(_) => {
             domain::retire_removed();
             ErrorKind::DeviceRemoved
         }
         AddressInUse(_) => ErrorKind::AddressInUse,
-        AddressNotAvailable(_) => ErrorKind::InvalidAddress,
+        AddressNotAvailable(_) | SeveralPorts(_) => ErrorKind::InvalidAddress,
         Connection(failure) => match failure.cause() {
             Cause::NothingListening => ErrorKind::NotListening,
             Cause::StaleConnection => ErrorKind::Stale,

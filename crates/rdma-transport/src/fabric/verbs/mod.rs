@@ -9,7 +9,6 @@ use std::{
     net::{IpAddr, Ipv6Addr, SocketAddr},
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use futures::{FutureExt, future::BoxFuture};
@@ -39,8 +38,8 @@ pub(super) async fn resolve(
     if let Some(class) = config.traffic_class {
         options = options.tos(class);
     }
-    if let Some(timeout) = config.ack_timeout {
-        options = options.ack_timeout(to_exponent(timeout)?);
+    if let Some(exponent) = config.ack_exponent() {
+        options = options.ack_timeout(rdma::AckTimeout::new(exponent).map_err(errors::convert)?);
     }
     let route = rdma::Route::resolve(to_rdma(scheme, peer, config)?, &options).await;
     Ok(Box::new(
@@ -58,8 +57,8 @@ pub(super) async fn listen(
     if let Some(class) = config.traffic_class {
         options = options.tos(class);
     }
-    if let Some(timeout) = config.ack_timeout {
-        options = options.ack_timeout(to_exponent(timeout)?);
+    if let Some(exponent) = config.ack_exponent() {
+        options = options.ack_timeout(rdma::AckTimeout::new(exponent).map_err(errors::convert)?);
     }
     let address = to_rdma(scheme, local, config)?;
     let bind = move || {
@@ -91,12 +90,6 @@ pub(super) async fn devices() -> Result<Vec<Arc<Device>>, Error> {
         devices.push(domain::Domain::of(card).await?.device);
     }
     Ok(devices)
-}
-
-/// The shortest of a card's waits, 4.096 µs × 2^n, that is not below `timeout`.
-fn to_exponent(timeout: Duration) -> Result<rdma::AckTimeout, Error> {
-    let units = timeout.as_nanos().div_ceil(4096).next_power_of_two();
-    rdma::AckTimeout::new(units.ilog2() as u8).map_err(errors::convert)
 }
 
 /// Refuses an address, and names those that would work. This blocks.
@@ -211,12 +204,5 @@ mod tests {
         );
         let error = to_rdma(Scheme::Rdma, socket, &partitioned).unwrap_err();
         assert!(error.to_string().contains("IPoIB"), "{error}");
-    }
-
-    #[test]
-    fn an_ack_timeout_is_rounded_up_and_never_means_for_ever() {
-        let exponent = |nanos| to_exponent(Duration::from_nanos(nanos)).unwrap().exponent();
-        let nanos = [8000, 8192, 8193, 67_000_000, 60_000_000_000];
-        assert_eq!(nanos.map(exponent), [1, 1, 2, 14, 24]);
     }
 }
