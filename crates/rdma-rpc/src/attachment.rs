@@ -110,8 +110,9 @@ impl Attachment {
 
     /// Fills `segments` in order, and returns them.
     ///
-    /// Past the attachment's end, a pool's buffers are zeroed, so that one which is used for caller
-    /// after caller keeps nothing of the last. Your own memory, and an arena's, is left untouched.
+    /// A pool's buffers are zeroed past the attachment's end, and wholly if it fails, so that one which
+    /// is used for caller after caller keeps nothing of the last. Your own memory and an arena's are
+    /// not zeroed.
     ///
     /// After an error or a cancellation the card may still be writing, so the segments are
     /// dropped only when it has finished; ask for them back with [`Buffer::on_return`].
@@ -126,14 +127,12 @@ impl Attachment {
             return Err(Status::invalid_argument(text));
         }
         let mut ahead = len;
-        for segment in &mut segments {
+        let lend = |segment: &mut Buffer| {
             let used = ahead.min(segment.len());
             ahead -= used;
-            if used < segment.len() && segment.is_pooled() {
-                segment[used..].fill(0);
-            }
-        }
-        let returns: Vec<_> = segments.iter_mut().map(Buffer::on_return).collect();
+            segment.on_filled(used)
+        };
+        let returns: Vec<_> = segments.iter_mut().map(lend).collect();
         self.fill(Destination::new(segments)).await?;
         let mut filled = Vec::with_capacity(returns.len());
         for returned in returns {

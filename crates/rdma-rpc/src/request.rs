@@ -183,7 +183,7 @@ impl<T> Request<T> {
         self.head.attachment.take()
     }
 
-    /// Attaches bulk data to the message; in a stream, to the first.
+    /// Sets the bulk data of the message, in place of any that it had; in a stream, of the first.
     #[must_use]
     pub fn with_attachment(mut self, attachment: impl Into<Attachment>) -> Self {
         self.head.attachment = Some(attachment.into());

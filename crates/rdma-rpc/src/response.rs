@@ -110,7 +110,7 @@ impl<T> Response<T> {
         self.extras.as_mut()?.attachment.take()
     }
 
-    /// Attaches bulk data to the message; in a stream, to the first.
+    /// Sets the bulk data of the message, in place of any that it had; in a stream, of the first.
     #[must_use]
     pub fn with_attachment(mut self, attachment: impl Into<Attachment>) -> Self {
         self.extras_mut().attachment = Some(attachment.into());

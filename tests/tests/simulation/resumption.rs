@@ -1,7 +1,7 @@
 //! Channels that resume, to a server on two networks whose links are cut at any step.
 //!
 //! With time enough, no call may notice. In a *harsh* world the time is short, the server's limits
-//! are small, it restarts, and it may seem too old for sessions. So calls fail, but must be told the truth.
+//! are small, and it restarts. So calls fail, but must be told the truth.
 
 use std::time::Duration;
 

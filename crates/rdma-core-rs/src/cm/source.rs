@@ -17,8 +17,8 @@ pub(super) fn choose(given: Option<Address>, peer: Address) -> Result<Option<Add
             Error::Invalid("the source and the destination are of different address families"),
         ),
         (Some(source), _) if source.is_specific() => Ok(given),
-        // The kernel takes the first device, whether or not it can be used.
-        _ if !peer.is_specific() => device::need_all_usable().map(|()| given),
+        // The kernel may then take any device.
+        _ if !peer.is_specific() => device::need_guids().map(|()| given),
         (_, Address::Ip(peer)) => check_route(peer).map(|()| given),
         (_, Address::Ib(peer)) => {
             let gid = port_towards(peer.gid, &active_infiniband_ports()?)?;
@@ -34,7 +34,10 @@ fn check_route(peer: SocketAddr) -> Result<()> {
         SocketAddr::V4(_) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)),
         SocketAddr::V6(_) => UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)),
     };
-    let socket = socket.map_err(|error| Error::io("opening a socket to find the route", &error))?;
+    let Ok(socket) = socket else {
+        // Without a spare descriptor the route is not known, but connecting needs none.
+        return device::need_guids();
+    };
     // Connecting it only looks the route up, and sends nothing.
     let source = socket.connect(peer).and_then(|()| socket.local_addr());
     match source.map(|source| Id::owner_of(source.into())) {

@@ -19,7 +19,7 @@ pub use info::{Fabric, Gid, Identity, Limits, Port, PortState};
 pub(crate) use monitor::address_changes;
 pub use monitor::next_network_change;
 use provider::Provider;
-pub(crate) use registry::{for_cm_context, need_all_usable, open_cm_contexts, root_cause, sweep};
+pub(crate) use registry::{for_cm_context, need_guids, open_cm_contexts, root_cause, sweep};
 
 use crate::error::{check, in_range};
 use crate::sys::{self, Plain};

@@ -8,7 +8,8 @@ use super::Device;
 use super::context::{Context, DeadEnd, device_name};
 use super::monitor::Monitor;
 use crate::sync::lock;
-use crate::{Error, Result, sys};
+use crate::sys::{self, Plain};
+use crate::{Error, Result};
 
 static REGISTRY: Mutex<Option<Registry>> = Mutex::new(None);
 
@@ -49,9 +50,24 @@ pub(super) fn need_usable() -> Result<()> {
     })
 }
 
-/// Fails with the reason of the first device that cannot be used.
-pub(crate) fn need_all_usable() -> Result<()> {
-    open(|_| true)?.into_iter().try_for_each(|it| it.map(drop))
+/// Fails if any of the devices that librdmacm has opened has no GUID. It takes no descriptor.
+pub(crate) fn need_guids() -> Result<()> {
+    let lacks_guid = |&context: &*mut sys::ibv_context| {
+        let mut attr = sys::ibv_device_attr::zeroed();
+        // SAFETY: a pinned context stays open, and `attr` is writable.
+        unsafe { sys::ibv_query_device(context, &mut attr) == 0 && attr.node_guid == 0 }
+    };
+    with_registry(|registry| {
+        match registry
+            .pinned
+            .iter()
+            .flat_map(CmContexts::contexts)
+            .any(lacks_guid)
+        {
+            true => Err(Error::NoGuid),
+            false => Ok(()),
+        }
+    })
 }
 
 /// Has librdmacm open its devices, the first time. Left alone, it opens one while it hands over the

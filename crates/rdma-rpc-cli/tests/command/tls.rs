@@ -1,4 +1,4 @@
-//! The options of TLS, with certificates that the openssl command has made.
+//! The options of TLS.
 
 use crate::support::{LOOPBACK, run, serve};
 

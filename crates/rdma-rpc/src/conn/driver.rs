@@ -72,7 +72,7 @@ impl FrameSink for Link {
 
     #[inline]
     fn commit_frame(&mut self, len: usize) {
-        Link::commit_frame(self, len);
+        self.commit_frame_as_is(len);
     }
 }
 

@@ -82,6 +82,8 @@ pub(crate) struct BulkQueuePair {
     unposted: Vec<Slot>,
     /// Receives that have yet to be filled, the unposted ones included.
     expected: usize,
+    /// A piece was of the wrong size. Pieces are matched by order alone, so no later one may count.
+    is_out_of_step: bool,
     device: Arc<Device>,
     pub(crate) counters: Arc<Counters>,
 }
@@ -104,6 +106,7 @@ impl BulkQueuePair {
             bytes_in_flight: 0,
             unposted: Vec::new(),
             expected: 0,
+            is_out_of_step: false,
             device,
             counters,
         }
@@ -240,7 +243,7 @@ impl BulkQueuePair {
 
     /// Calls `on_filled` for each receive that has been filled.
     pub(super) fn reap(&mut self, mut on_filled: impl FnMut()) -> Result<(), Error> {
-        let Some(queue) = &mut self.queue else {
+        let (Some(queue), false) = (&mut self.queue, self.is_out_of_step) else {
             return Ok(());
         };
         let reaped = queue.reap().map_err(in_context);
@@ -251,6 +254,7 @@ impl BulkQueuePair {
         for completion in queue.completions.drain(..) {
             match completion {
                 Completion::Received { slot, len } if len != slot.buffer.len() => {
+                    self.is_out_of_step = true;
                     return Err(Error::protocol(format_args!(
                         "it sent a piece of {len} B where {} B were asked for",
                         slot.buffer.len()

@@ -13,6 +13,7 @@ use crate::{Error, ErrorKind, RejectReason, fabric::Event, wire::private_data::P
 
 /// One end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(feature = "testing"), allow(unreachable_pub))]
 pub enum Side {
     /// The one that connects.
     Active,

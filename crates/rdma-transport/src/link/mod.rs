@@ -324,8 +324,18 @@ impl Link {
 
     /// Makes a frame of the first `len` reserved bytes. Committing more than was reserved fails
     /// the link.
-    #[inline]
     pub fn commit_frame(&mut self, len: usize) {
+        // A packet may be open although nothing was reserved.
+        if let Some(active) = self.working() {
+            active.outbox.zero_room();
+        }
+        self.commit_frame_as_is(len);
+    }
+
+    /// The same after [`reserve_frame_as_is`](Self::reserve_frame_as_is).
+    #[doc(hidden)]
+    #[inline]
+    pub fn commit_frame_as_is(&mut self, len: usize) {
         match self.session {
             Some(_) => self.commit_in_session(len),
             None => self.commit_as(kind::DATA, len),

@@ -51,10 +51,33 @@ enum Lease {
         home: Weak<Shelves>,
     },
     /// The whole buffer, untouched until it is sent back.
-    Loan(Option<(Buffer, oneshot::Sender<Buffer>)>),
+    Loan(Option<(Lent, oneshot::Sender<Lent>)>),
     Arena {
         _borrow: Borrow,
     },
+}
+
+/// A whole buffer, while its pieces are out.
+#[derive(Debug)]
+struct Lent {
+    whole: Buffer,
+    /// Nobody has yet seen that it was filled.
+    zero_on_drop: bool,
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        if self.zero_on_drop {
+            self.whole.fill(0);
+        }
+    }
+}
+
+impl Lent {
+    fn into_buffer(mut self) -> Buffer {
+        self.zero_on_drop = false;
+        self.whole.split_to(usize::MAX)
+    }
 }
 
 impl Drop for Lease {
@@ -121,15 +144,6 @@ impl Buffer {
         self.bytes = NonNull::slice_from_raw_parts(self.bytes.cast(), len.min(self.bytes.len()));
     }
 
-    /// Whether its memory is a [`BufferPool`](super::BufferPool)'s, and not your own or an arena's.
-    pub fn is_pooled(&self) -> bool {
-        match &*self.lease {
-            Lease::Region { home, .. } => !home.ptr_eq(&Weak::new()),
-            Lease::Loan(loan) => loan.as_ref().is_some_and(|(whole, _)| whole.is_pooled()),
-            Lease::Arena { .. } => false,
-        }
-    }
-
     /// Makes the buffer immutable and cheap to clone and slice. It stays registered.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)
@@ -141,13 +155,46 @@ impl Buffer {
     /// dropped. A connection drops its part only when the card has finished with it, so this is
     /// the way to reuse a buffer after sending it, or after cancelling a transfer.
     pub fn on_return(&mut self) -> Returned {
+        self.lend(false)
+    }
+
+    /// The same for a buffer whose first `len` bytes are about to be received. Await the result once
+    /// they all have been, and drop it if that fails.
+    ///
+    /// A pool's buffer then keeps nothing from before: the rest of it is zeroed, and so is all of it
+    /// if the result is dropped. Your own memory and an arena's are left as they are.
+    pub fn on_filled(&mut self, len: usize) -> Returned {
+        let is_pooled = self.is_pooled();
+        if is_pooled {
+            self.get_mut(len..).unwrap_or_default().fill(0);
+        }
+        self.lend(is_pooled)
+    }
+
+    fn is_pooled(&self) -> bool {
+        match &*self.lease {
+            Lease::Region { home, .. } => !home.ptr_eq(&Weak::new()),
+            Lease::Loan(loan) => loan
+                .as_ref()
+                .is_some_and(|(lent, _)| lent.whole.is_pooled()),
+            Lease::Arena { .. } => false,
+        }
+    }
+
+    fn lend(&mut self, zero_on_drop: bool) -> Returned {
         let (lender, returned) = oneshot::channel();
         // The alias is unreachable until the loan ends, which is when `self` and its pieces do.
         let whole = Self {
             bytes: self.bytes,
             lease: self.lease.clone(),
         };
-        self.lease = Arc::new(Lease::Loan(Some((whole, lender))));
+        self.lease = Arc::new(Lease::Loan(Some((
+            Lent {
+                whole,
+                zero_on_drop,
+            },
+            lender,
+        ))));
         Returned(returned)
     }
 
@@ -202,12 +249,12 @@ impl fmt::Debug for Buffer {
 /// A [`Buffer`] on its way back; see [`Buffer::on_return`]. Dropping this releases it as usual.
 #[derive(Debug)]
 #[must_use = "the buffer comes back only through this future"]
-pub struct Returned(oneshot::Receiver<Buffer>);
+pub struct Returned(oneshot::Receiver<Lent>);
 
 impl Returned {
     /// The buffer, if it is back.
     pub(crate) fn now(mut self) -> Option<Buffer> {
-        self.0.try_recv().ok()
+        self.0.try_recv().ok().map(Lent::into_buffer)
     }
 }
 
@@ -215,9 +262,11 @@ impl Future for Returned {
     type Output = Buffer;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Buffer> {
-        Pin::new(&mut self.0)
-            .poll(cx)
-            .map(|whole| whole.expect("a loan always ends by sending its buffer"))
+        Pin::new(&mut self.0).poll(cx).map(|whole| {
+            whole
+                .expect("a loan always ends by sending its buffer")
+                .into_buffer()
+        })
     }
 }
 
@@ -242,6 +291,24 @@ mod tests {
         let whole = returned.now_or_never().unwrap();
         assert_eq!((whole.as_ptr(), whole.len()), (address, 64));
         assert_eq!(whole[9..11], [1, 0]);
+    }
+
+    #[test]
+    fn a_pools_buffer_that_was_not_filled_comes_back_zeroed_and_other_memory_as_it_was() {
+        let pooled = crate::memory::BufferPool::global().get(64).unwrap();
+        for (mut buffer, expected) in [(pooled, 0), (Buffer::register([0; 64]), 7)] {
+            buffer.fill(7);
+            let returned = buffer.on_return();
+            let filled = buffer.on_filled(32);
+            let posted = buffer.split_to(16);
+            drop((buffer, filled));
+            assert_eq!(
+                *posted, [7; 16],
+                "it was zeroed while a card could write to it"
+            );
+            drop(posted);
+            assert_eq!(*returned.now_or_never().unwrap(), [expected; 64]);
+        }
     }
 
     #[test]

@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    mem,
     sync::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -91,9 +90,13 @@ impl Device {
 
     /// Lets go of the protection domain and of every registration that no queue pair is using,
     /// whoever still holds the buffers. For a device that has been removed.
+    #[cfg(any(has_verbs, feature = "test-util"))]
     pub(crate) fn retire(&self) {
         let mut state = lock(&self.state);
-        let gone = (mem::take(&mut state.registrations), state.registrar.take());
+        let gone = (
+            std::mem::take(&mut state.registrations),
+            state.registrar.take(),
+        );
         drop(state);
         for registration in gone.0.into_values() {
             registration.wake();

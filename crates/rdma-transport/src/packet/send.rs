@@ -121,7 +121,7 @@ impl Outbox {
     pub(crate) fn zero_room(&mut self) {
         if !mem::replace(&mut self.is_zeroed, true) {
             let start = self.filled;
-            self.space()[start..].fill(0);
+            self.space().get_mut(start..).unwrap_or_default().fill(0);
         }
     }
 

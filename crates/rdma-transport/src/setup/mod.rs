@@ -19,6 +19,7 @@ pub(crate) use connector::Purpose;
 #[cfg(feature = "tls")]
 pub(crate) use exchange::NUDGE;
 use futures::future::BoxFuture;
+#[cfg(feature = "testing")]
 pub(crate) use handshake::established;
 #[cfg(feature = "grpc")]
 pub(crate) use listener::listen_on_first;

@@ -132,6 +132,40 @@ async fn a_writer_comes_back_with_what_was_received_and_no_more() {
     transfer_once(listener, client, server).await;
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_short_piece_is_never_made_up_for_by_the_next() {
+    const LEN: usize = 100_000;
+    for seed in 0..20 {
+        let sim = Sim::new();
+        let (mut sender, mut receiver) = links(&Fabric::Sim(sim.clone())).await;
+        for id in [1, 2] {
+            let data = registered(&pattern(id, LEN)).freeze();
+            sender.prepare_send(id, vec![data]).unwrap();
+            next_event(&mut sender, &mut receiver).await;
+            let writer = BufferPool::global().writer(LEN).unwrap();
+            receiver.receive_with(id, vec![LEN], writer).unwrap();
+            next_event(&mut receiver, &mut sender).await;
+        }
+        // The two completions may then be polled apart.
+        sim.faults(|faults| faults.shuffle = Some(fastrand::Rng::with_seed(seed)));
+        sender.send_piece(1, 1).unwrap();
+        sender.send_piece(2, LEN).unwrap();
+        sender.flush();
+        let error = poll_fn(|cx| {
+            loop {
+                receiver.receive(cx);
+                let event = receiver.next_bulk_event();
+                assert!(event.is_none(), "{event:?}");
+                match receiver.next_frame() {
+                    Err(error) => return Poll::Ready(error),
+                    Ok(_) => ready!(receiver.poll_wait(cx)),
+                }
+            }
+        });
+        assert_says(&error.await, "a piece of 1 B where 100000 B were asked for");
+    }
+}
+
 #[tokio::test]
 async fn misuse_gets_a_named_error() {
     let (mut link, _peer) = links(&Fabric::Sim(Sim::new())).await;

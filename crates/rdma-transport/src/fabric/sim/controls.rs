@@ -35,7 +35,7 @@ pub struct Resources {
 
 impl Sim {
     /// A network with a name that no other has.
-    #[expect(clippy::new_without_default)]
+    #[allow(clippy::new_without_default)]
     pub fn new() -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let name = format!("sim-{}", SERIAL.fetch_add(1, Ordering::Relaxed));

@@ -42,6 +42,7 @@ pub struct Faults {
 
 /// The order of events on a new connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(clippy::enum_variant_names)]
 pub enum Order {
     /// The connector sees ESTABLISHED first.
     #[default]
