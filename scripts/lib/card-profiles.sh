@@ -19,7 +19,8 @@ need_card_layer() {
 # library must be seen to meet each card's firmware and its limit on inline data.
 check_profiles_bite() {
   local card said
-  local -A inline=([mlx5]=256 [irdma]=101 [bnxt_re]=96 [erdma]=96 [cxgb4]=256 [mana]=0)
+  # rxe itself allows 512 B, which is less than mlx5 does.
+  local -A inline=([mlx5]=512 [irdma]=101 [bnxt_re]=96 [erdma]=96 [cxgb4]=280 [mana]=0)
   for card in "${@:2}"; do
     # shellcheck disable=SC2016 # for the guest's shell
     said=$("$root/scripts/lab" --card "$card" -- sh -c \
