@@ -113,7 +113,7 @@ mod huge {
             (0, 2 * HUGE_PAGE)
         );
         let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
-        let advised = maps.split_once(&format!("{start:x}-{:x} ", start + 2 * HUGE_PAGE));
+        let advised = maps.split_once(&format!("{start:08x}-{:08x} ", start + 2 * HUGE_PAGE));
         let flags = advised.and_then(|(_, rest)| rest.lines().find(|it| it.starts_with("VmFlags")));
         let kernel_has_them = std::fs::exists("/sys/kernel/mm/transparent_hugepage").unwrap();
         assert_eq!(flags.is_some_and(|it| it.contains(" hg")), kernel_has_them);
