@@ -59,10 +59,10 @@ fn sockaddr_ib_matches_byte_for_byte() {
         a.sib_family = AF_IB;
         a.sib_pkey = htobe16(0x8001);
         inet_pton(AF_INET6, "fe80::2:c903:1:2345", &a.sib_addr);
-        a.sib_sid = htobe64(RDMA_IB_IP_PS_IB | 7471);
+        a.sib_sid = htobe64(RDMA_IB_PS_IB | 7471);
         a.sib_sid_mask = htobe64(RDMA_IB_IP_PS_MASK | RDMA_IB_IP_PORT_MASK);
         EMIT(a);
-        a.sib_sid = htobe64(RDMA_IB_IP_PS_IB);
+        a.sib_sid = htobe64(RDMA_IB_PS_IB);
         a.sib_sid_mask = htobe64(RDMA_IB_IP_PS_MASK);
         EMIT(a);"#,
     );
