@@ -2,6 +2,7 @@
 //! allocator, and a spawned task for each caller. Both ends are in this process. Prints JSON.
 
 mod neighbours;
+mod shapes;
 mod stubs;
 
 use std::{
@@ -12,12 +13,19 @@ use std::{
 use bytes::Bytes;
 use clap::Parser;
 use core_affinity::{CoreId, get_core_ids, set_for_current};
-use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use futures::{
+    FutureExt, StreamExt, TryStreamExt,
+    future::{BoxFuture, try_join_all},
+    stream,
+};
 use rdma_rpc::{Address, Channel, Server, memory};
 use rdma_rpc_benches::{Error, runtime, status_kib};
 use tokio::runtime::Handle;
 
-use self::stubs::{Bridged, Native, Sample, Stubs};
+use self::{
+    shapes::Shape,
+    stubs::{Bridged, Extras, Layered, Native, Sample, Stubs},
+};
 
 /// Connections that are being made at one time.
 const CONNECTING: usize = 8;
@@ -53,6 +61,21 @@ struct Load {
     /// Put a deadline on every call
     #[arg(long)]
     deadline: bool,
+    /// Put two headers of 50 B on every call
+    #[arg(long)]
+    headers: bool,
+    /// Make calls of another shape than the echo
+    #[arg(long, conflicts_with_all = ["bridge", "attachment", "deadline", "headers", "layers"])]
+    shape: Option<Shape>,
+    /// Put an interceptor, a timeout and a concurrency limit round both ends
+    #[arg(long, conflicts_with_all = ["bridge", "attachment"])]
+    layers: bool,
+    /// Call through a proxy on the server's runtime
+    #[arg(long)]
+    proxy: bool,
+    /// Call from `main` itself, and not from spawned tasks
+    #[arg(long)]
+    from_main: bool,
     /// Turn resumption on
     #[arg(long)]
     resume: bool,
@@ -75,48 +98,59 @@ impl Load {
         channels: &[Channel],
         calls: u64,
     ) -> impl Future<Output = Result<(), Error>> + use<S> {
-        let timeout = self.deadline.then_some(Duration::from_secs(10));
+        let extras = Extras {
+            timeout: self.deadline.then_some(Duration::from_secs(10)),
+            headers: self.headers,
+        };
         let caller = |(caller, channel): (usize, &Channel)| {
-            let mut client = S::client(channel.clone());
             let data = Bytes::from(vec![caller as u8; self.size as usize]);
-            if self.attachment {
-                return tokio::spawn(stubs::echo_attachments(channel.clone(), data, calls));
-            }
-            tokio::spawn(async move {
-                for number in 0..calls {
-                    let sample = Sample {
-                        number,
-                        data: data.clone(),
-                    };
-                    let reply = client.call(sample, timeout).await?;
-                    if reply.number != number || reply.data != data {
-                        return Err(Error::from("the reply differs from the request"));
-                    }
+            match self.shape {
+                Some(shape) => self.start(shape.call(channel.clone(), data, calls)),
+                None if self.attachment => {
+                    self.start(stubs::echo_attachments(channel.clone(), data, calls))
                 }
-                Ok(())
-            })
+                None => self.start(echo(S::client(channel.clone()), data, extras, calls)),
+            }
         };
         let each = |channel| std::iter::repeat_n(channel, self.in_flight);
         let callers = try_join_all(channels.iter().flat_map(each).enumerate().map(caller));
-        async { callers.await?.into_iter().collect() }
+        async { callers.await.map(drop) }
+    }
+
+    fn start(
+        &self,
+        caller: impl Future<Output = Result<(), Error>> + Send + 'static,
+    ) -> BoxFuture<'static, Result<(), Error>> {
+        match self.from_main {
+            true => caller.boxed(),
+            false => tokio::spawn(caller).map(|outcome| outcome?).boxed(),
+        }
     }
 
     async fn run<S: Stubs>(&self, server_runtime: Handle) -> Result<String, Error> {
         let server = Server::builder().max_connections(usize::MAX);
-        let server = match self.attachment {
-            true => stubs::add_attachment_mirror(server),
-            false => S::add_service(server),
+        let server = match self.shape {
+            Some(_) => server.add_service(shapes::service()),
+            None if self.attachment => stubs::add_attachment_mirror(server),
+            None => S::add_service(server),
         };
         #[cfg(feature = "tls")]
         let (server, tls) = match self.tls.as_deref().map(tls_settings).transpose()? {
             Some((own, theirs)) => (server.tls_config(own)?, Some(theirs)),
             None => (server, None),
         };
-        let server = server_runtime
-            .spawn(server.bind(self.address.clone()))
-            .await??;
-        let address = server.local_address().clone();
-        server_runtime.spawn(server.serve());
+        let serve = async |server: Server| {
+            let bound = server_runtime.spawn(server.bind(self.address.clone()));
+            let server = bound.await??;
+            let address = server.local_address().clone();
+            server_runtime.spawn(server.serve());
+            Ok::<_, Error>(address)
+        };
+        let mut address = serve(server).await?;
+        if self.proxy {
+            let backend = server_runtime.spawn(Channel::connect(address)).await??;
+            address = serve(Server::builder().fallback_service(backend)).await?;
+        }
         let builder = Channel::builder(&address);
         let builder = match self.resume {
             true => builder.resume(Duration::from_secs(60)),
@@ -164,6 +198,25 @@ impl Load {
     }
 }
 
+async fn echo(
+    mut client: impl Stubs,
+    data: Bytes,
+    extras: Extras,
+    calls: u64,
+) -> Result<(), Error> {
+    for number in 0..calls {
+        let sample = Sample {
+            number,
+            data: data.clone(),
+        };
+        let reply = client.call(sample, extras).await?;
+        if reply.number != number || reply.data != data {
+            return Err(Error::from("the reply differs from the request"));
+        }
+    }
+    Ok(())
+}
+
 #[cfg(feature = "tls")]
 fn tls_settings(
     folder: &std::path::Path,
@@ -208,6 +261,7 @@ fn main() -> Result<(), Error> {
     }
     let fields = match load.bridge {
         true => callers.block_on(load.run::<Bridged>(server)),
+        false if load.layers => callers.block_on(load.run::<Layered>(server)),
         false => callers.block_on(load.run::<Native>(server)),
     }?;
     println!("{{{fields}}}");

@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use rdma_rpc::{Channel, Request, Response, Server, Status, memory::BufferPool};
+use rdma_rpc::{
+    Channel, Request, Response, Server, Status, interceptor::InterceptedService, memory::BufferPool,
+};
 use rdma_rpc_benches::Error;
+use tower::{limit::ConcurrencyLimit, timeout::Timeout};
 
 pub(crate) use self::native::Sample;
 
@@ -18,6 +21,39 @@ mod bridged {
     include!(concat!(env!("OUT_DIR"), "/tonic/cost.v1.rs"));
 }
 
+/// What a request has beside its message.
+#[derive(Clone, Copy)]
+pub(crate) struct Extras {
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) headers: bool,
+}
+
+const HEADERS: [(&str, &str); 2] = [
+    (
+        "authorization",
+        "Bearer 0123456789abcdefghijklmnopqrstuvwxyzABCDEFG",
+    ),
+    (
+        "traceparent",
+        "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba-01",
+    ),
+];
+
+impl Extras {
+    fn request(self, sample: Sample) -> Request<Sample> {
+        let mut request = Request::new(sample);
+        if let Some(timeout) = self.timeout {
+            request.set_timeout(timeout);
+        }
+        if self.headers {
+            for (key, value) in HEADERS {
+                request.metadata_mut().insert(key, value.into());
+            }
+        }
+        request
+    }
+}
+
 /// One kind of stub.
 pub(crate) trait Stubs: Send + 'static {
     fn add_service(server: Server) -> Server;
@@ -27,7 +63,7 @@ pub(crate) trait Stubs: Send + 'static {
     fn call(
         &mut self,
         sample: Sample,
-        timeout: Option<Duration>,
+        extras: Extras,
     ) -> impl Future<Output = Result<Sample, Error>> + Send;
 }
 
@@ -105,12 +141,32 @@ impl Stubs for Native {
         Self::new(channel)
     }
 
-    async fn call(&mut self, sample: Sample, timeout: Option<Duration>) -> Result<Sample, Error> {
-        let mut request = Request::new(sample);
-        if let Some(timeout) = timeout {
-            request.set_timeout(timeout);
-        }
-        Ok(self.reflect(request).await?.into_inner())
+    async fn call(&mut self, sample: Sample, extras: Extras) -> Result<Sample, Error> {
+        Ok(self.reflect(extras.request(sample)).await?.into_inner())
+    }
+}
+
+type Check = fn(Request<()>) -> Result<Request<()>, Status>;
+type Stack<S> = ConcurrencyLimit<Timeout<InterceptedService<S, Check>>>;
+pub(crate) type Layered = native::mirror_client::MirrorClient<Stack<Channel>>;
+
+fn stack<S>(service: S) -> Stack<S> {
+    let checked = InterceptedService::new(service, Ok as Check);
+    ConcurrencyLimit::new(Timeout::new(checked, Duration::from_secs(10)), 1000)
+}
+
+impl Stubs for Layered {
+    fn add_service(server: Server) -> Server {
+        let service = stack(native::mirror_server::MirrorServer::new(Mirror));
+        server.add_named_service("cost.v1.Mirror", service)
+    }
+
+    fn client(channel: Channel) -> Self {
+        Self::new(stack(channel))
+    }
+
+    async fn call(&mut self, sample: Sample, extras: Extras) -> Result<Sample, Error> {
+        Ok(self.reflect(extras.request(sample)).await?.into_inner())
     }
 }
 
@@ -125,10 +181,15 @@ impl Stubs for Bridged {
         Self::new(rdma_rpc_tonic::Channel::new(channel)).max_decoding_message_size(usize::MAX)
     }
 
-    async fn call(&mut self, sample: Sample, timeout: Option<Duration>) -> Result<Sample, Error> {
+    async fn call(&mut self, sample: Sample, extras: Extras) -> Result<Sample, Error> {
         let mut request = tonic::Request::new(sample);
-        if let Some(timeout) = timeout {
+        if let Some(timeout) = extras.timeout {
             request.set_timeout(timeout);
+        }
+        if extras.headers {
+            for (key, value) in HEADERS {
+                request.metadata_mut().insert(key, value.parse()?);
+            }
         }
         Ok(self.reflect(request).await?.into_inner())
     }
