@@ -11,9 +11,8 @@ use std::{
 use bytes::Bytes;
 
 use crate::{
-    Error, ErrorKind,
-    link::lifecycle::Side,
-    tls,
+    Error, ErrorKind, tls,
+    wire::Side,
     wire::packet::{TLS_EXPANSION, TLS_PACKET},
 };
 

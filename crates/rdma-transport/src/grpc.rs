@@ -11,8 +11,8 @@ use tokio::{
 use crate::{
     Address, Config, Error, ErrorKind, Peer,
     fabric::{self, tcp},
-    link::lifecycle::Side,
     setup::{listen_on_first, within},
+    wire::Side,
 };
 
 /// What every HTTP/2 client sends first.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::{
     Address,
     fabric::sim::{controls::Sim, faults::Incident},
-    link::lifecycle::Side,
+    wire::Side,
 };
 
 /// The CM's status for a connection that the listening program refused.

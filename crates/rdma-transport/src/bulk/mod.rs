@@ -18,6 +18,7 @@ use bytes::Bytes;
 
 use self::queue_pair::BulkQueuePair;
 pub(crate) use self::transfers::Transfers;
+pub use crate::memory::copy_reason::CopyReason;
 use crate::{
     Error, ErrorKind,
     foreign::Contained,
@@ -27,22 +28,6 @@ use crate::{
 
 /// The largest piece.
 const MAX_PIECE: usize = 1 << 20;
-
-/// Why bytes of a [bulk transfer](crate::link#bulk-transfers) are copied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum CopyReason {
-    /// Neighbouring segments are under 4 KiB each, and are quicker to gather.
-    SmallSegments,
-    /// The memory is not a [`Buffer`]'s or an [`Arena`](crate::memory::Arena)'s.
-    Unregistered,
-    /// The locked-memory limit, or the device, did not allow the memory to be registered.
-    RegistrationRefused,
-    /// The connection has no second queue pair, as on `tcp://` or with TLS.
-    NoQueuePair,
-    /// The link resumed on a connection that could not take over what was under way.
-    Resumed,
-}
 
 /// What has happened to a [bulk transfer](crate::link#bulk-transfers).
 #[derive(Debug)]

@@ -16,9 +16,10 @@ use super::{CopyReason, staging::Staging};
 use crate::{
     Error, ErrorKind,
     fabric::{Completion, Depths, Payload},
-    link::{armed_queue::ArmedQueue, lifecycle::Side},
+    link::armed_queue::ArmedQueue,
     memory::{Buffer, Device, Key, Limits, Slot},
     stats::Counters,
+    wire::Side,
 };
 
 /// The most receives that either side has posted.

@@ -3,6 +3,7 @@
 //! It has the shape of a reliable connection made through the CM. A fabric knows nothing of
 //! credits, frames or timeouts; the caller abandons a step by dropping it.
 
+mod arena;
 pub(crate) mod sim;
 pub(crate) mod tcp;
 #[cfg(has_verbs)]

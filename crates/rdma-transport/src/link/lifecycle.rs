@@ -9,17 +9,11 @@
 //!
 //! An ended connection drops its CM id and its mailbox, so a late event has nowhere to go.
 
-use crate::{Error, ErrorKind, RejectReason, fabric::Event, wire::private_data::PrivateData};
-
-/// One end of a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(not(feature = "testing"), allow(unreachable_pub))]
-pub enum Side {
-    /// The one that connects.
-    Active,
-    /// The one that accepts.
-    Passive,
-}
+use crate::{
+    Error, ErrorKind, RejectReason,
+    fabric::Event,
+    wire::{Side, private_data::PrivateData},
+};
 
 /// The first event decides: the peer's private data, or why there is no connection.
 pub(crate) fn while_connecting(side: Side, event: Event) -> Result<Vec<u8>, Error> {

@@ -13,11 +13,11 @@ use bytes::Bytes;
 use tokio::sync::Notify;
 
 use super::{
-    Buffer,
+    Buffer, Device,
     borrows::{Access, Borrows},
     region::Region,
 };
-use crate::{Error, ErrorKind, fabric, sync::lock};
+use crate::{Error, ErrorKind, sync::lock};
 
 /// Memory that is registered once, ahead of traffic, and then sent from and received into in any
 /// slices. Clones share it.
@@ -58,13 +58,10 @@ pub(super) struct Borrow {
 }
 
 impl Arena {
-    /// Takes over `memory`, such as a `Vec<u8>`, an mmap or huge pages, and registers it with every
-    /// RDMA device that the host has. A host without any is no error: see [`devices`](Self::devices).
-    ///
-    /// It fails if a device refuses, or if the locked-memory limit does, against which it counts
-    /// once for each device. The registrations never give way to others, so leave room for
-    /// connections. A device that appears later registers it on first use.
-    pub async fn register(memory: impl AsMut<[u8]> + Send + 'static) -> Result<Self, Error> {
+    pub(crate) async fn register_with(
+        memory: impl AsMut<[u8]> + Send + 'static,
+        devices: impl Future<Output = Result<Vec<Arc<Device>>, Error>>,
+    ) -> Result<Self, Error> {
         let whole = Buffer::register(memory);
         let region = Region::containing(&whole).filter(|_| !whole.is_empty());
         let mut inner = Inner {
@@ -76,7 +73,7 @@ impl Arena {
         };
         if let Some(region) = &inner.region {
             region.arenas.fetch_add(1, Relaxed);
-            for device in fabric::devices().await? {
+            for device in devices.await? {
                 let registered = device.register_ahead(region.clone()).await;
                 let (len, name) = (region.len(), &device.name);
                 let context = format!("registering an arena of {len} B with {name}");

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    bulk::CopyReason,
+    memory::copy_reason::CopyReason,
     sync::{lock, offloaded},
 };
 

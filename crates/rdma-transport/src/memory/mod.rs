@@ -11,12 +11,14 @@ mod arena;
 mod borrows;
 mod budget;
 mod buffer;
+pub(crate) mod copy_reason;
 mod device;
 mod pages;
 mod pool;
 mod region;
 mod registrar;
 mod slot;
+pub(crate) mod slot_pool;
 mod writer;
 
 pub use arena::Arena;

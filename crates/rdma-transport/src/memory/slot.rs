@@ -3,7 +3,7 @@
 use std::sync::Weak;
 
 use super::{Buffer, Key};
-use crate::reactor::slots::SlotPool;
+use crate::memory::slot_pool::SlotPool;
 
 /// A buffer with the key that covers it.
 pub(crate) struct Slot {

@@ -10,8 +10,8 @@ use tokio::time::Instant;
 
 use super::credits::{Credits, MIN_RECEIVES};
 use crate::{
+    memory::slot_pool::{Need, SlotPool},
     memory::{Key, Slot},
-    reactor::slots::{Need, SlotPool},
 };
 
 /// A ring shrinks after this long without pressure.

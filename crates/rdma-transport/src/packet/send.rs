@@ -21,7 +21,7 @@ use crate::{
     Error,
     fabric::{Endpoint, Payload},
     memory::Slot,
-    reactor::slots::{Need, SlotPool, Waiting},
+    memory::slot_pool::{Need, SlotPool, Waiting},
     stats::Counters,
     tls::Records,
     wire::packet::{self, FRAME_HEADER, HEADER, Header},

@@ -6,7 +6,6 @@
 
 mod release;
 mod rescue;
-pub(crate) mod slots;
 mod spin;
 mod task;
 pub(crate) mod ticker;
@@ -22,14 +21,11 @@ use std::{
 
 use tokio::{runtime::Handle, time::Instant};
 
-use self::{
-    slots::SlotPool,
-    ticker::{Ticker, Ticks},
-};
+use self::ticker::{Ticker, Ticks};
 use crate::{
     Config, Error, Wait,
     fabric::{Endpoint, SharedCompletions},
-    memory::Device,
+    memory::{Device, slot_pool::SlotPool},
     sync::lock,
 };
 

@@ -15,10 +15,10 @@ use crate::{
     Address, Config, Error, ErrorKind, RejectReason,
     bulk::queue_pair::{Opener, depths},
     fabric::{self, Completion, Endpoint, Payload, SharedCompletions},
-    link::{Established, armed_queue::ArmedQueue, lifecycle::Side},
+    link::{Established, armed_queue::ArmedQueue},
     memory::{Device, Slot},
     sync::lock,
-    wire::{Token, private_data::PrivateData},
+    wire::{Side, Token, private_data::PrivateData},
 };
 
 /// Each side's first SEND on the second queue pair.

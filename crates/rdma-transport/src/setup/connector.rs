@@ -11,9 +11,9 @@ use super::{
 };
 use crate::{
     Address, Config, Error, ErrorKind, Peer, RejectReason, Scheme, ToAddress, fabric,
-    link::{Link, lifecycle::Side},
+    link::Link,
     reactor::Seat,
-    wire::{Token, greeting::Greeting, private_data::PrivateData},
+    wire::{Side, Token, greeting::Greeting, private_data::PrivateData},
 };
 
 /// The reject itself clears the stale connection, so one more try is normally enough.

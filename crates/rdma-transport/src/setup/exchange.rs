@@ -13,8 +13,8 @@ use tokio::time::sleep;
 use super::within;
 use crate::{
     Error, ErrorKind,
-    link::{Link, lifecycle::Side},
-    wire::{greeting::Greeting, packet::kind, session::out_of_turn},
+    link::Link,
+    wire::{Side, greeting::Greeting, packet::kind, session::out_of_turn},
 };
 
 /// How long a peer that is turned away gets to hear of it.

@@ -9,15 +9,11 @@ use crate::{
     Config, Error, ErrorKind,
     config::SLOTS,
     fabric::{Depths, Endpoint},
-    link::{
-        Established,
-        armed_queue::ArmedQueue,
-        lifecycle::{self, Side},
-    },
+    link::{Established, armed_queue::ArmedQueue, lifecycle},
     memory::Key,
     packet::{credits::MIN_RECEIVES, send::Bounds},
     reactor::Seat,
-    wire::{packet::TLS_EXPANSION, private_data::Receives},
+    wire::{Side, packet::TLS_EXPANSION, private_data::Receives},
 };
 
 /// A queue pair with its receives posted, ready to connect or accept.

@@ -16,9 +16,10 @@ use super::{
 use crate::{
     Address, Config, Error, ErrorKind, Peer, RejectReason, ToAddress,
     fabric::{self, Acceptor, Endpoint, Request},
-    link::{Link, lifecycle::Side},
+    link::Link,
     reactor::Seat,
     wire::{
+        Side,
         greeting::Greeting,
         private_data::{PrivateData, Receives},
     },

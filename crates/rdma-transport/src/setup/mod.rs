@@ -6,6 +6,8 @@ mod connector;
 pub(crate) mod exchange;
 mod handshake;
 mod listener;
+#[cfg(feature = "tls")]
+mod tls;
 
 use std::{
     fmt,
@@ -16,8 +18,6 @@ use std::{
 
 pub use connector::Connector;
 pub(crate) use connector::Purpose;
-#[cfg(feature = "tls")]
-pub(crate) use exchange::NUDGE;
 use futures::future::BoxFuture;
 #[cfg(feature = "testing")]
 pub(crate) use handshake::established;

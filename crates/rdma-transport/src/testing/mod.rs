@@ -15,5 +15,5 @@ pub use crate::{
         faults::{Faults, Hardware, Incident, Order, Step},
         table::Id,
     },
-    link::lifecycle::Side,
+    wire::Side,
 };

@@ -5,8 +5,9 @@ use std::{collections::VecDeque, fmt, future::poll_fn, task::Poll};
 use crate::{
     Address, Config, Error,
     fabric::{self, Completion, Depths, Payload},
-    link::{armed_queue::ArmedQueue, lifecycle::Side},
+    link::armed_queue::ArmedQueue,
     setup::established,
+    wire::Side,
 };
 
 const SLOTS: usize = 16;

@@ -1,7 +1,7 @@
 //! Stands for the `tls` module in a build without it. No value of these types can exist, so the
 //! compiler removes every test for one.
 
-use crate::{Error, link::Link};
+use crate::Error;
 
 #[derive(Debug)]
 pub(crate) enum Handshaker {}
@@ -15,7 +15,7 @@ pub(crate) enum Chain {}
 pub(crate) enum Records {}
 
 impl Handshaker {
-    pub(crate) async fn handshake(&self, _: &mut Link) -> Result<(), Error> {
+    pub(crate) async fn handshake<L>(&self, _: &mut L) -> Result<(), Error> {
         match *self {}
     }
 

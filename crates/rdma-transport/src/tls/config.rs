@@ -10,7 +10,7 @@ use rustls::{
 use super::{
     Certificate, Client, Identity, Server,
     errors::{invalid, unusable},
-    handshake::server_name,
+    sides::server_name,
 };
 use crate::Error;
 

@@ -6,12 +6,12 @@ use rustls::{AlertDescription as Alert, CertificateError as Fault, Error as Tls}
 
 use crate::{Error, ErrorKind};
 
-pub(super) fn invalid(why: impl Display) -> Error {
+pub(crate) fn invalid(why: impl Display) -> Error {
     Error::new(ErrorKind::InvalidInput, format!("cannot set up TLS: {why}"))
 }
 
 /// For this side's own certificate and key.
-pub(super) fn unusable(error: Tls) -> Error {
+pub(crate) fn unusable(error: Tls) -> Error {
     match error {
         Tls::InconsistentKeys(_) => invalid(
             "the private key does not match the certificate, which must be the first in its file",
@@ -26,7 +26,7 @@ pub(super) fn unusable(error: Tls) -> Error {
 }
 
 /// The text may quote names from the peer's certificate, so it is escaped.
-pub(super) fn failed(why: impl Display) -> Error {
+pub(crate) fn failed(why: impl Display) -> Error {
     let mut text = String::from("the TLS handshake failed: ");
     for c in why.to_string().chars().take(1000) {
         match c {
@@ -38,7 +38,7 @@ pub(super) fn failed(why: impl Display) -> Error {
 }
 
 /// `peer` is "the server" or "the client".
-pub(super) fn refused(peer: &str, error: &Tls) -> Error {
+pub(crate) fn refused(peer: &str, error: &Tls) -> Error {
     let own = |why| format!("{peer} refused this side's certificate: {why}");
     failed(match error {
         Tls::InvalidCertificate(fault) => format!("{peer}'s certificate {}", describe(fault)),

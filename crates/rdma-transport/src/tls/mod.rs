@@ -22,13 +22,13 @@
 //! change while the program runs, start from a [`rustls`] configuration.
 
 mod config;
-mod errors;
-mod handshake;
+pub(crate) mod errors;
 mod pem;
 mod records;
+pub(crate) mod sides;
 #[cfg(feature = "grpc")]
 mod stream;
-mod workers;
+pub(crate) mod workers;
 
 use std::sync::Arc;
 
@@ -39,8 +39,8 @@ pub use self::{
     pem::{Certificate, Identity},
 };
 pub(crate) use self::{
-    handshake::{Client, Server},
     records::Records,
+    sides::{Client, Server},
 };
 
 /// A peer's certificates, its own first.

@@ -11,7 +11,7 @@ use std::io::{BufRead, Write};
 
 use rustls::Connection;
 
-use super::{Chain, chain_of, handshake::process};
+use super::{Chain, chain_of, sides::process};
 use crate::{
     Error, ErrorKind,
     wire::packet::{HEADER, TLS_EXPANSION},
@@ -27,7 +27,7 @@ pub(crate) struct Records {
 }
 
 impl Records {
-    pub(super) fn new(connection: Connection) -> Self {
+    pub(crate) fn new(connection: Connection) -> Self {
         Self {
             connection,
             has_received: false,

@@ -12,7 +12,7 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use super::{
     Chain, Server, chain_of,
     errors::{failed, refused},
-    handshake::check_version,
+    sides::check_version,
 };
 use crate::{Error, Scheme};
 

@@ -16,15 +16,15 @@ use super::errors::failed;
 use crate::{Error, Scheme};
 
 /// Lets the handshakes of one set of settings use half of the cores at most, or two threads.
-pub(super) struct Workers(Arc<Semaphore>);
+pub(crate) struct Workers(Arc<Semaphore>);
 
 impl Workers {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let cores = available_parallelism().map_or(1, NonZero::get);
         Self(Arc::new(Semaphore::new((cores / 2).max(2))))
     }
 
-    pub(super) async fn run<T: Send + 'static>(
+    pub(crate) async fn run<T: Send + 'static>(
         &self,
         scheme: Scheme,
         step: impl FnOnce() -> T + Send + 'static,

@@ -9,6 +9,7 @@ mod device;
 mod elastic;
 #[cfg(has_verbs)]
 mod guest;
+mod layers;
 mod link;
 #[cfg(has_verbs)]
 mod locked_memory;

@@ -13,7 +13,7 @@ use super::{
     faults::{Faults, Hardware, Incident},
     table::Id,
 };
-use crate::{Address, link::lifecycle::Side, sync::lock};
+use crate::{Address, sync::lock, wire::Side};
 
 /// A `mem://` network under a test's control.
 #[derive(Clone)]

@@ -18,9 +18,9 @@ use super::{
 use crate::{
     Error,
     fabric::{Completion, Depths, Endpoint, Event, Payload, SharedCompletions},
-    link::lifecycle::Side,
     memory::{Device, Slot},
     sync::lock,
+    wire::Side,
 };
 
 /// InfiniBand's limits on private data.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Error, ErrorKind, link::lifecycle::Side};
+use crate::{Error, ErrorKind, wire::Side};
 
 /// The faults in force on a simulated network. None by default.
 #[derive(Debug, Default)]

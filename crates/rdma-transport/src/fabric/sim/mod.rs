@@ -31,9 +31,9 @@ use super::{Acceptor, Endpoint, Request};
 use crate::{
     Config, Error, ErrorKind,
     config::DEFAULT_SLOT_SIZE,
-    link::lifecycle::Side,
     memory::{Budget, Device, Key, Limits, Pinned, Registrar},
     sync::lock,
+    wire::Side,
 };
 
 pub(crate) struct Network {

@@ -14,8 +14,8 @@ use super::{
 use crate::{
     Error, ErrorKind,
     fabric::{Completion, Depths, Event, Payload},
-    link::lifecycle::Side,
     memory::{Device, Slot},
+    wire::Side,
 };
 
 #[derive(Default)]

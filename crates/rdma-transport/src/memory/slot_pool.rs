@@ -70,7 +70,7 @@ pub(crate) enum Need {
 pub(crate) struct Waiting(Option<Pin<Box<OwnedNotified>>>);
 
 impl SlotPool {
-    pub(super) fn new(device: Arc<Device>, slot_size: usize) -> Arc<Self> {
+    pub(crate) fn new(device: Arc<Device>, slot_size: usize) -> Arc<Self> {
         let state = State {
             reserve: 1,
             ..State::default()
@@ -84,7 +84,7 @@ impl SlotPool {
         })
     }
 
-    pub(super) fn set_members(&self, links: usize) {
+    pub(crate) fn set_members(&self, links: usize) {
         lock(&self.state).reserve = 1 + links / LINKS_PER_SLOT;
     }
 
@@ -187,7 +187,7 @@ impl SlotPool {
     }
 
     /// Gives back the blocks that have not been needed since the last time.
-    pub(super) fn trim(&self) {
+    pub(crate) fn trim(&self) {
         // Declared first so that it is dropped after the lock: deregistering is slow.
         let mut unused = Vec::new();
         let state = &mut *lock(&self.state);
