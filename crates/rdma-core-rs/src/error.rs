@@ -25,6 +25,12 @@ pub enum Error {
          (ibverbs-providers) and that /dev/infiniband is visible to this process"
     )]
     NoDevice,
+    /// This process was forked from one that had already used RDMA.
+    #[error(
+        "this process is a fork of one that had already used RDMA, whose devices it cannot use: \
+         fork before the first use, or start the child with exec (in Python, the \"spawn\" method)"
+    )]
+    Forked,
     /// No device has this name.
     #[error("no RDMA device is named {0:?}: `rdma link show` lists them")]
     UnknownDevice(String),

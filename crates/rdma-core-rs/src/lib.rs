@@ -83,4 +83,6 @@ pub use memory::{
     Chunk, LocalAccess, MemoryRegion, ProtectionDomain, RecvBuffer, RemoteAccess, RemoteAddress,
     RemoteRegion, SendBuffer, StableMemory,
 };
-pub use queue::{Completion, CompletionGroup, Done, QueueConfig, QueuePair, Signal, WorkError};
+pub use queue::{
+    Completion, CompletionGroup, Done, QueueConfig, QueuePair, Routed, Signal, WorkError,
+};

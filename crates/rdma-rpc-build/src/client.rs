@@ -91,6 +91,15 @@ fn method(service: &Service, method: &Method) -> String {
         }
         false => (output, "single_response"),
     };
+    let body = match method.client_streaming || method.server_streaming {
+        true => format!(
+            "let call = self.0.call({request}.with_method({descriptor}));
+            ::rdma_rpc::codegen::{finish}(call).await"
+        ),
+        false => format!(
+            "::rdma_rpc::codegen::unary(&self.0, request.into_request().with_method({descriptor})).await"
+        ),
+    };
     let deprecated = if method.options.deprecated() {
         "#[deprecated]"
     } else {
@@ -103,8 +112,7 @@ fn method(service: &Service, method: &Method) -> String {
             &self,
             request: impl ::rdma_rpc::{argument}<{input}>,
         ) -> ::core::result::Result<::rdma_rpc::Response<{output}>, ::rdma_rpc::Status> {{
-            let call = self.0.call({request}.with_method({descriptor}));
-            ::rdma_rpc::codegen::{finish}(call).await
+            {body}
         }}
         "
     )

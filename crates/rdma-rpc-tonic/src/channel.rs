@@ -20,7 +20,11 @@ use crate::{Direction, frames, messages, status};
 ///
 /// It reconnects by itself, and clones share its connections. It is always ready: a call does
 /// its own waiting, within its deadline, and reports its own failure.
-pub struct Channel<T = rdma_rpc::Channel>(raw::Client<T>);
+pub struct Channel<T = rdma_rpc::Channel> {
+    client: raw::Client<T>,
+    /// Most calls have the path of the one before, which is then not copied again.
+    last_method: Method,
+}
 
 impl Channel {
     /// Connects with default settings.
@@ -32,7 +36,10 @@ impl Channel {
 impl<T: RpcService> Channel<T> {
     /// Calls through a native channel with any settings, or through native layers around one.
     pub fn new(channel: T) -> Self {
-        Self(raw::Client::new(channel))
+        Self {
+            client: raw::Client::new(channel),
+            last_method: Method::from_static(""),
+        }
     }
 }
 
@@ -46,7 +53,8 @@ impl<T: RpcService> tower::Service<http::Request<HttpBody>> for Channel<T> {
     }
 
     fn call(&mut self, request: http::Request<HttpBody>) -> Self::Future {
-        let call = native_request(request).map(|request| self.0.call(request));
+        let call =
+            native_request(request, &mut self.last_method).map(|request| self.client.call(request));
         Box::pin(async move {
             match call.map_err(status::to_tonic)?.await {
                 Ok(response) => http_response(response).map_err(status::to_tonic),
@@ -56,21 +64,28 @@ impl<T: RpcService> tower::Service<http::Request<HttpBody>> for Channel<T> {
                 Err(failure) => {
                     let mut response = http::Response::default();
                     *response.headers_mut() = headers::from_failure(&failure);
-                    Ok(as_grpc(response))
+                    response.headers_mut().insert(CONTENT_TYPE, headers::GRPC);
+                    *response.version_mut() = http::Version::HTTP_2;
+                    Ok(response)
                 }
             }
         })
     }
 }
 
-fn native_request(request: http::Request<HttpBody>) -> Result<Request<Body>, Status> {
+fn native_request(
+    request: http::Request<HttpBody>,
+    last_method: &mut Method,
+) -> Result<Request<Body>, Status> {
     let (head, body) = request.into_parts();
     let metadata = headers::to_metadata(&head.headers)?;
     let timeout = timeout::read(&head.headers)?;
     let (body, _) = messages::from_http(body, Direction::Request, Encoding::of(&head.headers)?);
-    // The shape of the method is unknown here. A reply that comes whole is still taken whole.
-    let method = Method::new(head.uri.path()).server_streaming();
-    let mut request = Request::new(body).with_method(method);
+    if last_method.path() != head.uri.path() {
+        // The shape of the method is unknown here. A reply that comes whole is still taken whole.
+        *last_method = Method::new(head.uri.path()).server_streaming();
+    }
+    let mut request = Request::new(body).with_method(last_method.clone());
     *request.metadata_mut() = metadata;
     *request.extensions_mut() = head.extensions;
     if let Some(timeout) = timeout {
@@ -84,22 +99,20 @@ fn http_response(response: Response<Body>) -> Result<http::Response<HttpBody>, S
     frames::refuse_attachment(head.attachment())?;
     let trailers = head.trailers().clone();
     let mut response = http::Response::new(frames::to_http(body, Direction::Response, trailers));
-    *response.headers_mut() = headers::from_metadata(head.metadata())?;
+    *response.headers_mut() = headers::from_head(head.metadata(), false)?;
     if !head.extensions().is_empty() {
         *response.extensions_mut() = mem::take(head.extensions_mut());
     }
-    Ok(as_grpc(response))
-}
-
-fn as_grpc(mut response: http::Response<HttpBody>) -> http::Response<HttpBody> {
     *response.version_mut() = http::Version::HTTP_2;
-    response.headers_mut().insert(CONTENT_TYPE, headers::GRPC);
-    response
+    Ok(response)
 }
 
 impl<T> Clone for Channel<T> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self {
+            client: self.client.clone(),
+            last_method: self.last_method.clone(),
+        }
     }
 }
 

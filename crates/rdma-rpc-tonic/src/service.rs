@@ -8,10 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use http::{
-    HeaderValue, Uri,
-    header::{CONTENT_TYPE, TE},
-};
+use http::Uri;
 use rdma_rpc::{
     Body, Request, Response, Status,
     http_mapping::{Encoding, headers, timeout},
@@ -105,9 +102,7 @@ fn http_request(
     *request.uri_mut() = last_uri.clone();
 
     let headers = request.headers_mut();
-    *headers = headers::from_metadata(head.metadata())?;
-    headers.insert(CONTENT_TYPE, headers::GRPC);
-    headers.insert(TE, const { HeaderValue::from_static("trailers") });
+    *headers = headers::from_head(head.metadata(), true)?;
     if let Some(deadline) = head.deadline() {
         timeout::write(headers, deadline.saturating_duration_since(Instant::now()));
     }

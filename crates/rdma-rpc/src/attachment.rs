@@ -166,7 +166,6 @@ impl Attachment {
     }
 
     /// The record of a message, and of an attachment that was [brought here](Self::bring_here).
-    #[inline(always)]
     pub(crate) fn record(
         terms: &Terms,
         payload: Payload,
@@ -180,7 +179,7 @@ impl Attachment {
             .expect("the attachment was brought here");
         let mut record = Record::message(terms, payload, Some(segments))?;
         if let Some(reporter) = &attachment.0.reporter {
-            record.ask_for_receipt(terms, reporter.clone())?;
+            record.ask_for_receipt(reporter.clone());
         }
         Ok(record)
     }

@@ -1,27 +1,68 @@
 //! What generated code calls. Users may commit that code, so nothing here changes or goes away.
 
-use std::{fmt, marker::PhantomData};
+use std::{
+    fmt,
+    marker::PhantomData,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
 
+use bytes::Bytes;
 pub use futures::future::BoxFuture;
 pub use prost;
 use prost::Message;
 pub use prost_types;
 pub use tower::Service;
 
-use crate::{Body, MessageStream, Request, Response, Status, Streaming, streaming::decode};
+use crate::{
+    Body, MessageStream, Request, Response, RpcService, Status, Streaming, channel::unary::Unary,
+    raw, request::Head, streaming::decode,
+};
 
 /// What a generated server's `call` returns.
 pub type Reply = BoxFuture<'static, Result<Response<Body>, Status>>;
 
 /// The typed request of a method that takes one message.
-#[inline]
-pub async fn single_request<T: Message + Default>(
+#[inline(always)]
+pub fn single_request<T: Message + Default>(
     mut request: Request<Body>,
-) -> Result<Request<T>, Status> {
+) -> impl Future<Output = Result<Request<T>, Status>> {
     request.head.enter_handler();
-    let Request { message, head } = request.into_unary().await?;
-    let message = decode(message)?;
-    Ok(Request { message, head })
+    // An `async fn` would move the request several times more.
+    match request.message.into_single() {
+        Ok(payload) => SingleRequest::Here(
+            Some(Request {
+                message: payload.into_bytes(),
+                head: request.head,
+            }),
+            PhantomData,
+        ),
+        Err(message) => SingleRequest::Arriving(gather(message, request.head)),
+    }
+}
+
+#[inline(never)]
+fn gather(message: Body, head: Head) -> BoxFuture<'static, Result<Request<Bytes>, Status>> {
+    Box::pin(Request { message, head }.into_unary())
+}
+
+enum SingleRequest<T> {
+    Here(Option<Request<Bytes>>, PhantomData<fn() -> T>),
+    Arriving(BoxFuture<'static, Result<Request<Bytes>, Status>>),
+}
+
+impl<T: Message + Default> Future for SingleRequest<T> {
+    type Output = Result<Request<T>, Status>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Request { message, head } = match self.get_mut() {
+            Self::Here(request, _) => request.take().expect("it is not polled after its end"),
+            Self::Arriving(rest) => ready!(rest.as_mut().poll(cx))?,
+        };
+        let message = decode(message)?;
+        Poll::Ready(Ok(Request { message, head }))
+    }
 }
 
 /// The typed request of a method that takes a stream.
@@ -31,8 +72,16 @@ pub fn stream_request<T: Message + Default>(mut request: Request<Body>) -> Reque
     request.map(|body| Streaming::new(body.with_attachment(attachment)))
 }
 
+/// A call of a method that takes one message and returns one.
+#[inline(always)]
+pub fn unary<T: RpcService, M: Message + 'static, R: Message + Default>(
+    client: &raw::Client<T>,
+    request: Request<M>,
+) -> impl Future<Output = Result<Response<R>, Status>> {
+    Unary::new(client, request)
+}
+
 /// The typed response of a method that returns one message.
-#[inline]
 pub async fn single_response<T: Message + Default>(
     call: impl Future<Output = Result<Response<Body>, Status>>,
 ) -> Result<Response<T>, Status> {

@@ -47,6 +47,7 @@ pub mod channel;
 pub mod codegen;
 mod conn;
 mod copies;
+mod erased;
 #[cfg(feature = "grpc")]
 mod grpc;
 pub mod health;

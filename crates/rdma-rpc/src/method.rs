@@ -1,6 +1,12 @@
 //! Which method a call is for.
 
-use std::{fmt, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    fmt,
+    sync::{Arc, Mutex},
+};
+
+use crate::sync::lock;
 
 /// The path of a method, `/package.Service/Method`, and how a channel may treat its calls.
 ///
@@ -37,6 +43,24 @@ impl Method {
     /// The same, for a path that is known only at run time.
     pub fn new(path: impl Into<Arc<str>>) -> Self {
         Self(Path::Shared(PLAIN, path.into()))
+    }
+
+    /// A method that is as cheap to clone as a static one, unless the process has met too many. A
+    /// server clones one for each call, often on another core than the one that drops it.
+    pub(crate) fn interned(path: Box<str>) -> Self {
+        /// Peers choose the names, so together they keep at most 256 KiB.
+        const MOST: usize = 1024;
+        static PATHS: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+        let mut paths = lock(&PATHS);
+        match paths.get(&*path) {
+            Some(known) => Self::from_static(known),
+            None if paths.len() >= MOST => Self::new(path),
+            None => {
+                let path = Box::leak(path);
+                paths.insert(path);
+                Self::from_static(path)
+            }
+        }
     }
 
     #[inline]

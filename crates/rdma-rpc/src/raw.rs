@@ -12,12 +12,13 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::future::{BoxFuture, Either};
+use futures::future::BoxFuture;
 use tokio::sync::Mutex;
 use tower::{BoxError, Service};
 
 use crate::{
-    Body, Channel, IntoRequest, Method, Request, Response, RpcService, Status, request::until,
+    Body, Channel, IntoRequest, Method, Request, Response, RpcService, Status,
+    channel::ResponseFuture, request::until,
 };
 
 /// Makes calls through a [`Channel`], or any tower stack around one.
@@ -51,14 +52,28 @@ impl<T: RpcService> Client<T> {
     }
 
     /// Makes a call of any shape. The request's deadline covers waiting for the stack too.
-    #[inline]
+    #[inline(always)]
     pub fn call(
         &self,
         request: Request<Body>,
     ) -> impl Future<Output = Result<Response<Body>, Status>> + Send + Unpin + use<T> {
+        self.start(request)
+    }
+
+    /// The channel, if nothing is round it.
+    #[inline(always)]
+    pub(crate) fn channel(&self) -> Option<&Channel> {
         match &self.0 {
-            Route::Direct(channel) => Either::Left(channel.start(request)),
-            Route::Stack(stack) => Either::Right(Box::pin(through(stack.clone(), request))),
+            Route::Direct(channel) => Some(channel),
+            Route::Stack(_) => None,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn start(&self, request: Request<Body>) -> ResponseFuture {
+        match &self.0 {
+            Route::Direct(channel) => channel.start(request),
+            Route::Stack(stack) => ResponseFuture::of(Box::pin(through(stack.clone(), request))),
         }
     }
 }

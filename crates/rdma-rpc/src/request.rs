@@ -72,7 +72,7 @@ impl<T> Request<T> {
     }
 
     /// The same request with another message.
-    #[inline]
+    #[inline(always)]
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Request<U> {
         Request {
             message: change(self.message),
@@ -207,7 +207,8 @@ pub(crate) async fn until<T>(
             "the deadline passed {when}"
         )))
     };
-    match deadline {
+    // Outside tokio there is no timer, and the call's connection still keeps the deadline.
+    match deadline.filter(|_| tokio::runtime::Handle::try_current().is_ok()) {
         Some(deadline) => tokio::time::timeout_at(deadline, wait)
             .await
             .unwrap_or_else(expired),

@@ -13,7 +13,7 @@ use futures::{Stream, StreamExt};
 
 use crate::{
     Attached, Attachment, Body, Request, Status,
-    body::{Part, Payload},
+    body::{Messages, Part, Payload},
     metadata::MetadataMap,
 };
 
@@ -92,7 +92,18 @@ impl<T: prost::Message + Default> Streaming<T> {
         Ok(Some(self.trailers.clone()).filter(|trailers| !trailers.is_empty()))
     }
 
+    #[inline]
     fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<T, Status>>> {
+        if self.held.is_none()
+            && let Some(bytes) = ready!(self.body.poll_plain(cx))
+        {
+            return Poll::Ready(Some(decode(bytes).map_err(|status| self.fail(status))));
+        }
+        self.poll_any_message(cx)
+    }
+
+    #[inline(never)]
+    fn poll_any_message(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<T, Status>>> {
         Poll::Ready(ready!(self.poll_encoded(cx)).map(|item| match item? {
             (payload, None) => self.decode(payload),
             (payload, Some(attachment)) => {
@@ -239,13 +250,7 @@ where
     S: Stream<Item: StreamItem<T>> + Send + 'static,
 {
     fn into_body(self) -> Body {
-        Body::from_stream(self.map(|item| {
-            let item = item.into_result()?;
-            Ok(Part::Message(
-                Payload::from_message(item.message),
-                item.attachment,
-            ))
-        }))
+        Body::from_source(Messages::new(self))
     }
 }
 

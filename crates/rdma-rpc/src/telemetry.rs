@@ -124,23 +124,32 @@ pub(crate) struct ConnectionMeter(
 );
 
 impl ConnectionMeter {
-    /// Called with each turn of the connection, which keepalive gives to an idle one too.
-    #[inline]
-    pub(crate) fn update(&mut self, counters: &Counters, last: bool) {
-        #[cfg(feature = "metrics")]
-        record(|| {
-            const PAUSE: Duration = Duration::from_millis(100);
-            let now = counters.snapshot();
-            let before = self.0.map(|(stats, _)| stats).unwrap_or_default();
-            let (suspensions, resumptions) = (
-                now.suspensions - before.suspensions,
-                now.resumptions - before.resumptions,
-            );
-            let is_recent = self.0.is_some_and(|(_, at)| at.elapsed() < PAUSE);
-            if is_recent && !last && suspensions + resumptions == 0 {
-                return;
-            }
-            self.0 = Some((now, std::time::Instant::now()));
+    /// Called with each turn of the connection, which keepalive gives to an idle one too. What it
+    /// returns tells the recorder.
+    #[cfg(not(feature = "metrics"))]
+    pub(crate) fn update(&mut self, counters: &Counters, last: bool) -> Option<fn()> {
+        None
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(crate) fn update(
+        &mut self,
+        counters: &Counters,
+        last: bool,
+    ) -> Option<impl FnOnce() + use<>> {
+        const PAUSE: Duration = Duration::from_millis(100);
+        let now = counters.snapshot();
+        let before = self.0.map(|(stats, _)| stats).unwrap_or_default();
+        let (suspensions, resumptions) = (
+            now.suspensions - before.suspensions,
+            now.resumptions - before.resumptions,
+        );
+        let is_recent = self.0.is_some_and(|(_, at)| at.elapsed() < PAUSE);
+        if is_recent && !last && suspensions + resumptions == 0 {
+            return None;
+        }
+        self.0 = Some((now, std::time::Instant::now()));
+        let measure = move || {
             let add = |name: &'static str, growth| metrics::counter!(name).increment(growth);
             add("rdma_rpc_suspensions_total", suspensions);
             add("rdma_rpc_resumptions_total", resumptions);
@@ -168,7 +177,8 @@ impl ConnectionMeter {
             );
             set("rdma_rpc_pool_in_use_bytes", pool.bytes_in_use);
             set("rdma_rpc_pool_idle_bytes", pool.bytes_idle);
-        });
+        };
+        Some(move || record(measure))
     }
 }
 

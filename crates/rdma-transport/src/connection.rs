@@ -1,4 +1,4 @@
-//! A link as a `Sink` and a `Stream`, with a task that keeps it alive.
+//! A link as a `Sink` and a `Stream`, which its reactor keeps alive.
 
 use std::{
     collections::VecDeque,
@@ -17,16 +17,14 @@ use tracing::Instrument;
 use crate::{
     Error, ErrorKind, Peer, Stats,
     foreign::drop_contained,
-    link::Link,
+    link::{Driver, InStandstill, Link, Turn},
     stats::Counters,
     sync::lock,
-    wire::packet::{FRAME_HEADER, kind},
+    wire::packet::FRAME_HEADER,
 };
 
 /// Bytes of frames that wait on either side of the link before back-pressure sets in.
 const BACKLOG: usize = 32 << 10;
-/// Rounds of work after which the driver lets other tasks run.
-const ROUNDS: usize = 16;
 
 /// An established connection: a [`Sink`] and a [`Stream`] of frames, in order.
 ///
@@ -55,13 +53,16 @@ struct Backlog {
 
 #[derive(Default)]
 struct Shared {
+    /// Until the closing task takes it.
+    link: Option<Link>,
     outgoing: Backlog,
     incoming: Backlog,
     closing: bool,
     /// Why no more frames move.
     end: Option<Error>,
     closed: Option<Result<(), Error>>,
-    driver: Option<Waker>,
+    is_detached: bool,
+    closer: Option<Waker>,
     reader: Option<Waker>,
     writer: Option<Waker>,
 }
@@ -89,8 +90,8 @@ impl Drop for Backlog {
     }
 }
 
-fn wake(waker: &mut Option<Waker>) -> bool {
-    waker.take().map(Waker::wake).is_some()
+fn wake(waker: &mut Option<Waker>) {
+    waker.take().into_iter().for_each(Waker::wake);
 }
 
 fn wait<T>(waker: &mut Option<Waker>, cx: &Context<'_>) -> Poll<T> {
@@ -99,7 +100,7 @@ fn wait<T>(waker: &mut Option<Waker>, cx: &Context<'_>) -> Poll<T> {
 }
 
 impl Connection {
-    pub(crate) fn spawn(link: Link, close_timeout: Duration) -> Self {
+    pub(crate) fn spawn(mut link: Link, close_timeout: Duration) -> Self {
         let connection = Self {
             shared: Arc::default(),
             peer: link.peer().clone(),
@@ -109,12 +110,12 @@ impl Connection {
             stream_ended: false,
         };
         let span = link.span().clone();
-        let driver = Driver {
-            link,
-            shared: connection.shared.clone(),
-            written: Vec::new(),
-        };
-        tokio::spawn(driver.run(close_timeout).instrument(span));
+        let mut shared = lock(&connection.shared);
+        let attached = link.attach(connection.shared.clone(), InStandstill::FallSilent);
+        (shared.link, shared.end) = (Some(link), attached.err());
+        drop(shared);
+        let closer = Closer(connection.shared.clone());
+        tokio::spawn(closer.run(close_timeout).instrument(span));
         connection
     }
 
@@ -148,7 +149,7 @@ impl Stream for Connection {
         let was_full = shared.incoming.is_full();
         if let Some(frame) = shared.incoming.pop() {
             if was_full && !shared.incoming.is_full() {
-                wake(&mut shared.driver);
+                shared.wake_driver();
             }
             return Poll::Ready(Some(Ok(frame)));
         }
@@ -184,7 +185,7 @@ impl Sink<Bytes> for Connection {
             return Err(end.clone());
         }
         shared.outgoing.push(frame);
-        wake(&mut shared.driver);
+        shared.wake_driver();
         Ok(())
     }
 
@@ -200,8 +201,7 @@ impl Sink<Bytes> for Connection {
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         std::task::ready!(self.as_mut().poll_flush(cx))?;
         let shared = &mut *lock(&self.shared);
-        shared.closing = true;
-        wake(&mut shared.driver);
+        shared.begin_close();
         match shared.closed.clone() {
             Some(outcome) => Poll::Ready(outcome),
             None => wait(&mut shared.writer, cx),
@@ -211,9 +211,7 @@ impl Sink<Bytes> for Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        let shared = &mut *lock(&self.shared);
-        shared.closing = true;
-        wake(&mut shared.driver);
+        lock(&self.shared).begin_close();
     }
 }
 
@@ -223,92 +221,119 @@ impl fmt::Debug for Connection {
     }
 }
 
-struct Driver {
-    link: Link,
-    shared: Arc<Mutex<Shared>>,
-    /// Frames to drop outside the lock, since their owners are the user's.
-    written: Vec<Bytes>,
+impl Shared {
+    fn wake_driver(&self) {
+        self.link.iter().for_each(Link::wake_driver);
+    }
+
+    fn begin_close(&mut self) {
+        self.closing = true;
+        self.wake_driver();
+        wake(&mut self.closer);
+    }
+
+    fn end(&mut self, cause: Error) {
+        self.end.get_or_insert(cause);
+        let wakers = [&mut self.reader, &mut self.writer, &mut self.closer];
+        wakers.into_iter().for_each(wake);
+    }
 }
 
-impl Driver {
-    async fn run(mut self, close_timeout: Duration) {
-        poll_fn(|cx| self.poll_until(cx, |shared| shared.closing)).await;
-        let flushed = poll_fn(|cx| self.poll_until(cx, |shared| shared.outgoing.frames.is_empty()));
-        // Frames left over make the end an abrupt one, which the peer must not take for a close.
-        if tokio::time::timeout(close_timeout, flushed).await.is_ok() {
-            let failure = self.link.failure().map(Error::to_string);
-            let outcome = self
-                .link
-                .close(&failure.unwrap_or_default(), close_timeout)
-                .await;
-            lock(&self.shared).closed = Some(outcome);
-        }
-    }
-
-    /// Moves frames both ways until `done`, or until the link fails.
-    fn poll_until(&mut self, cx: &mut Context<'_>, done: fn(&Shared) -> bool) -> Poll<()> {
-        for _ in 0..ROUNDS {
-            self.link.receive(cx);
-            let mut shared = lock(&self.shared);
-            let mut woke = false;
-            while !shared.incoming.is_full()
-                && let Ok(Some(frame)) = self.link.next_frame()
-            {
-                shared.incoming.push(frame);
-                woke |= wake(&mut shared.reader);
-            }
-            while let Some(frame) = shared.outgoing.frames.front()
-                && self.link.write(kind::DATA, frame)
-            {
-                self.written.extend(shared.outgoing.pop());
-                woke |= wake(&mut shared.writer);
-            }
-            let finished = done(&shared);
-            shared.driver = Some(cx.waker().clone());
-            drop(shared);
-            self.link.flush();
-            self.written.drain(..).for_each(drop_contained);
-            if finished || self.link.failure().is_some() {
-                self.publish_failure();
-                return Poll::Ready(());
-            }
-            if woke {
-                // Whoever was woken may have more to send, so sleeping would be premature.
-                break;
-            }
-            std::task::ready!(self.link.poll_wait(cx));
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    }
-
-    /// Hands over what is left of a failed link: at most a slot for each credit.
-    fn publish_failure(&mut self) {
-        if self.link.failure().is_none() {
+impl Driver for Mutex<Shared> {
+    fn drive(&self, turn: &mut Turn<'_>) {
+        let shared = &mut *lock(self);
+        let Some(link) = &mut shared.link else { return };
+        if !link.take_turn(turn) {
             return;
         }
-        let shared = &mut *lock(&self.shared);
-        while let Ok(Some(frame)) = self.link.next_frame() {
+        let unread = shared.incoming.frames.len();
+        while !shared.incoming.is_full()
+            && let Ok(Some(frame)) = link.next_frame()
+        {
             shared.incoming.push(frame);
         }
-        shared.end(self.link.failure().cloned());
+        let mut written = Backlog::default();
+        while let Some(frame) = shared.outgoing.frames.front()
+            && link.write_frame(&[frame])
+        {
+            written.frames.extend(shared.outgoing.pop());
+        }
+        let has_written = !written.frames.is_empty();
+        if has_written {
+            turn.defer(|| drop(written));
+        }
+        let has_more = link.end_round(turn);
+        let failure = link.failure().cloned();
+        // What is left of a failed link is at most a slot for each credit.
+        while failure.is_some()
+            && let Ok(Some(frame)) = link.next_frame()
+        {
+            shared.incoming.push(frame);
+        }
+        shared.is_detached =
+            failure.is_some() || shared.closing && shared.outgoing.frames.is_empty();
+        if shared.is_detached {
+            shared.end = shared.end.take().or(link.failure().cloned());
+            link.detach();
+        } else if has_more {
+            link.wake_driver();
+        }
+        let has_read = shared.incoming.frames.len() > unread;
+        for (waker, has_news) in [
+            (&mut shared.reader, has_read),
+            (&mut shared.writer, has_written),
+            (&mut shared.closer, false),
+        ] {
+            let waker = waker.take_if(|_| has_news || shared.is_detached);
+            waker.into_iter().for_each(|waker| turn.wake(waker));
+        }
+    }
+
+    fn stop(&self, cause: Error) {
+        lock(self).end(cause);
     }
 }
 
-impl Shared {
-    fn end(&mut self, cause: Option<Error>) {
-        self.end = self.end.take().or(cause);
-        wake(&mut self.reader);
-        wake(&mut self.writer);
+/// The task that says goodbye. Until then it only waits.
+struct Closer(Arc<Mutex<Shared>>);
+
+impl Closer {
+    async fn run(self, limit: Duration) {
+        self.until(|shared| shared.closing || shared.end.is_some())
+            .await;
+        let flushed = self.until(|shared| shared.is_detached || shared.end.is_some());
+        // Frames left over make the end an abrupt one, which the peer must not take for a close.
+        let _ = tokio::time::timeout(limit, flushed).await;
+        let Some(mut link) = self.take_link(|shared| shared.is_detached) else {
+            return;
+        };
+        let failure = link.failure().map(Error::to_string);
+        let outcome = link.close(&failure.unwrap_or_default(), limit).await;
+        let shared = &mut *lock(&self.0);
+        shared.closed = Some(outcome);
+        shared.end = shared.end.take().or(link.failure().cloned());
+    }
+
+    async fn until(&self, holds: fn(&Shared) -> bool) {
+        poll_fn(|cx| match &mut *lock(&self.0) {
+            shared if holds(shared) => Poll::Ready(()),
+            shared => wait(&mut shared.closer, cx),
+        })
+        .await;
+    }
+
+    fn take_link(&self, when: fn(&Shared) -> bool) -> Option<Link> {
+        let shared = &mut *lock(&self.0);
+        when(shared).then(|| shared.link.take())?
     }
 }
 
-impl Drop for Driver {
+impl Drop for Closer {
     fn drop(&mut self) {
-        self.publish_failure();
+        drop(self.take_link(|_| true));
         let stopped = Error::new(ErrorKind::Disconnected, "the connection's task was stopped");
-        let shared = &mut *lock(&self.shared);
+        let shared = &mut *lock(&self.0);
         shared.closed.get_or_insert(Err(stopped.clone()));
-        shared.end(Some(stopped));
+        shared.end(stopped);
     }
 }

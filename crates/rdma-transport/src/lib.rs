@@ -34,6 +34,7 @@ mod connection;
 mod error;
 mod fabric;
 mod foreign;
+mod fork;
 #[cfg(feature = "grpc")]
 #[doc(hidden)]
 pub mod grpc;
@@ -65,6 +66,7 @@ pub use config::check_range;
 pub use config::{Config, Wait};
 pub use connection::Connection;
 pub use error::{Error, ErrorKind, RejectReason};
+pub use fork::Process;
 pub use peer::Peer;
 pub use setup::{Connecting, Connector, Incoming, Listener};
 pub use stats::Stats;

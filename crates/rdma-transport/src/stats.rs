@@ -8,6 +8,11 @@ pub(crate) struct Counter(AtomicU64);
 
 impl Counter {
     #[inline]
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline]
     pub(crate) fn add(&self, amount: usize) {
         self.0.store(self.0.load(Relaxed) + amount as u64, Relaxed);
     }

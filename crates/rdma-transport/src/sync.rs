@@ -1,13 +1,21 @@
 //! Locking that survives a panic elsewhere.
 
-/// `tests/interleavings.rs` puts loom's in its place.
-pub(crate) use std::sync::atomic::AtomicBool;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+/// `tests/interleavings.rs` puts loom's in their place.
+pub(crate) use std::sync::{Mutex, MutexGuard, atomic::AtomicBool};
+use std::sync::{PoisonError, TryLockError};
 
 /// Locks without panicking on poison, so that it can be used in `Drop`.
 #[inline]
 pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
 }
 
 /// Gives `work` to `offload` as a job, and waits for its result. If the future is dropped, work

@@ -2,6 +2,7 @@
 
 mod attachment_faults;
 mod attachments;
+mod blocking;
 mod broken_peers;
 mod clusters;
 mod conformance;

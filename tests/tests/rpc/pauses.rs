@@ -3,7 +3,7 @@
 use std::{thread, time::Duration};
 
 use rdma_rpc::Server;
-use rdma_rpc_tests::{Rig, echoed};
+use rdma_rpc_tests::{Client, Rig, echoed};
 use rdma_transport::testing::{Fabric, Incident, Side, Sim, eventually};
 use tokio::runtime::{Builder, Runtime};
 
@@ -14,7 +14,8 @@ fn ends_unseen(fabric: &Fabric, keepalive: Duration, meanwhile: impl AsyncFnOnce
     );
     let server = Server::builder().keepalive(keepalive, keepalive);
     let rig = elsewhere.block_on(Rig::start_with(&fabric.address(), server));
-    let (client, channel) = own.block_on(rig.connect());
+    let channel = own.block_on(rig.builder().silent_in_standstill().connect());
+    let (channel, client) = (channel.clone().unwrap(), Client::new(channel.unwrap()));
     own.block_on(echoed(&client, 1, 10));
     let rig = elsewhere.block_on(meanwhile(rig));
     thread::sleep(Duration::from_millis(200));
@@ -39,14 +40,31 @@ fn the_server_gives_up_or_restarts(fabric: &Fabric) {
     });
 }
 
+fn by_default_the_connection_is_kept_alive(fabric: &Fabric) {
+    let elsewhere = Runtime::new().unwrap();
+    let own = Builder::new_current_thread().enable_all().build().unwrap();
+    let second = Duration::from_secs(1);
+    let server = Server::builder().keepalive(second, 2 * second);
+    let rig = elsewhere.block_on(Rig::start_with(&fabric.address(), server));
+    let (client, channel) = own.block_on(rig.connect());
+    own.block_on(async {
+        echoed(&client, 1, 10).await;
+        thread::sleep(5 * second);
+        echoed(&client, 2, 10).await;
+    });
+    assert_eq!(channel.stats().connections_made, 1);
+}
+
 #[test]
 fn on_tcp() {
+    by_default_the_connection_is_kept_alive(&Fabric::Tcp);
     the_server_gives_up_or_restarts(&Fabric::Tcp);
 }
 
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test"]
 fn on_a_device() {
+    by_default_the_connection_is_kept_alive(&Fabric::Device);
     the_server_gives_up_or_restarts(&Fabric::Device);
 }
 

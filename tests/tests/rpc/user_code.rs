@@ -29,7 +29,7 @@ use rdma_rpc::{
 };
 use rdma_rpc_tests::{
     Client, Probe, Rig, assert_fails, echoed, order,
-    pb::{Order, probe_server::ProbeServer},
+    pb::{Fate, Order, probe_server::ProbeServer},
 };
 use rdma_transport::testing::{Sim, eventually};
 use tower::{Service, ServiceExt};
@@ -472,6 +472,34 @@ async fn while_it_blocks_no_lock_is_held() {
             let (done, wait) = mpsc::channel();
             runtime.spawn_blocking(move || {
                 library.enter();
+                done.send(())
+            });
+            note.store(wait.recv_timeout(LONG / 2).is_ok(), SeqCst);
+        };
+        assert_eq!(visit(place, block).await, Ok(()), "{place:?}");
+        assert!(got_through.load(SeqCst), "{place:?}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn while_it_blocks_calls_and_deadlines_go_on() {
+    for place in PLACES {
+        let got_through = Arc::new(AtomicBool::new(false));
+        let (note, runtime) = (got_through.clone(), tokio::runtime::Handle::current());
+        let block = move |library: Library| {
+            let (done, wait) = mpsc::channel();
+            runtime.spawn_blocking(move || {
+                let client = Client::new(library.0);
+                tokio::runtime::Handle::current().block_on(async {
+                    echoed(&client, 0, 10).await;
+                    echoed(&client, 0, 100_000).await;
+                    let endless = Order {
+                        fate: Fate::Hang.into(),
+                        ..Order::default()
+                    };
+                    let request = Request::new(endless).with_timeout(Duration::from_millis(20));
+                    assert_fails(client.run(request).await, Code::DeadlineExceeded, "");
+                });
                 done.send(())
             });
             note.store(wait.recv_timeout(LONG / 2).is_ok(), SeqCst);

@@ -41,6 +41,7 @@ impl Channel {
     /// The channel that ids share, with its thread. Both last as long as the process.
     pub(super) fn shared() -> Result<Arc<Self>> {
         static SHARED: Mutex<Option<Arc<Channel>>> = Mutex::new(None);
+        sys::check_process()?;
         let mut shared = lock(&SHARED);
         if let Some(channel) = &*shared {
             return Ok(channel.clone());

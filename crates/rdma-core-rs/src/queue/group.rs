@@ -8,6 +8,7 @@
 //! are given to a new member only after the queue has been drained.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::{Context, Poll, ready};
 
@@ -58,10 +59,39 @@ struct State {
     queues: Vec<SharedQueue>,
     /// The queue that was polled last. They take turns.
     turn: usize,
-    /// `None` in a mailbox says that the group has failed.
-    seats: Vec<Option<Arc<Mailbox<Option<Polled>>>>>,
+    seats: Vec<Option<Seat>>,
     free_seats: Vec<usize>,
     polled: Box<Batch>,
+}
+
+struct Seat {
+    /// `None` in it says that the group has failed.
+    mailbox: Arc<Mailbox<Option<Polled>>>,
+    serial: u64,
+    owner: Option<u32>,
+}
+
+/// A completion that [`CompletionGroup::poll_routed`] has left for its caller to give to
+/// [`QueuePair::complete`](crate::QueuePair::complete).
+#[derive(Debug)]
+pub struct Routed {
+    owner: u32,
+    /// Names its queue pair among all that the process ever has, until it has been used.
+    serial: u64,
+    polled: Polled,
+}
+
+impl Routed {
+    /// The number that its queue pair was [routed](crate::QueuePair::route_to) to.
+    #[inline]
+    pub fn owner(&self) -> u32 {
+        self.owner
+    }
+
+    #[inline]
+    pub(super) fn spend(&mut self) {
+        self.serial = 0;
+    }
 }
 
 struct SharedQueue {
@@ -100,9 +130,31 @@ impl CompletionGroup {
     /// It never waits, and on a card it makes no system call.
     #[inline]
     pub fn poll(&self) -> Result<usize> {
+        self.poll_routed(1, None)
+    }
+
+    /// The same, up to `attempts` times until it finds any. With `routed`, the completions of
+    /// [routed](crate::QueuePair::route_to) queue pairs are added to that, so that a caller which drives
+    /// those itself saves a lock and a wake-up for each.
+    #[inline]
+    pub fn poll_routed(
+        &self,
+        attempts: u32,
+        mut routed: Option<&mut Vec<Routed>>,
+    ) -> Result<usize> {
         self.0.check()?;
-        let polled = lock(&self.0.state).poll();
-        polled.map_err(|error| self.0.fail(error))
+        let mut state = lock(&self.0.state);
+        for _ in 0..attempts {
+            match state.poll(routed.as_deref_mut()) {
+                Ok(0) => {}
+                Ok(count) => return Ok(count),
+                Err(error) => {
+                    drop(state);
+                    return Err(self.0.fail(error));
+                }
+            }
+        }
+        Ok(0)
     }
 
     /// Ready once it has handed out a completion. It arms and sleeps as needed.
@@ -161,7 +213,14 @@ impl CompletionGroup {
         if seat == state.seats.len() {
             state.seats.push(None);
         }
-        state.seats[seat] = Some(mailbox);
+        static SERIALS: AtomicU64 = AtomicU64::new(1);
+        let serial = SERIALS.fetch_add(1, Relaxed);
+        let owner = None;
+        state.seats[seat] = Some(Seat {
+            mailbox,
+            serial,
+            owner,
+        });
         let chosen = &mut state.queues[index];
         chosen.reserved += entries;
         chosen.members += 1;
@@ -169,6 +228,7 @@ impl CompletionGroup {
             group: self.0.clone(),
             raw: chosen.queue.raw,
             seat,
+            serial,
             entries,
             completions,
             armed: false,
@@ -197,8 +257,8 @@ impl Shared {
     #[cold]
     fn fail(&self, error: Error) -> Error {
         if self.failure.set(error.clone()).is_ok() {
-            for mailbox in lock(&self.state).seats.iter().flatten() {
-                mailbox.deliver(None);
+            for seat in lock(&self.state).seats.iter().flatten() {
+                seat.mailbox.deliver(None);
             }
         }
         error
@@ -221,15 +281,23 @@ impl SharedQueue {
 }
 
 impl State {
-    #[inline]
-    fn poll(&mut self) -> Result<usize> {
+    #[inline(always)]
+    fn poll(&mut self, routed: Option<&mut Vec<Routed>>) -> Result<usize> {
+        match self.queues.len() {
+            1 => self.hand_out(0, POLL_LIMIT, routed),
+            _ => self.poll_in_turn(routed),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_in_turn(&mut self, mut routed: Option<&mut Vec<Routed>>) -> Result<usize> {
         let mut total = 0;
         for _ in 0..self.queues.len() {
             self.turn += 1;
             if self.turn >= self.queues.len() {
                 self.turn = 0;
             }
-            total += self.hand_out(self.turn, POLL_LIMIT - total)?;
+            total += self.hand_out(self.turn, POLL_LIMIT - total, routed.as_deref_mut())?;
             if total >= POLL_LIMIT {
                 break;
             }
@@ -238,15 +306,29 @@ impl State {
     }
 
     /// Polls one queue until it is empty or has given `limit` completions.
-    #[inline]
-    fn hand_out(&mut self, index: usize, limit: usize) -> Result<usize> {
+    #[inline(always)]
+    fn hand_out(
+        &mut self,
+        index: usize,
+        limit: usize,
+        mut routed: Option<&mut Vec<Routed>>,
+    ) -> Result<usize> {
         let mut total = 0;
         loop {
             let count = self.queues[index].queue.poll(&mut self.polled)?;
             for completion in &self.polled[..count] {
                 let seat = (completion.wr_id >> SEAT_SHIFT) as usize;
-                if let Some(Some(mailbox)) = self.seats.get(seat) {
-                    mailbox.deliver(Some(completion.into()));
+                let Some(Some(seat)) = self.seats.get(seat) else {
+                    continue;
+                };
+                let (serial, polled) = (seat.serial, completion.into());
+                match (seat.owner, &mut routed) {
+                    (Some(owner), Some(routed)) => routed.push(Routed {
+                        owner,
+                        serial,
+                        polled,
+                    }),
+                    _ => seat.mailbox.deliver(Some(polled)),
                 }
             }
             total += count;
@@ -262,7 +344,7 @@ impl State {
             for shared in &mut self.queues {
                 shared.queue.arm()?;
             }
-            if self.poll()? > 0 {
+            if self.poll(None)? > 0 {
                 return Poll::Ready(Ok(()));
             }
             let mut readiness = ready!(self.readable.poll(cx))?;
@@ -283,7 +365,7 @@ impl State {
     fn drain(&mut self, index: usize) -> Result<()> {
         let mut left = self.queues[index].reserved;
         while left > 0
-            && let count @ 1.. = self.hand_out(index, left)?
+            && let count @ 1.. = self.hand_out(index, left, None)?
         {
             left = left.saturating_sub(count);
         }
@@ -295,7 +377,7 @@ impl State {
     fn sweep(&mut self, queue: *mut sys::ibv_cq) {
         if let Some(index) = self.index_of(queue) {
             let polls = self.queues[index].reserved.div_ceil(self.polled.len());
-            let _ = (0..polls).try_for_each(|_| self.hand_out(index, 1).map(drop));
+            let _ = (0..polls).try_for_each(|_| self.hand_out(index, 1, None).map(drop));
         }
     }
 
@@ -325,6 +407,7 @@ pub(super) struct Member {
     /// Live while it has a member.
     pub(super) raw: *mut sys::ibv_cq,
     pub(super) seat: usize,
+    serial: u64,
     entries: usize,
     completions: Receiver<Option<Polled>>,
     /// Only mirrors the interface of a queue pair's own queue. A mailbox needs no arming.
@@ -367,6 +450,19 @@ impl Member {
             state.sweep(self.raw);
         }
         Ok(())
+    }
+
+    pub(super) fn route_to(&self, owner: Option<u32>) {
+        if let Some(seat) = &mut lock(&self.group.state).seats[self.seat] {
+            seat.owner = owner;
+        }
+    }
+
+    /// A completion releases buffers, so it counts only for its own queue pair, and only until it
+    /// is [spent](Routed::spend).
+    #[inline]
+    pub(super) fn own(&self, routed: &Routed) -> Option<Polled> {
+        (routed.serial == self.serial).then_some(routed.polled)
     }
 
     #[inline(always)]

@@ -176,6 +176,19 @@ impl<S, R> Queues<S, R> {
         check(sys::ibv_send_wr::CALL, posted).inspect_err(|_| self.state = State::Closed)
     }
 
+    /// # Safety
+    ///
+    /// The memory of `segment` stays held until the request completes or the queue pair is destroyed.
+    #[inline(always)]
+    pub(super) unsafe fn post_one_receive(&mut self, id: u64, segment: sys::ibv_sge) -> Result<()> {
+        let (mut request, mut segments) = (sys::ibv_recv_wr::zeroed(), [segment]);
+        request.wr_id = id;
+        request.link(&mut segments, std::ptr::null_mut());
+        // SAFETY: the queue pair is live, and the caller's promise.
+        let posted = unsafe { sys::ibv_recv_wr::post(self.raw, &mut request) };
+        check(sys::ibv_recv_wr::CALL, posted).inspect_err(|_| self.state = State::Closed)
+    }
+
     #[cold]
     fn post_staged(&mut self) -> Result<()> {
         self.post()

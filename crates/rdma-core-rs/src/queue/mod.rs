@@ -15,9 +15,9 @@ use std::task::{Context, Poll, ready};
 
 pub use completion::{Completion, Done, WorkError};
 pub use config::QueueConfig;
-pub use group::CompletionGroup;
-use lifecycle::Queues;
+pub use group::{CompletionGroup, Routed};
 pub(crate) use lifecycle::State;
+use lifecycle::{Completions, Queues};
 use outstanding::{Entry, Kind};
 use staging::{Gathered, Rules};
 
@@ -126,6 +126,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         if queues.recvs.space() == 0 {
             return Err(Error::QueueFull);
         }
+        queues.recvs.straighten(&mut queues.recv_targets);
         let rules = Rules {
             domain: &queues.domain,
             max_buffers: queues.config.recv_segments,
@@ -251,6 +252,64 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         })
     }
 
+    /// Has [`CompletionGroup::poll_routed`] keep this queue pair's completions for its caller, marked
+    /// with `owner`. Any other poll of the group still hands them over. Outside a group it does nothing.
+    pub fn route_to(&mut self, owner: Option<u32>) {
+        if let Completions::Shared(member) = &self.0.cq {
+            member.route_to(owner);
+        }
+    }
+
+    /// Takes in a completion, for [`poll`](Self::poll) to report. One that is another queue pair's,
+    /// or has been used, is ignored.
+    #[inline]
+    pub fn complete(&mut self, routed: &mut Routed) {
+        if let Completions::Shared(member) = &self.0.cq
+            && let Some(completion) = member.own(routed)
+        {
+            routed.spend();
+            self.0.record(completion);
+        }
+    }
+
+    /// If `routed` is the success of the oldest receive, and receives have one buffer each, shows `read` the
+    /// buffer and the length, and posts the receive again. The buffer never leaves the queue pair, which
+    /// takes a fraction of the time of [`poll`](Self::poll) and [`push_recv`](Self::push_recv).
+    ///
+    /// Otherwise it returns false, and `routed` is still to be [completed](Self::complete).
+    #[inline]
+    pub fn read_and_repost(
+        &mut self,
+        routed: &mut Routed,
+        read: impl FnOnce(&R, usize),
+    ) -> Result<bool> {
+        let queues = &mut *self.0;
+        let own = match &queues.cq {
+            Completions::Shared(member) => member.own(routed),
+            Completions::Exclusive(_) => None,
+        };
+        if let Some(cq::Polled {
+            request,
+            result: Ok(len),
+        }) = own
+            && request & RECV_BIT != 0
+            && queues.state == State::Established
+            && queues.staged_recvs.is_empty()
+            && queues.config.recv_segments == 1
+            && let Some(room) = queues.recvs.oldest_len(request >> 1)
+            && let Some((buffer, region)) = queues.recv_targets.get(queues.recvs.turned())
+        {
+            routed.spend();
+            read(buffer, len.min(room) as usize);
+            let segment = region.segment(&queues.domain, buffer.space(), true);
+            let segment = segment.inspect_err(|_| queues.state = State::Closed)?;
+            let id = queues.tag | queues.recvs.turn() << 1 | RECV_BIT;
+            // SAFETY: the segment is that of the buffer which is held for the request with this id.
+            return unsafe { queues.post_one_receive(id, segment) }.map(|()| true);
+        }
+        Ok(false)
+    }
+
     /// Asks for a notification of the next completion, and returns whether it had to ask.
     ///
     /// If it had to, [`poll`](Self::poll) once more before sleeping: a completion that came just
@@ -349,12 +408,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
             let Some(completion) = queues.cq.next()? else {
                 return Ok(false);
             };
-            let outstanding = if completion.request & RECV_BIT == 0 {
-                &mut queues.sends
-            } else {
-                &mut queues.recvs
-            };
-            outstanding.complete(completion.request >> 1, completion.result);
+            queues.record(completion);
         }
         Ok(true)
     }
@@ -389,6 +443,20 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
 
     pub(crate) fn control(&mut self) -> &mut Queues<S, R> {
         &mut self.0
+    }
+}
+
+impl<S, R> Queues<S, R> {
+    #[inline]
+    fn record(&mut self, completion: cq::Polled) {
+        let outstanding = match completion.request & RECV_BIT {
+            0 => &mut self.sends,
+            _ => {
+                self.recvs.straighten(&mut self.recv_targets);
+                &mut self.recvs
+            }
+        };
+        outstanding.complete(completion.request >> 1, completion.result);
     }
 }
 

@@ -35,6 +35,9 @@ pub(super) struct OutstandingRequests {
     space: usize,
     /// Whether the oldest has an outcome.
     has_finished: bool,
+    /// How many have one.
+    outcomes: usize,
+    turned: usize,
 }
 
 impl OutstandingRequests {
@@ -44,6 +47,8 @@ impl OutstandingRequests {
             first: 0,
             space: depth,
             has_finished: false,
+            outcomes: 0,
+            turned: 0,
         }
     }
 
@@ -91,17 +96,50 @@ impl OutstandingRequests {
             return;
         };
         // Only a receive's completion carries a length.
-        let len = |received: u32| {
-            if entry.kind == Kind::Recv {
-                received.min(entry.len)
-            } else {
-                entry.len
-            }
+        let (kind, own_len) = (entry.kind, entry.len);
+        let len = |received: u32| match kind {
+            Kind::Recv => received.min(own_len),
+            _ => own_len,
         };
-        entry.outcome = Some(result.map(len));
+        self.outcomes += usize::from(entry.outcome.replace(result.map(len)).is_none());
         match index {
             0 => self.has_finished = true,
             _ => self.vouch_for_first(index),
+        }
+    }
+
+    /// The size of the oldest request, if it has this number and none has an outcome yet.
+    #[inline]
+    pub(super) fn oldest_len(&self, number: u64) -> Option<u32> {
+        let is_it = (number ^ self.first) & NUMBER_MASK == 0 && self.outcomes == 0;
+        Some(self.entries.get(self.turned).filter(|_| is_it)?.len)
+    }
+
+    /// Makes the oldest request the newest, and returns its new number. Nothing moves until
+    /// [`straighten`](Self::straighten), which has to come before anything but more of these.
+    #[inline]
+    pub(super) fn turn(&mut self) -> u64 {
+        let number = self.first + self.entries.len() as u64;
+        (self.first, self.turned) = (self.first + 1, self.turned + 1);
+        if self.turned == self.entries.len() {
+            self.turned = 0;
+        }
+        number & NUMBER_MASK
+    }
+
+    /// Where the oldest request lies.
+    #[inline]
+    pub(super) fn turned(&self) -> usize {
+        self.turned
+    }
+
+    /// Puts the oldest request in front again, along with the buffers, of which each has one.
+    #[inline]
+    pub(super) fn straighten<B, K>(&mut self, held: &mut Held<B, K>) {
+        if self.turned > 0 {
+            held.drop_released();
+            held.buffers.rotate_left(self.turned);
+            self.entries.rotate_left(std::mem::take(&mut self.turned));
         }
     }
 
@@ -112,6 +150,7 @@ impl OutstandingRequests {
             .range_mut(..count)
             .filter(|earlier| !earlier.signalled)
         {
+            self.outcomes += usize::from(earlier.outcome.is_none());
             earlier.outcome.get_or_insert(Ok(earlier.len));
         }
         self.look_at_oldest();
@@ -136,7 +175,7 @@ impl OutstandingRequests {
         let entry = self.entries.pop_front()?;
         let outcome = entry.outcome?;
         self.look_at_oldest();
-        self.first += 1;
+        (self.first, self.outcomes) = (self.first + 1, self.outcomes - 1);
         self.space += match entry.kind {
             Kind::Run => entry.id as usize,
             _ => 1,
@@ -192,6 +231,11 @@ impl<B, K> Held<B, K> {
     pub(super) fn take_released(&mut self) -> Option<B> {
         self.released = self.released.checked_sub(1)?;
         self.buffers.pop_front().map(|(buffer, _)| buffer)
+    }
+
+    #[inline]
+    pub(super) fn get(&mut self, index: usize) -> Option<&mut (B, K)> {
+        self.buffers.get_mut(index).filter(|_| self.released == 0)
     }
 
     pub(super) fn leak(&mut self) {
@@ -271,6 +315,28 @@ mod tests {
         outstanding.complete(0, Ok(3));
         outstanding.complete(2, Ok(3));
         assert_eq!(finished(&mut outstanding), []);
+    }
+
+    #[test]
+    fn requests_that_are_posted_again_keep_their_buffers_and_their_order() {
+        let (mut outstanding, mut held) = (posted(&[(Kind::Recv, true); 3]), Held::new(3));
+        "abc".chars().for_each(|name| held.push(name, ()));
+        for (number, name) in (0..).zip("abca".chars()) {
+            assert_eq!(
+                [number, number + 1].map(|it| outstanding.oldest_len(it)),
+                [Some(8), None]
+            );
+            assert_eq!(held.get(outstanding.turned()), Some(&mut (name, ())));
+            assert_eq!(outstanding.turn(), number + 3);
+        }
+        outstanding.straighten(&mut held);
+        outstanding.complete(5, Ok(2));
+        assert_eq!(outstanding.oldest_len(4), None);
+        outstanding.complete(4, Ok(1));
+        assert_eq!(finished(&mut outstanding), [(1, Ok(1)), (2, Ok(2))]);
+        assert_eq!(outstanding.oldest_len(6), Some(8));
+        held.release(1);
+        assert_eq!(held.take_released(), Some('b'));
     }
 
     #[test]

@@ -10,7 +10,7 @@ mod loaded;
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::sync::Once;
+use std::sync::OnceLock;
 
 #[cfg(not(feature = "verbs"))]
 pub(crate) use loaded::*;
@@ -32,9 +32,23 @@ type ForkStatus = unsafe extern "C" fn() -> u32;
 pub(crate) fn start() -> crate::Result<()> {
     #[cfg(not(feature = "verbs"))]
     load()?;
-    static FORK_SAFETY: Once = Once::new();
-    FORK_SAFETY.call_once(make_fork_safe);
-    Ok(())
+    OWNER.get_or_init(|| {
+        make_fork_safe();
+        std::process::id()
+    });
+    check_process()
+}
+
+/// The process that first used the libraries.
+static OWNER: OnceLock<u32> = OnceLock::new();
+
+/// librdmacm keeps the devices that it has opened for good, and the kernel lets only their opener
+/// use them. A child also lacks the threads that read their events.
+pub(crate) fn check_process() -> crate::Result<()> {
+    match OWNER.get() {
+        Some(owner) if *owner != std::process::id() => Err(crate::Error::Forked),
+        _ => Ok(()),
+    }
 }
 
 /// Before Linux 5.12, writing to a pinned page after a `fork` can move it away from the card.

@@ -104,7 +104,7 @@ pub(super) fn start_silence(
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
-        let channel = runtime.block_on(builder.connect())?;
+        let channel = runtime.block_on(builder.silent_in_standstill().connect())?;
         std::thread::sleep(silence);
         let recover = async {
             echo(&channel, 64).await?;

@@ -3,13 +3,11 @@
 use std::{
     future::poll_fn,
     sync::Arc,
-    task::{Poll, ready},
+    task::{Context, Poll},
 };
 
-use futures::StreamExt;
-
 use super::{CallReplies, ReplyShare};
-use crate::{Body, Method, Status, body::Part};
+use crate::{Method, Status};
 
 pub(crate) struct ReplyAccount<'a, M> {
     share: Option<&'a Arc<ReplyShare>>,
@@ -72,22 +70,28 @@ impl<'a, M: Fn() -> Option<Option<Method>>> ReplyAccount<'a, M> {
         }
     }
 
-    /// The next part of a stream, which is not polled while the budget has no room for it.
-    pub(crate) async fn next(&mut self, body: &mut Body) -> Result<Option<Part>, Status> {
+    /// Whether a small message changes nothing here, so that the stream can be polled again at once.
+    #[inline]
+    pub(crate) fn is_carefree(&self) -> bool {
+        self.held.is_none() && self.share.is_none_or(|share| !share.is_full())
+    }
+
+    /// Waits for what `poll` gets from a stream, and does not poll while the budget has no room.
+    pub(crate) async fn next<T>(
+        &mut self,
+        mut poll: impl FnMut(&mut Context<'_>, &mut Self) -> Poll<T>,
+    ) -> Result<T, Status> {
         let mut is_new = std::mem::take(&mut self.is_new);
-        let Some(share) = self.share else {
-            return body.next().await.transpose();
-        };
         loop {
-            let part = poll_fn(
-                |cx| match !std::mem::take(&mut is_new) && self.must_wait(share) {
-                    true => Poll::Ready(None),
-                    false => Poll::Ready(Some(ready!(body.poll_next_unpin(cx)))),
-                },
-            );
-            match part.await {
-                Some(part) => return part.transpose(),
-                None => Box::pin(share.wait_while(|| self.must_wait(share))).await?,
+            let polled = poll_fn(|cx| match self.share {
+                Some(share) if !std::mem::take(&mut is_new) && self.must_wait(share) => {
+                    Poll::Ready(Err(share))
+                }
+                _ => poll(cx, self).map(Ok),
+            });
+            match polled.await {
+                Ok(found) => return Ok(found),
+                Err(share) => Box::pin(share.wait_while(|| self.must_wait(share))).await?,
             }
         }
     }

@@ -1,19 +1,25 @@
 //! What all of a server's connections may use together, and each one's share of it.
 
 mod account;
-mod count;
 mod replies;
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use rdma_transport::session::Session;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use self::replies::ReplyBudget;
 pub(crate) use self::{
     account::ReplyAccount,
     replies::{CallReplies, ReplyShare},
 };
-use self::{count::CallCount, replies::ReplyBudget};
 use crate::Status;
 
 /// A reply's message counts against the budget if it is over this size.
@@ -25,17 +31,21 @@ const MEMORY_WAIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Budget {
     max_calls: usize,
-    calls: CallCount,
+    calls: AtomicUsize,
     units: usize,
     memory: Arc<Semaphore>,
     replies: Arc<ReplyBudget>,
 }
 
 /// One connection's count of calls against the budget.
+///
+/// A call that is answered in place ends microseconds after it begins, and to count it for all
+/// connections would have the server's cores fight over one cache line. So a connection may have a
+/// 256th of the limit unpublished, until it has handed its new calls to the service.
 pub(crate) struct CallQuota {
     budget: Arc<Budget>,
-    shard: usize,
     calls: usize,
+    published: usize,
 }
 
 /// One connection's share of the budget's memory.
@@ -74,7 +84,7 @@ impl Budget {
         let units = bytes.div_ceil(UNIT).min(u32::MAX as usize);
         Arc::new(Self {
             max_calls,
-            calls: CallCount::new(max_calls),
+            calls: AtomicUsize::new(0),
             units,
             memory: Arc::new(Semaphore::new(units)),
             replies: ReplyBudget::new(bytes),
@@ -93,12 +103,11 @@ impl Budget {
             memory: Arc::new(Semaphore::new(units)),
             replies: self.replies.share(session.cloned()),
         };
-        let shard = CallCount::this_threads_shard();
         (
             CallQuota {
                 budget,
-                shard,
                 calls: 0,
+                published: 0,
             },
             Arc::new(memory),
         )
@@ -108,28 +117,45 @@ impl Budget {
 impl CallQuota {
     /// A connection may have four times as many calls as are still free, so that however greedy
     /// some are, a newcomer finds room.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn begin_call(&mut self) -> Result<(), Status> {
-        let (budget, own) = (&self.budget, self.calls);
-        // With half of the calls free, the rule below holds for every connection.
-        let running = budget.calls.add(self.shard).unwrap_or(0);
-        if own < 4 * budget.max_calls.saturating_sub(running) {
-            self.calls += 1;
-            return Ok(());
+        let (limit, own) = (self.budget.max_calls, self.calls);
+        let running = self.budget.calls.load(Relaxed) + own - self.published;
+        if own >= 4 * limit.saturating_sub(running) {
+            return Err(overloaded(running, own, limit));
         }
-        budget.calls.remove(self.shard);
-        Err(Status::resource_exhausted(format!(
-            "the server is overloaded: it has {running} calls, {own} of them this connection's, \
-             and a max_total_calls limit of {}",
-            budget.max_calls
-        )))
+        self.calls += 1;
+        if self.calls - self.published > limit / 256 {
+            self.publish();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn publish(&mut self) {
+        if self.calls > self.published {
+            self.budget
+                .calls
+                .fetch_add(self.calls - self.published, Relaxed);
+            self.published = self.calls;
+        }
     }
 
     #[inline]
     pub(crate) fn end_call(&mut self) {
         self.calls -= 1;
-        self.budget.calls.remove(self.shard);
+        if self.calls < self.published {
+            self.published -= 1;
+            self.budget.calls.fetch_sub(1, Relaxed);
+        }
     }
+}
+
+#[cold]
+fn overloaded(running: usize, own: usize, limit: usize) -> Status {
+    Status::resource_exhausted(format!(
+        "the server is overloaded: it has {running} calls, {own} of them this connection's, and a \
+         max_total_calls limit of {limit}"
+    ))
 }
 
 impl MemoryShare {

@@ -1,21 +1,25 @@
 //! The messages of one direction of a call, as layers see them.
 
 mod payload;
+mod scratch;
+mod source;
 
 use std::{
     fmt, mem,
     pin::Pin,
-    sync::{Mutex, PoisonError},
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
-use futures::{
-    Stream, StreamExt, TryStreamExt,
-    stream::{self, BoxStream},
-};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use sync_wrapper::SyncWrapper;
 
 pub use self::payload::Payload;
+pub(crate) use self::{
+    payload::unencodable,
+    scratch::Scratch,
+    source::{Messages, Outlet, Poured, Source},
+};
 use crate::{Attachment, Status, metadata::MetadataMap};
 
 /// One message or a stream of them, of any type, encoded or not yet.
@@ -30,8 +34,8 @@ enum Kind {
     #[default]
     Empty,
     Single(Payload),
-    /// The mutex is never locked. It makes a body `Sync`, so that `&Request` can cross an await.
-    Stream(Mutex<BoxStream<'static, Result<Part, Status>>>),
+    /// A body is `Sync`, so that `&Request` can cross an await.
+    Stream(SyncWrapper<Pin<Box<dyn Source>>>),
 }
 
 /// An item of a [`Body`].
@@ -58,7 +62,33 @@ impl Body {
 
     /// A stream. An error ends it, and fails the call with that status.
     pub fn from_stream(parts: impl Stream<Item = Result<Part, Status>> + Send + 'static) -> Self {
-        Self(Kind::Stream(Mutex::new(parts.boxed())))
+        Self::from_source(source::Parts { parts })
+    }
+
+    pub(crate) fn from_source(source: impl Source + 'static) -> Self {
+        Self(Kind::Stream(SyncWrapper::new(Box::pin(source))))
+    }
+
+    /// [`Source::pour`]. It must not be called again after an error or the end.
+    pub(crate) fn pour(
+        &mut self,
+        cx: &mut Context<'_>,
+        limit: usize,
+        outlet: Outlet<'_>,
+    ) -> Poll<Poured> {
+        match &mut self.0 {
+            Kind::Stream(source) => source.get_mut().as_mut().pour(cx, limit, outlet),
+            _ => self.poll_next_unpin(cx).map(Poured::Other),
+        }
+    }
+
+    /// [`Source::poll_plain`].
+    #[inline]
+    pub(crate) fn poll_plain(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        match &mut self.0 {
+            Kind::Stream(source) => source.get_mut().as_mut().poll_plain(cx),
+            _ => Poll::Ready(None),
+        }
     }
 
     /// The message, if this is one message that is all here.
@@ -161,8 +191,7 @@ impl Stream for Body {
             let payload = mem::take(&mut *self).into_single().ok();
             return Poll::Ready(payload.map(|payload| Ok(Part::Message(payload, None))));
         };
-        let stream = stream.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let item = ready!(stream.poll_next_unpin(cx));
+        let item = ready!(stream.get_mut().as_mut().poll_part(cx));
         if !matches!(item, Some(Ok(_))) {
             self.0 = Kind::Empty;
         }

@@ -4,22 +4,26 @@ use std::{fmt, sync::Arc};
 
 use bytes::Bytes;
 
-use crate::{admission::Reservation, memory::BufferWriter};
+use super::scratch::Scratch;
+use crate::{Status, admission::Reservation, memory::BufferWriter};
 
-/// One message: bytes, or a protobuf message that will be encoded straight into a send slot.
-/// Clones share it.
+/// One message: bytes, or a protobuf message that will be encoded when it is sent.
+/// Clones share all but a small one.
 #[derive(Clone)]
 pub struct Payload(Content);
 
-#[derive(Clone)]
+/// Up to this size, encoding a message for each clone costs less than counting references to all.
+const UNSHARED: usize = 512;
+
 enum Content {
     Bytes(Bytes),
-    Message(Arc<dyn Encode>, usize),
+    Small(Box<dyn Encode>, usize),
+    Shared(Arc<dyn Encode>, usize),
     /// A large request, which keeps its room in the server's budget until it is taken out.
     Counted(Box<(Bytes, Arc<Reservation>)>),
 }
 
-trait Encode: Send + Sync {
+pub(crate) trait Encode: Send + Sync {
     /// Returns how many bytes of `target` are left unwritten.
     fn encode(&self, target: &mut [u8]) -> usize;
 
@@ -37,22 +41,81 @@ impl<M: prost::Message> Encode for M {
     }
 }
 
+impl Content {
+    /// The message and its size, or else its bytes.
+    #[inline(always)]
+    fn encoded(&self) -> Result<&[u8], (&dyn Encode, usize)> {
+        match self {
+            Self::Bytes(bytes) => Ok(bytes),
+            Self::Counted(counted) => Ok(&counted.0),
+            Self::Small(message, len) => Err((&**message, *len)),
+            Self::Shared(message, len) => Err((&**message, *len)),
+        }
+    }
+
+    #[inline(never)]
+    fn into_bytes(self) -> Bytes {
+        match self {
+            Self::Bytes(bytes) => bytes,
+            Self::Counted(counted) => counted.0,
+            Self::Small(message, len) => to_bytes(&*message, len),
+            Self::Shared(message, len) => to_bytes(&*message, len),
+        }
+    }
+}
+
+fn to_bytes(message: &dyn Encode, len: usize) -> Bytes {
+    let mut bytes = vec![0; len];
+    let unwritten = message.encode(&mut bytes);
+    bytes.truncate(len - unwritten);
+    bytes.into()
+}
+
+impl Clone for Content {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Bytes(bytes) => Self::Bytes(bytes.clone()),
+            Self::Small(message, len) => match Scratch::take().encode(&**message, *len) {
+                Ok(bytes) => Self::Bytes(Bytes::copy_from_slice(bytes)),
+                Err(_) => Self::Small(Box::new(Unencodable), *len),
+            },
+            Self::Shared(message, len) => Self::Shared(message.clone(), *len),
+            Self::Counted(counted) => Self::Counted(counted.clone()),
+        }
+    }
+}
+
+/// Stands for a message whose encoder has failed, so that its clone fails too.
+struct Unencodable;
+
+impl Encode for Unencodable {
+    fn encode(&self, _: &mut [u8]) -> usize {
+        panic!("{}", unencodable().message())
+    }
+
+    fn append_to(&self, _: &mut BufferWriter) {}
+}
+
 impl Payload {
     /// A protobuf message, not yet encoded.
     #[inline]
     pub fn from_message(message: impl prost::Message + 'static) -> Self {
         let len = message.encoded_len();
-        Self(Content::Message(Arc::new(message), len))
+        Self::with_len(message, len)
+    }
+
+    #[inline]
+    pub(super) fn with_len(message: impl prost::Message + 'static, len: usize) -> Self {
+        Self(match len {
+            ..=UNSHARED => Content::Small(Box::new(message), len),
+            _ => Content::Shared(Arc::new(message), len),
+        })
     }
 
     /// The size when encoded.
     #[inline]
     pub fn len(&self) -> usize {
-        match &self.0 {
-            Content::Bytes(bytes) => bytes.len(),
-            Content::Message(_, len) => *len,
-            Content::Counted(counted) => counted.0.len(),
-        }
+        self.0.encoded().map_or_else(|(_, len)| len, <[u8]>::len)
     }
 
     /// Whether it encodes to nothing.
@@ -61,23 +124,17 @@ impl Payload {
     }
 
     /// The encoded message. For one that was received, this costs nothing.
-    #[inline]
+    #[inline(always)]
     pub fn into_bytes(self) -> Bytes {
         match self.0 {
             Content::Bytes(bytes) => bytes,
-            Content::Counted(counted) => counted.0,
-            Content::Message(message, len) => {
-                let mut bytes = vec![0; len];
-                let unwritten = message.encode(&mut bytes);
-                bytes.truncate(len - unwritten);
-                bytes.into()
-            }
+            other => other.into_bytes(),
         }
     }
 
     /// The same, but a message that has yet to be encoded goes into `writer`.
     pub(crate) fn encode_with(self, mut writer: BufferWriter) -> Bytes {
-        let Content::Message(message, _) = &self.0 else {
+        let Err((message, _)) = self.0.encoded() else {
             return self.into_bytes();
         };
         message.append_to(&mut writer);
@@ -85,17 +142,33 @@ impl Payload {
     }
 
     pub(crate) fn is_encoded(&self) -> bool {
-        !matches!(self.0, Content::Message(..))
+        self.0.encoded().is_ok()
+    }
+
+    /// Lends its bytes, if there is one, to `read`. It is for those that fit a frame.
+    #[inline]
+    pub(crate) fn with_encoded<T>(
+        payload: Option<&Self>,
+        read: impl FnOnce(Option<&[u8]>) -> T,
+    ) -> Result<T, Status> {
+        let mut scratch;
+        let bytes = match payload.map(|it| it.0.encoded()).transpose() {
+            Ok(bytes) => bytes,
+            Err((message, len)) => {
+                scratch = Scratch::take();
+                Some(scratch.encode(message, len)?)
+            }
+        };
+        Ok(read(bytes))
     }
 
     /// Fills `target`, which has the length of this payload. Returns false if a message falls short
     /// of the length that it gave.
-    #[inline]
-    pub(crate) fn write(&self, target: &mut [u8]) -> bool {
-        match &self.0 {
-            Content::Bytes(bytes) => target.copy_from_slice(bytes),
-            Content::Message(message, _) => return message.encode(target) == 0,
-            Content::Counted(counted) => target.copy_from_slice(&counted.0),
+    #[cfg(feature = "grpc")]
+    pub(crate) fn write(self, target: &mut [u8]) -> bool {
+        match self.0.encoded() {
+            Ok(bytes) => target.copy_from_slice(bytes),
+            Err((message, _)) => return message.encode(target) == 0,
         }
         true
     }
@@ -103,6 +176,11 @@ impl Payload {
     pub(crate) fn counted(self, reservation: Arc<Reservation>) -> Self {
         Self(Content::Counted(Box::new((self.into_bytes(), reservation))))
     }
+}
+
+#[cold]
+pub(crate) fn unencodable() -> Status {
+    Status::internal("a message panicked while it was encoded, or did not have its encoded_len")
 }
 
 impl From<Bytes> for Payload {

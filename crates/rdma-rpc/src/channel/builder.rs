@@ -1,17 +1,13 @@
 //! The settings of a channel.
 
-use std::{
-    fmt,
-    net::IpAddr,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
 
 use rdma_transport::{Config, Connector};
+use tokio::runtime::Handle;
 
 use super::{
-    Channel, ChannelState, Dns, Policy, Resolver, Shared, Task, backoff::Backoff, picker::Picker,
-    resolve::AnyResolver, supervisor::Plan,
+    Channel, ChannelState, Dns, Policy, Resolver, Shared, backoff::Backoff, picker::Picker,
+    resolve::AnyResolver, runtime::Home, supervisor::Plan,
 };
 use crate::{
     Address, Error, ToAddress,
@@ -35,6 +31,7 @@ pub struct ChannelBuilder {
     backoff: Backoff,
     settings: Settings,
     policy: Policy,
+    runtime: Option<Handle>,
 }
 
 impl ChannelBuilder {
@@ -59,6 +56,7 @@ impl ChannelBuilder {
                 ready_when_connected: false,
             },
             settings,
+            runtime: None,
         }
     }
 
@@ -143,9 +141,26 @@ impl ChannelBuilder {
         self
     }
 
-    /// How many connections to keep to each server, default 1. Each has a task of its own.
+    /// How many connections to keep to each server, default 1.
     pub fn connections(mut self, count: usize) -> Self {
         self.connections = count;
+        self
+    }
+
+    /// The runtime for the channel's connections. It can then be called from any thread, with or
+    /// without tokio. By default, and if this one ends, they are on the runtime of the call that
+    /// next needs them.
+    pub fn runtime(mut self, runtime: Handle) -> Self {
+        self.runtime = Some(runtime);
+        self
+    }
+
+    /// Lets the server give the connection up while this side's runtime stands still, as suits a
+    /// client that holds a lock or a lease through a stream. By default a thread keeps it alive.
+    ///
+    /// A call from another runtime then ends at its deadline, or with `Unavailable` after 15 s.
+    pub fn silent_in_standstill(mut self) -> Self {
+        self.settings.options.silent_in_standstill = true;
         self
     }
 
@@ -178,9 +193,9 @@ impl ChannelBuilder {
     pub async fn connect(self) -> Result<Channel, Error> {
         let channel = self.lazy();
         let picker = &channel.shared.picker;
-        channel.shared.wake_up();
-        let outcome = || match picker.state() {
-            ChannelState::Ready(_) => Some(Ok(())),
+        let outcome = || match channel.shared.wake_up().map(|()| picker.state()) {
+            Ok(ChannelState::Ready(_)) => Some(Ok(())),
+            Err(error) => Some(Err(error)),
             _ => picker.failure().map(Err),
         };
         picker.until(outcome).await?;
@@ -192,21 +207,16 @@ impl ChannelBuilder {
     /// With a malformed address or setting, the channel is closed and each call says why.
     pub fn lazy(self) -> Channel {
         let picker = Arc::new(Picker::new(self.fallback.is_some()));
-        let mut policy = self.policy;
-        let task = match self.plan() {
-            Ok(plan) => Task::NotStarted(Box::new(plan)),
-            Err(error) => {
-                // It may be the setting that is out of range, and no call will wait anyway.
-                policy.connect_timeout = Duration::ZERO;
-                picker.close(error);
-                Task::Stopped
-            }
-        };
-        let task = Mutex::new(task);
+        let (mut policy, runtime) = (self.policy, self.runtime.clone());
+        let plan = self.plan().map_err(|error| {
+            // It may be the setting that is out of range, and no call will wait anyway.
+            policy.connect_timeout = Duration::ZERO;
+            picker.close(error);
+        });
         Channel::new(Arc::new(Shared {
             picker,
             policy,
-            task,
+            home: Home::new(plan.ok(), runtime),
         }))
     }
 

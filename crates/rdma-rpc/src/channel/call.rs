@@ -3,7 +3,7 @@
 use std::{
     fmt,
     future::poll_fn,
-    pin::Pin,
+    pin::{Pin, pin},
     sync::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -11,15 +11,16 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use futures::future::BoxFuture;
-use tokio::time::{Instant, timeout_at};
+use futures::future::{Either, select};
+use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use super::{ChannelState, Shared};
 use crate::{
     Attachment, Body, Error, Request, Response, Status,
+    codegen::Reply,
     conn::RecvStream,
-    proto::{Failure, Record, Retry, Side},
+    proto::{Failure, Retry, Side},
     request::until,
     sync::lock,
     telemetry,
@@ -28,15 +29,11 @@ use crate::{
 /// The response to a call on a [`Channel`](super::Channel). Dropping it cancels the call.
 #[must_use = "dropping this cancels the call"]
 pub struct ResponseFuture {
-    stage: Stage,
+    /// While the first attempt, which found a connection at once, is under way.
+    sent: Option<(Outgoing, RecvStream)>,
+    /// After that, until it is done.
+    slow: Option<Reply>,
     span: Span,
-}
-
-enum Stage {
-    /// It found a connection at once.
-    Sent(Outgoing, RecvStream),
-    Slow(BoxFuture<'static, Result<Response<Body>, Status>>),
-    Done,
 }
 
 /// A request, kept until its response begins so that it can be sent again.
@@ -48,29 +45,61 @@ struct Outgoing {
 }
 
 impl ResponseFuture {
-    #[inline]
-    pub(super) fn new(channel: Arc<Shared>, request: Request<Body>) -> Self {
+    #[inline(always)]
+    pub(super) fn new(channel: &Arc<Shared>, request: Request<Body>) -> Self {
         let span = tracing::debug_span!("call", method = %request.method());
-        let mut outgoing = Outgoing {
-            channel,
+        let is_plain =
+            request.message.as_single().is_some() && !Attachment::is_away(&request.head.attachment);
+        let sent = is_plain.then(|| send(channel, &request));
+        let outgoing = Outgoing {
+            channel: channel.clone(),
             request,
             upload: None,
         };
-        if outgoing.request.message.as_single().is_none() {
-            outgoing.set_stream_aside();
+        let Some(Ok(Some(reader))) = sent else {
+            return outgoing.begin_otherwise(sent, span);
+        };
+        Self {
+            sent: Some((outgoing, reader)),
+            slow: None,
+            span,
         }
-        let sent = match Attachment::is_away(&outgoing.request.head.attachment) {
-            true => Ok(None),
-            false => outgoing.send(&span),
+    }
+
+    /// The response to a call that goes some other way.
+    pub(crate) fn of(reply: Reply) -> Self {
+        Self {
+            sent: None,
+            slow: Some(reply),
+            span: Span::none(),
+        }
+    }
+
+    /// The rest of a call whose first attempt has failed.
+    pub(super) fn after(channel: &Arc<Shared>, request: Request<Body>, failure: Failure) -> Self {
+        let outgoing = Outgoing {
+            channel: channel.clone(),
+            request,
+            upload: None,
         };
-        let stage = match sent {
-            Ok(Some(reader)) => Stage::Sent(outgoing, reader),
-            Ok(None) => Stage::Slow(Box::pin(outgoing.persist(None))),
-            Err(status) => Stage::Slow(Box::pin(std::future::ready(Err(outgoing
-                .turned_away(status)
-                .ran(false))))),
+        Self::of(Box::pin(outgoing.persist(Some(failure))))
+    }
+
+    #[cold]
+    fn persist(&mut self, failure: Failure) {
+        let outgoing = self.sent.take().map(|(outgoing, _)| outgoing);
+        self.slow = outgoing.map(|it| Box::pin(it.persist(Some(failure))) as _);
+    }
+
+    #[inline(never)]
+    fn poll_slow(&mut self, cx: &mut Context<'_>) -> Poll<Result<Response<Body>, Status>> {
+        let _entered = self.span.enter();
+        let Some(slow) = &mut self.slow else {
+            return Poll::Ready(Err(Status::internal("the response was already taken")));
         };
-        Self { stage, span }
+        let outcome = ready!(slow.as_mut().poll(cx));
+        self.slow = None;
+        Poll::Ready(outcome.inspect_err(|status| tracing::debug!(%status, "the call failed")))
     }
 }
 
@@ -79,69 +108,81 @@ impl Future for ResponseFuture {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { stage, span } = self.get_mut();
-        let _entered = span.enter();
-        if let Stage::Sent(outgoing, reader) = stage {
-            let failure = match ready!(outgoing.poll_response(reader, cx)) {
+        let this = self.get_mut();
+        if let Some((outgoing, reader)) = &mut this.sent {
+            match ready!(outgoing.poll_response(reader, cx)) {
                 Ok(response) => {
-                    *stage = Stage::Done;
+                    this.sent = None;
                     return Poll::Ready(Ok(response));
                 }
-                Err(failure) => failure,
-            };
-            if let Stage::Sent(outgoing, _) = std::mem::replace(stage, Stage::Done) {
-                *stage = Stage::Slow(Box::pin(outgoing.persist(Some(failure))));
+                Err(failure) => this.persist(failure),
             }
         }
-        let Stage::Slow(slow) = stage else {
-            return Poll::Ready(Err(Status::internal("the response was already taken")));
-        };
-        let outcome = ready!(slow.as_mut().poll(cx));
-        *stage = Stage::Done;
-        Poll::Ready(outcome.inspect_err(|status| tracing::debug!(%status, "the call failed")))
+        this.poll_slow(cx)
     }
 }
 
-impl Outgoing {
-    fn set_stream_aside(&mut self) {
-        let attachment = self.request.take_attachment();
-        let body = std::mem::take(&mut self.request.message).with_attachment(attachment);
-        self.upload = Some(Arc::new(Mutex::new(Some(body))));
-    }
-
-    /// Queues the request on a connection, if there is one.
-    #[inline]
-    fn send(&self, span: &Span) -> Result<Option<RecvStream>, Status> {
-        let head = &self.request.head;
-        while let Some(connection) = self.channel.picker.pick() {
-            let mut record = Record::default();
-            if let Some(payload) = self.request.message.as_single() {
-                record = Attachment::record(&connection.terms, payload.clone(), &head.attachment)?;
-                record.set_end();
-            }
-            record.set_headers(&connection.terms, &head.metadata)?;
-            let deadline = head.deadline.map(Instant::into_std);
-            match RecvStream::start(connection, head.method.clone(), deadline, record) {
-                Ok(reader) => {
-                    if let Some(upload) = self.upload.clone() {
-                        let upload = reader.sender().upload(move || lock(&upload).take());
-                        tokio::spawn(upload.instrument(span.clone()));
-                    }
-                    return Ok(Some(reader));
-                }
-                Err(connection) => self.channel.picker.discard(&connection),
-            }
+/// Starts the call on a connection, if there is one.
+fn send(channel: &Shared, request: &Request<Body>) -> Result<Option<RecvStream>, Status> {
+    while let Some(connection) = channel.picker.pick() {
+        match RecvStream::start(connection, request)? {
+            Ok(reader) => return Ok(Some(reader)),
+            Err(connection) => channel.picker.discard(&connection),
         }
-        Ok(None)
+    }
+    Ok(None)
+}
+
+impl Outgoing {
+    /// For a call that is not one message, or whose attempt to be `sent` at once came to nothing.
+    #[inline(never)]
+    fn begin_otherwise(
+        mut self,
+        sent: Option<Result<Option<RecvStream>, Status>>,
+        span: Span,
+    ) -> ResponseFuture {
+        let sent = sent.unwrap_or_else(|| match self.request.message.as_single() {
+            Some(_) => Ok(None),
+            None => {
+                let attachment = self.request.take_attachment();
+                let body = std::mem::take(&mut self.request.message).with_attachment(attachment);
+                self.upload = Some(Arc::new(Mutex::new(Some(body))));
+                self.send(&span)
+            }
+        });
+        let (sent, slow): (_, Option<Reply>) = match sent {
+            Ok(Some(reader)) => (Some((self, reader)), None),
+            Ok(None) => (None, Some(Box::pin(self.persist(None)))),
+            Err(status) => {
+                let status = self.turned_away(status).ran(false);
+                (None, Some(Box::pin(std::future::ready(Err(status)))))
+            }
+        };
+        ResponseFuture { sent, slow, span }
     }
 
-    #[inline]
+    /// The same as [`send`], with the task of a request stream.
+    fn send(&self, span: &Span) -> Result<Option<RecvStream>, Status> {
+        let reader = send(&self.channel, &self.request)?;
+        if let (Some(reader), Some(upload)) = (&reader, self.upload.clone()) {
+            let upload = reader.sender().upload(move || lock(&upload).take());
+            // With no runtime left, dropping it fails the call.
+            let runtime = self.channel.home.runtime();
+            runtime.map(|it| it.spawn(upload.instrument(span.clone())));
+        }
+        Ok(reader)
+    }
+
+    #[inline(always)]
     fn poll_response(
         &self,
         reader: &mut RecvStream,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Response<Body>, Failure>> {
-        reader.poll_response(cx, self.request.method().is_server_streaming())
+        match ready!(reader.poll_small_reply(cx)) {
+            Some(reply) => Poll::Ready(Ok(Response::new(reply.into()))),
+            None => reader.poll_full_response(cx, self.request.method().is_server_streaming()),
+        }
     }
 
     fn turned_away(&self, status: Status) -> Status {
@@ -227,12 +268,17 @@ impl Outgoing {
         connect_by: &mut Instant,
         was_accepted: bool,
     ) -> Result<RecvStream, Status> {
-        let Shared { picker, policy, .. } = &*self.channel;
+        let Shared {
+            picker,
+            policy,
+            home,
+        } = &*self.channel;
         let deadline = self.request.head.deadline;
         let mut place = None;
-        self.channel.wake_up();
         loop {
-            let change = picker.next_change();
+            let started = self.channel.wake_up();
+            started.map_err(|error| unavailable("not connected", Some(error)))?;
+            let change = picker.next_news_for_calls();
             if let Some(reader) = self.send(&Span::current())? {
                 return Ok(reader);
             }
@@ -242,6 +288,9 @@ impl Outgoing {
             };
             if let Some(error) = hopeless {
                 return Err(unavailable("not connected", Some(error)));
+            }
+            if !picker.is_supervised() {
+                continue;
             }
             if place.is_none() {
                 let limit = if was_accepted {
@@ -255,9 +304,11 @@ impl Outgoing {
                 // A suspension has its own limit.
                 change.await;
                 *connect_by = Instant::now() + policy.connect_timeout;
-            } else if timeout_at(deadline.unwrap_or(*connect_by), change)
-                .await
-                .is_err()
+            } else if let Either::Right(_) = select(
+                pin!(change),
+                pin!(home.sleep_until(deadline.unwrap_or(*connect_by))),
+            )
+            .await
             {
                 let error = picker.last_error();
                 return Err(match deadline {

@@ -7,25 +7,26 @@ mod picker;
 mod probation;
 mod resolve;
 mod resume;
+mod runtime;
 mod subchannel;
 mod supervisor;
+pub(crate) mod unary;
 
 use std::{
     fmt,
     pin::Pin,
-    sync::{Arc, Mutex},
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
 pub use builder::ChannelBuilder;
 pub use call::ResponseFuture;
-use futures::future::{AbortHandle, Abortable};
 pub use resolve::{Dns, Endpoints, Resolver};
 use tokio::sync::futures::OwnedNotified;
 
-use self::{picker::Picker, supervisor::Plan};
-use crate::{Body, Error, Peer, Request, Response, Stats, Status, ToAddress, sync::lock};
+use self::{picker::Picker, runtime::Home};
+use crate::{Body, Error, Peer, Request, Response, Stats, Status, ToAddress};
 
 /// The way to a server, or to a set of servers. Clones share its connections.
 ///
@@ -56,13 +57,7 @@ pub struct Channel {
 struct Shared {
     picker: Arc<Picker>,
     policy: Policy,
-    task: Mutex<Task>,
-}
-
-enum Task {
-    NotStarted(Box<Plan>),
-    Running(AbortHandle),
-    Stopped,
+    home: Home,
 }
 
 /// What becomes of calls while there is no connection.
@@ -115,10 +110,14 @@ impl Channel {
     }
 
     /// Waits for a state that `wanted` accepts, or for `Closed`. A lazy channel starts connecting.
+    ///
+    /// With no runtime to do that on, this gives `Closed`, though a later call from one would work.
     pub async fn wait_for(&self, mut wanted: impl FnMut(&ChannelState) -> bool) -> ChannelState {
-        self.shared.wake_up();
         let is_final = |state: &ChannelState| matches!(state, ChannelState::Closed(_));
-        let look = || Some(self.state()).filter(|state| wanted(state) || is_final(state));
+        let look = || match self.shared.wake_up() {
+            Ok(()) => Some(self.state()).filter(|state| wanted(state) || is_final(state)),
+            Err(error) => Some(ChannelState::Closed(error)),
+        };
         self.shared.picker.until(look).await
     }
 
@@ -133,37 +132,22 @@ impl Channel {
         self.shared.stop();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start(&self, request: Request<Body>) -> ResponseFuture {
-        ResponseFuture::new(self.shared.clone(), request)
+        ResponseFuture::new(&self.shared, request)
     }
 }
 
 impl Shared {
     /// Starts connecting, unless that has begun.
-    fn wake_up(&self) {
-        let (handle, registration) = AbortHandle::new_pair();
-        let mut task = lock(&self.task);
-        // The plan holds the user's resolver, and a runtime that is shutting down drops it at once.
-        if let Task::NotStarted(_) = *task
-            && let Task::NotStarted(plan) = std::mem::replace(&mut *task, Task::Running(handle))
-        {
-            drop(task);
-            let supervisor = supervisor::run(Arc::from(plan), self.picker.clone());
-            tokio::spawn(Abortable::new(supervisor, registration));
-        }
+    fn wake_up(&self) -> Result<(), Error> {
+        self.home.start(&self.picker)
     }
 
     fn stop(&self) {
-        self.picker.close(Error::new(
-            crate::ErrorKind::Closed,
-            "the channel was closed",
-        ));
-        let task = std::mem::replace(&mut *lock(&self.task), Task::Stopped);
-        match task {
-            Task::Running(task) => task.abort(),
-            unstarted => crate::user_code::discard(unstarted),
-        }
+        let closed = Error::new(crate::ErrorKind::Closed, "the channel was closed");
+        self.picker.close(closed);
+        self.home.stop();
     }
 }
 
@@ -186,12 +170,19 @@ impl tower::Service<Request<Body>> for Channel {
             return Poll::Ready(Ok(()));
         }
         loop {
-            let change = self.shared.picker.next_change();
-            if let ChannelState::Ready(_) | ChannelState::Closed(_) = self.state() {
+            let has_runtime = self.shared.wake_up().is_ok();
+            let change = self.shared.picker.next_news_for_calls();
+            if !has_runtime
+                || matches!(
+                    self.state(),
+                    ChannelState::Ready(_) | ChannelState::Closed(_)
+                )
+            {
                 self.change = None;
                 return Poll::Ready(Ok(()));
+            } else if !self.shared.picker.is_supervised() {
+                continue;
             }
-            self.shared.wake_up();
             std::task::ready!(self.change.insert(Box::pin(change)).as_mut().poll(cx));
         }
     }

@@ -5,10 +5,11 @@ use std::{
     sync::{Arc, Mutex, atomic::AtomicUsize},
 };
 
+use rdma_transport::Process;
 use tokio::sync::{Notify, futures::OwnedNotified};
 
 use super::ChannelState;
-use crate::{Error, conn::Connection, stats::ConnectionRegistry, sync::lock};
+use crate::{Error, ErrorKind, conn::Connection, stats::ConnectionRegistry, sync::lock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tier {
@@ -19,6 +20,9 @@ pub(super) enum Tier {
 pub(super) struct Picker {
     inner: Mutex<Inner>,
     changes: Arc<Notify>,
+    /// Only the changes that could end a wait for a connection. In an outage every connection keeps
+    /// failing, and to wake each waiting call for that would multiply their costs.
+    news_for_calls: Arc<Notify>,
     pub(super) registry: Arc<ConnectionRegistry>,
     pub(super) waiting_calls: AtomicUsize,
     has_fallback: bool,
@@ -33,7 +37,24 @@ struct Inner {
     /// Counts the failures of the main tier.
     failures: u64,
     closed: Option<Error>,
+    counts: Counts,
+    is_supervised: bool,
+    /// Where its supervisor was started.
+    process: Option<Process>,
 }
+
+/// Of subchannels, so that nothing has to look at each.
+#[derive(Default)]
+struct Counts {
+    failed: usize,
+    failed_lastingly: usize,
+    backing_off: usize,
+    suspended: usize,
+    fallbacks: usize,
+}
+
+/// The supervisor's hold on a picker. It is dropped if the supervisor's runtime ends.
+pub(super) struct Supervision(pub(super) Arc<Picker>);
 
 struct Health {
     tier: Tier,
@@ -58,6 +79,7 @@ impl Picker {
         Self {
             inner: Mutex::default(),
             changes: Arc::default(),
+            news_for_calls: Arc::default(),
             registry: Arc::default(),
             waiting_calls: AtomicUsize::new(0),
             has_fallback,
@@ -83,9 +105,33 @@ impl Picker {
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
-        let result = change(&mut lock(&self.inner));
+        let mut inner = lock(&self.inner);
+        let before = inner.outlook(self.has_fallback);
+        let result = change(&mut inner);
+        let is_news = inner.outlook(self.has_fallback) != before;
+        drop(inner);
         self.changes.notify_waiters();
+        if is_news {
+            self.news_for_calls.notify_waiters();
+        }
         result
+    }
+
+    pub(super) fn is_supervised(&self) -> bool {
+        lock(&self.inner).is_supervised
+    }
+
+    /// `None` if it has a supervisor.
+    pub(super) fn supervise(self: &Arc<Self>) -> Option<Supervision> {
+        let mut inner = lock(&self.inner);
+        inner.process.get_or_insert_with(Process::current);
+        let had_one = std::mem::replace(&mut inner.is_supervised, true);
+        (!had_one).then(|| Supervision(self.clone()))
+    }
+
+    /// Why it is closed, if it is.
+    pub(super) fn closure(&self) -> Option<Error> {
+        lock(&self.inner).closure()
     }
 
     pub(super) fn join(self: &Arc<Self>, tier: Tier) -> Subchannel {
@@ -98,6 +144,7 @@ impl Picker {
                 backing_off: false,
                 suspended: None,
             };
+            inner.counts.count(&health, 1);
             inner.subchannels.insert(inner.last_number, health);
             inner.last_number
         });
@@ -125,17 +172,15 @@ impl Picker {
 
     pub(super) fn state(&self) -> ChannelState {
         let inner = lock(&self.inner);
-        if let Some(cause) = &inner.closed {
-            return ChannelState::Closed(cause.clone());
+        let suspension = || inner.subchannels.values().find_map(Health::suspension);
+        if let Some(cause) = inner.closure() {
+            return ChannelState::Closed(cause);
         } else if let Some((_, connection)) = inner.usable().first() {
             return ChannelState::Ready(connection.current_peer());
-        } else if let Some(cause) = inner.subchannels.values().find_map(Health::suspension) {
+        } else if let Some(cause) = (inner.counts.suspended > 0).then(suspension).flatten() {
             return ChannelState::Suspended(cause);
         }
-        let all_back_off = inner
-            .subchannels
-            .values()
-            .all(|subchannel| subchannel.backing_off);
+        let all_back_off = inner.counts.backing_off == inner.subchannels.len();
         let error = all_back_off.then(|| inner.last_error()).flatten();
         error.map_or(ChannelState::Connecting, ChannelState::BackingOff)
     }
@@ -143,6 +188,11 @@ impl Picker {
     /// Ends at the first change after this call, so call it before looking.
     pub(super) fn next_change(&self) -> OwnedNotified {
         self.changes.clone().notified_owned()
+    }
+
+    /// The same for what a waiting call looks at.
+    pub(super) fn next_news_for_calls(&self) -> OwnedNotified {
+        self.news_for_calls.clone().notified_owned()
     }
 
     /// Waits until `look` finds something, asking it after each change.
@@ -163,21 +213,20 @@ impl Picker {
 
     /// Why there is no connection, if the channel is closed or every address has failed.
     pub(super) fn failure(&self) -> Option<Error> {
-        self.failure_where(|_| true)
+        self.failure_where(|counts| counts.failed)
     }
 
     /// The same, if waiting is unlikely to help.
     pub(super) fn lasting_failure(&self) -> Option<Error> {
-        self.failure_where(|subchannel| subchannel.lasting)
+        self.failure_where(|counts| counts.failed_lastingly)
     }
 
-    fn failure_where(&self, counts: fn(&Health) -> bool) -> Option<Error> {
+    fn failure_where(&self, count: fn(&Counts) -> usize) -> Option<Error> {
         let inner = lock(&self.inner);
-        let failed = |subchannel: &Health| subchannel.error.is_some() && counts(subchannel);
-        let all_failed = inner.subchannels.values().all(failed)
-            && (!self.has_fallback || inner.of(Tier::Fallback).next().is_some());
-        let closed = inner.closed.clone();
-        closed.or_else(|| all_failed.then(|| inner.last_error()).flatten())
+        let are_all = inner.are_all(count(&inner.counts), self.has_fallback);
+        inner
+            .closure()
+            .or_else(|| are_all.then(|| inner.last_error()).flatten())
     }
 
     pub(super) async fn fallback_has_failed(&self) {
@@ -207,10 +256,41 @@ impl Inner {
     #[inline]
     fn usable(&self) -> &[(u64, Arc<Connection>)] {
         match &self.up {
-            _ if self.closed.is_some() => &[],
+            _ if self.closed.is_some() || self.is_inherited() => &[],
             [main, fallback] if main.is_empty() => fallback,
             [main, _] => main,
         }
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.process.is_some_and(|it| !it.is_current())
+    }
+
+    fn closure(&self) -> Option<Error> {
+        let text = "the channel connected before this process was forked, and its connections are the \
+                    parent's: make a new one";
+        let inherited = || {
+            self.is_inherited()
+                .then(|| Error::new(ErrorKind::Closed, text))
+        };
+        self.closed.clone().or_else(inherited)
+    }
+
+    /// Whether `count` is that of all the subchannels that there are, or soon will be.
+    fn are_all(&self, count: usize, has_fallback: bool) -> bool {
+        count > 0 && count == self.subchannels.len() && (!has_fallback || self.counts.fallbacks > 0)
+    }
+
+    /// All that decides whether a call goes on waiting.
+    fn outlook(&self, has_fallback: bool) -> [bool; 6] {
+        [
+            self.usable().is_empty(),
+            self.closed.is_some(),
+            self.is_supervised,
+            self.counts.suspended > 0,
+            self.are_all(self.counts.failed, has_fallback),
+            self.are_all(self.counts.failed_lastingly, has_fallback),
+        ]
     }
 
     /// Returns the connection that the subchannel had.
@@ -252,6 +332,30 @@ impl Inner {
     }
 }
 
+impl Counts {
+    fn count(&mut self, health: &Health, step: isize) {
+        for (count, holds) in [
+            (&mut self.failed, health.error.is_some()),
+            (
+                &mut self.failed_lastingly,
+                health.error.is_some() && health.lasting,
+            ),
+            (&mut self.backing_off, health.backing_off),
+            (&mut self.suspended, health.suspended.is_some()),
+            (&mut self.fallbacks, health.tier == Tier::Fallback),
+        ] {
+            *count = count.wrapping_add_signed(step * isize::from(holds));
+        }
+    }
+}
+
+impl Drop for Supervision {
+    fn drop(&mut self) {
+        self.0
+            .update(|inner| (inner.is_supervised, inner.process) = (false, None));
+    }
+}
+
 impl Health {
     fn suspension(&self) -> Option<Error> {
         self.suspended.as_ref().map(|(_, cause)| cause.clone())
@@ -264,8 +368,10 @@ impl Subchannel {
         self.picker.update(|inner| {
             let mut suspended = None;
             if let Some(health) = inner.subchannels.get_mut(&self.number) {
+                inner.counts.count(health, -1);
                 suspended = health.suspended.take();
                 change(health, &mut inner.failures);
+                inner.counts.count(health, 1);
             }
             (suspended, inner.replace_connection(self, connection))
         });
@@ -298,6 +404,7 @@ impl Drop for Subchannel {
     fn drop(&mut self) {
         let last = self.picker.update(|inner| {
             let health = inner.subchannels.remove(&self.number);
+            health.iter().for_each(|it| inner.counts.count(it, -1));
             let suspended = health
                 .and_then(|it| it.suspended)
                 .map(|(connection, _)| connection);

@@ -15,9 +15,10 @@ use super::{
 };
 use crate::{
     Address, Error, ErrorKind, RejectReason,
-    conn::{Connection, Driver},
+    conn::{Connection, Lifetime},
     proto::Unusable,
     telemetry,
+    user_code::run_async,
 };
 
 /// A connection that saw no call through has proved healthy when it has lasted this long.
@@ -29,14 +30,33 @@ pub(super) async fn keep_connected(
     target: Address,
     subchannel: Subchannel,
 ) {
+    let keep = run_async(
+        "the channel's task",
+        keep_trying(plan, resolver, target, &subchannel),
+    );
+    // Only a runtime without timers gets here. The channel then says so, and does not just wait.
+    if let Err(text) = keep.await {
+        subchannel.failed(Error::new(ErrorKind::InvalidInput, text), true);
+    }
+    pending().await
+}
+
+async fn keep_trying(
+    plan: Arc<Plan>,
+    resolver: Arc<dyn AnyResolver>,
+    target: Address,
+    subchannel: &Subchannel,
+) {
     let mut backoff = plan.backoff;
     let mut probation = Probation::default();
     let mut reported = None;
     loop {
         subchannel.connecting();
         let mut lasting = false;
+        let attempt = use_one_connection(&plan, &resolver, &target, subchannel);
+        let outcome = run_async("an attempt to connect", attempt).await;
         let (cause, healthy, age) =
-            match use_one_connection(&plan, &resolver, &target, &subchannel).await {
+            match outcome.unwrap_or_else(|text| Err(Error::new(ErrorKind::Io, text))) {
                 Ok((Unusable { cause, answered }, age)) => {
                     reported = None;
                     (cause, answered || age >= HEALTHY_AGE, Some(age))
@@ -91,7 +111,7 @@ fn is_lasting(error: &Error) -> bool {
 }
 
 /// Connects, and returns when that connection takes no more calls: why, and how long it had
-/// lasted. Its driver may outlive this, to finish the calls that it has.
+/// lasted. It may outlive this, to finish the calls that it has.
 async fn use_one_connection(
     plan: &Arc<Plan>,
     resolver: &Arc<dyn AnyResolver>,
@@ -113,6 +133,7 @@ async fn use_one_connection(
             Tier::Main => (resolver.clone(), target.clone()),
             Tier::Fallback => (plan.resolver.clone(), plan.target.clone()),
         };
+        let stopper = session.clone();
         let resumer = Resumer::new(
             plan.clone(),
             subchannel.picker.clone(),
@@ -120,9 +141,14 @@ async fn use_one_connection(
             subchannel.tier,
             main,
         );
-        tokio::spawn(resumer.run().instrument(link.span().clone()));
+        let resume = async move {
+            if let Err(text) = run_async("the session's task", resumer.run()).await {
+                stopper.stop(Error::new(ErrorKind::Io, text));
+            }
+        };
+        tokio::spawn(resume.instrument(link.span().clone()));
     }
-    tokio::spawn(Driver::new(link, connection.clone(), Box::new(()), registration).run());
+    tokio::spawn(Lifetime::begin(connection.clone(), link, None, registration).run());
     subchannel.ready(connection.clone());
     let unusable = tokio::select! {
         biased;

@@ -17,7 +17,7 @@ use tokio::{
 use super::{
     Dns,
     backoff::Backoff,
-    picker::{Picker, Subchannel, Tier},
+    picker::{Picker, Subchannel, Supervision, Tier},
     resolve::{AnyResolver, no_endpoints},
     subchannel::keep_connected,
 };
@@ -63,35 +63,22 @@ impl Plan {
     }
 }
 
-/// Closes the picker if the supervisor is stopped from outside, as when its runtime ends.
-struct CloseOnDrop(Arc<Picker>);
-
-impl Drop for CloseOnDrop {
-    fn drop(&mut self) {
-        let text = "the runtime that the channel was started on has shut down";
-        self.0.close(Error::new(ErrorKind::Closed, text));
-    }
-}
-
-pub(super) fn run(plan: Arc<Plan>, picker: Arc<Picker>) -> impl Future<Output = ()> {
-    let guard = CloseOnDrop(picker);
-    async move {
-        let picker = &guard.0;
-        let main = async {
-            let Some(refresh) = plan.refresh else {
-                let _subchannels =
-                    start_subchannels(&plan, picker, Tier::Main, &plan.resolver, &plan.target);
-                return pending().await;
-            };
-            follow_resolver(&plan, picker, refresh).await
+pub(super) async fn run(plan: Arc<Plan>, supervision: Supervision) {
+    let picker = &supervision.0;
+    let main = async {
+        let Some(refresh) = plan.refresh else {
+            let _subchannels =
+                start_subchannels(&plan, picker, Tier::Main, &plan.resolver, &plan.target);
+            return pending().await;
         };
-        let fallback = async {
-            if let Some(address) = &plan.fallback {
-                use_fallback(&plan, picker, address).await;
-            }
-        };
-        tokio::join!(biased; main, fallback);
-    }
+        follow_resolver(&plan, picker, refresh).await
+    };
+    let fallback = async {
+        if let Some(address) = &plan.fallback {
+            use_fallback(&plan, picker, address).await;
+        }
+    };
+    tokio::join!(biased; main, fallback);
 }
 
 /// The tasks that keep the connections to one address. Dropping them drains the connections.

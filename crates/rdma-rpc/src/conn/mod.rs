@@ -1,21 +1,27 @@
-//! The shell round one connection's [state machine](crate::proto): its lock, its wakers, its clock
-//! and the handles to its calls.
+//! The shell round one connection's [state machine](crate::proto): its lock, its link, its wakers, its
+//! clock and the handles to its calls.
 //!
-//! The [`Driver`] is the connection's task, and the only one that touches the link. Callers,
-//! handlers and streams reach the state machine through a [`RecvStream`], a [`SendStream`] or an
-//! [`Offered`] attachment.
+//! Callers, handlers and streams take the lock through a [`RecvStream`], a [`SendStream`] or an
+//! [`Offered`] attachment, and write their own frames if they can. All else is done in the
+//! [turns](driver) that the link's reactor gives it. A server's calls then go to its service, in
+//! [`dispatch`].
 
-mod chores;
+mod dispatch;
 mod driver;
-mod incoming;
+mod effects;
+mod handler;
+mod lifetime;
 mod offered;
+mod pace;
 mod permit;
+mod queue;
 mod recv_stream;
 mod send_stream;
 mod shared;
-mod watchdog;
+#[cfg(test)]
+mod tests;
 
-pub(crate) use driver::{Dispatch, Driver, is_single_threaded};
+pub(crate) use lifetime::Lifetime;
 pub(crate) use offered::Offered;
 pub(crate) use recv_stream::RecvStream;
 pub(crate) use send_stream::SendStream;

@@ -2,7 +2,7 @@
 
 use std::{future::poll_fn, sync::Arc, task::Poll, time::Instant};
 
-use super::{Connection, permit::MemoryPermit, shared::now, watchdog::Watchdog};
+use super::{Connection, permit::MemoryPermit, shared::now};
 use crate::{
     Attachment, Status,
     body::Payload,
@@ -41,7 +41,6 @@ impl Offered {
     }
 
     async fn outcome(&self) -> Result<Option<Buffer>, Status> {
-        let mut watchdog = Watchdog::default();
         poll_fn(|cx| {
             let outcome = self.connection.with(|state| {
                 let outcome = state
@@ -52,13 +51,7 @@ impl Offered {
                 }
                 outcome
             });
-            match outcome {
-                Some(outcome) => Poll::Ready(outcome),
-                None if Watchdog::is_needed(&self.connection) => {
-                    watchdog.poll(cx, &self.connection, self.deadline).map(Err)
-                }
-                None => Poll::Pending,
-            }
+            outcome.map_or(Poll::Pending, Poll::Ready)
         })
         .await
     }
@@ -72,13 +65,21 @@ impl Drop for Offered {
 }
 
 /// Makes a message's handles. Never call it with the lock held, since dropping them takes it.
-#[inline]
+#[inline(always)]
 pub(super) fn open(
     message: Message,
     connection: &Arc<Connection>,
     call: Key,
 ) -> (Payload, Option<Attachment>) {
-    let attachment = message.attachment.map(|received| match *received {
+    let attachment = message
+        .attachment
+        .map(|it| attachment(*it, connection, call));
+    (message.bytes.into(), attachment)
+}
+
+#[inline(never)]
+fn attachment(received: ReceivedAttachment, connection: &Arc<Connection>, call: Key) -> Attachment {
+    match received {
         ReceivedAttachment::Data(bytes) => bytes.into(),
         ReceivedAttachment::Offer {
             ticket,
@@ -91,6 +92,5 @@ pub(super) fn open(
             len,
             deadline,
         }),
-    });
-    (message.bytes.into(), attachment)
+    }
 }

@@ -27,7 +27,7 @@ struct Waiting<'a>(&'a Connection, Key);
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         self.0
-            .with(|state| state.permits.get_mut(&self.1).map(|it| it.waits -= 1));
+            .with(|state| state.rare.permits.get_mut(&self.1).map(|it| it.waits -= 1));
     }
 }
 
@@ -77,18 +77,18 @@ impl MemoryPermit {
 impl State {
     fn permits_of(&mut self, call: Key) -> Option<&mut CallPermits> {
         let is_remembered = self.proto.watch(call);
-        is_remembered.then(|| self.permits.entry(call).or_default())
+        is_remembered.then(|| self.rare.permits.entry(call).or_default())
     }
 
     /// The memory that the call's granted message came in.
     pub(super) fn reservation(&self, call: Key) -> Option<Arc<Reservation>> {
-        self.permits.get(&call)?.kept.clone()
+        self.rare.permits.get(&call)?.kept.clone()
     }
 
     /// A stream that waits for its next message is done with the last. A unary call, which waits
     /// for its end, still has the payload, and so shares the reservation.
     pub(super) fn release_unshared_reservation(&mut self, call: Key) {
-        if let Some(permits) = self.permits.get_mut(&call)
+        if let Some(permits) = self.rare.permits.get_mut(&call)
             && let Some(kept) = permits.kept.take_if(|kept| Arc::strong_count(kept) == 1)
         {
             self.proto.discard(kept);

@@ -4,17 +4,27 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Instant,
 };
 
-use futures::{Stream, future::BoxFuture};
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use rdma_transport::link::CallerSpin;
 
-use super::{Connection, SendStream, offered, permit::MemoryPermit, watchdog::Watchdog};
+use super::{
+    Connection, SendStream, offered,
+    permit::MemoryPermit,
+    shared::{State, now},
+};
 use crate::{
-    Body, Method, Response, Status,
-    body::{Part, Payload},
-    proto::{Answer, Failure, Key, Read, Record},
+    Attachment, Body, Request, Response, Status,
+    body::{Part, Payload, Source},
+    proto::{Answer, Failure, Key, Plain, Read, Record},
+    request::Head,
+    wire::brief::Brief,
 };
+
+/// So a task reads at most about 2,000 small messages before it lets others run.
+const READS_PER_BUDGET: u8 = 16;
 
 /// Reads a response on a client, where dropping it cancels the call, or a request on a server.
 pub(crate) struct RecvStream {
@@ -22,6 +32,7 @@ pub(crate) struct RecvStream {
     key: Key,
     /// Whether dropping it has to release the call.
     owns_call: bool,
+    reads: u8,
     /// Few calls need it, and the others stay cheap to move.
     waits: Option<Box<Waits>>,
 }
@@ -29,22 +40,67 @@ pub(crate) struct RecvStream {
 #[derive(Default)]
 struct Waits {
     permit: Option<BoxFuture<'static, Result<Option<MemoryPermit>, Status>>>,
-    watchdog: Watchdog,
+    /// Set from the first poll of a wait until its end.
+    spin: Option<Spin>,
+}
+
+enum Spin {
+    Running(CallerSpin),
+    Over,
 }
 
 impl RecvStream {
-    /// Begins a client's call, unless the connection takes no more.
+    /// Begins a client's call, unless the connection takes no more. A request that is not a single
+    /// message goes on through the [`sender`](Self::sender).
     #[inline]
     pub(crate) fn start(
         connection: Arc<Connection>,
-        method: Method,
-        deadline: Option<Instant>,
-        record: Record,
-    ) -> Result<Self, Arc<Connection>> {
-        match connection.with(|state| state.proto.start(method, deadline, record)) {
+        Request { message, head }: &Request<Body>,
+    ) -> Result<Result<Self, Arc<Connection>>, Status> {
+        let (terms, payload) = (&connection.terms, message.as_single());
+        let metadata = head.metadata.encoded(terms.limits.max_metadata)?;
+        let len = metadata.len() + payload.map_or(0, Payload::len);
+        let key = if len <= connection.largest_brief && head.attachment.is_none() {
+            let start = |message: Option<&[u8]>| {
+                let brief = Brief::new(metadata, message, message.is_some());
+                connection.with(|state| start_brief(state, head, brief))
+            };
+            Payload::with_encoded(payload, start)?
+        } else {
+            start_in_record(&connection, payload, head)?
+        };
+        Ok(match key {
             Some(key) => Ok(Self::new(connection, key, true)),
             None => Err(connection),
+        })
+    }
+
+    /// The same for a brief request, and its first poll too. `None` if it has to be tried that way.
+    #[inline(always)]
+    pub(crate) fn start_and_wait(
+        connection: Arc<Connection>,
+        head: &Head,
+        message: &[u8],
+        cx: &mut Context<'_>,
+    ) -> Option<Self> {
+        let metadata = head
+            .metadata
+            .encoded(connection.terms.limits.max_metadata)
+            .ok()?;
+        if metadata.len() + message.len() > connection.largest_brief {
+            return None;
         }
+        let mut waits = None;
+        let key = connection.with(|state| {
+            let key = start_brief(state, head, Brief::new(metadata, Some(message), true))?;
+            state.proto.wait_for_answer(key);
+            wait(state, key, cx, &mut waits);
+            Some(key)
+        })?;
+        let mut reader = Self::new(connection, key, true);
+        reader.waits = waits;
+        let _: Poll<()> = reader.wait(cx);
+        Some(reader)
     }
 
     #[inline]
@@ -53,6 +109,7 @@ impl RecvStream {
             connection,
             key,
             owns_call,
+            reads: 0,
             waits: None,
         }
     }
@@ -62,10 +119,27 @@ impl RecvStream {
         SendStream::new(self.connection.clone(), self.key)
     }
 
+    /// The reply to a small call, or `None` if the call has grown.
+    #[inline]
+    pub(crate) fn poll_small_reply(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        let mut state = self.connection.lock();
+        match state.proto.small_answer(self.key) {
+            Some(None) => {
+                wait(&mut state, self.key, cx, &mut self.waits);
+                self.connection.unlock(state);
+                self.wait(cx)
+            }
+            other => {
+                self.owns_call = other.is_none();
+                Poll::Ready(other.flatten())
+            }
+        }
+    }
+
     /// Waits for a response's headers if it is `streaming`, and otherwise for all of it.
     /// A response that is still arriving takes over the call.
-    #[inline]
-    pub(crate) fn poll_response(
+    #[inline(never)]
+    pub(crate) fn poll_full_response(
         &mut self,
         cx: &mut Context<'_>,
         streaming: bool,
@@ -74,7 +148,7 @@ impl RecvStream {
         let answer = self.connection.with(|state| {
             let answer = state.proto.answer(key, streaming);
             if answer.is_none() {
-                state.wait_to_read(key, cx);
+                wait(state, key, cx, &mut self.waits);
             }
             answer
         });
@@ -95,7 +169,7 @@ impl RecvStream {
             }
             Answer::Stream(headers) => {
                 let rest = Self::new(self.connection.clone(), key, true);
-                let mut response = Response::new(Body::from_stream(rest));
+                let mut response = Response::new(Body::from_source(rest));
                 *response.metadata_mut() = headers;
                 Ok(response)
             }
@@ -103,22 +177,26 @@ impl RecvStream {
         })
     }
 
-    /// The task has been registered as the call's reader, so failing the call wakes it.
+    /// The task has been registered as the call's reader, so any news wakes it.
     #[inline]
     fn wait<T>(&mut self, cx: &mut Context<'_>) -> Poll<T> {
-        if Watchdog::is_needed(&self.connection) {
-            self.poll_watchdog(cx);
+        if let Some(Waits {
+            spin: Some(spin), ..
+        }) = self.waits.as_deref_mut()
+            && let Spin::Running(running) = spin
+        {
+            match running.spin() {
+                // Between these polls, whatever else its thread is waiting for gets its turn.
+                true => cx.waker().wake_by_ref(),
+                false => *spin = Spin::Over,
+            }
         }
         Poll::Pending
     }
 
-    #[cold]
-    fn poll_watchdog(&mut self, cx: &mut Context<'_>) {
-        let (connection, key) = (&self.connection, self.key);
-        let deadline = connection.with(|state| state.proto.deadline(key));
-        let watchdog = &mut self.waits.get_or_insert_default().watchdog;
-        if let Poll::Ready(status) = watchdog.poll(cx, connection, deadline) {
-            connection.with(|state| state.proto.abort(key, status));
+    fn end_wait(&mut self) {
+        if let Some(waits) = &mut self.waits {
+            waits.spin = None;
         }
     }
 
@@ -137,10 +215,74 @@ impl RecvStream {
     }
 }
 
-impl Stream for RecvStream {
-    type Item = Result<Part, Status>;
+#[inline(always)]
+fn start_brief(state: &mut State, head: &Head, brief: Brief<'_>) -> Option<Key> {
+    let (method, deadline) = (&head.method, head.deadline.map(Into::into));
+    if let Some(link) = &mut state.link
+        && link.is_confirmed()
+        && let Some(key) = state
+            .proto
+            .start_at_once(method, deadline, brief, link, now)
+    {
+        state.on_written(state.proto.in_flight() == 1);
+        return Some(key);
+    }
+    state.proto.start(method, deadline, brief.into())
+}
 
-    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+#[inline(never)]
+fn start_in_record(
+    connection: &Connection,
+    payload: Option<&Payload>,
+    head: &Head,
+) -> Result<Option<Key>, Status> {
+    let (terms, mut record) = (&connection.terms, Record::default());
+    if let Some(payload) = payload {
+        record = Attachment::record(terms, payload.clone(), &head.attachment)?;
+        record.set_end();
+    }
+    record.set_headers(terms, &head.metadata)?;
+    let deadline = head.deadline.map(Into::into);
+    Ok(connection.with(|state| state.proto.start(&head.method, deadline, record)))
+}
+
+/// Registers the call's reader, and has it spin if it waits alone on a thread of its own.
+#[inline(always)]
+fn wait(state: &mut State, key: Key, cx: &Context<'_>, waits: &mut Option<Box<Waits>>) {
+    state.wait_to_read(key, cx);
+    if state.proto.in_flight() == 1
+        && waits.as_ref().is_none_or(|it| it.spin.is_none())
+        && let Some(spin) = state.link.as_ref().and_then(|link| link.caller_spin())
+    {
+        waits.get_or_insert_default().spin = Some(Spin::Running(spin));
+    }
+}
+
+impl Source for RecvStream {
+    fn poll_plain(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        let this = self.get_mut();
+        // Now and then the long way counts a message against the task's budget.
+        this.reads = this.reads.wrapping_add(1);
+        if !this.reads.is_multiple_of(READS_PER_BUDGET) {
+            let mut state = this.connection.lock();
+            match state.proto.read_plain(this.key) {
+                Plain::Message(bytes) => {
+                    this.connection.unlock(state);
+                    this.end_wait();
+                    return Poll::Ready(Some(bytes));
+                }
+                Plain::Nothing if state.rare.permits.is_empty() => {
+                    wait(&mut state, this.key, cx, &mut this.waits);
+                    this.connection.unlock(state);
+                    return this.wait(cx);
+                }
+                Plain::Nothing | Plain::Other => {}
+            }
+        }
+        Poll::Ready(None)
+    }
+
+    fn poll_part(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Part, Status>>> {
         let this = self.get_mut();
         let key = this.key;
         // A peer that keeps the inbox full must not keep other tasks from running.
@@ -156,7 +298,7 @@ impl Stream for RecvStream {
                     Read::Message(_) | Read::End(_) => {}
                     Read::Announced(_) | Read::Arriving => state.wait_to_read(key, cx),
                     Read::Nothing => {
-                        state.wait_to_read(key, cx);
+                        wait(state, key, cx, &mut this.waits);
                         state.release_unshared_reservation(key);
                     }
                 }
@@ -179,6 +321,7 @@ impl Stream for RecvStream {
             }
         };
         turn.made_progress();
+        this.end_wait();
         Poll::Ready(item)
     }
 }

@@ -2,6 +2,8 @@
 
 use std::{
     future::poll_fn,
+    mem,
+    ops::Deref,
     pin::pin,
     sync::Arc,
     task::{Context, Poll},
@@ -11,34 +13,49 @@ use super::Connection;
 use crate::{
     Attachment, Body, Code, Method, Response, Status,
     admission::ReplyAccount,
-    body::{Part, Payload},
+    body::{Part, Payload, Poured},
     metadata::MetadataMap,
     proto::{Key, Record, Side, Wanted},
     response::Extras,
-    wire::frame::Verdict,
+    user_code,
+    wire::brief::Brief,
 };
 
+/// Small messages that count as one against the task's budget.
+const POUR: usize = 16;
+
 /// Dropping it before it has finished fails the call, so a panic never looks like a clean end.
-pub(crate) struct SendStream {
-    connection: Arc<Connection>,
+pub(crate) struct SendStream<C: Deref<Target = Connection> = Arc<Connection>> {
+    connection: C,
     key: Key,
     finished: bool,
+    /// Whether its response should not wait for others to share a SEND with.
+    pub(super) posts_at_once: bool,
 }
 
 impl SendStream {
+    pub(super) fn connection(&self) -> &Arc<Connection> {
+        &self.connection
+    }
+}
+
+impl SendStream<&Connection> {
+    /// For a call that has to outlive its dispatcher.
+    pub(super) fn with_owner(mut self, connection: &Arc<Connection>) -> SendStream {
+        self.finished = true;
+        SendStream::new(connection.clone(), self.key)
+    }
+}
+
+impl<C: Deref<Target = Connection>> SendStream<C> {
     #[inline]
-    pub(super) fn new(connection: Arc<Connection>, key: Key) -> Self {
+    pub(super) fn new(connection: C, key: Key) -> Self {
         Self {
             connection,
             key,
             finished: false,
+            posts_at_once: false,
         }
-    }
-
-    /// The task of a handler that the dispatcher has counted runs for the first time.
-    #[inline]
-    pub(crate) fn on_handler_started(&self) {
-        self.connection.on_handler_started();
     }
 
     /// Ready with false if the call is over, and with true if `wanted` holds.
@@ -73,6 +90,53 @@ impl SendStream {
             .with(|state| state.proto.send(self.key, record))
     }
 
+    /// The same, but it is written now if it can be. It is posted at once if nothing is likely to
+    /// join it, which may be so if it `is_first` after a wait, or else if it has filled a packet.
+    #[inline(always)]
+    fn push_brief(&self, brief: Brief<'_>, is_first: bool) -> bool {
+        self.connection.with(|state| {
+            let Some(link) = &mut state.link else {
+                return false;
+            };
+            let (is_written, has_room) = state.proto.send_brief(self.key, brief, link);
+            if is_written {
+                let is_due = is_first && state.proto.in_flight() == 1 || link.has_full_packet();
+                state.on_written(is_due);
+            }
+            has_room
+        })
+    }
+
+    #[inline(never)]
+    fn push_message(&self, message: &[u8], is_first: bool) -> bool {
+        self.push_brief(Brief::new(&[], Some(message), false), is_first)
+    }
+
+    #[inline(never)]
+    fn push_bare(&self, metadata: &[u8], ends: bool) -> bool {
+        self.push_brief(Brief::new(metadata, None, ends), false)
+    }
+
+    /// Queues a message with a large size or an attachment. Returns whether there is room for another.
+    async fn push_bulky<M: Fn() -> Option<Option<Method>>>(
+        &self,
+        mut payload: Payload,
+        mut attachment: Option<Attachment>,
+        account: &mut ReplyAccount<'_, M>,
+    ) -> Result<bool, Status> {
+        if Attachment::is_away(&attachment) && payload.is_encoded() {
+            // A message that is passed on gives up its room before asking for more.
+            payload = payload.into_bytes().into();
+        }
+        Attachment::bring_here(&mut attachment).await?;
+        let mut record = Attachment::record(&self.connection.terms, payload, &attachment)?;
+        let has_attachment = attachment.map(drop).is_some();
+        if let Some(held) = account.on_message(record.is_large(), has_attachment) {
+            record.guard(|bytes| held.hold(bytes));
+        }
+        Ok(self.push(record))
+    }
+
     #[inline]
     fn account(&self) -> ReplyAccount<'_, impl Fn() -> Option<Option<Method>>> {
         let method = || self.connection.with(|state| state.proto.method(self.key));
@@ -81,32 +145,50 @@ impl SendStream {
 
     /// Sends every message of `body`, and returns its trailers.
     async fn pump(&self, mut body: Body) -> Result<MetadataMap, Status> {
-        let mut trailers = MetadataMap::new();
-        let mut account = self.account();
-        while let Some(part) = account.next(&mut body).await? {
-            match part {
-                Part::Trailers(more) => trailers.merge(more),
-                Part::Message(mut payload, mut attachment) => {
-                    if Attachment::is_away(&attachment) && payload.is_encoded() {
-                        // A message that is passed on gives up its room before asking for more.
-                        payload = payload.into_bytes().into();
-                    }
-                    Attachment::bring_here(&mut attachment).await?;
-                    let mut record =
-                        Attachment::record(&self.connection.terms, payload, &attachment)?;
-                    let has_attachment = attachment.map(drop).is_some();
-                    if let Some(held) = account.on_message(record.is_large(), has_attachment) {
-                        record.guard(|bytes| held.hold(bytes))?;
-                    }
-                    if !self.push(record) && !poll_fn(|cx| self.poll_until(cx, Wanted::Room)).await
-                    {
-                        return Err(Status::cancelled("the call is over"));
-                    }
+        let (mut trailers, mut account) = (MetadataMap::new(), self.account());
+        let (limit, mut is_first) = (self.connection.largest_brief, false);
+        loop {
+            let (mut has_room, mut left) = (true, POUR);
+            let poured = account.next(|cx, account| {
+                let mut outlet = |message: &[u8]| {
+                    account.on_message(false, false);
+                    (has_room, left) = (
+                        self.push_message(message, mem::take(&mut is_first)),
+                        left - 1,
+                    );
+                    has_room && left > 0 && account.is_carefree()
+                };
+                let poured = body.pour(cx, limit, &mut outlet);
+                if poured.is_pending() {
+                    (is_first, left) = (true, POUR);
                 }
+                poured
+            });
+            match poured.await? {
+                Poured::Enough => {}
+                Poured::Other(part) => match part.transpose()? {
+                    None => return Ok(trailers),
+                    Some(Part::Trailers(more)) => trailers.merge(more),
+                    Some(Part::Message(payload, None)) if payload.len() <= limit => {
+                        account.on_message(false, false);
+                        let push = |it: Option<&[u8]>| {
+                            self.push_message(it.unwrap_or_default(), mem::take(&mut is_first))
+                        };
+                        let pushed = Payload::with_encoded(Some(&payload), push);
+                        user_code::discard(payload);
+                        has_room = pushed?;
+                    }
+                    Some(Part::Message(payload, attachment)) => {
+                        has_room =
+                            Box::pin(self.push_bulky(payload, attachment, &mut account)).await?;
+                    }
+                },
+            }
+            if !has_room && !poll_fn(|cx| self.poll_until(cx, Wanted::Room)).await {
+                return Err(Status::cancelled("the call is over"));
             }
             tokio::task::coop::consume_budget().await;
         }
-        Ok(trailers)
     }
 
     /// Sends a client's stream, which `take` gives up only once the call has left. Until then
@@ -119,11 +201,7 @@ impl SendStream {
         };
         self.finished = true;
         match outcome {
-            Some(Ok(_)) => {
-                let mut end = Record::default();
-                end.set_end();
-                self.push(end);
-            }
+            Some(Ok(_)) => _ = self.push_bare(&[], true),
             Some(Err(status)) => self.abort(status),
             None => {}
         }
@@ -140,7 +218,7 @@ impl SendStream {
         &mut self,
         outcome: Result<Response<Body>, Status>,
     ) -> Option<Response<Body>> {
-        let record = match outcome {
+        let outcome = match outcome {
             Ok(response)
                 if response
                     .extras
@@ -150,80 +228,117 @@ impl SendStream {
                 return Some(response);
             }
             Ok(Response { message, extras }) => match message.into_single() {
-                Ok(payload) => self.whole_response(payload, extras),
+                Ok(payload) => self.respond_with(payload, extras),
                 Err(message) => return Some(Response { message, extras }),
             },
             Err(status) => Err(status),
         };
-        self.finish(record);
+        if let Err(status) = outcome {
+            self.fail(status);
+        }
         None
     }
 
     #[inline]
-    fn whole_response(
-        &self,
+    fn respond_with(
+        &mut self,
         payload: Payload,
         extras: Option<Box<Extras>>,
-    ) -> Result<Record, Status> {
-        let terms = &self.connection.terms;
-        let mut record = match extras {
-            None => Record::message(terms, payload, None)?,
-            Some(extras) => {
-                let mut record = Attachment::record(terms, payload, &extras.attachment)?;
-                record.set_headers(terms, &extras.metadata)?;
-                record.set_trailers(terms, extras.trailers)?;
-                record
-            }
+    ) -> Result<(), Status> {
+        let metadata = match &extras {
+            None => &[],
+            Some(it) if it.attachment.is_none() && it.trailers.is_empty() => it
+                .metadata
+                .encoded(self.connection.terms.limits.max_metadata)?,
+            Some(_) => return self.respond_in_record(payload, extras),
         };
+        if metadata.len() + payload.len() > self.connection.largest_brief {
+            return self.respond_in_record(payload, extras);
+        }
+        let finish =
+            |message: Option<&[u8]>| self.finish_brief(Brief::new(metadata, message, true));
+        let outcome = Payload::with_encoded(Some(&payload), finish);
+        user_code::discard(payload);
+        outcome
+    }
+
+    #[inline(never)]
+    fn respond_in_record(
+        &mut self,
+        payload: Payload,
+        extras: Option<Box<Extras>>,
+    ) -> Result<(), Status> {
+        let (terms, extras) = (
+            &self.connection.terms,
+            extras.map(|it| *it).unwrap_or_default(),
+        );
+        let mut record = Attachment::record(terms, payload, &extras.attachment)?;
+        record.set_headers(terms, &extras.metadata)?;
+        record.set_trailers(terms, extras.trailers)?;
+        drop(extras.attachment);
         if record.is_large()
             && let Some(held) = self.account().on_message(true, false)
         {
-            record.guard(|bytes| held.hold(bytes))?;
+            record.guard(|bytes| held.hold(bytes));
         }
-        Ok(record)
+        self.finish(record, Code::Ok);
+        Ok(())
     }
 
     /// Sends a response's headers, then its messages, then its end.
     pub(crate) async fn stream(mut self, response: Response<Body>) {
         let terms = &self.connection.terms;
         let send = async {
-            let mut extras = *response.extras.unwrap_or_default();
-            let mut record = Record::default();
-            record.set_headers(terms, &extras.metadata)?;
-            self.push(record);
+            let mut extras = response.extras.map(|it| *it).unwrap_or_default();
+            let headers = extras.metadata.encoded(terms.limits.max_metadata)?;
+            let headers = Brief::new(headers, None, false);
+            match headers.metadata.len() <= self.connection.largest_brief {
+                true => self.push_bare(headers.metadata, false),
+                false => self.push(headers.into()),
+            };
             let body = response.message.with_attachment(extras.attachment);
             extras.trailers.merge(self.pump(body).await?);
+            if extras.trailers.is_empty() {
+                return Ok(None);
+            }
             let mut end = Record::default();
             end.set_trailers(terms, extras.trailers)?;
-            Ok(end)
+            Ok(Some(end))
         };
         match self.unless_over(send).await {
-            Some(end) => self.finish(end),
+            Some(Ok(None)) => self.finish_brief(Brief::new(&[], None, true)),
+            Some(Ok(Some(end))) => self.finish(end, Code::Ok),
+            Some(Err(status)) => self.fail(status),
             None => self.abandon(),
         }
     }
 
-    /// Queues the last record of a response, and releases the call.
+    /// Writes or queues the last record of a response, and releases the call.
     #[inline]
-    fn finish(&mut self, record: Result<Record, Status>) {
-        let (mut record, code) = match record {
-            Ok(record) => (record, Code::Ok),
-            Err(status) => {
-                tracing::debug!(%status, "the call failed");
-                let terms = &self.connection.terms;
-                (Record::failure(terms, &status), status.code())
+    fn finish_brief(&mut self, brief: Brief<'_>) {
+        self.finished = true;
+        self.connection.with(|state| {
+            let Some(link) = &mut state.link else {
+                return state.proto.release(self.key);
+            };
+            if state.proto.respond_brief(self.key, brief, link) {
+                state.on_written(self.posts_at_once || state.proto.in_flight() == 0);
             }
-        };
+        });
+    }
+
+    fn finish(&mut self, mut record: Record, code: Code) {
         record.set_end();
         self.finished = true;
         self.connection
             .with(|state| state.proto.respond(self.key, record, code));
     }
 
-    pub(super) fn refuse(mut self, status: Status, verdict: Verdict) {
-        self.finished = true;
-        self.connection
-            .with(|state| state.proto.refuse(self.key, status, verdict));
+    #[cold]
+    fn fail(&mut self, status: Status) {
+        tracing::debug!(%status, "the call failed");
+        let record = Record::failure(&self.connection.terms, &status);
+        self.finish(record, status.code());
     }
 
     /// Releases a server's call that is over.
@@ -236,13 +351,13 @@ impl SendStream {
     fn fail_unfinished(&mut self) {
         let cut_short = |who| Status::internal(format!("{who} panicked or was stopped"));
         match self.connection.side() {
-            Side::Server => self.finish(Err(cut_short("the handler"))),
+            Side::Server => self.fail(cut_short("the handler")),
             Side::Client => self.abort(cut_short("the request stream")),
         }
     }
 }
 
-impl Drop for SendStream {
+impl<C: Deref<Target = Connection>> Drop for SendStream<C> {
     #[inline]
     fn drop(&mut self) {
         if !self.finished {

@@ -1,11 +1,15 @@
-//! What a connection's driver and handles share.
+//! What a connection's turns and handles share.
 //!
 //! No wake-up is lost, because a task stores its waker under the same hold of the lock in which it
-//! found that it has to wait. Whoever later changes the state takes that waker under the lock, and
-//! wakes it after letting go.
+//! found that it has to wait. Whoever later changes the state takes that waker under the lock, and has
+//! it woken after letting go.
+//!
+//! No frame is left unposted, because whoever writes one [makes sure](State::on_written) of a post under
+//! the same hold: it posts, or asks for a turn, or finds that somebody else is bound to.
 
 use std::{
     collections::BTreeMap,
+    mem,
     sync::{
         Arc, Mutex, MutexGuard,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -18,56 +22,75 @@ use rdma_transport::{
     link::{Counters, Link},
     session::{Session, SessionState},
 };
-use tokio::{
-    runtime::{self, Handle},
-    sync::oneshot,
-};
+use tokio::sync::oneshot;
+use tracing::Span;
 
-use super::{chores::Chores, driver::CLOSE_TIMEOUT, permit::CallPermits};
+use super::{driver::Timer, lifetime::CLOSE_TIMEOUT, permit::CallPermits, queue::CallQueue};
 use crate::{
     ConnectionStats, Copies, Error, Peer,
     admission::{CallQuota, MemoryShare, ReplyShare},
     copies::can_move_in_place,
-    proto::{self, Key, Options, Terms, Ticket, Unusable},
+    proto::{self, BulkCommand, Key, Options, Terms, Ticket, Unusable},
     sync::lock,
-    telemetry::CallMeters,
+    telemetry::{CallMeters, ConnectionMeter},
     wire::limits::Limits,
 };
-
-/// The most handlers whose tasks have yet to run. Their replies are not counted before they do.
-const MAX_STARTING: usize = 16;
 
 pub(crate) struct Connection {
     state: Mutex<State>,
     pub(crate) terms: Terms,
-    /// The other end of its first link.
-    pub(crate) peer: Peer,
-    pub(crate) session: Option<Session>,
+    pub(super) largest_brief: usize,
+    pub(super) silent_in_standstill: bool,
     /// A server's share of its memory budget. A client has none.
     pub(super) memory: Option<Arc<MemoryShare>>,
-    /// The runtime that the driver is on.
-    pub(super) runtime: runtime::Id,
     /// The calls in flight, for balancing without the lock. Whoever unlocks brings it up to date.
     load: AtomicUsize,
-    starting: AtomicUsize,
-    counters: Arc<Counters>,
+    pub(super) span: Span,
+    /// The other end of its first link.
+    pub(crate) peer: Box<Peer>,
+    pub(crate) session: Option<Session>,
+    pub(super) counters: Arc<Counters>,
 }
 
 pub(super) struct State {
     pub(super) proto: proto::Connection,
+    /// `None` before the connection's [`Lifetime`](super::Lifetime), and once that takes it to close it.
+    pub(super) link: Option<Link>,
+    pub(super) posting: Posting,
     /// By the index of the call.
     pub(super) waiters: Vec<Waiters>,
+    pub(super) queue: CallQueue,
+    pub(super) timer: Option<Box<Timer>>,
+    /// Why the next turn has to end the connection.
+    pub(super) ending: Option<Error>,
+    pub(super) meter: ConnectionMeter,
+    pub(super) rare: Box<Rare>,
+}
+
+/// What a small call does not touch.
+#[derive(Default)]
+pub(super) struct Rare {
     pub(super) attachment_waiters: BTreeMap<Ticket, Option<Waker>>,
     pub(super) permits: BTreeMap<Key, CallPermits>,
+    pub(super) commands: Vec<BulkCommand>,
     pub(super) meters: CallMeters,
     pub(super) copies: Copies,
     pub(super) on_unusable: Option<oneshot::Sender<Unusable>>,
-    /// `None` while the driver is sure to take another turn.
-    pub(super) driver: Option<Waker>,
-    /// Why the driver has to close the connection.
-    pub(super) ending: Option<Error>,
-    /// When a watchdog woke the driver, if the driver has not run since.
-    pub(super) probed_at: Option<Instant>,
+    /// Tells the connection's lifetime why it has ended.
+    pub(super) on_end: Option<oneshot::Sender<Error>>,
+}
+
+/// Who posts the frames that are written between turns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Posting {
+    /// Their writer has to see to it.
+    Nobody,
+    NextTurn,
+    /// The reactor's task is running handlers, and posts when it has finished. If one blocks, the task
+    /// that takes over gives the connection a turn.
+    Dispatcher {
+        has_frames: bool,
+    },
 }
 
 #[derive(Default)]
@@ -83,8 +106,7 @@ pub(super) fn now() -> Instant {
 }
 
 impl Connection {
-    /// A server's side if it has a share of the server's budgets, and otherwise a client's. The
-    /// driver has to be started on this runtime.
+    /// A server's side if it has a share of the server's budgets, and otherwise a client's.
     pub(crate) async fn open(
         link: &mut Link,
         own: Options,
@@ -106,25 +128,25 @@ impl Connection {
         };
         let state = State {
             proto: proto::Connection::new(own, &terms, quota, cfg!(feature = "metrics")),
+            link: None,
+            posting: Posting::Nobody,
             waiters: Vec::new(),
-            attachment_waiters: BTreeMap::new(),
-            permits: BTreeMap::new(),
-            meters: CallMeters::default(),
-            copies: Copies::default(),
-            on_unusable: None,
-            driver: None,
+            queue: CallQueue::default(),
+            timer: None,
             ending: None,
-            probed_at: None,
+            meter: ConnectionMeter::default(),
+            rare: Box::default(),
         };
         Ok(Arc::new(Self {
             state: Mutex::new(state),
+            silent_in_standstill: own.silent_in_standstill,
+            largest_brief: terms.largest_brief(),
             terms,
-            peer: link.peer().clone(),
+            peer: Box::new(link.peer().clone()),
             session: link.session().cloned(),
             memory,
-            runtime: Handle::current().id(),
+            span: link.span().clone(),
             load: AtomicUsize::new(0),
-            starting: AtomicUsize::new(0),
             counters: link.counters().clone(),
         }))
     }
@@ -140,36 +162,30 @@ impl Connection {
     }
 
     /// Works on the state, and then does what that left to be done outside the lock.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let result = work(&mut state);
-        self.publish_load(&state);
-        let wants_driver = state.proto.take_wants_driver();
-        let driver = state.driver.take_if(|_| wants_driver);
-        if state.proto.has_events() {
-            self.unlock_and_do_chores(state, driver);
-        } else {
-            drop(state);
-            driver.into_iter().for_each(Waker::wake);
-        }
+        self.unlock(state);
         result
     }
 
-    #[inline(never)]
-    fn unlock_and_do_chores(&self, mut state: MutexGuard<'_, State>, driver: Option<Waker>) {
-        let mut chores = Chores::default();
-        chores.collect(&mut state);
-        drop(state);
-        driver.into_iter().for_each(Waker::wake);
-        chores.run(self);
+    #[inline(always)]
+    pub(super) fn unlock(&self, mut state: MutexGuard<'_, State>) {
+        self.publish_load(&state);
+        if state.proto.take_wants_driver() {
+            state.ask_for_turn();
+        }
+        if state.proto.has_events() {
+            self.unlock_and_act(state);
+        }
     }
 
     /// The other end of the link that it has now, or last had.
     pub(crate) fn current_peer(&self) -> Peer {
         self.session
             .as_ref()
-            .map_or_else(|| self.peer.clone(), Session::peer)
+            .map_or_else(|| (*self.peer).clone(), Session::peer)
     }
 
     #[inline]
@@ -189,29 +205,10 @@ impl Connection {
         self.memory.as_ref().map(|memory| &memory.replies)
     }
 
-    /// If not, the driver is woken when it may.
-    #[inline]
-    pub(crate) fn may_spawn_handler(&self) -> bool {
-        self.starting.load(Relaxed) < MAX_STARTING
-    }
-
-    #[inline]
-    pub(crate) fn on_handler_spawned(&self) {
-        self.starting.fetch_add(1, Relaxed);
-    }
-
-    #[inline]
-    pub(super) fn on_handler_started(&self) {
-        if self.starting.fetch_sub(1, Relaxed) == MAX_STARTING / 2 {
-            let driver = self.lock().driver.take();
-            driver.into_iter().for_each(Waker::wake);
-        }
-    }
-
     /// On a client: resolves when the connection takes no more calls.
     pub(crate) fn unusable(&self) -> oneshot::Receiver<Unusable> {
         let (sender, receiver) = oneshot::channel();
-        self.with(|state| state.on_unusable = Some(sender));
+        self.with(|state| state.rare.on_unusable = Some(sender));
         receiver
     }
 
@@ -222,11 +219,10 @@ impl Connection {
 
     /// Closes now, telling the peer why.
     pub(crate) fn terminate(&self, reason: Error) {
-        let driver = self.with(|state| {
+        self.with(|state| {
             state.ending.get_or_insert(reason);
-            state.driver.take()
+            state.ask_for_turn();
         });
-        driver.into_iter().for_each(Waker::wake);
     }
 
     pub(crate) fn tighten_deadline(&self, call: Key, deadline: Instant) {
@@ -235,7 +231,7 @@ impl Connection {
 
     pub(crate) fn stats(&self) -> ConnectionStats {
         let state = self.lock();
-        let (counts, copies) = (state.proto.counts(), state.copies);
+        let (counts, copies) = (state.proto.counts(), state.rare.copies);
         drop(state);
         let session = self.session.as_ref();
         ConnectionStats {
@@ -255,6 +251,33 @@ impl Connection {
 }
 
 impl State {
+    pub(super) fn ask_for_turn(&self) {
+        self.link.iter().for_each(Link::wake_driver);
+    }
+
+    /// A frame has been written between turns. Under load, frames gather until the next turn and share
+    /// a SEND. One that `is_alone` has nothing to wait for.
+    #[inline(always)]
+    pub(super) fn on_written(&mut self, is_alone: bool) {
+        match (&mut self.posting, &mut self.link) {
+            (Posting::Dispatcher { has_frames }, _) => *has_frames = true,
+            (_, Some(link)) if is_alone => link.post(),
+            (Posting::Nobody, Some(link)) => {
+                self.posting = Posting::NextTurn;
+                link.wake_driver();
+            }
+            _ => {}
+        }
+    }
+
+    /// The dispatcher has finished.
+    pub(super) fn post_replies(&mut self) {
+        let posting = mem::replace(&mut self.posting, Posting::Nobody);
+        if let (Posting::Dispatcher { has_frames: true }, Some(link)) = (posting, &mut self.link) {
+            link.post();
+        }
+    }
+
     #[inline]
     pub(super) fn wait_to_read(&mut self, key: Key, cx: &Context<'_>) {
         let waiters = waiters_of(&mut self.waiters, key);
@@ -267,7 +290,7 @@ impl State {
     }
 
     pub(super) fn wait_for_attachment(&mut self, ticket: Ticket, cx: &Context<'_>) {
-        let waiter = self.attachment_waiters.entry(ticket).or_default();
+        let waiter = self.rare.attachment_waiters.entry(ticket).or_default();
         register(waiter, cx, &mut self.proto);
     }
 }
@@ -285,7 +308,8 @@ fn register(place: &mut Option<Waker>, cx: &Context<'_>, proto: &mut proto::Conn
     match place {
         None => *place = Some(cx.waker().clone()),
         Some(known) if known.will_wake(cx.waker()) => {}
+        Some(known) if known.will_wake(Waker::noop()) => *known = cx.waker().clone(),
         // The last waker of a task may own that task, and with it handles to this connection.
-        Some(known) => proto.discard(std::mem::replace(known, cx.waker().clone())),
+        Some(known) => proto.discard(mem::replace(known, cx.waker().clone())),
     }
 }

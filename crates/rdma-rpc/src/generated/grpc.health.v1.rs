@@ -127,19 +127,17 @@ pub mod health_client {
             ::rdma_rpc::Response<super::HealthCheckResponse>,
             ::rdma_rpc::Status,
         > {
-            let call = self
-                .0
-                .call(
+            ::rdma_rpc::codegen::unary(
+                    &self.0,
                     request
                         .into_request()
-                        .map(::rdma_rpc::Body::from_message)
                         .with_method(
                             ::rdma_rpc::Method::from_static(
                                 "/grpc.health.v1.Health/Check",
                             ),
                         ),
-                );
-            ::rdma_rpc::codegen::single_response(call).await
+                )
+                .await
         }
         /// The status of every name that has one.
         pub async fn list(
@@ -149,19 +147,17 @@ pub mod health_client {
             ::rdma_rpc::Response<super::HealthListResponse>,
             ::rdma_rpc::Status,
         > {
-            let call = self
-                .0
-                .call(
+            ::rdma_rpc::codegen::unary(
+                    &self.0,
                     request
                         .into_request()
-                        .map(::rdma_rpc::Body::from_message)
                         .with_method(
                             ::rdma_rpc::Method::from_static(
                                 "/grpc.health.v1.Health/List",
                             ),
                         ),
-                );
-            ::rdma_rpc::codegen::single_response(call).await
+                )
+                .await
         }
         /// The status now, and again whenever it changes.
         pub async fn watch(

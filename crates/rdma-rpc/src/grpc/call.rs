@@ -24,12 +24,12 @@ use super::{
 };
 use crate::{
     Body, Code, Extensions, Method, Peer, Request, Status,
+    erased::BoxService,
     http_mapping::{Encoding, headers, timeout},
     method::is_valid_path,
     origin::{Marks, Origin},
     proto::Side,
     request::{Head, is_finite},
-    server::erased::BoxService,
     sync::lock,
     telemetry::{self, Measurement},
     user_code,
@@ -96,7 +96,9 @@ pub(super) fn begin(
         .map_err(|_| Status::internal("a layer panicked"))
         .and_then(|service| {
             let (caller, request, reading) = translate(connection, method.clone(), request)?;
-            lock(&connection.quota).begin_call()?;
+            let mut quota = lock(&connection.quota);
+            quota.begin_call()?;
+            quota.publish();
             Ok((service, caller, request, reading))
         });
     let (service, caller, request, reading) = match admitted {

@@ -20,7 +20,8 @@ pub(crate) use self::call::Caller;
 use crate::{
     Peer,
     admission::{Budget, CallQuota, MemoryShare},
-    server::{ServerHandle, erased::BoxService},
+    erased::BoxService,
+    server::ServerHandle,
     stats::ConnectionRegistry,
     user_code,
     wire::limits::Limits,

@@ -8,6 +8,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures::StreamExt;
 use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 use http_body::Frame;
 use tokio::sync::{mpsc, oneshot};
@@ -91,7 +92,11 @@ impl Responder {
         loop {
             let place = self.messages.reserve().await;
             let place = place.map_err(|_| Status::cancelled("the call is over"))?;
-            match account.next(&mut body).await? {
+            match account
+                .next(|cx, _| body.poll_next_unpin(cx))
+                .await?
+                .transpose()?
+            {
                 Some(Part::Message(payload, attachment)) => {
                     refuse_attachment(attachment)?;
                     let message = frame(payload)?;

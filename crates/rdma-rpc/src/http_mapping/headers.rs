@@ -1,15 +1,20 @@
 //! HTTP headers, whose binary values are in base64, and native metadata, whose values are raw.
 
+use std::sync::LazyLock;
+
 use base64::{
     Engine, alphabet,
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{
+    HeaderMap, HeaderName, HeaderValue,
+    header::{CONTENT_TYPE, TE},
+};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use crate::{
     Code, Status,
-    metadata::{ENTRY_OVERHEAD, MetadataMap, MetadataValue},
+    metadata::{ENTRY_OVERHEAD, MetadataMap},
 };
 
 pub const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
@@ -59,14 +64,14 @@ pub fn to_metadata(headers: &HeaderMap) -> Result<MetadataMap, Status> {
 /// It stops at `max_metadata`, since each value of a header gets its own copy of the name.
 pub fn to_metadata_within(headers: &HeaderMap, max_metadata: usize) -> Result<MetadataMap, Status> {
     let (mut metadata, mut size) = (MetadataMap::new(), 0);
-    let mut append = |name: &str, value: MetadataValue| {
-        size += name.len() + value.as_bytes().len() + ENTRY_OVERHEAD;
+    let mut append = |name: &str, value: &[u8]| {
+        size += name.len() + value.len() + ENTRY_OVERHEAD;
         if size > max_metadata {
             return Err(Status::resource_exhausted(format!(
                 "the metadata is over the receiver's max_metadata limit of {max_metadata} B"
             )));
         }
-        metadata.append(name, value);
+        metadata.append_bytes(name, value);
         Ok(())
     };
     for (name, value) in headers {
@@ -76,16 +81,39 @@ pub fn to_metadata_within(headers: &HeaderMap, max_metadata: usize) -> Result<Me
         } else if name.ends_with("-bin") {
             // HTTP may join the values of one name with commas.
             for part in value.split(|byte| *byte == b',') {
-                append(name, decode(name, part.trim_ascii())?.into())?;
+                append(name, &decode(name, part.trim_ascii())?)?;
             }
         } else {
-            append(name, MetadataValue::from_bytes(value))?;
+            append(name, value)?;
         }
     }
     Ok(metadata)
 }
 
 pub fn from_metadata(metadata: &MetadataMap) -> Result<HeaderMap, Status> {
+    extended(HeaderMap::new(), metadata)
+}
+
+/// The headers of a request, or of a response.
+pub fn from_head(metadata: &MetadataMap, is_request: bool) -> Result<HeaderMap, Status> {
+    static REQUEST: LazyLock<HeaderMap> = LazyLock::new(|| {
+        let te = (TE, HeaderValue::from_static("trailers"));
+        HeaderMap::from_iter([(CONTENT_TYPE, GRPC), te])
+    });
+    static RESPONSE: LazyLock<HeaderMap> =
+        LazyLock::new(|| HeaderMap::from_iter([(CONTENT_TYPE, GRPC)]));
+    // Cloning a map hashes nothing, and takes half the time of filling one.
+    extended(
+        if is_request { &*REQUEST } else { &*RESPONSE }.clone(),
+        metadata,
+    )
+}
+
+#[inline]
+fn extended(mut headers: HeaderMap, metadata: &MetadataMap) -> Result<HeaderMap, Status> {
+    if metadata.is_empty() {
+        return Ok(headers);
+    }
     let too_many = || {
         Status::resource_exhausted(format!(
             "metadata of {} entries is over the limit of {MAX_ENTRIES} for HTTP",
@@ -95,7 +123,6 @@ pub fn from_metadata(metadata: &MetadataMap) -> Result<HeaderMap, Status> {
     if metadata.len() > MAX_ENTRIES {
         return Err(too_many());
     }
-    let mut headers = HeaderMap::new();
     for (key, value) in metadata.iter().filter(|(key, _)| !is_reserved(key)) {
         let value = match key.ends_with("-bin") {
             true => HeaderValue::try_from(BASE64.encode(value.as_bytes())),
@@ -117,9 +144,9 @@ pub fn decode(name: &str, value: &[u8]) -> Result<Vec<u8>, Status> {
 
 /// The trailers of a response that ends cleanly.
 pub fn from_success(trailers: &MetadataMap) -> Result<HeaderMap, Status> {
-    let mut headers = from_metadata(trailers)?;
-    headers.insert(STATUS, const { HeaderValue::from_static("0") });
-    Ok(headers)
+    static OK: LazyLock<HeaderMap> =
+        LazyLock::new(|| HeaderMap::from_iter([(STATUS, HeaderValue::from_static("0"))]));
+    extended(OK.clone(), trailers)
 }
 
 /// The trailers of a response that failed.

@@ -1,22 +1,27 @@
 //! What a connection remembers of each call, and how it finds one by key or by id.
+//!
+//! A call begins [small](SmallCall) if its first record is all of its request, and most end so too.
+//! Whatever needs a window, a queue or an offer asks for the whole [`Call`] with [`Calls::get`], and the
+//! small one then grows into the call that it stands for. So there is one set of rules, and
+//! `connection/brief.rs` only takes short cuts through them.
 
-use std::time::Instant;
+use std::{collections::VecDeque, time::Instant};
 
-use super::{call_state::CallState, recv::RecvHalf, send::SendHalf};
-use crate::{Code, Method};
+use bytes::Bytes;
+use slotmap::SlotMap;
 
-/// Names a call in this process, and never a later one in the same place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Key {
-    index: u32,
-    serial: u32,
+use super::{Message, call_state::CallState, flow::Charge, recv::RecvHalf, send::SendHalf};
+use crate::{Code, Method, metadata::MetadataMap};
+
+slotmap::new_key_type! {
+    /// Names a call in this process, and never a later one in the same place.
+    pub(crate) struct Key;
 }
 
 impl Key {
     /// A small number that no other call has while this one is remembered.
-    #[inline]
     pub(crate) fn index(self) -> usize {
-        self.index as usize
+        self.0.as_ffi() as u32 as usize
     }
 }
 
@@ -47,66 +52,85 @@ pub(super) struct Call {
     pub(super) recv: RecvHalf,
 }
 
-/// The calls of a connection. A place is reused with its queues, so that a call allocates nothing.
+/// An open call that has its owner, and nothing queued in either direction.
+#[derive(Clone, Copy)]
+pub(super) struct SmallCall {
+    pub(super) id: u32,
+    pub(super) deadline: Option<Instant>,
+    /// A client's reader, or a server's handler, is to be told of the next change.
+    pub(super) has_waiter: bool,
+    pub(super) awaits: Awaits,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Awaits {
+    /// On a client, with what the request took from the window.
+    Reply { cost: u32 },
+    /// On a server, which has had all of the request.
+    Handler { method_number: u16 },
+}
+
+pub(super) enum Entry {
+    Small(SmallCall),
+    /// A client's small call that has been closed by this reply, at this cost to its window.
+    Answered(Bytes, u32),
+    Full(Box<Call>),
+}
+
 #[derive(Default)]
 pub(super) struct Calls {
-    /// The serial is odd while the place is taken.
-    places: Vec<(u32, Call)>,
-    free: Vec<u32>,
+    entries: SlotMap<Key, Entry>,
+    /// Reused with their queues, so that a stream allocates nothing.
+    #[expect(clippy::vec_box, reason = "the boxes move to entries")]
+    spare: Vec<Box<Call>>,
     by_id: Vec<Option<Key>>,
     begun: u64,
     in_flight: usize,
 }
 
-impl Calls {
-    /// How many are remembered.
-    pub(super) fn len(&self) -> usize {
-        self.places.len() - self.free.len()
-    }
-
-    /// How many are not closed.
-    #[inline]
-    pub(super) fn in_flight(&self) -> usize {
-        self.in_flight
-    }
-
-    pub(super) fn begun(&self) -> u64 {
-        self.begun
-    }
-
-    /// One more than the highest id that has been used.
-    #[inline]
-    pub(super) fn ids_used(&self) -> usize {
-        self.by_id.len()
-    }
-
-    /// Counts `id` as used, though its call may be refused.
-    #[inline]
-    pub(super) fn note_id(&mut self, id: u32) {
-        if id as usize >= self.by_id.len() {
-            self.by_id.resize(id as usize + 1, None);
+impl Entry {
+    fn state(&self) -> CallState {
+        match self {
+            Self::Small(SmallCall { id, .. }) => CallState::Open { id: *id },
+            Self::Answered(..) => CallState::Closed,
+            Self::Full(call) => call.state,
         }
     }
 
-    #[inline]
-    pub(super) fn insert(&mut self, state: CallState) -> (Key, &mut Call) {
-        let index = self.free.pop().unwrap_or_else(|| self.add_place());
-        let (serial, call) = &mut self.places[index as usize];
-        *serial = serial.wrapping_add(1);
-        let serial = *serial;
-        let key = Key { index, serial };
-        call.state = state;
-        if let Some(id) = state.id() {
-            self.by_id[id as usize] = Some(key);
+    #[inline(never)]
+    fn grow(&mut self, mut call: Box<Call>) {
+        (call.state, call.has_owner, call.method, call.deadline) = (self.state(), true, None, None);
+        match self {
+            Self::Small(small) => {
+                call.deadline = small.deadline;
+                match small.awaits {
+                    Awaits::Reply { cost } => {
+                        call.send.window.spend(Charge::Bytes(cost));
+                        small.has_waiter.then(|| call.recv.wait());
+                    }
+                    Awaits::Handler { method_number } => {
+                        (call.method_number, call.recv.end) =
+                            (method_number, Some(Ok(MetadataMap::new())));
+                        small.has_waiter.then(|| call.send.wait());
+                    }
+                }
+            }
+            Self::Answered(bytes, cost) => {
+                call.recv.headers = Some(MetadataMap::new());
+                call.recv
+                    .push(Message::new(std::mem::take(bytes), *cost as usize));
+                call.recv.end = Some(Ok(MetadataMap::new()));
+            }
+            Self::Full(_) => return,
         }
-        self.begun += 1;
-        self.in_flight += 1;
-        (key, call)
+        *self = Self::Full(call);
     }
+}
 
+impl Call {
     #[cold]
-    fn add_place(&mut self) -> u32 {
-        let call = Call {
+    fn new() -> Box<Self> {
+        Box::new(Self {
             state: CallState::Closed,
             has_owner: false,
             is_watched: false,
@@ -117,24 +141,92 @@ impl Calls {
             code: Code::Ok,
             send: SendHalf::new(),
             recv: RecvHalf::new(),
-        };
-        self.places.push((0, call));
-        self.places.len() as u32 - 1
+        })
+    }
+}
+
+impl Calls {
+    /// How many are remembered.
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
     }
 
+    /// How many are not closed.
+    pub(super) fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    pub(super) fn begun(&self) -> u64 {
+        self.begun
+    }
+
+    /// One more than the highest id that has been used.
+    pub(super) fn ids_used(&self) -> usize {
+        self.by_id.len()
+    }
+
+    /// Counts `id` as used, though its call may be refused.
+    pub(super) fn note_id(&mut self, id: u32) {
+        if id as usize >= self.by_id.len() {
+            self.by_id.resize(id as usize + 1, None);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn insert(&mut self, entry: Entry) -> Key {
+        let id = entry.state().id();
+        let key = self.entries.insert(entry);
+        if let Some(id) = id {
+            self.by_id[id as usize] = Some(key);
+        }
+        self.begun += 1;
+        self.in_flight += 1;
+        key
+    }
+
+    /// A call to fill in and [`insert`](Self::insert).
+    pub(super) fn blank(&mut self) -> Box<Call> {
+        self.spare.pop().unwrap_or_else(Call::new)
+    }
+
+    /// The call as it is.
+    pub(super) fn entry(&mut self, key: Key) -> Option<&mut Entry> {
+        self.entries.get_mut(key)
+    }
+
+    /// The whole call, which grows if it was small.
     #[inline]
     pub(super) fn get(&mut self, key: Key) -> Option<&mut Call> {
-        let (serial, call) = self.places.get_mut(key.index())?;
-        (*serial == key.serial).then_some(call)
+        let entry = self.entries.get_mut(key)?;
+        if !matches!(entry, Entry::Full(_)) {
+            entry.grow(self.spare.pop().unwrap_or_else(Call::new));
+        }
+        match entry {
+            Entry::Full(call) => Some(call),
+            _ => None,
+        }
     }
 
-    /// The call, unless it is over.
+    /// The same, unless it is over.
     #[inline]
     pub(super) fn live(&mut self, key: Key) -> Option<&mut Call> {
         self.get(key).filter(|call| !call.state.is_over())
     }
 
-    #[inline]
+    pub(super) fn is_live(&self, key: Key) -> bool {
+        self.entries
+            .get(key)
+            .is_some_and(|it| !it.state().is_over())
+    }
+
+    pub(super) fn deadline(&self, key: Key) -> Option<Instant> {
+        match self.entries.get(key)? {
+            Entry::Small(small) => small.deadline,
+            Entry::Answered(..) => None,
+            Entry::Full(call) => call.deadline,
+        }
+    }
+
     pub(super) fn with_id(&self, id: u32) -> Option<Key> {
         self.by_id.get(id as usize).copied().flatten()
     }
@@ -149,7 +241,6 @@ impl Calls {
     }
 
     /// A call that had this id, or none, has been closed.
-    #[inline]
     pub(super) fn on_closed(&mut self, id: Option<u32>) {
         self.in_flight -= 1;
         if let Some(id) = id {
@@ -157,34 +248,34 @@ impl Calls {
         }
     }
 
-    /// Frees the place of a closed call whose queues are empty. Field by field, that is a fraction
-    /// of the cost of assigning a new call.
-    #[inline]
+    /// Forgets a closed call whose queues are empty.
     pub(super) fn remove(&mut self, key: Key) {
-        let (serial, call) = &mut self.places[key.index()];
-        debug_assert!(*serial == key.serial && call.state == CallState::Closed);
-        *serial = serial.wrapping_add(1);
-        (call.is_watched, call.retry, call.code) = (false, Retry::Never, Code::Ok);
-        call.send.reset();
-        call.recv.reset();
-        self.free.push(key.index);
+        if let Some(Entry::Full(mut call)) = self.take(key) {
+            debug_assert!(call.state == CallState::Closed);
+            (call.is_watched, call.retry, call.code) = (false, Retry::Never, Code::Ok);
+            call.send.reset();
+            call.recv.reset();
+            self.spare.push(call);
+        }
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = (Key, &Call)> {
-        let places = (0..).zip(&self.places);
-        let taken = places.filter(|(_, (serial, _))| serial % 2 == 1);
-        taken.map(|(index, &(serial, ref call))| (Key { index, serial }, call))
+    pub(super) fn take(&mut self, key: Key) -> Option<Entry> {
+        self.entries.remove(key)
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values()
     }
 
     pub(super) fn keys_where(&self, chosen: impl Fn(CallState) -> bool) -> Vec<Key> {
-        let chosen = self.iter().filter(|(_, call)| chosen(call.state));
+        let chosen = self.entries.iter().filter(|(_, it)| chosen(it.state()));
         chosen.map(|(key, _)| key).collect()
     }
 
     /// Calls that were given up stay in a queue until their turn, and must not pile up there.
-    pub(super) fn prune(&mut self, queue: &mut std::collections::VecDeque<Key>) {
+    pub(super) fn prune(&self, queue: &mut VecDeque<Key>) {
         if queue.len() > 2 * self.len() + 64 {
-            queue.retain(|key| self.live(*key).is_some());
+            queue.retain(|key| self.is_live(*key));
         }
     }
 }

@@ -33,7 +33,7 @@ enum Large {
 
 /// What a record takes from the window, unless it was granted.
 #[inline]
-fn cost(header: &RecordHeader) -> usize {
+pub(super) fn cost(header: &RecordHeader) -> usize {
     let inline = match header.offer {
         0 => header.attachment as usize,
         _ => 0,
@@ -53,6 +53,10 @@ fn cost_of_offered(header: &RecordHeader, window: usize) -> usize {
 #[inline]
 pub(super) fn must_be_announced(header: &RecordHeader, window: usize) -> bool {
     cost(header) > window / 2
+}
+
+pub(super) fn largest_unannounced(window: usize) -> usize {
+    window / 2 - MESSAGE_OVERHEAD
 }
 
 #[derive(Default)]
@@ -137,7 +141,7 @@ pub(super) struct RecvWindow {
 
 impl RecvWindow {
     /// Checks that the peer may send this record, and returns what it takes from the window.
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(&mut self, header: &RecordHeader, window: usize) -> Result<usize, Error> {
         let cost = match header.offers_message() {
             true => cost_of_offered(header, window),

@@ -20,23 +20,29 @@ pub(super) struct ClientMethods {
 }
 
 impl ClientMethods {
-    /// The number to send, and whether the name has to go with it.
-    #[inline]
-    pub(super) fn number(&mut self, method: &Method) -> Result<(u16, bool), Status> {
-        match self.by_number.get(usize::from(self.last_used)) {
-            // The path that was used last is found without hashing it.
-            Some(last)
-                if std::ptr::eq(last.path(), method.path()) || last.path() == method.path() =>
-            {
-                Ok((self.last_used, false))
-            }
-            _ => self.look_up(method.path()),
+    /// Its number, if the server has been told of it.
+    #[inline(always)]
+    pub(super) fn known_number(&mut self, method: &Method) -> Option<u16> {
+        // The path that was used last is found without hashing it.
+        let last = self.by_number.get(usize::from(self.last_used))?;
+        if !std::ptr::eq(last.path(), method.path()) && last.path() != method.path() {
+            self.last_used = self.look_up(method.path())?;
         }
+        Some(self.last_used)
     }
 
-    fn look_up(&mut self, path: &str) -> Result<(u16, bool), Status> {
-        if let Some(&number) = self.by_path.get(path) {
-            self.last_used = number;
+    #[inline(never)]
+    fn look_up(&self, path: &str) -> Option<u16> {
+        // Stubs' paths are static, so their addresses find them sooner than hashing would.
+        let mut first = self.by_number.iter().take(32);
+        let found = first.position(|known| std::ptr::eq(known.path(), path));
+        found.map_or_else(|| self.by_path.get(path).copied(), |it| Some(it as u16))
+    }
+
+    /// The number to send, and whether the name has to go with it.
+    pub(super) fn number(&mut self, method: &Method) -> Result<(u16, bool), Status> {
+        let path = method.path();
+        if let Some(number) = self.known_number(method) {
             return Ok((number, false));
         } else if !is_valid_path(path.as_bytes()) {
             return Err(Status::invalid_argument(format!(
@@ -71,10 +77,11 @@ impl ServerMethods {
     #[inline]
     pub(super) fn resolve(&mut self, number: u16, name: Option<Box<str>>) -> Result<Method, Error> {
         let (known, index) = (&mut self.0, usize::from(number));
-        match name.map(Method::new) {
+        match name {
             None if index < known.len() => Ok(known[index].clone()),
-            Some(method) if number == UNNUMBERED => Ok(method),
-            Some(method) if index == known.len() && index < MAX_METHODS => {
+            Some(name) if number == UNNUMBERED => Ok(Method::new(name)),
+            Some(name) if index == known.len() && index < MAX_METHODS => {
+                let method = Method::interned(name);
                 known.push(method.clone());
                 Ok(method)
             }

@@ -6,9 +6,8 @@
 //! return it writes frames into a [`FrameSink`], and gives [`Event`]s, [`BulkCommand`]s and its next
 //! timeout.
 //!
-//! It never runs a user's code, since its owner holds a lock. A message that has to be encoded is
-//! handed out as a reserved frame, and a value that has to be dropped as
-//! [`Event::Discard`].
+//! It never runs a user's code, since its owner holds a lock. Messages come to it encoded, and a value
+//! that has to be dropped is handed out as [`Event::Discard`].
 //!
 //! Each module here is one part that owns its fields and knows nothing of the whole. Only
 //! [`connection`] ties them together.
@@ -37,7 +36,7 @@ mod timers;
 pub(crate) use attachment::{Destination, Ticket};
 pub(crate) use calls::{Key, Retry};
 pub(crate) use connection::{
-    Answer, Connection, Failure, FrameSink, IncomingCall, Options, Read, Wanted,
+    Answer, Connection, Failure, FrameSink, IncomingCall, Options, Plain, Read, Wanted,
 };
 pub(crate) use output::{BulkCommand, Event, Report, Unusable};
 pub(crate) use record::{Record, Terms};

@@ -58,6 +58,8 @@ pub(crate) enum BulkCommand {
 #[derive(Default)]
 pub(crate) struct Output {
     events: VecDeque<Event>,
+    /// Each stands for an [`Event::Readable`], which is what nearly all events are.
+    readable: Vec<Key>,
     /// Written before anything else. That keeps one for an old call ahead of its id's next OPEN.
     control: VecDeque<ControlFrame>,
     commands: Vec<BulkCommand>,
@@ -77,6 +79,18 @@ impl Output {
     #[inline]
     pub(crate) fn event(&mut self, event: Event) {
         self.events.push_back(event);
+    }
+
+    #[inline]
+    pub(crate) fn readable(&mut self, key: Key) {
+        self.readable.push(key);
+    }
+
+    /// Takes those events out, ahead of the others.
+    #[inline]
+    pub(crate) fn take_readable(&mut self, mut each: impl FnMut(Key)) {
+        self.readable.iter().for_each(|key| each(*key));
+        self.readable.clear();
     }
 
     pub(crate) fn discard(&mut self, value: impl Send + 'static) {
@@ -117,12 +131,13 @@ impl Output {
 
     #[inline]
     pub(crate) fn has_events(&self) -> bool {
-        !self.events.is_empty()
+        self.events.len() | self.readable.len() != 0
     }
 
     #[inline]
     pub(crate) fn next_event(&mut self) -> Option<Event> {
-        self.events.pop_front()
+        let readable = || self.readable.pop().map(Event::Readable);
+        self.events.pop_front().or_else(readable)
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::{user_code, wire::frame::claim};
+use crate::user_code;
 
 /// Reading drops nothing, so that it can be done under a lock.
 #[derive(Clone, Default)]
@@ -41,20 +41,18 @@ impl Parts {
         self.index == self.parts.len()
     }
 
-    /// Copies as much as fits, and returns how much that was.
-    pub(super) fn read_into(&mut self, mut space: &mut [u8]) -> usize {
-        let room = space.len();
+    /// Adds the next bytes to `slices`, up to `room` of them, and counts them as read.
+    pub(super) fn read<'a>(&'a mut self, mut room: usize, slices: &mut Vec<&'a [u8]>) {
         while let Some(part) = self.parts.get(self.index) {
             let rest = &part[self.offset..];
-            let len = rest.len().min(space.len());
-            claim(&mut space, len).copy_from_slice(&rest[..len]);
-            self.offset += len;
+            let len = rest.len().min(room);
+            slices.push(&rest[..len]);
+            (self.offset, room) = (self.offset + len, room - len);
             if self.offset < part.len() {
                 break;
             }
             (self.index, self.offset) = (self.index + 1, 0);
         }
-        room - space.len()
     }
 }
 

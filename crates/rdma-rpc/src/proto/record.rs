@@ -1,22 +1,24 @@
 //! One step of a call, checked against the peer's limits and ready to be written.
 //!
-//! A record is made, and in the end dropped, outside the connection's lock.
+//! A record is made and encoded outside the connection's lock. Most steps never become one, since
+//! they are [brief](Brief) and are written at once.
 
 use bytes::Bytes;
 
-use super::parts::Parts;
+use super::{flow::largest_unannounced, parts::Parts};
 use crate::{
     Code, Status,
     admission::{COUNTED_MESSAGE, Guarded},
-    body::Payload,
+    body::{Payload, unencodable},
     memory::BufferPool,
     metadata::MetadataMap,
     receipt::Reporter,
     user_code,
     wire::{
-        frame::{MAX_PREFIX, RecordHeader, claim, flag},
+        brief::{Brief, MAX_BRIEF_PREFIX},
+        frame::{RecordHeader, flag},
         limits::Limits,
-        sections::{encode_metadata, encode_status},
+        sections::encode_status,
     },
 };
 
@@ -37,13 +39,27 @@ pub(crate) struct Terms {
     pub(crate) in_place: bool,
 }
 
+impl Terms {
+    /// The most bytes of headers and message that a [`Brief`] may have.
+    pub(crate) fn largest_brief(&self) -> usize {
+        let limits = [
+            self.max_frame - MAX_BRIEF_PREFIX,
+            self.limits.max_message,
+            largest_unannounced(self.limits.window),
+            COUNTED_MESSAGE,
+        ];
+        limits.into_iter().fold(usize::MAX, usize::min)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Record {
     flags: u8,
     /// The size of the message that it holds or announces.
     len: u32,
-    /// Already encoded, unless the record is sure to fit one frame.
-    payload: Option<Payload>,
+    message: Option<Bytes>,
+    /// Whether dropping it may run a user's code.
+    is_foreign: bool,
     sections: Option<Box<Sections>>,
 }
 
@@ -71,7 +87,6 @@ impl Sections {
 
 impl Record {
     /// A record of one message, with the segments of its attachment.
-    #[inline(always)]
     pub(crate) fn message(
         terms: &Terms,
         payload: Payload,
@@ -84,13 +99,12 @@ impl Record {
         let mut record = Self {
             flags: flag::MESSAGE,
             len: len as u32,
-            payload: Some(payload),
+            is_foreign: payload.is_encoded(),
+            message: Some(encode(payload)?),
             sections: None,
         };
         if let Some(segments) = attachment {
             record.attach(terms, segments)?;
-        } else if len + MAX_PREFIX > terms.max_frame {
-            record.encode()?;
         }
         if len >= LARGE_MESSAGE && len > terms.max_frame {
             record.sections.get_or_insert_default().offered_message = len;
@@ -108,47 +122,14 @@ impl Record {
         let sections = self.sections.get_or_insert_default();
         (sections.attachment, sections.attachment_len) = (Parts::new(segments.to_vec()), len);
         self.flags |= flag::ATTACHMENT;
-        self.encode_if_chunked(terms)
+        self.is_foreign = true;
+        Ok(())
     }
 
     /// Has the attachment offered, whatever its size, and its outcome reported.
-    pub(crate) fn ask_for_receipt(
-        &mut self,
-        terms: &Terms,
-        reporter: Reporter,
-    ) -> Result<(), Status> {
+    pub(crate) fn ask_for_receipt(&mut self, reporter: Reporter) {
         let sections = self.sections.get_or_insert_default();
         (sections.receipt, sections.reporter) = (true, Some(reporter));
-        self.encode_if_chunked(terms)
-    }
-
-    /// Chunks are written under the lock, so a message that may need them is encoded now. Call this
-    /// whenever the record grows.
-    fn encode_if_chunked(&mut self, terms: &Terms) -> Result<(), Status> {
-        // An offer's list of sizes is not yet known.
-        let longest = MAX_PREFIX + self.header().body_len() as usize;
-        match longest > terms.max_frame || self.lacks_offer() {
-            true => self.encode(),
-            false => Ok(()),
-        }
-    }
-
-    fn encode(&mut self) -> Result<(), Status> {
-        let (Some(payload), len) = (self.payload.take(), self.len as usize) else {
-            return Ok(());
-        };
-        let pooled = match len >= LARGE_MESSAGE && !payload.is_encoded() {
-            true => Some(BufferPool::global().writer(len)?),
-            false => None,
-        };
-        let encode = || match pooled {
-            Some(writer) => payload.encode_with(writer),
-            None => payload.into_bytes(),
-        };
-        let encoded = user_code::run("a message's encoder", encode).ok();
-        let encoded = encoded.filter(|it| it.len() == len);
-        self.payload = Some(encoded.ok_or_else(unencodable)?.into());
-        Ok(())
     }
 
     /// Whether it holds enough for a server to count.
@@ -158,15 +139,11 @@ impl Record {
     }
 
     /// Ties a guard to each large part, which is dropped when that has left or been given up.
-    pub(crate) fn guard<G: Send + 'static>(
-        &mut self,
-        guard_for: impl Fn(usize) -> G,
-    ) -> Result<(), Status> {
+    pub(crate) fn guard<G: Send + 'static>(&mut self, guard_for: impl Fn(usize) -> G) {
         let tie = |bytes, len| Bytes::from_owner(Guarded(bytes, guard_for(len)));
+        self.is_foreign = true;
         if self.len as usize > COUNTED_MESSAGE {
-            self.encode()?;
-            let payload = self.payload.take();
-            self.payload = payload.map(|it| tie(it.into_bytes(), self.len as usize).into());
+            self.message = self.message.take().map(|it| tie(it, self.len as usize));
         }
         if self.lacks_offer()
             && let Some(sections) = &mut self.sections
@@ -176,7 +153,6 @@ impl Record {
             segments.extend(last.map(|last| tie(last, sections.attachment_len)));
             sections.attachment = Parts::new(segments);
         }
-        Ok(())
     }
 
     #[inline]
@@ -185,13 +161,15 @@ impl Record {
         terms: &Terms,
         headers: &MetadataMap,
     ) -> Result<(), Status> {
-        if headers.is_empty() {
-            return Ok(());
+        self.set_metadata(headers.encoded(terms.limits.max_metadata)?);
+        Ok(())
+    }
+
+    fn set_metadata(&mut self, encoded: &[u8]) {
+        if !encoded.is_empty() {
+            self.sections.get_or_insert_default().metadata = Bytes::copy_from_slice(encoded);
+            self.flags |= flag::METADATA;
         }
-        let encoded = encode_metadata(headers, terms.limits.max_metadata)?;
-        self.sections.get_or_insert_default().metadata = encoded;
-        self.flags |= flag::METADATA;
-        self.encode_if_chunked(terms)
     }
 
     /// Makes this the last record of its direction.
@@ -211,7 +189,7 @@ impl Record {
         let mut clean = Status::new(Code::Ok, "");
         *clean.metadata_mut() = trailers;
         self.set_status(encode_status(&clean, terms.limits.max_metadata)?);
-        self.encode_if_chunked(terms)
+        Ok(())
     }
 
     fn set_status(&mut self, encoded: Bytes) {
@@ -235,10 +213,9 @@ impl Record {
         }
     }
 
-    /// The size of its message, if it is [plain](RecordHeader::plain).
-    #[inline]
-    pub(super) fn plain_len(&self) -> Option<u32> {
-        (self.flags == flag::PLAIN && self.sections.is_none()).then_some(self.len)
+    /// Whether it can be dropped under the lock.
+    pub(super) fn is_own(&self) -> bool {
+        !self.is_foreign
     }
 
     #[inline]
@@ -265,7 +242,7 @@ impl Record {
     pub(super) fn backlog_cost(&self) -> usize {
         let sections = self.sections.as_ref();
         let offered = sections.map_or(0, |it| it.attachment_len + it.offered_message);
-        match self.payload {
+        match self.message {
             Some(_) => size_of::<Self>() + self.len as usize + offered,
             None => 0,
         }
@@ -283,7 +260,8 @@ impl Record {
         let mut ahead = Self {
             flags: flag::ANNOUNCE | self.flags & flag::METADATA,
             len: self.len,
-            payload: None,
+            message: None,
+            is_foreign: self.is_foreign,
             sections: None,
         };
         self.flags &= !flag::METADATA;
@@ -291,9 +269,8 @@ impl Record {
             let sections = ahead.sections.insert(Box::default());
             sections.metadata = std::mem::take(&mut own.metadata);
             if own.offered_message > 0 {
-                let message = self.payload.replace(Bytes::new().into());
-                let message = Vec::from_iter(message.map(Payload::into_bytes));
-                sections.attachment = Parts::new(message);
+                sections.attachment =
+                    Parts::new(Vec::from_iter(self.message.replace(Bytes::new())));
                 sections.attachment_len = own.offered_message;
                 ahead.flags |= flag::ATTACHMENT;
                 self.len = 0;
@@ -328,42 +305,57 @@ impl Record {
         }
     }
 
-    /// Writes every section into `space`, which runs the user's encoder. Returns false if that fails.
-    #[inline]
-    pub(super) fn write(&self, mut space: &mut [u8]) -> bool {
-        let copy = |bytes: &Bytes, space: &mut &mut [u8]| {
-            claim(space, bytes.len()).copy_from_slice(bytes);
-        };
-        if let Some(sections) = &self.sections {
-            copy(&sections.metadata, &mut space);
-        }
-        let written = self.payload.as_ref().is_none_or(|payload| {
-            let target = claim(&mut space, self.len as usize);
-            matches!(
-                user_code::run("a message's encoder", || payload.write(target)),
-                Ok(true)
-            )
-        });
-        if let Some(sections) = &self.sections {
-            for part in sections.attachment.all().iter().chain([&sections.status]) {
-                copy(part, &mut space);
-            }
-        }
-        written
+    /// Every section, in the order of the wire.
+    pub(super) fn sections(&self) -> impl Iterator<Item = &Bytes> {
+        let own = self.sections.as_deref();
+        let last = own
+            .into_iter()
+            .flat_map(|it| it.attachment.all().iter().chain([&it.status]));
+        own.map(|it| &it.metadata)
+            .into_iter()
+            .chain(&self.message)
+            .chain(last)
     }
 
-    /// The sections of a record that does not fit one frame, whose message is therefore encoded.
+    /// The same, for a record that does not fit one frame.
     pub(super) fn into_parts(self) -> Parts {
         let sections = *self.sections.unwrap_or_default();
         let mut parts = vec![sections.metadata];
-        parts.extend(self.payload.map(Payload::into_bytes));
+        parts.extend(self.message);
         parts.extend(sections.attachment.into_vec());
         parts.push(sections.status);
         Parts::new(parts)
     }
 }
 
-#[cold]
-pub(super) fn unencodable() -> Status {
-    Status::internal("a message panicked while it was encoded, or did not have its encoded_len")
+/// A copy, for a brief record that has to wait after all.
+impl From<Brief<'_>> for Record {
+    #[cold]
+    fn from(brief: Brief<'_>) -> Self {
+        let header = brief.header();
+        let mut record = Self {
+            flags: header.flags,
+            len: header.message,
+            message: header
+                .has(flag::MESSAGE)
+                .then(|| Bytes::copy_from_slice(brief.message)),
+            ..Self::default()
+        };
+        record.set_metadata(brief.metadata);
+        record
+    }
+}
+
+fn encode(payload: Payload) -> Result<Bytes, Status> {
+    let len = payload.len();
+    let pooled = match len >= LARGE_MESSAGE && !payload.is_encoded() {
+        true => Some(BufferPool::global().writer(len)?),
+        false => None,
+    };
+    let encode = || match pooled {
+        Some(writer) => payload.encode_with(writer),
+        None => payload.into_bytes(),
+    };
+    let encoded = user_code::run("a message's encoder", encode).ok();
+    encoded.filter(|it| it.len() == len).ok_or_else(unencodable)
 }

@@ -5,8 +5,7 @@ use std::{collections::VecDeque, time::Instant};
 use bytes::{Bytes, BytesMut};
 
 use super::{
-    Event, Key, Ticket, flow::RecvWindow, output::Output, record::INLINE_ATTACHMENT,
-    send::KEPT_CAPACITY,
+    Key, Ticket, flow::RecvWindow, output::Output, record::INLINE_ATTACHMENT, send::KEPT_CAPACITY,
 };
 use crate::{
     Error, Status,
@@ -34,6 +33,15 @@ pub(crate) enum ReceivedAttachment {
 }
 
 impl Message {
+    pub(super) fn new(bytes: Bytes, cost: usize) -> Self {
+        Self {
+            bytes,
+            attachment: None,
+            cost: cost as u32,
+            landing: 0,
+        }
+    }
+
     /// Whether it was too large for the window, and came only once it was granted.
     pub(crate) fn was_granted(&self) -> bool {
         self.cost == 0
@@ -70,7 +78,7 @@ pub(super) struct RecvHalf {
     /// An offered message, from its announcement until the record that stands for it.
     pub(super) offered: Option<Box<Message>>,
     pub(super) window: RecvWindow,
-    /// A reader waits for [`Event::Readable`].
+    /// A reader waits for [`Event::Readable`](super::Event::Readable).
     has_waiter: bool,
 }
 
@@ -93,7 +101,6 @@ impl RecvHalf {
     }
 
     /// Checks that the peer may begin this record, and returns what it takes from the window.
-    #[inline(always)]
     pub(super) fn admit(&mut self, header: &RecordHeader, window: usize) -> Result<usize, Error> {
         if self.partial.is_some() || self.end.is_some() {
             return Err(out_of_turn());
@@ -103,6 +110,11 @@ impl RecvHalf {
             return Err(violation("a large attachment that was not offered first"));
         }
         Ok(cost)
+    }
+
+    /// Whether its next record can be a message that is simply added to those before it.
+    pub(super) fn is_in_stream(&self) -> bool {
+        self.partial.is_none() && self.end.is_none() && self.offered.is_none()
     }
 
     /// Begins to put together a record that was admitted at this `cost`. With none, it is skipped.
@@ -160,7 +172,7 @@ impl RecvHalf {
         stopped.unwrap_or(0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, mut message: Message) {
         if let Some(offered) = self.offered.take() {
             let attachment = message.attachment;
@@ -207,6 +219,13 @@ impl RecvHalf {
         self.messages.pop_front()
     }
 
+    #[inline(always)]
+    pub(super) fn pop_plain(&mut self) -> Option<Message> {
+        let is_plain =
+            |it: &mut Message| it.attachment.is_none() && it.landing == 0 && !it.was_granted();
+        self.messages.pop_front_if(is_plain)
+    }
+
     #[inline]
     pub(super) fn unread(&self) -> usize {
         self.messages.len()
@@ -230,7 +249,7 @@ impl RecvHalf {
     pub(super) fn notify(&mut self, key: Key, output: &mut Output) {
         if self.has_waiter {
             self.has_waiter = false;
-            output.event(Event::Readable(key));
+            output.readable(key);
         }
     }
 }

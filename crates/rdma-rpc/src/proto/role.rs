@@ -56,14 +56,28 @@ impl IdPool {
         })
     }
 
-    pub(super) fn wait(&mut self, key: Key, calls: &mut Calls) {
+    /// The id that the next call gets, if it has been used before.
+    pub(super) fn next_free(&self) -> Option<u32> {
+        self.free.last().copied()
+    }
+
+    pub(super) fn wait(&mut self, key: Key, calls: &Calls) {
         calls.prune(&mut self.waiting);
         self.waiting.push_back(key);
     }
 
     /// Returns the call that has waited longest, which now has the id.
-    #[inline]
+    #[inline(always)]
     pub(super) fn give_back(&mut self, id: u32, calls: &mut Calls) -> Option<Key> {
+        if self.waiting.is_empty() {
+            self.free.push(id);
+            return None;
+        }
+        self.pass_on(id, calls)
+    }
+
+    #[cold]
+    fn pass_on(&mut self, id: u32, calls: &mut Calls) -> Option<Key> {
         while let Some(key) = self.waiting.pop_front() {
             if calls.assign_id(key, id) {
                 return Some(key);

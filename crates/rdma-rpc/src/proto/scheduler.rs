@@ -44,11 +44,15 @@ impl Scheduler {
         !self.records.is_empty()
     }
 
+    pub(super) fn is_idle(&self) -> bool {
+        self.records.is_empty() && self.chunks.is_empty()
+    }
+
     pub(super) fn add_chunked(&mut self, chunked: Chunked) {
         self.chunks.push_back(chunked);
     }
 
-    pub(super) fn park(&mut self, key: Key, calls: &mut Calls) {
+    pub(super) fn park(&mut self, key: Key, calls: &Calls) {
         calls.prune(&mut self.parked);
         self.parked.push_back(key);
     }

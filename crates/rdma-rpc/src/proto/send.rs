@@ -26,6 +26,9 @@ pub(super) struct SendHalf {
     backlog: usize,
     unsent: Option<Box<Unsent>>,
     pub(super) window: SendWindow,
+    /// The queue holds a brief record that the window turned away. The source waits until that has
+    /// left, since what it makes meanwhile would have to be copied too.
+    is_held_up: bool,
     /// The call is in one of the scheduler's queues, or a record of it is being written. Either
     /// way, something will look at its queue again, and must not find it there twice.
     scheduled: bool,
@@ -59,7 +62,6 @@ impl SendHalf {
         self.queue.push_back(record.announcement());
     }
 
-    #[inline(always)]
     pub(super) fn push(&mut self, mut record: Record, window: usize) {
         if record.must_offer_message() || must_be_announced(&record.header(), window) {
             self.announce(&mut record);
@@ -77,12 +79,22 @@ impl SendHalf {
     pub(super) fn pop(&mut self) -> Option<Record> {
         let record = self.queue.pop_front()?;
         self.backlog -= record.backlog_cost();
+        self.is_held_up &= !self.queue.is_empty();
         Some(record)
     }
 
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.backlog < BACKLOG
+        self.backlog < BACKLOG && !self.is_held_up
+    }
+
+    pub(super) fn hold_up(&mut self) {
+        self.is_held_up = true;
+    }
+
+    /// Whether a record that is written now would overtake none of this call's.
+    pub(super) fn is_idle(&self) -> bool {
+        self.queue.is_empty() && self.unsent.is_none()
     }
 
     /// Returns whether the call has to be put in the scheduler's queue.
@@ -109,7 +121,7 @@ impl SendHalf {
     /// Tells a waiting sender once half the backlog has gone, so that it queues many at a time.
     #[inline]
     pub(super) fn notify_if_drained(&mut self, key: Key, output: &mut Output) {
-        if self.has_waiter && self.backlog < BACKLOG / 2 {
+        if self.has_waiter && self.backlog < BACKLOG / 2 && !self.is_held_up {
             self.has_waiter = false;
             output.event(Event::Writable(key));
         }
@@ -157,7 +169,7 @@ impl SendHalf {
 
     #[cold]
     fn discard_all(&mut self, output: &mut Output) {
-        self.backlog = 0;
+        (self.backlog, self.is_held_up) = (0, false);
         self.queue.drain(..).for_each(|it| output.discard(it));
         self.unsent
             .take()

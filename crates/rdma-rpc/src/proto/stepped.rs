@@ -12,7 +12,6 @@ pub(super) const MAX_FRAME: usize = 8000;
 /// Frames on their way.
 pub(super) struct Wire {
     pub(super) frames: VecDeque<Bytes>,
-    slot: Vec<u8>,
     /// It is full with this many.
     pub(super) capacity: usize,
 }
@@ -22,13 +21,16 @@ impl FrameSink for Wire {
         MAX_FRAME
     }
 
-    fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]> {
+    fn frame_room(&mut self, min: usize) -> Option<usize> {
         assert!(min <= MAX_FRAME);
-        (self.frames.len() < self.capacity).then_some(&mut self.slot)
+        (self.frames.len() < self.capacity).then_some(MAX_FRAME)
     }
 
-    fn commit_frame(&mut self, len: usize) {
-        self.frames.push_back(self.slot[..len].to_vec().into());
+    fn write_frame(&mut self, parts: &[&[u8]]) -> bool {
+        let frame = parts.concat();
+        let has_room = self.frame_room(frame.len()).is_some();
+        self.frames.extend(has_room.then(|| frame.into()));
+        has_room
     }
 }
 
@@ -54,7 +56,6 @@ impl End {
     fn new(proto: Connection) -> Self {
         let wire = Wire {
             frames: VecDeque::new(),
-            slot: vec![0; MAX_FRAME],
             capacity: usize::MAX,
         };
         let new_calls = VecDeque::new();
@@ -66,10 +67,7 @@ impl End {
     }
 
     pub(super) fn write(&mut self, now: Instant) {
-        while let Some(reserved) = self.proto.transmit(&mut self.wire, || now) {
-            let filled = reserved.fill(&mut self.wire);
-            self.proto.commit(filled, &mut self.wire);
-        }
+        self.proto.transmit(&mut self.wire, || now);
     }
 
     #[track_caller]

@@ -42,19 +42,15 @@ impl Timers {
         }
     }
 
-    /// Sets the deadline of a call that has just begun.
-    #[inline]
-    pub(super) fn list(&mut self, at: Instant, key: Key) {
+    /// Sets the deadline of a call that has just begun. Returns whether it is the earliest listed.
+    pub(super) fn list(&mut self, at: Instant, key: Key, calls: &Calls) -> bool {
+        calls.prune(&mut self.listed);
         self.listed.push_back(key);
-        if self.sort_at.is_none_or(|earliest| at < earliest) {
+        let is_earliest = self.sort_at.is_none_or(|earliest| at < earliest);
+        if is_earliest {
             self.sort_at = Some(at);
         }
-    }
-
-    /// Keeps the list in proportion to the calls that are running.
-    #[inline]
-    pub(super) fn prune(&mut self, calls: &mut Calls) {
-        calls.prune(&mut self.listed);
+        is_earliest
     }
 
     /// `at` is the time that it was set for.
@@ -92,10 +88,10 @@ impl Timers {
         delay.is_some()
     }
 
-    pub(super) fn pop_due(&mut self, now: Instant, calls: &mut Calls) -> Option<Timer> {
+    pub(super) fn pop_due(&mut self, now: Instant, calls: &Calls) -> Option<Timer> {
         if self.sort_at.take_if(|at| *at <= now).is_some() {
             while let Some(key) = self.listed.pop_front() {
-                let deadline = calls.live(key).and_then(|call| call.deadline);
+                let deadline = calls.deadline(key).filter(|_| calls.is_live(key));
                 self.set(deadline, Timer::Deadline(key));
             }
         }

@@ -9,12 +9,12 @@ use tokio::task::JoinSet;
 use super::{
     Policy, ServerHandle,
     cores::Workers,
-    erased::{BoxService, ErasedService},
     listener::{Incoming, Listener},
     native::{accept, serve_connection},
+    screening::{Counts, Screening},
 };
 use crate::{
-    Address, Error, RejectReason, RpcService, admission::Budget, proto::Options, user_code,
+    Address, Error, RejectReason, RpcService, admission::Budget, erased::BoxService, proto::Options,
 };
 
 /// A server that has its addresses, and is ready to [`serve`](Self::serve).
@@ -94,7 +94,7 @@ impl<S: RpcService + Clone> Listening<S> {
 }
 
 impl Acceptor {
-    /// So that it is [compiled once](super::erased).
+    /// So that it is [compiled once](crate::erased).
     #[inline(never)]
     fn boxed(self, service: BoxService) -> BoxFuture<'static, ()> {
         Box::pin(self.run(service))
@@ -120,8 +120,30 @@ impl Acceptor {
             policy.max_suspended_sessions,
             policy.max_suspended_bytes,
         );
-        // A client that resumes has its place already, so those have a limit of their own.
         let (mut connections, mut resuming) = (JoinSet::new(), JoinSet::new());
+        let shutdown_grace = policy.shutdown_grace;
+        let mut screening = Screening::new(policy, service);
+        let reject = |incoming: Incoming, reason| {
+            handle.registry.note(|stats| stats.connections_failed += 1);
+            incoming.reject(reason);
+        };
+        let task_of = |incoming, service| {
+            let (budget, sessions, handle) = (budget.clone(), sessions.clone(), handle.clone());
+            match (incoming, service) {
+                (Incoming::Native(incoming), None) => {
+                    async move { drop(accept(incoming, &sessions, &handle).await) }.boxed()
+                }
+                (Incoming::Native(incoming), Some(service)) => {
+                    serve_connection(incoming, service, options, budget, sessions, handle).boxed()
+                }
+                #[cfg(feature = "grpc")]
+                (Incoming::Grpc(incoming), service) => {
+                    let service = service.expect("a gRPC client does not resume");
+                    crate::grpc::serve_connection(incoming, service, options.limits, budget, handle)
+                        .boxed()
+                }
+            }
+        };
         let mut draining = pin!(handle.draining());
         loop {
             tokio::select! {
@@ -129,24 +151,24 @@ impl Acceptor {
                 () = &mut draining => break,
                 Some(_) = connections.join_next() => {}
                 Some(_) = resuming.join_next() => {}
-                Some(incoming) = requests.next() => {
+                Some(verdicts) = screening.verdicts() => for (incoming, verdict) in verdicts {
                     let tasks = if incoming.is_resuming() { &mut resuming } else { &mut connections };
-                    let (sessions, handle) = (sessions.clone(), handle.clone());
-                    let task = match (policy.admit(&incoming, tasks.len(), &*service), incoming) {
-                        (Ok(None), Incoming::Native(incoming)) => async move { drop(accept(incoming, &sessions, &handle).await) }.boxed(),
-                        (Ok(Some(service)), Incoming::Native(incoming)) => serve_connection(incoming, service, options, budget.clone(), sessions, handle).boxed(),
-                        #[cfg(feature = "grpc")]
-                        (Ok(Some(service)), Incoming::Grpc(incoming)) => crate::grpc::serve_connection(incoming, service, options.limits, budget.clone(), handle).boxed(),
-                        (refused, incoming) => {
-                            handle.registry.note(|stats| stats.connections_failed += 1);
-                            incoming.reject(refused.err().unwrap_or(RejectReason::Unspecified));
-                            continue;
+                    match verdict {
+                        Ok(service) => {
+                            let (runtime, place) = workers.choose();
+                            tasks.spawn_on(task_of(incoming, service).map(|()| drop(place)), &runtime);
                         }
-                    };
-                    let (runtime, place) = workers.choose();
-                    tasks.spawn_on(task.map(|()| drop(place)), &runtime);
-                }
+                        Err(reason) => reject(incoming, reason),
+                    }
+                },
+                Some(incoming) = requests.next() => if let Some(incoming) = screening.push(incoming) {
+                    reject(incoming, RejectReason::Busy);
+                },
             }
+            screening.start(Counts {
+                connections: connections.len(),
+                resuming: resuming.len(),
+            });
         }
 
         tracing::info!(connections = connections.len(), "shutting down");
@@ -154,37 +176,14 @@ impl Acceptor {
             incoming.reject(RejectReason::Draining);
         }
         drop((requests, resuming));
-        let drained = async { while connections.join_next().await.is_some() {} };
-        if tokio::time::timeout(policy.shutdown_grace, drained)
-            .await
-            .is_err()
-        {
+        let drained = async {
+            screening.reject_all(RejectReason::Draining).await;
+            while connections.join_next().await.is_some() {}
+        };
+        if tokio::time::timeout(shutdown_grace, drained).await.is_err() {
             handle.end_grace();
             while connections.join_next().await.is_some() {}
         }
-    }
-}
-
-impl Policy {
-    /// The service for a new connection, unless it resumes one; or the reason to reject it.
-    fn admit(
-        &self,
-        incoming: &Incoming,
-        connections: usize,
-        service: &dyn ErasedService,
-    ) -> Result<Option<BoxService>, RejectReason> {
-        let allows = || {
-            self.filter
-                .as_ref()
-                .is_none_or(|allow| allow(incoming.peer()))
-        };
-        if user_code::run("the accept filter", allows) != Ok(true) {
-            return Err(RejectReason::NotAllowed);
-        } else if connections >= self.max_connections {
-            return Err(RejectReason::Busy);
-        }
-        let clone = || (!incoming.is_resuming()).then(|| service.duplicate());
-        user_code::run("a layer", clone).map_err(|_| RejectReason::Unspecified)
     }
 }
 

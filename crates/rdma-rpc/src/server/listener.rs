@@ -20,7 +20,7 @@ pub(super) enum Incoming {
 }
 
 impl Listener {
-    /// Boxed, so that it is [compiled once](super::erased).
+    /// Boxed, so that it is [compiled once](crate::erased).
     #[inline(never)]
     pub(super) fn bind(
         address: Address,

@@ -1,14 +1,12 @@
 //! Serving calls.
 
-mod call;
 mod cores;
-mod dispatch;
-pub(crate) mod erased;
 mod handle;
 mod listen;
 mod listener;
 mod native;
 mod routes;
+mod screening;
 
 use std::{fmt, sync::Arc, time::Duration};
 

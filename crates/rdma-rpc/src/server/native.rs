@@ -3,13 +3,13 @@
 use std::{future::pending, sync::Arc};
 
 use rdma_transport::{Incoming, link::Link, session::Sessions};
-use tokio::task::JoinSet;
 
-use super::{ServerHandle, erased::BoxService};
+use super::ServerHandle;
 use crate::{
     Error, ErrorKind, RejectReason,
     admission::Budget,
-    conn::{Connection, Driver},
+    conn::{Connection, Lifetime},
+    erased::BoxService,
     proto::Options,
 };
 
@@ -50,16 +50,8 @@ pub(super) async fn serve_connection(
             None => return,
         },
     };
-    let dispatcher = service.into_dispatcher(connection.clone());
-    let driver = Driver::new(
-        link,
-        connection.clone(),
-        dispatcher,
-        handle.registry.register(&connection),
-    );
-    // The driver is a task of its own, so that its every wake-up does not poll the rest.
-    let mut running = JoinSet::new();
-    running.spawn(driver.run());
+    let registration = handle.registry.register(&connection);
+    let lifetime = Lifetime::begin(connection.clone(), link, Some(service), registration);
     let shut_down = async {
         handle.draining().await;
         connection.drain();
@@ -75,6 +67,6 @@ pub(super) async fn serve_connection(
     tokio::select! {
         biased;
         () = shut_down => {}
-        _ = running.join_next() => {}
+        () = lifetime.run() => {}
     }
 }

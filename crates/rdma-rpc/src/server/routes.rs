@@ -1,17 +1,20 @@
 //! Choosing a service by the name in a call's path.
 
 use std::{
-    any::Any,
     fmt,
     future::{poll_fn, ready},
     panic::AssertUnwindSafe,
-    sync::{Arc, Mutex},
+    sync::Arc,
     task::{Context, Poll, Waker},
 };
 
+use sync_wrapper::SyncWrapper;
 use tower::Service;
 
-use crate::{Body, Error, ErrorKind, Request, Response, RpcService, Status, codegen::Reply};
+use crate::{
+    Body, Error, ErrorKind, Request, Response, RpcService, Status, codegen::Reply,
+    erased::BoxService,
+};
 
 /// A service that knows its own name, as every generated server does.
 pub trait NamedService {
@@ -29,7 +32,7 @@ pub struct Routes {
     /// A panic cannot leave it half changed, since serving only reads it.
     table: AssertUnwindSafe<Arc<Vec<Route>>>,
     /// This clone's own copy of each service that it has called.
-    instances: Vec<Option<Mutex<Box<dyn Erased>>>>,
+    instances: AssertUnwindSafe<Vec<Option<SyncWrapper<BoxService>>>>,
 }
 
 #[derive(Clone)]
@@ -39,54 +42,33 @@ struct Route {
     descriptors: &'static [u8],
     /// A service need not be `Sync`, so connections take turns to clone it. Its `clone` is the
     /// user's code, so one that finds another at it waits without blocking its thread.
-    prototype: Arc<tokio::sync::Mutex<Box<dyn Erased>>>,
+    prototype: Arc<tokio::sync::Mutex<BoxService>>,
 }
 
-trait Erased: Send {
-    fn duplicate(&self) -> Box<dyn Erased>;
-    fn serve(&mut self, request: Request<Body>) -> Reply;
+#[inline(always)]
+fn serve(service: &mut BoxService, request: Request<Body>) -> Reply {
+    let failure = match service.poll_ready(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(Ok(())) => return service.call(request),
+        Poll::Ready(Err(status)) => Some(status),
+        Poll::Pending => None,
+    };
+    serve_when_ready(service, request, failure)
 }
 
-impl<S: RpcService + Clone> Erased for S {
-    fn duplicate(&self) -> Box<dyn Erased> {
-        Box::new(self.clone())
-    }
-
-    fn serve(&mut self, request: Request<Body>) -> Reply {
-        let failure = match self.poll_ready(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(Ok(())) => return boxed(self.call(request)),
-            Poll::Ready(Err(error)) => Some(Status::from_error(error)),
-            Poll::Pending => None,
-        };
-        // The instance that has joined a queue goes with the call, and one that failed is done.
-        let fresh = self.clone();
-        let mut service = std::mem::replace(self, fresh);
-        Box::pin(async move {
-            failure.map_or(Ok(()), Err)?;
-            poll_fn(|cx| service.poll_ready(cx).map_err(Status::from_error)).await?;
-            service.call(request).await.map_err(Status::from_error)
-        })
-    }
-}
-
-/// Boxes a future, unless it is boxed already, as a generated server's is.
-#[inline]
-pub(super) fn boxed<F, E>(future: F) -> Reply
-where
-    F: Future<Output = Result<Response<Body>, E>> + Send + 'static,
-    E: Into<tower::BoxError>,
-{
-    let mut future = Some(future);
-    match (&mut future as &mut dyn Any)
-        .downcast_mut::<Option<Reply>>()
-        .and_then(Option::take)
-    {
-        Some(reply) => reply,
-        None => {
-            let future = future.expect("it was not taken");
-            Box::pin(async { future.await.map_err(Status::from_error) })
-        }
-    }
+#[cold]
+fn serve_when_ready(
+    service: &mut BoxService,
+    request: Request<Body>,
+    failure: Option<Status>,
+) -> Reply {
+    // The instance that has joined a queue goes with the call, and one that failed is done.
+    let fresh = service.duplicate();
+    let mut service = std::mem::replace(service, fresh);
+    Box::pin(async move {
+        failure.map_or(Ok(()), Err)?;
+        poll_fn(|cx| service.poll_ready(cx)).await?;
+        service.call(request).await
+    })
 }
 
 impl Routes {
@@ -162,30 +144,26 @@ impl Service<Request<Body>> for Routes {
                 let Ok(free) = prototype.try_lock() else {
                     return Box::pin(serve_in_turn(prototype.clone(), request));
                 };
-                none.insert(Mutex::new(free.duplicate()))
+                none.insert(SyncWrapper::new(free.duplicate()))
             }
         };
-        // The mutex only makes `Routes` `Sync`.
-        instance
-            .get_mut()
-            .unwrap_or_else(|poisoned| poisoned.into_inner())
-            .serve(request)
+        serve(instance.get_mut(), request)
     }
 }
 
 async fn serve_in_turn(
-    prototype: Arc<tokio::sync::Mutex<Box<dyn Erased>>>,
+    prototype: Arc<tokio::sync::Mutex<BoxService>>,
     request: Request<Body>,
 ) -> Result<Response<Body>, Status> {
     let mut service = prototype.lock().await.duplicate();
-    service.serve(request).await
+    serve(&mut service, request).await
 }
 
 impl Clone for Routes {
     fn clone(&self) -> Self {
         Self {
             table: AssertUnwindSafe(self.table.clone()),
-            instances: Vec::new(),
+            instances: AssertUnwindSafe(Vec::new()),
         }
     }
 }

@@ -17,6 +17,7 @@ const ATTACHMENT_FIELDS: usize = 13;
 pub(crate) const UNNUMBERED: u16 = u16::MAX;
 /// Fits the smallest frame.
 const MAX_RESET_TEXT: usize = 480;
+pub(crate) const MAX_CONTROL_FRAME: usize = HEADER + 1 + MAX_RESET_TEXT;
 
 pub(crate) mod kind {
     pub(crate) const OPEN: u8 = 1;
@@ -47,8 +48,7 @@ pub(crate) mod flag {
     /// The next record has a message of the given size, and waits for a GRANT. With ATTACHMENT, the
     /// message is offered instead, and the next record stands for it.
     pub(crate) const ANNOUNCE: u8 = 32;
-    pub(crate) const PLAIN: u8 = MESSAGE | END;
-    pub(super) const TIMEOUT: u8 = 64;
+    pub(crate) const TIMEOUT: u8 = 64;
     pub(super) const NAME: u8 = 128;
     /// On REFUSED: the call should go to another server.
     pub(super) const DRAINING: u8 = 1;
@@ -153,24 +153,13 @@ fn put<const N: usize>(space: &mut &mut [u8], bytes: [u8; N]) {
 }
 
 #[inline]
-fn get<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+pub(super) fn get<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     let (front, back) = bytes.split_first_chunk()?;
     *bytes = back;
     Some(*front)
 }
 
 impl RecordHeader {
-    /// One message and the end, which is what most records are. Code that is inlined with this
-    /// header loses its tests for all the rest, so the common path gets a copy of its own.
-    #[inline(always)]
-    pub(crate) fn plain(message: u32) -> Self {
-        Self {
-            flags: flag::PLAIN,
-            message,
-            ..Self::default()
-        }
-    }
-
     #[inline]
     pub(crate) fn has(&self, flags: u8) -> bool {
         self.flags & flags != 0
@@ -208,12 +197,16 @@ impl RecordHeader {
     /// The bytes of a record's first frame before its sections.
     #[inline(always)]
     pub(crate) fn prefix_len(&self, opening: Option<&Opening<&str>>) -> usize {
-        let sized = flag::MESSAGE | flag::ANNOUNCE | flag::METADATA | flag::STATUS;
+        let sizes = [flag::MESSAGE | flag::ANNOUNCE, flag::METADATA, flag::STATUS];
+        let sizes: usize = sizes
+            .map(|flags| 4 * usize::from(self.has(flags)))
+            .iter()
+            .sum();
         let opening = opening.map_or(0, |opening| {
             opening.timeout_micros.map_or(0, |_| 8) + opening.name.map_or(0, |name| 1 + name.len())
         });
         let attachment = ATTACHMENT_FIELDS * usize::from(self.has(flag::ATTACHMENT));
-        HEADER + opening + 4 * (self.flags & sized).count_ones() as usize + attachment
+        HEADER + opening + sizes + attachment
     }
 
     #[inline(always)]
@@ -252,7 +245,7 @@ impl RecordHeader {
     }
 
     #[inline(always)]
-    fn decode(flags: u8, bytes: &mut &[u8]) -> Option<Self> {
+    pub(super) fn decode(flags: u8, bytes: &mut &[u8]) -> Option<Self> {
         let mut size = |wanted: u8| match flags & wanted {
             0 => Some(0),
             _ => get(bytes).map(u32::from_le_bytes),
@@ -283,9 +276,9 @@ impl RecordHeader {
     }
 }
 
-impl Opening<Box<str>> {
+impl<Name> Opening<Name> {
     #[inline(always)]
-    fn decode(flags: u8, method: u16, bytes: &mut &[u8]) -> Option<Self> {
+    pub(super) fn unnamed(flags: u8, method: u16, bytes: &mut &[u8]) -> Option<Self> {
         let mut opening = Self {
             method,
             name: None,
@@ -294,6 +287,13 @@ impl Opening<Box<str>> {
         if flags & flag::TIMEOUT != 0 {
             opening.timeout_micros = Some(u64::from_le_bytes(get(bytes)?));
         }
+        Some(opening)
+    }
+}
+
+impl Opening<Box<str>> {
+    fn decode(flags: u8, method: u16, bytes: &mut &[u8]) -> Option<Self> {
+        let mut opening = Self::unnamed(flags, method, bytes)?;
         if flags & flag::NAME != 0 {
             let [len] = get(bytes)?;
             let name = bytes
@@ -389,30 +389,12 @@ impl ControlFrame {
 }
 
 impl Frame {
-    /// Whether `data` is the first frame of a [plain](RecordHeader::plain) record, and names no method.
-    #[inline]
-    pub(crate) fn is_plain(data: &[u8]) -> bool {
-        matches!(*data, [kind::OPEN | kind::DATA, flags, ..] if flags & !flag::TIMEOUT == flag::PLAIN)
-    }
-
-    #[inline]
-    pub(crate) fn decode(data: Bytes) -> Result<Self, Error> {
-        Self::decode_with(data, |flags| flags)
-    }
-
-    /// The same, for a frame that [`is_plain`](Self::is_plain).
-    #[inline(always)]
-    pub(crate) fn decode_plain(data: Bytes) -> Result<Self, Error> {
-        Self::decode_with(data, |flags| flags & flag::TIMEOUT | flag::PLAIN)
-    }
-
-    #[inline(always)]
-    fn decode_with(mut data: Bytes, known: impl FnOnce(u8) -> u8) -> Result<Self, Error> {
+    pub(crate) fn decode(mut data: Bytes) -> Result<Self, Error> {
         let mut rest = &data[..];
         let Some([kind, flags, m0, m1, id @ ..]) = get::<HEADER>(&mut rest) else {
             return Err(violation(format_args!("a frame of only {} B", data.len())));
         };
-        let (id, flags) = (u32::from_le_bytes(id), known(flags));
+        let id = u32::from_le_bytes(id);
         let malformed = || violation(format_args!("a malformed or unknown frame of kind {kind}"));
         match kind {
             kind::OPEN => {

@@ -3,10 +3,12 @@
 use bytes::Bytes;
 
 use super::{
+    brief::Brief,
     frame::{Frame, Opening, RecordHeader},
     limits::Limits,
-    sections::{decode_metadata, decode_status, encode_metadata, encode_status},
+    sections::{decode_status, encode_status},
 };
+use crate::metadata::MetadataMap;
 
 #[cfg(feature = "fuzzing")]
 pub use crate::proto::fuzzing::run_protocol;
@@ -23,7 +25,17 @@ pub fn parse_limits(input: &[u8]) {
 
 /// Reads `input` as a frame.
 pub fn parse_frame(input: &[u8]) {
-    let Ok(frame) = Frame::decode(Bytes::copy_from_slice(input)) else {
+    let frame = Frame::decode(Bytes::copy_from_slice(input));
+    if let Some((call, opening, brief)) = Brief::decode(input) {
+        // The short way reads just what the long one does.
+        let body = [brief.metadata, brief.message].concat();
+        let again = encode_record(call, opening.as_ref(), &brief.header(), &body);
+        assert_eq!(
+            Frame::decode(again.into()).ok().as_ref(),
+            Some(frame.as_ref().unwrap())
+        );
+    }
+    let Ok(frame) = frame else {
         return;
     };
     let again = match &frame {
@@ -66,9 +78,12 @@ pub(crate) fn encode_record(
 /// Reads `input` as metadata, and as a status with trailers.
 pub fn parse_sections(input: &[u8]) {
     let bytes = Bytes::copy_from_slice(input);
-    if let Ok(metadata) = decode_metadata(bytes.clone(), METADATA_LIMIT) {
-        let again = encode_metadata(&metadata, METADATA_LIMIT);
-        assert_eq!(again.ok().as_ref(), Some(&bytes));
+    if let Ok(metadata) = MetadataMap::decode(bytes.clone(), METADATA_LIMIT) {
+        let mut again = MetadataMap::new();
+        for (key, value) in metadata.iter() {
+            again.append(key, value.clone());
+        }
+        assert_eq!(again.encoded(METADATA_LIMIT).ok(), Some(input));
     }
     if let Err(status) = decode_status(bytes, METADATA_LIMIT) {
         let encode = |status| encode_status(&status, usize::MAX).expect("a status can be sent on");

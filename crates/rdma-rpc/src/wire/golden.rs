@@ -173,8 +173,8 @@ fn metadata_and_status() {
     metadata.append("k", "v".into());
     metadata.append("k-bin", vec![0].into());
     let golden = Bytes::from_static(b"\x01k\x01\0\0\0v\x05k-bin\x01\0\0\0\0");
-    assert_eq!(encode_metadata(&metadata, 1024).unwrap(), golden);
-    assert_eq!(decode_metadata(golden.clone(), 1024).unwrap(), metadata);
+    assert_eq!(metadata.encoded(1024).unwrap(), golden);
+    assert_eq!(MetadataMap::decode(golden.clone(), 1024).unwrap(), metadata);
 
     let mut status = Status::with_details(Code::NotFound, "no", Bytes::from("d"));
     *status.metadata_mut() = metadata.clone();

@@ -1,6 +1,7 @@
 //! The bytes that two RPC peers exchange inside the transport's frames. `docs/wire.md`
 //! describes them.
 
+pub(crate) mod brief;
 pub(crate) mod frame;
 #[cfg(any(test, feature = "fuzzing"))]
 #[cfg_attr(not(feature = "fuzzing"), allow(dead_code, unreachable_pub))]

@@ -84,6 +84,19 @@ pub(crate) enum Completion {
     SentInline(usize),
 }
 
+#[cfg(has_verbs)]
+pub(crate) use rdma_core_rs::Routed;
+
+#[cfg(not(has_verbs))]
+pub(crate) enum Routed {}
+
+#[cfg(not(has_verbs))]
+impl Routed {
+    pub(crate) fn owner(&self) -> u32 {
+        match *self {}
+    }
+}
+
 /// Completion queues that many queue pairs share. Their endpoints see a completion only once this
 /// has been polled, and are woken by that.
 pub(crate) trait SharedCompletions: Any + Send + Sync {
@@ -93,8 +106,9 @@ pub(crate) trait SharedCompletions: Any + Send + Sync {
     /// Whether the device does its work on the host's CPUs.
     fn is_software(&self) -> bool;
 
-    /// Polls up to `attempts` times. Returns whether it handed any completion out.
-    fn poll(&self, attempts: u32) -> Result<bool, Error>;
+    /// Polls up to `attempts` times, and returns how many completions it found. Those of endpoints
+    /// that have been [routed](Endpoint::route_to) go to `routed`, if that is given.
+    fn poll(&self, attempts: u32, routed: Option<&mut Vec<Routed>>) -> Result<usize, Error>;
 
     /// Sleeps until it has handed a completion out.
     fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<Result<(), Error>>;
@@ -176,6 +190,30 @@ pub(crate) trait Endpoint: Send {
     /// A failed completion is an error that keeps its status, returned after appending the
     /// successes before it. A mere flush reads as [`ErrorKind::Disconnected`].
     fn reap(&mut self, completions: &mut Vec<Completion>) -> Result<(), Error>;
+
+    /// Has its completions come as [`Routed`] ones, marked with `owner`.
+    fn route_to(&mut self, _owner: Option<u32>) {}
+
+    /// Gives the packet of a routed completion to `read` and posts its slot again, if it is simply the
+    /// next receive. Returns false if it has to be [`complete`](Self::complete)d instead.
+    fn read_in_place(
+        &mut self,
+        _: &mut Routed,
+        _read: &mut dyn FnMut(&[u8]),
+    ) -> Result<bool, Error> {
+        Ok(false)
+    }
+
+    /// Takes in a routed completion, for the next reap to report.
+    fn complete(&mut self, _: &mut Routed) {}
+
+    /// Whether any thread may post, since what was posted then completes with no further call.
+    fn posts_unattended(&self) -> bool {
+        false
+    }
+
+    /// Has the next reap ask the system, and not go by what the runtime last heard from it.
+    fn look_afresh(&mut self) {}
 
     /// A short cut past arming and reaping: true if nothing has completed, and the next completion
     /// is sure to wake `cx`.

@@ -49,6 +49,14 @@
 //! # Ok(()) }
 //! ```
 //!
+//! # Attaching
+//!
+//! A task for each link costs a wake-up for each packet, often across cores. A link can instead be
+//! [attached](Link::attach) to a [`Driver`], which goes round the same loop whenever the shared task
+//! has something for it. Between those turns, any thread that holds the driver's lock may
+//! [`write_frame`](Link::write_frame), and then [`post`](Link::post) or
+//! [`wake_driver`](Link::wake_driver). [`Connection`](crate::Connection) and `rdma-rpc` work so.
+//!
 //! # Bulk transfers
 //!
 //! A transfer moves bytes from the sender's [`Buffer`](crate::memory::Buffer)s into the receiver's, without a copy, on a
@@ -73,6 +81,7 @@
 
 pub(crate) mod active;
 pub(crate) mod armed_queue;
+mod attached;
 mod confirmation;
 pub(crate) mod lifecycle;
 mod resumption;
@@ -93,9 +102,10 @@ use self::{active::ActiveLink, armed_queue::ArmedQueue};
 use crate::{
     Config, Error, ErrorKind, Peer,
     bulk::queue_pair::Opener,
+    fabric::Routed,
     memory::Key,
     packet::{recv::Inbox, send::Bounds},
-    reactor::Seat,
+    reactor::{Running, Seat, member::Membership},
     session::resumable::Resumable,
     wire::{
         packet::{self, FRAME_HEADER, HEADER, kind},
@@ -104,6 +114,10 @@ use crate::{
 };
 pub use crate::{
     bulk::{BulkEvent, CopyReason},
+    reactor::{
+        member::{CallerSpin, InStandstill},
+        turn::{Driver, Serving, Turn},
+    },
     stats::Counters,
 };
 
@@ -138,6 +152,11 @@ pub struct Link {
     pub(crate) greeting: Bytes,
     counters: Arc<Counters>,
     span: Span,
+    /// The count of copied bytes at the end of the last turn.
+    copied_before: u64,
+    membership: Option<Membership>,
+    /// That of its present or last connection.
+    reactor: Arc<Running>,
 }
 
 impl Link {
@@ -145,6 +164,9 @@ impl Link {
         let counters = Arc::<Counters>::default();
         Self {
             max_frame: parts.bounds.packet - HEADER - FRAME_HEADER,
+            copied_before: 0,
+            membership: None,
+            reactor: parts.seat.running().clone(),
             active: Some(Box::new(ActiveLink::new(parts, config, counters.clone()))),
             session: None,
             failure: None,
@@ -224,16 +246,21 @@ impl Link {
     /// Takes in completions, events and timers, and moves bulk transfers on.
     #[inline]
     pub fn receive(&mut self, cx: &Context<'_>) {
+        self.receive_routed(cx, &mut []);
+    }
+
+    #[inline]
+    fn receive_routed(&mut self, cx: &Context<'_>, routed: &mut [Routed]) {
         match self.session {
-            Some(_) => self.receive_in_session(cx),
-            None => self.receive_on_connection(cx),
+            Some(_) => self.receive_in_session(cx, routed),
+            None => self.receive_on_connection(cx, routed),
         }
     }
 
     #[inline]
-    fn receive_on_connection(&mut self, cx: &Context<'_>) {
+    fn receive_on_connection(&mut self, cx: &Context<'_>, routed: &mut [Routed]) {
         if let (Some(active), None) = (&mut self.active, &self.failure)
-            && let Err(error) = active.receive(cx, &mut self.inbox, &mut self.bulk_events)
+            && let Err(error) = active.receive(cx, routed, &mut self.inbox, &mut self.bulk_events)
         {
             self.fail(error);
         }
@@ -243,12 +270,21 @@ impl Link {
     ///
     /// The link's failure is reported here, after the frames that arrived before it. An orderly
     /// close has the kind [`Closed`](ErrorKind::Closed).
-    #[inline]
+    #[inline(always)]
     pub fn next_frame(&mut self) -> Result<Option<Bytes>, Error> {
-        let Inbox { current, runs, .. } = &self.inbox;
-        if current.is_empty() && runs.is_empty() && self.failure.is_none() {
-            return Ok(None);
+        match packet::peek_frame(&self.inbox.current) {
+            Some((kind::DATA, len))
+                if self.session.is_none() && FRAME_HEADER + len <= self.inbox.current.len() =>
+            {
+                Ok(Some(packet::take_content(&mut self.inbox.current, len)))
+            }
+            _ if !self.inbox.has_frames() && self.failure.is_none() => Ok(None),
+            _ => self.find_frame(),
         }
+    }
+
+    #[inline(never)]
+    fn find_frame(&mut self) -> Result<Option<Bytes>, Error> {
         loop {
             match self.next_of_any_kind()? {
                 None => return Ok(None),
@@ -305,16 +341,12 @@ impl Link {
     ///
     /// The memory is shared with other connections, so it is zeroed for each packet.
     pub fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]> {
-        self.reserve_frame_as_is(min)?;
-        self.working()?.outbox.zero_room();
-        self.reserve_frame_as_is(min)
+        let len = self.reserve(min)?.len();
+        Some(&mut self.working()?.outbox.zero_room()[..len])
     }
 
-    /// The same with the leftovers of any connection's frames, for `rdma-rpc`, which commits only
-    /// what it has written.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn reserve_frame_as_is(&mut self, min: usize) -> Option<&mut [u8]> {
+    /// The same with the leftovers of any connection's frames.
+    fn reserve(&mut self, min: usize) -> Option<&mut [u8]> {
         let min = min.min(self.max_frame);
         if self.session.is_some() {
             return self.reserve_in_session(min);
@@ -329,17 +361,44 @@ impl Link {
         if let Some(active) = self.working() {
             active.outbox.zero_room();
         }
-        self.commit_frame_as_is(len);
-    }
-
-    /// The same after [`reserve_frame_as_is`](Self::reserve_frame_as_is).
-    #[doc(hidden)]
-    #[inline]
-    pub fn commit_frame_as_is(&mut self, len: usize) {
         match self.session {
             Some(_) => self.commit_in_session(len),
             None => self.commit_as(kind::DATA, len),
         }
+    }
+
+    /// How large a frame can be written now, if that is at least `min`. It is for cutting long data to
+    /// fit, and `None` means what it does for [`reserve_frame`](Self::reserve_frame).
+    pub fn frame_room(&mut self, min: usize) -> Option<usize> {
+        self.reserve(min).map(|space| space.len())
+    }
+
+    /// Copies `parts` into one frame, which needs no zeroing first. Returns false if there is no room,
+    /// as there never is for more than the largest frame.
+    #[inline(always)]
+    pub fn write_frame(&mut self, parts: &[&[u8]]) -> bool {
+        let len = parts.iter().map(|part| part.len()).sum();
+        if len > self.max_frame {
+            return false;
+        } else if self.session.is_some() {
+            return self.write_in_session(parts, len);
+        }
+        let space = self
+            .working()
+            .and_then(|it| it.outbox.append_frame(kind::DATA, len));
+        space.map(|space| gather(parts, space)).is_some()
+    }
+
+    #[inline(never)]
+    fn write_in_session(&mut self, parts: &[&[u8]], len: usize) -> bool {
+        let is_written = self
+            .reserve_in_session(len)
+            .map(|space| gather(parts, space))
+            .is_some();
+        if is_written {
+            self.commit_in_session(len);
+        }
+        is_written
     }
 
     #[inline]
@@ -359,7 +418,7 @@ impl Link {
 
     /// Copies a whole frame in. Returns false if it has to wait.
     pub(crate) fn write(&mut self, kind: u8, content: &[u8]) -> bool {
-        let Some(space) = self.reserve_frame_as_is(content.len()) else {
+        let Some(space) = self.reserve(content.len()) else {
             return false;
         };
         space[..content.len()].copy_from_slice(content);
@@ -379,29 +438,22 @@ impl Link {
             .is_some_and(|it| it.outbox.has_delivered_slots())
     }
 
-    /// Pending while the link makes sure that it has not ended during a pause of this process or its
-    /// runtime. Ask before writing what could still go elsewhere, and go on with the loop meanwhile.
-    #[inline]
-    #[doc(hidden)]
-    pub fn poll_confirmed(&mut self, cx: &Context<'_>) -> Poll<()> {
-        self.working()
-            .map_or(Poll::Ready(()), |active| active.poll_confirmed(cx))
-    }
-
     /// Posts the committed frames, and whatever credits and pings are due.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self) {
         if self.session.is_some() {
             self.flush_session();
         }
-        if let Some(Err(error)) = self.working().map(ActiveLink::flush) {
+        if let Some(active) = self.working()
+            && let Err(error) = active.flush()
+        {
             self.fail(error);
         }
     }
 
     /// Waits for something to happen. Ready means that the loop should go round again
     /// at once, as it always does once the link has failed.
-    #[inline]
+    #[inline(always)]
     pub fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if self.bulk_events.is_empty() && self.failure.is_none() {
             // A suspended link is woken by its session.
@@ -482,6 +534,15 @@ impl Link {
             let text = format!("the peer did not confirm the close within {limit:?}");
             Err(Error::new(ErrorKind::TimedOut, text))
         })
+    }
+}
+
+#[inline(always)]
+fn gather(parts: &[&[u8]], mut space: &mut [u8]) {
+    for part in parts {
+        let (front, back) = space.split_at_mut(part.len());
+        front.copy_from_slice(part);
+        space = back;
     }
 }
 

@@ -5,6 +5,7 @@ use std::{mem, task::Context};
 use super::Link;
 use crate::{
     Error, ErrorKind,
+    fabric::Routed,
     session::{
         Session, Successor,
         resumable::{Order, Resumable},
@@ -29,9 +30,9 @@ impl Link {
     }
 
     #[inline(never)]
-    pub(super) fn receive_in_session(&mut self, cx: &Context<'_>) {
+    pub(super) fn receive_in_session(&mut self, cx: &Context<'_>, routed: &mut [Routed]) {
         self.take_orders(cx);
-        self.receive_on_connection(cx);
+        self.receive_on_connection(cx, routed);
         if let (Some(session), Some(active), None) =
             (&mut self.session, &mut self.active, &self.failure)
         {
@@ -93,7 +94,10 @@ impl Link {
         (self.inbox, self.peer) = (mem::take(&mut new.inbox), new.peer.clone());
         active.peer_always_reads = self.peer_always_reads;
         active.enter_session(&self.counters);
-        if let Err(error) = session.attach(self.active.insert(active), successor) {
+        self.reactor = new.reactor.clone();
+        let attached = session.attach(self.active.insert(active), successor);
+        let moved = self.membership.as_mut().map(|it| it.move_to(&self.reactor));
+        if let Err(error) = attached.and(moved.unwrap_or(Ok(()))) {
             self.abort(error);
         }
     }

@@ -6,7 +6,7 @@
 pub enum CopyReason {
     /// Neighbouring segments are under 4 KiB each, and are quicker to gather.
     SmallSegments,
-    /// The memory is not a [`Buffer`]'s or an [`Arena`](crate::memory::Arena)'s.
+    /// The memory is not a [`Buffer`](crate::memory::Buffer)'s or an [`Arena`](crate::memory::Arena)'s.
     Unregistered,
     /// The locked-memory limit, or the device, did not allow the memory to be registered.
     RegistrationRefused,

@@ -7,10 +7,13 @@ use std::collections::VecDeque;
 
 use bytes::{Bytes, BytesMut};
 
+use super::credits::Credits;
 use crate::wire::packet::{FRAME_HEADER, peek_frame};
 
 /// A run is at most this many times its smallest frame.
 const RUN_RATIO: usize = 8;
+/// A shorter frame counts as this long, since each allocation has more than that beside its bytes.
+const TINY: usize = 16;
 
 #[derive(Default)]
 pub(crate) struct Inbox {
@@ -30,21 +33,44 @@ pub(crate) struct Run {
 }
 
 impl Inbox {
-    /// `frames` is not empty.
+    pub(crate) fn has_frames(&self) -> bool {
+        !self.current.is_empty() || !self.runs.is_empty()
+    }
+
+    /// `frames` is not empty. The packet's credit is released when its last run is opened.
     #[inline]
-    pub(crate) fn push(&mut self, mut frames: &[u8]) {
+    pub(crate) fn push(&mut self, frames: &[u8], credits: &mut Credits) {
+        let is_one = |(_, len)| FRAME_HEADER + len == frames.len();
+        if !self.has_frames()
+            && (frames.len() <= RUN_RATIO * TINY || peek_frame(frames).is_some_and(is_one))
+        {
+            self.current = self.copy(frames);
+            credits.release();
+        } else {
+            self.push_runs(frames);
+        }
+    }
+
+    #[inline(never)]
+    fn push_runs(&mut self, mut frames: &[u8]) {
         while !frames.is_empty() {
             let run;
             (run, frames) = frames.split_at(first_run(frames));
-            if self.block_size > 2 * run.len() || !self.block.try_reclaim(run.len()) {
-                (self.block, self.block_size) = (BytesMut::with_capacity(run.len()), run.len());
-            }
-            self.block.extend_from_slice(run);
-            self.runs.push_back(Run {
-                frames: self.block.split().freeze(),
+            let run = Run {
+                frames: self.copy(run),
                 has_credit: frames.is_empty(),
-            });
+            };
+            self.runs.push_back(run);
         }
+    }
+
+    #[inline(always)]
+    fn copy(&mut self, run: &[u8]) -> Bytes {
+        if self.block_size > 2 * run.len() || !self.block.try_reclaim(run.len()) {
+            (self.block, self.block_size) = (BytesMut::with_capacity(run.len()), run.len());
+        }
+        self.block.extend_from_slice(run);
+        self.block.split().freeze()
     }
 }
 
@@ -56,7 +82,7 @@ fn first_run(frames: &[u8]) -> usize {
         let rest = &frames[len..];
         let next =
             peek_frame(rest).map_or(rest.len(), |(_, len)| rest.len().min(FRAME_HEADER + len));
-        smallest = smallest.min(next);
+        smallest = smallest.min(next.max(TINY));
         if len + next > RUN_RATIO * smallest {
             break;
         }
@@ -81,14 +107,14 @@ mod tests {
         ) {
             let frame = |&size: &usize| [&frame_header(0, size)[..], &vec![7; size]].concat();
             let mut inbox = Inbox::default();
-            inbox.push(&sizes.iter().flat_map(frame).collect::<Vec<_>>());
+            inbox.push_runs(&sizes.iter().flat_map(frame).collect::<Vec<_>>());
             let mut read = Vec::new();
             while let Some(Run { mut frames, has_credit }) = inbox.runs.pop_front() {
                 prop_assert_eq!(has_credit, inbox.runs.is_empty());
                 let run_len = frames.len();
                 while !frames.is_empty() {
                     let size = split_frame(&mut frames).unwrap().1.len();
-                    prop_assert!(run_len <= RUN_RATIO * (FRAME_HEADER + size));
+                    prop_assert!(run_len <= RUN_RATIO * TINY.max(FRAME_HEADER + size));
                     read.push(size);
                 }
             }

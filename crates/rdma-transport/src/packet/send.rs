@@ -117,12 +117,29 @@ impl Outbox {
         self.space().get_mut(start..)
     }
 
-    /// Zeroes what is left of the open packet, unless that has been done.
-    pub(crate) fn zero_room(&mut self) {
-        if !mem::replace(&mut self.is_zeroed, true) {
-            let start = self.filled;
-            self.space().get_mut(start..).unwrap_or_default().fill(0);
+    /// Adds a frame of `len` bytes, all of which the caller has to fill.
+    #[inline(always)]
+    pub(crate) fn append_frame(&mut self, kind: u8, len: usize) -> Option<&mut [u8]> {
+        if self.filled + FRAME_HEADER + len > self.space().len() && !self.make_room(len) {
+            return None;
         }
+        let start = self.filled;
+        self.filled += FRAME_HEADER + len;
+        let frame = &mut self.space()[start..][..FRAME_HEADER + len];
+        let (header, content) = frame.split_at_mut(FRAME_HEADER);
+        header.copy_from_slice(&packet::frame_header(kind, len));
+        Some(content)
+    }
+
+    /// The room for the next frame's content, which is zeroed once for each packet.
+    pub(crate) fn zero_room(&mut self) -> &mut [u8] {
+        let was_zeroed = mem::replace(&mut self.is_zeroed, true);
+        let start = self.filled + FRAME_HEADER;
+        let room = self.space().get_mut(start..).unwrap_or_default();
+        if !was_zeroed {
+            room.fill(0);
+        }
+        room
     }
 
     /// The last `len` bytes of the open packet.
@@ -155,7 +172,7 @@ impl Outbox {
         true
     }
 
-    #[inline(never)]
+    #[inline]
     fn make_room(&mut self, min: usize) -> bool {
         self.is_zeroed = false;
         if matches!(self.open, Open::None)
@@ -221,6 +238,15 @@ impl Outbox {
             None => _ = self.waiting.get_or_insert_default(),
         }
         slot
+    }
+
+    #[inline]
+    pub(crate) fn has_sealed(&self) -> bool {
+        !self.sealed.is_empty()
+    }
+
+    pub(crate) fn waits_for_slot(&self) -> bool {
+        self.waiting.is_some()
     }
 
     /// Ready if something was turned away for want of a slot, and is worth trying again.
@@ -322,9 +348,19 @@ impl Outbox {
         self.filled > HEADER || !self.sealed.is_empty()
     }
 
+    /// Whether a flush might have something to do.
+    #[inline]
+    pub(crate) fn has_news(&self) -> bool {
+        !matches!(self.open, Open::None)
+            || !self.sealed.is_empty()
+            || self.urgent.is_some()
+            || self.blocked
+            || self.credits.update_due()
+    }
+
     /// Posts the committed frames with one doorbell, or a bare header if credits or a ping must
     /// leave.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn flush(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Error> {
         match self.open {
             Open::None => {}

@@ -4,53 +4,54 @@
 //! they lie at the very end of its heap, and gives the others back only when it is asked to.
 
 use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
 };
 
-use crate::{memory::Device, sync::lock};
+use crate::memory::Device;
 
 /// Fewer connections than this hold too little to be worth it.
 const MIN_CLOSED: usize = 128;
 /// Queue pairs are destroyed in the background. A pause this long shows that they all have been.
 const SETTLING_TIME: Duration = Duration::from_secs(3);
 
-struct State {
+#[derive(Default)]
+pub(super) struct Release {
     /// The most connections that the process has had since the last release.
     peak: usize,
-    has_thread: bool,
+    /// The device, and when its slots in use were last found to have fallen, and to how many bytes.
+    pending: Option<(Weak<Device>, Instant, Option<usize>)>,
 }
 
-static STATE: Mutex<State> = Mutex::new(State {
-    peak: 0,
-    has_thread: false,
-});
-
-/// One of the process's `open` connections is closing.
-pub(super) fn on_close(open: usize, device: &Arc<Device>) {
-    let mut state = lock(&STATE);
-    state.peak = state.peak.max(open);
-    if state.has_thread || open > state.peak / 2 || state.peak - open < MIN_CLOSED {
-        return;
-    }
-    let (device, thread) = (Arc::downgrade(device), std::thread::Builder::new());
-    let release = move || {
-        let in_use = || device.upgrade().map(|it| it.slot_stats().bytes_in_use);
-        loop {
-            let before = in_use();
-            std::thread::sleep(SETTLING_TIME);
-            if in_use() >= before {
-                break;
-            }
+impl Release {
+    /// One of the process's `open` connections is closing.
+    pub(super) fn on_close(&mut self, open: usize, device: &Arc<Device>) {
+        self.peak = self.peak.max(open);
+        if self.pending.is_none() && open <= self.peak / 2 && self.peak - open >= MIN_CLOSED {
+            self.pending = Some((Arc::downgrade(device), Instant::now(), Some(usize::MAX)));
         }
-        *lock(&STATE) = State {
-            peak: 0,
-            has_thread: false,
-        };
-        device.upgrade().inspect(|device| device.drop_idle_slots());
-        trim_heap();
-    };
-    state.has_thread = thread.name("rdma-release".into()).spawn(release).is_ok();
+    }
+
+    pub(super) fn is_pending(&self) -> bool {
+        self.pending.is_some()
+    }
+
+    /// The work, which is too slow to be done under a lock.
+    pub(super) fn take_if_due(&mut self) -> Option<impl FnOnce() + use<>> {
+        let (device, since, before) = self.pending.as_mut()?;
+        let device = device.upgrade();
+        let in_use = device.as_ref().map(|it| it.slot_stats().bytes_in_use);
+        if in_use < *before {
+            (*since, *before) = (Instant::now(), in_use);
+        }
+        (since.elapsed() >= SETTLING_TIME).then(|| {
+            *self = Self::default();
+            || {
+                device.inspect(|device| device.drop_idle_slots());
+                trim_heap();
+            }
+        })
+    }
 }
 
 fn trim_heap() {

@@ -45,6 +45,10 @@ impl Spinner {
         self.state = State::Busy;
     }
 
+    pub(super) fn is_spinning(&self) -> bool {
+        self.wait == Wait::Spin || matches!(self.state, State::Spinning { .. })
+    }
+
     /// It reads the clock only if `is_timed`.
     #[inline]
     pub(super) fn should_spin(&mut self, is_timed: bool) -> bool {

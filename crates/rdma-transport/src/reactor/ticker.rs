@@ -55,6 +55,10 @@ impl Ticker {
         (Ticks(count), self.links.keys().next() == Some(&key))
     }
 
+    pub(super) fn next(&self) -> Option<Instant> {
+        self.links.keys().next().map(|(due, _)| *due)
+    }
+
     /// Counts the ticks that are due, and returns the time of the next.
     pub(super) fn advance(&mut self, now: Instant) -> Option<Instant> {
         while let Some(entry) = self.links.first_entry() {
@@ -66,11 +70,13 @@ impl Ticker {
             let Some(count) = link.1.upgrade() else {
                 continue;
             };
-            if now > due + LATE {
+            let passed = count.passed.fetch_add(1, Relaxed).wrapping_add(1);
+            let wake_at = count.wake_at.load(Relaxed);
+            // The standby thread counts ticks on time, even for a link that gets no turns.
+            if now > due + LATE || period.saturating_mul(passed.saturating_sub(wake_at)) > LATE {
                 count.was_late.store(true, Relaxed);
             }
-            let passed = count.passed.fetch_add(1, Relaxed).wrapping_add(1);
-            if passed >= count.wake_at.load(Relaxed) {
+            if passed >= wake_at {
                 lock(&count.waker).wake_by_ref();
             }
             // A pause of our own process counts as one tick, and is not held against the peer.

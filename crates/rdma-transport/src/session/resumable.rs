@@ -140,7 +140,7 @@ impl Resumable {
         active: &mut ActiveLink,
         events: &mut VecDeque<BulkEvent>,
     ) -> Result<(), Error> {
-        if active.heard_close
+        if active.inbound.heard_close
             || matches!(error.kind(), ErrorKind::Protocol | ErrorKind::InvalidInput)
         {
             return Err(error);

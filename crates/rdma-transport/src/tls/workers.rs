@@ -6,14 +6,14 @@
 use std::{
     num::NonZero,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
+    sync::{Arc, Mutex},
     thread::available_parallelism,
 };
 
 use tokio::{sync::Semaphore, task::spawn_blocking};
 
 use super::errors::failed;
-use crate::{Error, Scheme};
+use crate::{Error, ErrorKind, Scheme, sync::lock};
 
 /// Lets the handshakes of one set of settings use half of the cores at most, or two threads.
 pub(crate) struct Workers(Arc<Semaphore>);
@@ -36,8 +36,18 @@ impl Workers {
             _ => {
                 // The step keeps the permit, since giving up the wait does not stop it.
                 let permit = self.0.clone().acquire_owned().await;
-                let finished = spawn_blocking(move || (step(), drop(permit)).0).await;
-                finished.map_err(|_| failed("the runtime is shutting down"))?
+                let job = Arc::new(Mutex::new(Some((step, permit))));
+                let queued = job.clone();
+                let take = move || lock(&queued).take();
+                let run = move || take().map(|(step, _permit)| step());
+                // Without a thread tokio panics, and keeps the job until it next starts one.
+                let Ok(finished) = catch_unwind(AssertUnwindSafe(|| spawn_blocking(run))) else {
+                    let _unrun = lock(&job).take();
+                    let text = "no thread could be started for the TLS handshake";
+                    return Err(Error::new(ErrorKind::Io, text));
+                };
+                let outcome = finished.await.ok().flatten();
+                outcome.ok_or_else(|| failed("the runtime is shutting down"))?
             }
         };
         outcome.map_err(|_| failed("a certificate verifier or resolver panicked"))

@@ -83,17 +83,23 @@ pub(crate) fn split_frame(frames: &mut Bytes) -> Result<(u8, Bytes), Error> {
     let Some((kind, len)) = peek_frame(frames) else {
         return Err(Error::protocol("a packet ends inside a frame header"));
     };
-    frames.advance(FRAME_HEADER);
-    let left = frames.len();
+    let left = frames.len() - FRAME_HEADER;
     if len > left {
         return Err(Error::protocol(format_args!(
             "a frame of {len} B in the last {left} B of a packet"
         )));
     }
-    Ok(match len == left {
-        true => (kind, std::mem::take(frames)),
-        false => (kind, frames.split_to(len)),
-    })
+    Ok((kind, take_content(frames, len)))
+}
+
+/// Takes off the first frame, which is whole and has `len` bytes of content.
+#[inline(always)]
+pub(crate) fn take_content(frames: &mut Bytes, len: usize) -> Bytes {
+    frames.advance(FRAME_HEADER);
+    match len == frames.len() {
+        true => std::mem::take(frames),
+        false => frames.split_to(len),
+    }
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use std::{
 use futures::{SinkExt, StreamExt, TryStreamExt};
 use rdma_transport::{
     Config, Error,
-    link::Link,
+    link::{Driver, InStandstill, Link, Turn},
     on_every_fabric,
     testing::{Fabric, Sim, eventually, pattern},
 };
@@ -25,6 +25,7 @@ on_every_fabric!(
     a_queue_pair_that_fails_harms_no_other,
     a_flood_harms_no_other,
     full_queues_that_nobody_polls_harm_no_other,
+    a_task_that_blocks_after_feeding_a_frame_does_not_hold_it_up,
 );
 
 const MIXED: [usize; 6] = [1, 64, 8000, 300, 8000, 8000];
@@ -99,6 +100,53 @@ async fn full_queues_that_nobody_polls_harm_no_other(fabric: Fabric) {
     }
     drop(stuck);
     exchange_both_ways(&mut bystander, &[8000; 100]).await;
+}
+
+async fn a_task_that_blocks_after_feeding_a_frame_does_not_hold_it_up(fabric: Fabric) {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    let workers = builder.worker_threads(2).enable_all().build().unwrap();
+    let mut listener = listen(fabric.address(), config()).await;
+    let (address, (open, gate)) = (
+        listener.local_address().clone(),
+        std::sync::mpsc::channel::<()>(),
+    );
+    workers.spawn(async move {
+        let mut client = rdma_transport::Connector::new(config())
+            .connect(address)
+            .await
+            .unwrap();
+        sleep(Duration::from_millis(100)).await;
+        client.feed("sent".into()).await.unwrap();
+        let _ = gate.recv();
+    });
+    let mut server = listener.accept().await.accept().await.unwrap();
+    assert_eq!(server.try_next().await.unwrap().unwrap(), "sent");
+    drop(open);
+    workers.shutdown_background();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_driver_that_panics_is_stopped_and_harms_no_other() {
+    #[derive(Default)]
+    struct Faulty(std::sync::OnceLock<Error>);
+    impl Driver for Faulty {
+        fn drive(&self, _: &mut Turn<'_>) {
+            std::panic::resume_unwind(Box::new("a test"));
+        }
+        fn stop(&self, cause: Error) {
+            let _ = self.0.set(cause);
+        }
+    }
+    let mut listener = listen(Sim::new().address(), config()).await;
+    let mut bystander = connect(&mut listener, config()).await;
+    let ((mut link, _peer), driver) = (
+        connect_links(&mut listener, config()).await,
+        Arc::<Faulty>::default(),
+    );
+    link.attach(driver.clone(), InStandstill::FallSilent)
+        .unwrap();
+    exchange_both_ways(&mut bystander, &MIXED).await;
+    assert!(driver.0.get().unwrap().to_string().contains("panicked"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -114,10 +114,10 @@ impl Connection {
         if send.is_preparing_attachment() {
             return send.unschedule();
         } else if !is_message && send.attachments() >= MAX_OFFERS_PER_CALL {
-            return self.scheduler.park(key, &mut self.calls);
+            return self.scheduler.park(key, &self.calls);
         } else if !is_message && self.outgoing.is_full() {
             self.check_offers(now);
-            return self.scheduler.park(key, &mut self.calls);
+            return self.scheduler.park(key, &self.calls);
         }
         if let Some(record) = send.front() {
             let id = self.outgoing.add(key, record, &mut self.output);

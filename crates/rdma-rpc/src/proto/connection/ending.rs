@@ -73,6 +73,13 @@ impl Connection {
         self.report_unusable(cause.clone());
     }
 
+    /// Fails every call, with no second attempt.
+    pub(crate) fn abort_all(&mut self, status: &Status) {
+        for key in self.calls.keys_where(|state| !state.is_over()) {
+            self.abort(key, status.clone());
+        }
+    }
+
     fn fail_calls(&mut self, status: &Status, chosen: fn(CallState) -> bool) {
         for key in self.calls.keys_where(chosen) {
             if let Some(call) = self.calls.live(key) {

@@ -5,12 +5,19 @@
 
 use std::{mem, time::Instant};
 
+use bytes::Bytes;
+
 use super::Connection;
 use crate::{
     Code, Method, Status,
     metadata::MetadataMap,
     proto::{
-        Key, Message, Record, Retry, call_state::CallState, deadline_passed, role::Role,
+        IncomingCall, Key, Message, Record, Retry,
+        call_state::CallState,
+        calls::{Awaits, Call, Entry},
+        deadline_passed,
+        output::Output,
+        role::Role,
         timers::Timer,
     },
     wire::frame::{ControlFrame, Verdict},
@@ -42,6 +49,14 @@ pub(crate) enum Read {
     Nothing,
 }
 
+/// The same, as far as [`read_plain`](Connection::read_plain) tells.
+pub(crate) enum Plain {
+    /// A message that the window paid for, with no attachment.
+    Message(Bytes),
+    Nothing,
+    Other,
+}
+
 /// What a sender waits for.
 #[derive(Clone, Copy)]
 pub(crate) enum Wanted {
@@ -53,8 +68,34 @@ pub(crate) enum Wanted {
 }
 
 impl Connection {
+    /// Asks to be told of the response to a call that has just been started.
+    #[inline(always)]
+    pub(crate) fn wait_for_answer(&mut self, key: Key) {
+        match self.calls.entry(key) {
+            Some(Entry::Small(small)) => small.has_waiter = true,
+            Some(Entry::Full(call)) => call.recv.wait(),
+            _ => {}
+        }
+    }
+
+    /// A short cut for [`answer`](Self::answer), if the call is small: its reply, unless that has yet to
+    /// come.
+    #[inline(always)]
+    pub(crate) fn small_answer(&mut self, key: Key) -> Option<Option<Bytes>> {
+        match self.calls.entry(key)? {
+            Entry::Small(small) => {
+                small.has_waiter = true;
+                Some(None)
+            }
+            Entry::Answered(..) => match self.calls.take(key) {
+                Some(Entry::Answered(reply, _)) => Some(Some(reply)),
+                _ => None,
+            },
+            Entry::Full(_) => None,
+        }
+    }
+
     /// Takes a response's headers if it is `streaming`, and otherwise all of it.
-    #[inline]
     pub(crate) fn answer(&mut self, key: Key, streaming: bool) -> Option<Answer> {
         let call = self.calls.get(key).expect("a call is kept for its owner");
         let recv = &mut call.recv;
@@ -97,6 +138,26 @@ impl Connection {
         Some(answer)
     }
 
+    /// A short cut for [`read`](Self::read), which changes nothing if it finds [`Plain::Other`].
+    #[inline(always)]
+    pub(crate) fn read_plain(&mut self, key: Key) -> Plain {
+        let Some(Entry::Full(call)) = self.calls.entry(key) else {
+            return Plain::Other;
+        };
+        if let Some(message) = call.recv.pop_plain() {
+            give_back_window(call, message.cost, self.own.window, &mut self.output);
+            Plain::Message(message.bytes)
+        } else if call.recv.unread() == 0
+            && call.recv.end.is_none()
+            && call.recv.is_between_messages()
+        {
+            call.recv.wait();
+            Plain::Nothing
+        } else {
+            Plain::Other
+        }
+    }
+
     pub(crate) fn read(&mut self, key: Key) -> Read {
         let Some(call) = self.calls.get(key) else {
             let over = || Status::cancelled("the call is over, so its request cannot be read");
@@ -107,12 +168,7 @@ impl Connection {
             recv.wait();
             return Read::Arriving;
         } else if let Some(message) = recv.pop() {
-            if let (CallState::Open { id }, None) = (call.state, &recv.end)
-                && let Some(bytes) = recv.window.on_read(message.cost as usize, self.own.window)
-            {
-                let bytes = bytes as u32;
-                self.output.send(ControlFrame::Window { call: id, bytes });
-            }
+            give_back_window(call, message.cost, self.own.window, &mut self.output);
             return Read::Message(message);
         }
         match &mut recv.end {
@@ -171,7 +227,9 @@ impl Connection {
     }
 
     /// Ends and releases a server's call that no service has seen.
-    pub(crate) fn refuse(&mut self, key: Key, status: Status, verdict: Verdict) {
+    pub(crate) fn refuse(&mut self, call: IncomingCall, status: Status, verdict: Verdict) {
+        let key = call.key;
+        call.whole.inspect(|message| self.give_up_message(message));
         self.abort(key, status);
         if let Some(call) = self.calls.get(key) {
             call.has_owner = false;
@@ -182,6 +240,12 @@ impl Connection {
 
     /// True once `wanted` holds, false once the call is over, and until then `None`.
     pub(crate) fn check_send(&mut self, key: Key, wanted: Wanted) -> Option<bool> {
+        if let (Some(Entry::Small(small)), Wanted::Nothing) = (self.calls.entry(key), wanted)
+            && let Awaits::Handler { .. } = small.awaits
+        {
+            small.has_waiter = true;
+            return None;
+        }
         let Some(call) = self.calls.live(key) else {
             return Some(false);
         };
@@ -196,8 +260,8 @@ impl Connection {
         holds.then_some(true)
     }
 
-    pub(crate) fn is_over(&mut self, key: Key) -> bool {
-        self.calls.live(key).is_none()
+    pub(crate) fn is_over(&self, key: Key) -> bool {
+        !self.calls.is_live(key)
     }
 
     /// `None` if a server's call is over, and otherwise its method if the client numbered that.
@@ -208,13 +272,9 @@ impl Connection {
         Some(server.methods.get(call.method_number).cloned())
     }
 
-    pub(crate) fn deadline(&mut self, key: Key) -> Option<Instant> {
-        self.calls.get(key)?.deadline
-    }
-
     /// Brings a call's deadline forward. A later one changes nothing.
     pub(crate) fn tighten_deadline(&mut self, key: Key, at: Instant, now: Instant) {
-        let is_later = |call: &&mut super::Call| call.deadline.is_none_or(|old| old > at);
+        let is_later = |call: &&mut Call| call.deadline.is_none_or(|old| old > at);
         if at <= now {
             self.abort(key, deadline_passed());
         } else if let Some(call) = self.calls.live(key).filter(is_later) {
@@ -229,5 +289,16 @@ impl Connection {
     pub(crate) fn watch(&mut self, key: Key) -> bool {
         let call = self.calls.get(key);
         call.map(|call| call.is_watched = true).is_some()
+    }
+}
+
+/// A message of this `cost` has been read.
+#[inline(always)]
+fn give_back_window(call: &mut Call, cost: u32, window: usize, output: &mut Output) {
+    if let (CallState::Open { id }, None) = (call.state, &call.recv.end)
+        && let Some(bytes) = call.recv.window.on_read(cost as usize, window)
+    {
+        let bytes = bytes as u32;
+        output.send(ControlFrame::Window { call: id, bytes });
     }
 }

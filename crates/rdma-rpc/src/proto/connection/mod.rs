@@ -2,6 +2,7 @@
 //! being forgotten.
 
 mod attachments;
+mod brief;
 mod ending;
 mod handles;
 mod offered_messages;
@@ -12,7 +13,7 @@ mod transmit;
 use std::time::Instant;
 
 pub(crate) use self::{
-    handles::{Answer, Failure, Read, Wanted},
+    handles::{Answer, Failure, Plain, Read, Wanted},
     receive::IncomingCall,
     transmit::FrameSink,
 };
@@ -20,14 +21,14 @@ use super::{
     BulkCommand, Event, Key, Message, ReceivedAttachment, Record, Report, Retry, Side, Terms,
     attachment::{IncomingAttachments, OutgoingAttachments},
     call_state::CallState,
-    calls::{Call, Calls},
+    calls::{Call, Calls, Entry},
     output::Output,
     role::{Client, Role, Server},
     scheduler::Scheduler,
     timers::{Timer, Timers},
 };
 use crate::{
-    Method, Status,
+    Code, Method, Status,
     admission::CallQuota,
     copies::Copied,
     wire::{
@@ -49,6 +50,8 @@ enum Phase {
 pub(crate) struct Options {
     pub(crate) limits: Limits,
     pub(crate) require_zero_copy: bool,
+    /// A client's, which only the shell acts on.
+    pub(crate) silent_in_standstill: bool,
 }
 
 /// One side of one connection.
@@ -120,6 +123,20 @@ impl Connection {
         self.output.take_commands(into);
     }
 
+    #[inline]
+    pub(crate) fn take_readable(&mut self, each: impl FnMut(Key)) {
+        self.output.take_readable(each);
+    }
+
+    pub(crate) fn has_bulk_commands(&self) -> bool {
+        self.output.backlog().1 > 0
+    }
+
+    /// Whether it has a call or an attachment that somebody may be waiting for.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.calls.in_flight() + self.outgoing.len() + self.incoming.len() > 0
+    }
+
     /// Whether, since this was last asked, there may be a frame to write, a command to run, an
     /// earlier timeout or a failed call.
     #[inline]
@@ -150,8 +167,19 @@ impl Connection {
         self.failures
     }
 
+    /// Brings the server's count of all calls up to date: see [`CallQuota`].
+    pub(crate) fn publish_quota(&mut self) {
+        if let Role::Server(server) = &mut self.role {
+            server.quota.publish();
+        }
+    }
+
     pub(crate) fn counts(&self) -> Counts {
-        let unread = self.calls.iter().map(|(_, call)| call.recv.unread_bytes());
+        let unread = self.calls.entries().map(|entry| match entry {
+            Entry::Small(_) => 0,
+            Entry::Answered(reply, _) => reply.len(),
+            Entry::Full(call) => call.recv.unread_bytes(),
+        });
         Counts {
             calls_begun: self.calls.begun(),
             calls: self.calls.len(),
@@ -160,30 +188,28 @@ impl Connection {
         }
     }
 
+    /// A whole call, to fill in further and then [`begin`](Self::begin).
+    fn blank(&mut self, state: CallState, method: &Method, deadline: Option<Instant>) -> Box<Call> {
+        let mut call = self.calls.blank();
+        (call.state, call.method, call.deadline) = (state, Some(method.clone()), deadline);
+        call
+    }
+
     #[inline(always)]
-    fn begin(
-        &mut self,
-        state: CallState,
-        method: Method,
-        deadline: Option<Instant>,
-    ) -> (Key, &mut Call) {
-        if deadline.is_some() {
-            self.timers.prune(&mut self.calls);
-        }
-        let (key, call) = self.calls.insert(state);
+    fn begin(&mut self, entry: Entry, method: &Method, deadline: Option<Instant>) -> Key {
+        let key = self.calls.insert(entry);
         self.output.report(|| Report::Began(key, method.clone()));
-        if let Some(at) = deadline {
-            self.timers.list(at, key);
+        if deadline.is_some_and(|at| self.timers.list(at, key, &self.calls)) {
+            self.output.want_driver();
         }
-        (call.method, call.deadline) = (Some(method), deadline);
-        (key, call)
+        key
     }
 
     /// Begins a client's call with its first record, unless the connection takes no more.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn start(
         &mut self,
-        method: Method,
+        method: &Method,
         deadline: Option<Instant>,
         record: Record,
     ) -> Option<Key> {
@@ -193,14 +219,13 @@ impl Connection {
         };
         let id = client.ids.take(&mut self.calls, self.peer.max_calls);
         let state = id.map_or(CallState::Waiting, |id| CallState::Queued { id });
-        let window = self.peer.window;
-        let (key, call) = self.begin(state, method, deadline);
+        let mut call = self.blank(state, method, deadline);
         call.has_owner = true;
-        call.send.push(record, window);
-        if id.is_some() && call.send.schedule() {
-            self.scheduler.add_record(key);
-        } else if let Role::Client(client) = &mut self.role {
-            client.ids.wait(key, &mut self.calls);
+        call.send.push(record, self.peer.window);
+        let key = self.begin(Entry::Full(call), method, deadline);
+        match (id, &mut self.role) {
+            (None, Role::Client(client)) => client.ids.wait(key, &self.calls),
+            _ => self.schedule(key),
         }
         self.output.want_driver();
         Some(key)
@@ -283,12 +308,22 @@ impl Connection {
         let Some(call) = call.filter(|call| call.state != CallState::Closed) else {
             return;
         };
-        self.output.report(|| Report::Ended(key, call.code));
-        self.timers.cancel(call.deadline, Timer::Deadline(key));
         let (has_owner, id) = (call.has_owner, call.state.close());
+        let (code, deadline) = (call.code, call.deadline);
         if !call.send.is_stopped() || !call.recv.is_stopped() {
             self.stop_transfers(key);
         }
+        self.on_closed(key, id, code, deadline);
+        if !has_owner {
+            self.forget(key);
+        }
+    }
+
+    /// Frees what a call had while it was on the wire.
+    #[inline(always)]
+    fn on_closed(&mut self, key: Key, id: Option<u32>, code: Code, deadline: Option<Instant>) {
+        self.output.report(|| Report::Ended(key, code));
+        self.timers.cancel(deadline, Timer::Deadline(key));
         self.calls.on_closed(id);
         match (id, &mut self.role) {
             (Some(id), Role::Client(client)) => {
@@ -299,9 +334,6 @@ impl Connection {
             }
             (Some(_), Role::Server(server)) => server.quota.end_call(),
             (None, _) => {}
-        }
-        if !has_owner {
-            self.forget(key);
         }
     }
 

@@ -13,14 +13,18 @@ use crate::{
     Error, Method, Status,
     metadata::MetadataMap,
     proto::{
-        Key, Message, ReceivedAttachment, Report, Retry, Side, attachment::MAX_OFFERS,
-        call_state::CallState, calls::Call, recv::Assembled, role::Role,
+        Key, Message, ReceivedAttachment, Report, Retry, Side,
+        attachment::MAX_OFFERS,
+        call_state::CallState,
+        calls::{Call, Entry},
+        recv::Assembled,
+        role::Role,
     },
     request::is_finite,
     wire::{
         frame::{ControlFrame, Frame, Opening, RecordHeader, Reset, Verdict, flag},
         limits::Limits,
-        sections::{decode_metadata, decode_status},
+        sections::decode_status,
         violation,
     },
 };
@@ -34,13 +38,15 @@ const PIECE_FRAMES: usize = 16 << 10;
 pub(crate) struct IncomingCall {
     pub(crate) key: Key,
     pub(crate) method: Method,
+    /// What the client has numbered it.
+    pub(crate) method_number: u16,
     pub(crate) deadline: Option<Instant>,
     pub(crate) metadata: MetadataMap,
     /// The request, if it is one message and is all here.
     pub(crate) whole: Option<Message>,
 }
 
-type NewCalls = VecDeque<IncomingCall>;
+pub(super) type NewCalls = VecDeque<IncomingCall>;
 
 impl Connection {
     /// Takes in one frame. A server's new calls are added to `new_calls`.
@@ -51,30 +57,20 @@ impl Connection {
         now: impl Fn() -> Instant,
         new_calls: &mut NewCalls,
     ) -> Result<(), Error> {
-        match Frame::is_plain(&frame) {
-            true => self.on_frame(Frame::decode_plain(frame)?, now, new_calls),
-            false => self.handle_any_frame(frame, now, new_calls),
+        match self.take_brief(frame, &now, new_calls) {
+            Ok(()) => Ok(()),
+            Err(other) => self.take_any_frame(other, now, new_calls),
         }
     }
 
     #[inline(never)]
-    fn handle_any_frame(
+    pub(in crate::proto) fn take_any_frame(
         &mut self,
         frame: Bytes,
         now: impl Fn() -> Instant,
         new_calls: &mut NewCalls,
     ) -> Result<(), Error> {
-        self.on_frame(Frame::decode(frame)?, now, new_calls)
-    }
-
-    #[inline(always)]
-    fn on_frame(
-        &mut self,
-        frame: Frame,
-        now: impl Fn() -> Instant,
-        new_calls: &mut NewCalls,
-    ) -> Result<(), Error> {
-        let (key, header, data) = match frame {
+        let (key, header, data) = match Frame::decode(frame)? {
             Frame::Open {
                 call,
                 opening,
@@ -116,7 +112,10 @@ impl Connection {
         if header.body_len() == data.len() as u64 {
             return self.on_record(key, &header, cost, data, new_calls);
         } else if header.segments > SHORT_LIST {
-            let arriving = self.calls.iter().map(|(_, it)| it.recv.partial_segments());
+            let arriving = self.calls.entries().map(|entry| match entry {
+                Entry::Full(call) => call.recv.partial_segments(),
+                _ => 0,
+            });
             self.incoming.check_list(header.segments, arriving.sum())?;
         }
         if let Some(call) = self.calls.get(key) {
@@ -160,11 +159,10 @@ impl Connection {
     }
 
     /// Returns the new call, unless it is refused.
-    #[inline(always)]
     fn on_open(
         &mut self,
         id: u32,
-        opening: Opening<Box<str>>,
+        mut opening: Opening<Box<str>>,
         header: &RecordHeader,
         now: impl Fn() -> Instant,
     ) -> Result<Option<Key>, Error> {
@@ -181,7 +179,9 @@ impl Connection {
         }
         self.calls.note_id(id);
         server.on_open();
-        let method = server.methods.resolve(opening.method, opening.name)?;
+        let method = server
+            .methods
+            .resolve(opening.method, opening.name.take())?;
         let admitted = check_limits(&self.own, header).and_then(|()| server.quota.begin_call());
         if let Err(status) = admitted {
             self.output
@@ -190,12 +190,10 @@ impl Connection {
             self.output.send(ControlFrame::Reset { call: id, reset });
             return Ok(None);
         }
-        let timeout = opening.timeout_micros.map(Duration::from_micros);
-        let deadline = timeout.filter(is_finite).map(|timeout| now() + timeout);
-        let state = CallState::Arriving { id };
-        let (key, call) = self.begin(state, method, deadline);
+        let deadline = deadline_of(&opening, now);
+        let mut call = self.blank(CallState::Arriving { id }, &method, deadline);
         call.method_number = opening.method;
-        Ok(Some(key))
+        Ok(Some(self.begin(Entry::Full(call), &method, deadline)))
     }
 
     #[inline(never)]
@@ -223,7 +221,6 @@ impl Connection {
         }
     }
 
-    #[inline(always)]
     fn on_record(
         &mut self,
         key: Key,
@@ -238,12 +235,8 @@ impl Connection {
         let mut attachment = None;
         if header.has(flag::METADATA | flag::STATUS | flag::ATTACHMENT) {
             let size = bytes.len();
-            // A small section that is kept must not keep the rest of its record.
-            let apart = |section: Bytes| match section.len() < size / 2 {
-                true => Bytes::copy_from_slice(&section),
-                false => section,
-            };
-            match decode_metadata(apart(bytes.split_to(header.metadata as usize)), limit) {
+            let apart = |section| apart(section, size);
+            match MetadataMap::decode(apart(bytes.split_to(header.metadata as usize)), limit) {
                 Ok(decoded) => metadata = decoded,
                 Err(status) => {
                     self.abort(key, status);
@@ -261,7 +254,7 @@ impl Connection {
             }
             if header.has(flag::ATTACHMENT) {
                 let section = bytes.split_off(bytes.len() - header.attachment_section());
-                let (deadline, timers) = (self.deadline(key), &mut self.timers);
+                let (deadline, timers) = (self.calls.deadline(key), &mut self.timers);
                 attachment = Some(Box::new(match header.offer {
                     0 => ReceivedAttachment::Data(apart(section)),
                     _ => self
@@ -286,6 +279,7 @@ impl Connection {
             new_calls.push_back(IncomingCall {
                 key,
                 method,
+                method_number: call.method_number,
                 deadline: call.deadline,
                 metadata,
                 whole: message.take_if(|_| header.has(flag::END)),
@@ -374,8 +368,23 @@ impl Connection {
     }
 }
 
-/// Goes by the announced sizes, before any memory is taken.
 #[inline(always)]
+pub(super) fn deadline_of<N>(opening: &Opening<N>, now: impl Fn() -> Instant) -> Option<Instant> {
+    let timeout = opening.timeout_micros.map(Duration::from_micros);
+    timeout.filter(is_finite).map(|timeout| now() + timeout)
+}
+
+/// A section of a record of `size`. One that is kept must not keep much else.
+#[inline(always)]
+pub(super) fn apart(section: Bytes, size: usize) -> Bytes {
+    const NOT_MUCH: usize = 512;
+    match size > NOT_MUCH && section.len() < size / 2 {
+        true => Bytes::copy_from_slice(&section),
+        false => section,
+    }
+}
+
+/// Goes by the announced sizes, before any memory is taken.
 fn check_limits(own: &Limits, header: &RecordHeader) -> Result<(), Status> {
     let check = |what, size: u32, setting, limit| match size as usize > limit {
         true => Err(Status::over_limit(what, size as usize, setting, limit)),

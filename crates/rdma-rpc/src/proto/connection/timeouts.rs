@@ -22,8 +22,9 @@ impl Connection {
     }
 
     /// `downtime` is how long the link has been suspended, in all.
+    #[cold]
     pub(crate) fn handle_timeout(&mut self, now: Instant, downtime: Duration) {
-        while let Some(timer) = self.timers.pop_due(now, &mut self.calls) {
+        while let Some(timer) = self.timers.pop_due(now, &self.calls) {
             if self.timers.postpone_stall(timer, now, downtime) {
                 continue;
             }

@@ -1,13 +1,4 @@
-//! Writing control frames, records and chunks.
-//!
-//! A message is encoded straight into the link's memory, and encoding is the user's code. So a
-//! record that fits one frame is written in three steps, of which the second needs no lock:
-//!
-//! 1. [`Connection::transmit`] reserves the frame, writes its header, and hands the record out.
-//! 2. [`Reserved::fill`] writes the sections.
-//! 3. [`Connection::commit`] commits the frame, and only now counts the record as sent.
-//!
-//! If the call fails in between, the frame is never committed, and the peer never hears of it.
+//! Writing what has had to wait: control frames, records and chunks.
 
 use std::time::Instant;
 
@@ -15,16 +6,13 @@ use super::Connection;
 use crate::{
     Status,
     proto::{
-        Key, Record, Side, deadline_passed,
-        flow::Charge,
+        Key, Side, deadline_passed,
         parts::Parts,
-        record::unencodable,
         role::Role,
         scheduler::{Chunked, Turn},
         send::Unsent,
     },
-    user_code,
-    wire::frame::{HEADER, Opening, RecordHeader, flag, frame_header, kind},
+    wire::frame::{HEADER, MAX_CONTROL_FRAME, MAX_PREFIX, Opening, flag, frame_header, kind},
 };
 
 /// Less room than this is not worth a chunk's header.
@@ -33,113 +21,63 @@ const MIN_CHUNK: usize = 256;
 /// Where frames are written. The methods are the link's.
 pub(crate) trait FrameSink {
     fn max_frame_size(&self) -> usize;
-    fn reserve_frame(&mut self, min: usize) -> Option<&mut [u8]>;
-    fn commit_frame(&mut self, len: usize);
+    fn frame_room(&mut self, min: usize) -> Option<usize>;
+    fn write_frame(&mut self, parts: &[&[u8]]) -> bool;
 }
 
 /// The sink has no room.
 struct Full;
 
-/// A record whose frame has been reserved. Nothing else may be written until it is committed.
-pub(crate) struct Reserved {
-    record: Record,
-    frame: FirstFrame,
-}
-
-/// A reserved frame that has been filled, or whose message could not be encoded.
-pub(crate) struct Filled {
-    frame: FirstFrame,
-    is_good: bool,
-}
-
-/// What has to be remembered of a record's first frame until it is committed.
-#[derive(Clone, Copy)]
-struct FirstFrame {
-    key: Key,
-    len: u32,
-    /// The bytes ahead of the sections.
-    prefix: u16,
-    charge: Charge,
-    ends: bool,
-    names_method: bool,
-}
-
-impl Reserved {
-    /// Encodes and drops the message, which runs the user's code.
-    #[inline]
-    pub(crate) fn fill(self, sink: &mut impl FrameSink) -> Filled {
-        let Self { record, frame } = self;
-        let sections = frame.prefix.into()..frame.len as usize;
-        let is_good = match sink.reserve_frame(sections.end) {
-            Some(space) => record.write(&mut space[sections]),
-            None => false,
-        };
-        user_code::discard(record);
-        Filled { frame, is_good }
-    }
-}
-
 impl Connection {
-    /// Writes until there is nothing left or no room, or until a record has to be filled in.
-    #[inline]
-    pub(crate) fn transmit(
+    pub(crate) fn has_frames_to_write(&self) -> bool {
+        !self.is_clear_to_write()
+    }
+
+    /// Writes until there is nothing left or no room.
+    #[inline(never)]
+    pub(crate) fn transmit(&mut self, sink: &mut impl FrameSink, now: impl Fn() -> Instant) {
+        while let Ok(true) = self.write_next(sink, &now) {}
+    }
+
+    /// Returns false if there was nothing to write.
+    fn write_next(
         &mut self,
         sink: &mut impl FrameSink,
         now: impl Fn() -> Instant,
-    ) -> Option<Reserved> {
-        loop {
-            while let Some(frame) = self.output.next_control_frame() {
-                frame.encode(sink.reserve_frame(frame.len())?);
-                sink.commit_frame(frame.len());
-                self.output.control_frame_written();
+    ) -> Result<bool, Full> {
+        if let Some(frame) = self.output.next_control_frame() {
+            let bytes = &mut [0; MAX_CONTROL_FRAME][..frame.len()];
+            frame.encode(bytes);
+            sink.write_frame(&[bytes]).then_some(()).ok_or(Full)?;
+            self.output.control_frame_written();
+            return Ok(true);
+        }
+        match self.scheduler.next_turn() {
+            None => return Ok(false),
+            Some(Turn::Record(key)) => {
+                let ends = self.begin_record(key, sink, now)?;
+                self.scheduler.end_record_turn();
+                ends.inspect(|ends| self.on_record_written(key, *ends));
             }
-            match self.scheduler.next_turn()? {
-                Turn::Record(key) => {
-                    let plain = self.calls.get(key).and_then(|call| call.send.front());
-                    let reserved = match plain.and_then(|record| record.plain_len()) {
-                        Some(len) => {
-                            self.begin_record(key, |_| RecordHeader::plain(len), sink, &now)
-                        }
-                        None => self.begin_any_record(key, sink, &now),
-                    };
-                    let reserved = reserved.ok()?;
-                    self.scheduler.end_record_turn();
-                    if let Some(frame) = reserved {
-                        let record = self.calls.get(key)?.send.pop()?;
-                        return Some(Reserved { record, frame });
-                    }
-                }
-                Turn::Chunk(chunked) => {
-                    let has_more = match chunked {
-                        Chunked::Record(key) => self.continue_record(key, sink),
-                        Chunked::Attachment(id) => self.continue_attachment(id, sink),
-                    };
-                    self.scheduler.end_chunk_turn(has_more.ok()?);
-                }
+            Some(Turn::Chunk(chunked)) => {
+                let has_more = match chunked {
+                    Chunked::Record(key) => self.continue_record(key, sink)?,
+                    Chunked::Attachment(id) => self.continue_attachment(id, sink)?,
+                };
+                self.scheduler.end_chunk_turn(has_more);
             }
         }
+        Ok(true)
     }
 
-    #[inline(never)]
-    fn begin_any_record(
-        &mut self,
-        key: Key,
-        sink: &mut impl FrameSink,
-        now: impl Fn() -> Instant,
-    ) -> Result<Option<FirstFrame>, Full> {
-        self.begin_record(key, Record::header, sink, now)
-    }
-
-    /// Begins a call's next record, unless that has to wait for the peer or for its attachment.
-    /// Returns its frame if that is reserved for all of it.
-    #[inline(always)]
+    /// Begins a call's next record, unless that has to wait for the peer or for its attachment. If all
+    /// of it was written, returns whether it was the call's last.
     fn begin_record(
         &mut self,
         key: Key,
-        header_of: impl FnOnce(&Record) -> RecordHeader,
         sink: &mut impl FrameSink,
         now: impl Fn() -> Instant,
-    ) -> Result<Option<FirstFrame>, Full> {
+    ) -> Result<Option<bool>, Full> {
         let Some(call) = self.calls.get(key) else {
             return Ok(None);
         };
@@ -147,8 +85,7 @@ impl Connection {
             call.send.unschedule();
             return Ok(None);
         };
-        let header = header_of(record);
-        let lacks_offer = header.offer != 0 && record.lacks_offer();
+        let (header, lacks_offer) = (record.header(), record.lacks_offer());
         let Some(charge) = call.send.window.charge_for(&header, self.peer.window) else {
             call.send.unschedule();
             return Ok(None);
@@ -174,67 +111,46 @@ impl Connection {
             }
         }
 
-        let prefix = header.prefix_len(opening.as_ref());
-        let len = prefix + header.body_len() as usize;
+        let prefix = &mut [0; MAX_PREFIX][..header.prefix_len(opening.as_ref())];
+        header.encode(id, opening.as_ref(), &mut &mut *prefix);
+        let names_method = opening.is_some_and(|opening| opening.name.is_some());
+        let (len, ends) = (
+            prefix.len() + header.body_len() as usize,
+            header.has(flag::END),
+        );
         let fits = len <= sink.max_frame_size();
-        let space = sink.reserve_frame(if fits { len } else { prefix + MIN_CHUNK });
-        let mut space = space.ok_or(Full)?;
-        header.encode(id, opening.as_ref(), &mut space);
-        let frame = FirstFrame {
-            key,
-            len: len as u32,
-            prefix: prefix as u16,
-            charge,
-            ends: header.has(flag::END),
-            names_method: opening.is_some_and(|opening| opening.name.is_some()),
-        };
+        let room = sink.frame_room(if fits { len } else { prefix.len() + MIN_CHUNK });
+        let (room, record) = (room.ok_or(Full)?, call.send.pop().unwrap_or_default());
         if fits {
-            return Ok(Some(frame));
+            let sections = record.sections().map(|section| &section[..]);
+            sink.write_frame(&Vec::from_iter([&*prefix].into_iter().chain(sections)));
+            if !record.is_own() {
+                self.output.discard(record);
+            }
+        } else {
+            let mut parts = record.into_parts();
+            write_part(sink, room, prefix, &mut parts);
+            *call.send.unsent() = Some(Box::new(Unsent { parts, ends }));
+            self.scheduler.add_chunked(Chunked::Record(key));
         }
-        let mut parts = call.send.pop().unwrap_or_default().into_parts();
-        let (len, ends) = ((prefix + parts.read_into(space)) as u32, frame.ends);
-        *call.send.unsent() = Some(Box::new(Unsent { parts, ends }));
-        self.scheduler.add_chunked(Chunked::Record(key));
-        self.commit_first_frame(FirstFrame { len, ..frame }, sink);
-        Ok(None)
-    }
 
-    #[inline]
-    pub(crate) fn commit(&mut self, filled: Filled, sink: &mut impl FrameSink) {
-        let Filled { frame, is_good } = filled;
-        if !is_good {
-            self.abort(frame.key, unencodable());
-        } else if self.commit_first_frame(frame, sink) {
-            self.on_record_written(frame.key, frame.ends);
-        }
-    }
-
-    /// Returns false if the call has failed since the frame was reserved.
-    #[inline(always)]
-    fn commit_first_frame(&mut self, frame: FirstFrame, sink: &mut impl FrameSink) -> bool {
-        let Some(call) = self.calls.live(frame.key) else {
-            return false;
-        };
-        sink.commit_frame(frame.len as usize);
         call.state.open();
-        call.send.window.spend(frame.charge);
-        if frame.names_method
-            && let (Some(method), Role::Client(client)) = (call.method.take(), &mut self.role)
+        call.send.window.spend(charge);
+        if let (Some(method), Role::Client(client)) = (call.method.take(), &mut self.role)
+            && names_method
         {
             client.methods.on_named(method);
         }
-        call.method = None;
-        if !frame.ends {
-            call.send.notify_if_drained(frame.key, &mut self.output);
+        if !ends {
+            call.send.notify_if_drained(key, &mut self.output);
         }
         if let Some(id) = call.send.take_unoffered() {
             self.outgoing
                 .on_offered(id, call.deadline, &mut self.timers);
         }
-        true
+        Ok(fits.then_some(ends))
     }
 
-    #[inline]
     fn on_record_written(&mut self, key: Key, ends: bool) {
         if ends && self.role.side() == Side::Server {
             self.close_call(key);
@@ -279,7 +195,10 @@ impl Connection {
 
 /// The timeout to send, in microseconds. A call whose deadline has passed is never sent.
 #[inline]
-fn time_left(deadline: Option<Instant>, now: impl Fn() -> Instant) -> Result<Option<u64>, Status> {
+pub(super) fn time_left(
+    deadline: Option<Instant>,
+    now: impl Fn() -> Instant,
+) -> Result<Option<u64>, Status> {
     let Some(deadline) = deadline else {
         return Ok(None);
     };
@@ -298,10 +217,15 @@ fn write_chunk(
     id: u32,
     parts: &mut Parts,
 ) -> Result<(), Full> {
-    let space = sink.reserve_frame(HEADER + MIN_CHUNK).ok_or(Full)?;
-    let (front, space) = space.split_at_mut(HEADER);
-    front.copy_from_slice(&frame_header(kind, 0, 0, id));
-    let len = parts.read_into(space);
-    sink.commit_frame(HEADER + len);
+    let room = sink.frame_room(HEADER + MIN_CHUNK).ok_or(Full)?;
+    write_part(sink, room, &frame_header(kind, 0, 0, id), parts);
     Ok(())
+}
+
+/// Fills the `room` that the sink has just said it has.
+fn write_part(sink: &mut impl FrameSink, room: usize, prefix: &[u8], parts: &mut Parts) {
+    let mut slices = Vec::with_capacity(4);
+    slices.push(prefix);
+    parts.read(room - prefix.len(), &mut slices);
+    sink.write_frame(&slices);
 }

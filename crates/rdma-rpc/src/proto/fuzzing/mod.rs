@@ -94,6 +94,7 @@ impl Story {
             Options {
                 limits,
                 require_zero_copy,
+                ..Options::default()
             },
             in_place,
         );
@@ -127,8 +128,8 @@ impl Story {
         let (own, _) = self.sides(is_client);
         let (proto, frames) = (&mut own.end.proto, &mut own.end.wire.frames);
         match choice >> 1 {
-            0..12 if is_client => own.user.start(proto, script, now),
-            0..52 => own.user.use_call(proto, script, now),
+            0..12 if is_client => own.user.start(&mut own.end, script, now),
+            0..52 => own.user.use_call(&mut own.end, script, now),
             52..64 => own.user.use_offer(proto, script, now),
             64..72 => {
                 _ = own

@@ -13,14 +13,17 @@ use crate::{
     Code, Status,
     memory::{Buffer, Returned},
     proto::{
-        Answer, Connection, Destination, IncomingCall, Key, Message, Read, ReceivedAttachment,
-        Record, Terms, Ticket, Wanted,
+        Answer, Connection, Destination, IncomingCall, Key, Message, Plain, Read,
+        ReceivedAttachment, Record, Terms, Ticket, Wanted,
+        stepped::{End, Wire},
     },
+    wire::brief::Brief,
 };
 
 pub(super) const LARGEST: usize = 100_000;
 /// On both sides of a frame, half a window, and the size from which a message is offered.
 const MESSAGES: [usize; 8] = [0, 10, 10, 7990, 20_000, 40_000, 70_000, LARGEST];
+const BRIEF_MESSAGES: [usize; 4] = [0, 10, 10, 7900];
 const ATTACHMENTS: [usize; 8] = [0, 0, 0, 0, 0, 100, 20_000, 50_000];
 
 /// The content of anything of this size.
@@ -72,8 +75,7 @@ impl User {
         let record = Record::message(&self.terms, message.into(), segments);
         let mut record = record.expect("it is within the limits");
         if segments.is_some() && script.flag() {
-            let asked = record.ask_for_receipt(&self.terms, Default::default());
-            asked.expect("it is encoded");
+            record.ask_for_receipt(Default::default());
         }
         record
     }
@@ -106,17 +108,23 @@ impl User {
         });
     }
 
-    pub(super) fn start(&mut self, proto: &mut Connection, script: &mut Script<'_>, now: Instant) {
-        let is_unary = script.flag();
-        let mut record = Record::default();
-        if is_unary {
-            record = self.record(script);
-            record.set_end();
-        }
+    pub(super) fn start(&mut self, end: &mut End, script: &mut Script<'_>, now: Instant) {
+        let (End { proto, wire, .. }, is_unary) = (end, script.flag());
         let deadline = script.flag().then(|| now + Duration::from_secs(2));
-        if let Some(key) = proto.start(script.pick(["/a/B", "/c/D"]).into(), deadline, record) {
-            self.hold(key, is_unary);
-        }
+        let method = &script.pick(["/a/B", "/c/D"]).into();
+        let key = if script.flag() {
+            let message = data(script.pick(BRIEF_MESSAGES));
+            let brief = Brief::new(&[], is_unary.then_some(&message), is_unary);
+            let started = proto.start_at_once(method, deadline, brief, wire, || now);
+            started.or_else(|| proto.start(method, deadline, brief.into()))
+        } else if is_unary {
+            let mut record = self.record(script);
+            record.set_end();
+            proto.start(method, deadline, record)
+        } else {
+            proto.start(method, deadline, Record::default())
+        };
+        key.into_iter().for_each(|key| self.hold(key, is_unary));
     }
 
     pub(super) fn accept(&mut self, call: IncomingCall) {
@@ -129,7 +137,7 @@ impl User {
     /// Takes one step with one call.
     pub(super) fn use_call(
         &mut self,
-        proto: &mut Connection,
+        End { proto, wire, .. }: &mut End,
         script: &mut Script<'_>,
         now: Instant,
     ) {
@@ -140,7 +148,7 @@ impl User {
         let key = call.key;
         let is_kept = match script.byte() % 16 {
             0..7 => self.read(proto, &mut call, script.flag()),
-            7..13 => self.send(proto, &mut call, script),
+            7..13 => self.send(proto, wire, &mut call, script),
             13 => {
                 proto.tighten_deadline(key, now + Duration::from_secs(1), now);
                 true
@@ -160,6 +168,9 @@ impl User {
     /// Returns whether the call is still held.
     fn read(&mut self, proto: &mut Connection, call: &mut Handle, streaming: bool) -> bool {
         if call.awaits_answer {
+            if !streaming && let Some(reply) = proto.small_answer(call.key) {
+                return reply.inspect(|reply| self.check(reply)).is_none();
+            }
             match proto.answer(call.key, streaming) {
                 Some(Answer::Whole(message, _)) => {
                     self.open(message);
@@ -171,6 +182,10 @@ impl User {
             }
             return true;
         }
+        if streaming && let Plain::Message(bytes) = proto.read_plain(call.key) {
+            self.check(&bytes);
+            return true;
+        }
         match proto.read(call.key) {
             Read::Message(message) => self.open(message),
             Read::Announced(_) => _ = proto.grant(call.key),
@@ -180,21 +195,38 @@ impl User {
     }
 
     /// Returns whether the call is still held.
-    fn send(&mut self, proto: &mut Connection, call: &mut Handle, script: &mut Script<'_>) -> bool {
+    fn send(
+        &mut self,
+        proto: &mut Connection,
+        wire: &mut Wire,
+        call: &mut Handle,
+        script: &mut Script<'_>,
+    ) -> bool {
         let (key, ends) = (call.key, script.byte() % 4 == 3);
         let mut holds = |wanted| proto.check_send(key, wanted) == Some(true);
-        if call.has_ended || !holds(Wanted::Opened) || !holds(Wanted::Room) {
+        // A response's first record needs no asking, which would make the call grow.
+        if call.has_ended || call.has_sent && (!holds(Wanted::Opened) || !holds(Wanted::Room)) {
             return true;
         }
         // A stream's first and last records have no message, and a unary response has only one record.
-        let mut record = match call.has_sent == ends {
-            true => Record::default(),
-            false => self.record(script),
+        let has_message = call.has_sent != ends;
+        (call.has_sent, call.has_ended) = (true, ends);
+        if script.flag() {
+            let message = data(script.pick(BRIEF_MESSAGES));
+            let brief = Brief::new(&[], has_message.then_some(&message), ends);
+            match ends && !self.is_client {
+                true => _ = proto.respond_brief(key, brief, wire),
+                false => _ = proto.send_brief(key, brief, wire),
+            }
+            return self.is_client || !ends;
+        }
+        let mut record = match has_message {
+            true => self.record(script),
+            false => Record::default(),
         };
         if ends {
             record.set_end();
         }
-        (call.has_sent, call.has_ended) = (true, ends);
         match ends && !self.is_client {
             true => proto.respond(key, record, Code::Ok),
             false => _ = proto.send(key, record),

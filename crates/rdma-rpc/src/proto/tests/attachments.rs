@@ -362,7 +362,7 @@ impl Pair {
             Record::message(&self.terms, Bytes::new().into(), Some(&[data(LEN)])).unwrap();
         let reporter = Reporter::default();
         let receipt = reporter.receipt();
-        record.ask_for_receipt(&self.terms, reporter).unwrap();
+        record.ask_for_receipt(reporter);
         self.client.proto.send(call, record);
         self.prepare(true);
         (call, self.ticket(handler), receipt)

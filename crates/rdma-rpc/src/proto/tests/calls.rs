@@ -59,24 +59,16 @@ fn calls_beyond_max_calls_wait_for_an_id_in_order() {
 }
 
 #[test]
-fn a_call_given_up_before_it_is_committed_never_reaches_the_server() {
-    for reserved_first in [false, true] {
-        let mut pair = Pair::new();
-        let call = pair.unary(10);
-        let (End { proto, wire, .. }, now) = (&mut pair.client, pair.now);
-        let reserved = reserved_first.then(|| proto.transmit(wire, || now).unwrap());
-        proto.release(call);
-        if let Some(reserved) = reserved {
-            let filled = reserved.fill(wire);
-            proto.commit(filled, wire);
-        }
-        assert!(pair.up().is_empty());
-        pair.assert_idle();
+fn a_call_given_up_before_it_is_written_never_reaches_the_server() {
+    let mut pair = Pair::new();
+    let call = pair.unary(10);
+    pair.client.proto.release(call);
+    assert!(pair.up().is_empty());
+    pair.assert_idle();
 
-        // The method was not numbered either, so the next call names it.
-        pair.unary(10);
-        assert_eq!(pair.up(), ["OPEN"]);
-    }
+    // The method was not numbered either, so the next call names it.
+    pair.unary(10);
+    assert_eq!(pair.up(), ["OPEN"]);
 }
 
 #[test]
@@ -131,7 +123,9 @@ fn a_refused_call_did_not_run_and_moves_on_only_from_a_draining_server() {
         (Verdict::Draining, Retry::Safe),
     ] {
         let mut pair = Pair::new();
-        let (call, handler) = pair.stream(None);
+        let call = pair.start(Record::default(), None);
+        pair.up();
+        let handler = pair.server.new_calls.pop_front().unwrap();
         pair.server
             .proto
             .refuse(handler, Status::unavailable(""), verdict);
@@ -169,7 +163,7 @@ fn a_go_away_returns_the_calls_that_have_not_left_and_lets_the_others_end() {
     let late = pair
         .client
         .proto
-        .start("/t.T/M".into(), None, Record::default());
+        .start(&"/t.T/M".into(), None, Record::default());
     assert!(late.is_none() && !pair.client.proto.has_drained());
     pair.respond(handler, 1);
     pair.down();

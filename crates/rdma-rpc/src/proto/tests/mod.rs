@@ -139,7 +139,7 @@ impl Pair {
 
     fn start(&mut self, record: Record, timeout: Option<Duration>) -> Key {
         let (method, deadline) = ("/t.T/M".into(), timeout.map(|timeout| self.now + timeout));
-        self.client.proto.start(method, deadline, record).unwrap()
+        self.client.proto.start(&method, deadline, record).unwrap()
     }
 
     fn unary(&mut self, len: usize) -> Key {

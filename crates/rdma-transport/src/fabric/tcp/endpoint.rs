@@ -10,6 +10,7 @@ use std::{
 };
 
 use futures::future::BoxFuture;
+use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, ReadBuf},
     net::TcpStream,
@@ -42,6 +43,8 @@ pub(super) struct TcpEndpoint {
     /// How much of the first record has been written.
     written: usize,
     sent: Vec<Completion>,
+    /// Until a read finds nothing, the socket is tried whatever tokio last heard of it.
+    looks_afresh: bool,
 }
 
 impl TcpEndpoint {
@@ -60,6 +63,7 @@ impl TcpEndpoint {
             output: VecDeque::new(),
             written: 0,
             sent: Vec::new(),
+            looks_afresh: false,
         })
     }
 
@@ -67,7 +71,7 @@ impl TcpEndpoint {
     fn write_first_record(&self, verdict: u8, private_data: &[u8]) -> Result<(), Error> {
         let len = (1 + private_data.len() as u32).to_le_bytes();
         let record = [&len[..], &[verdict], private_data].concat();
-        let socket = socket2::SockRef::from(&self.stream);
+        let socket = SockRef::from(&self.stream);
         io::Write::write_all(&mut &*socket, &record).map_err(|error| Error::io("write", &error))
     }
 
@@ -80,7 +84,11 @@ impl TcpEndpoint {
             }
             let mut unwritten = &mut slices[..2 * self.output.len().min(GATHER)];
             IoSlice::advance_slices(&mut unwritten, self.written);
-            match self.stream.try_write_vectored(unwritten) {
+            let written = match self.looks_afresh {
+                true => io::Write::write_vectored(&mut &*SockRef::from(&self.stream), unwritten),
+                false => self.stream.try_write_vectored(unwritten),
+            };
+            match written {
                 Ok(count) => self.written += count,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(error) => return Err(Error::io("write", &error)),
@@ -98,18 +106,30 @@ impl TcpEndpoint {
 
     /// Returns false if there is nothing to read now.
     fn read(&mut self) -> Result<bool, Error> {
-        let mut space = ReadBuf::new(&mut self.input[self.buffered..]);
-        // Unlike `try_read`, this takes a short read as the end of the data, which saves a
-        // system call. `poll_notified` puts the real waker in place before any sleep.
-        let cx = &mut Context::from_waker(Waker::noop());
-        match Pin::new(&mut self.stream).poll_read(cx, &mut space) {
-            Poll::Pending => Ok(false),
-            Poll::Ready(Err(error)) => Err(Error::io("read", &error)),
-            Poll::Ready(Ok(())) if space.filled().is_empty() => Err(Error::disconnected()),
-            Poll::Ready(Ok(())) => {
-                self.buffered += space.filled().len();
+        let space = &mut self.input[self.buffered..];
+        let read = if self.looks_afresh {
+            io::Read::read(&mut &*SockRef::from(&self.stream), space)
+        } else {
+            // Unlike `try_read`, this takes a short read as the end of the data, which saves a
+            // system call. `poll_notified` puts the real waker in place before any sleep.
+            let (mut space, cx) = (ReadBuf::new(space), &mut Context::from_waker(Waker::noop()));
+            match Pin::new(&mut self.stream).poll_read(cx, &mut space) {
+                Poll::Pending => return Ok(false),
+                Poll::Ready(outcome) => outcome.map(|()| space.filled().len()),
+            }
+        };
+        match read {
+            Ok(0) => Err(Error::disconnected()),
+            Ok(count) => {
+                self.buffered += count;
                 Ok(true)
             }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                self.write()?;
+                self.looks_afresh = false;
+                Ok(false)
+            }
+            Err(error) => Err(Error::io("read", &error)),
         }
     }
 
@@ -158,7 +178,7 @@ impl Endpoint for TcpEndpoint {
     fn join_runtime(&mut self) -> Result<(), Error> {
         let here = Handle::current().id();
         if std::mem::replace(&mut self.runtime, here) != here {
-            let copy = socket2::SockRef::from(&self.stream).try_clone();
+            let copy = SockRef::from(&self.stream).try_clone();
             let moved = copy.and_then(|copy| TcpStream::from_std(copy.into()));
             self.stream = moved.map_err(|error| Error::io("accept", &error))?;
         }
@@ -228,12 +248,16 @@ impl Endpoint for TcpEndpoint {
 
     fn reap(&mut self, completions: &mut Vec<Completion>) -> Result<(), Error> {
         let before = completions.len();
-        while completions.len() == before && self.read()? {
+        while (completions.len() == before || self.looks_afresh) && self.read()? {
             self.parse(completions)?;
         }
         self.write()?;
         completions.append(&mut self.sent);
         Ok(())
+    }
+
+    fn look_afresh(&mut self) {
+        self.looks_afresh = true;
     }
 
     fn arm(&mut self) -> Result<(), Error> {

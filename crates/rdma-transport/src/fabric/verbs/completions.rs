@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use rdma_core_rs::{CompletionGroup, QueueConfig};
+use rdma_core_rs::{CompletionGroup, QueueConfig, Routed};
 
 use super::{domain::Domain, endpoint::QueuePair, errors::convert};
 use crate::{Error, fabric::SharedCompletions, memory::Charge, sync::lock};
@@ -64,13 +64,8 @@ impl SharedCompletions for VerbsCompletions {
         self.is_software
     }
 
-    fn poll(&self, attempts: u32) -> Result<bool, Error> {
-        for _ in 0..attempts {
-            if self.group.poll().map_err(convert)? > 0 {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+    fn poll(&self, attempts: u32, routed: Option<&mut Vec<Routed>>) -> Result<usize, Error> {
+        self.group.poll_routed(attempts, routed).map_err(convert)
     }
 
     fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {

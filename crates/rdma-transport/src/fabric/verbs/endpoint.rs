@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    fabric::{Completion, Depths, Endpoint, Event, Payload, SharedCompletions},
+    fabric::{Completion, Depths, Endpoint, Event, Payload, Routed, SharedCompletions},
     memory::{Charge, Device, Key, Slot},
 };
 
@@ -358,6 +358,33 @@ impl Endpoint for VerbsEndpoint {
             }
         }
         Ok(())
+    }
+
+    fn route_to(&mut self, owner: Option<u32>) {
+        if let Ok(queue_pair) = self.queue_pair() {
+            queue_pair.route_to(owner);
+        }
+    }
+
+    fn read_in_place(
+        &mut self,
+        routed: &mut Routed,
+        read: &mut dyn FnMut(&[u8]),
+    ) -> Result<bool, Error> {
+        let read = |slot: &Slot, len| read(&slot.buffer[..len]);
+        self.queue_pair()?
+            .read_and_repost(routed, read)
+            .map_err(failed_post)
+    }
+
+    fn complete(&mut self, routed: &mut Routed) {
+        if let Ok(queue_pair) = self.queue_pair() {
+            queue_pair.complete(routed);
+        }
+    }
+
+    fn posts_unattended(&self) -> bool {
+        self.is_shared
     }
 
     fn is_quiet(&mut self, cx: &mut Context<'_>) -> bool {

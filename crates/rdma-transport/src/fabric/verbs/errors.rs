@@ -10,7 +10,7 @@ pub(super) fn convert(error: rdma::Error) -> Error {
     use rdma::Error::*;
     let kind = match &error {
         LibraryMissing | LibraryTooOld(_) | NoDevice | UnknownDevice(_) | Unusable(_)
-        | NoInfiniBand | NoGuid => ErrorKind::NoDevice,
+        | NoInfiniBand | NoGuid | Forked => ErrorKind::NoDevice,
         DeviceRemoved(_) => {
             domain::retire_removed();
             ErrorKind::DeviceRemoved

@@ -40,7 +40,7 @@ impl ActiveLink {
                     self.queue.completions.retain(is_close);
                 }
                 self.handle_completions(&mut unread)?;
-                self.queue.endpoint.post_receives(&mut self.ring.reposts)?;
+                self.post_receives()?;
                 for _ in unread.runs.drain(..).filter(|run| run.has_credit) {
                     self.outbox.credits.release();
                 }

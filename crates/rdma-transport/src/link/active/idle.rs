@@ -21,10 +21,10 @@ impl ActiveLink {
             return Ok(());
         }
         let tick = self.keepalive.as_ref().map_or(LONGEST_TICK, |it| it.tick);
-        let had_frames = self.ring.on_tick(tick * ticks);
+        let had_frames = self.inbound.ring.on_tick(tick * ticks);
         let moved = mem::take(&mut self.outbox.moved);
         let observed = Observed {
-            heard: mem::take(&mut self.heard),
+            heard: mem::take(&mut self.inbound.heard),
             peer_is_starved: !inbox.runs.is_empty()
                 && !self.peer_always_reads
                 && self.outbox.credits.peer_is_starved(),
@@ -35,23 +35,23 @@ impl ActiveLink {
             for _ in 1..ticks.min(keepalive.ticks_until_due()) {
                 keepalive.on_tick(Observed::default())?;
             }
-            if keepalive.on_tick(observed)? || self.ring.wants_ping(&self.outbox.credits) {
+            if keepalive.on_tick(observed)? || self.inbound.ring.wants_ping(&self.outbox.credits) {
                 self.outbox.urgent = Some(packet::PING);
             }
         }
-        self.plan_ticks(had_frames || moved || !inbox.runs.is_empty());
+        self.plan_ticks(had_frames || moved || inbox.has_frames());
         Ok(())
     }
 
     /// Keeps an idle link dozing through its peer's pings.
     #[cold]
     pub(super) fn on_heard_while_dozing(&mut self, inbox: &Inbox) {
-        self.heard = false;
+        self.inbound.heard = false;
         self.ticks.take();
         if let Some(keepalive) = &mut self.keepalive {
             keepalive.on_heard();
         }
-        self.plan_ticks(!inbox.runs.is_empty());
+        self.plan_ticks(inbox.has_frames());
     }
 
     pub(super) fn plan_ticks(&mut self, is_busy: bool) {

@@ -7,22 +7,25 @@
 
 mod goodbye;
 mod idle;
+mod inbound;
 
 use std::{
     collections::VecDeque,
     mem,
     sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
+    task::{Context, Poll, Waker},
 };
 
-use tokio::time::Instant;
-
-use super::{Established, armed_queue::ArmedQueue, confirmation::Confirmation};
+use self::inbound::Inbound;
+use super::{
+    Established,
+    armed_queue::ArmedQueue,
+    confirmation::{Confirmation, Step},
+};
 use crate::{
-    Config, Error, ErrorKind,
+    Config, Error,
     bulk::{Bulk, BulkEvent},
-    fabric::Completion,
+    fabric::{Completion, Routed},
     packet::{
         credits::Credits,
         keepalive::{Keepalive, LONGEST_TICK},
@@ -33,28 +36,27 @@ use crate::{
     reactor::{Seat, ticker::Ticks},
     stats::Counters,
     wake_flag::WakeFlag,
-    wire::packet::{self, Header, kind},
+    wire::packet::{self, kind},
 };
-
-/// The shortest keepalive tick gives 400, and a shrinking ring up to 500 more.
-const MAX_PINGS_PER_SECOND: u32 = 1000;
 
 pub(crate) struct ActiveLink {
     queue: ArmedQueue,
     pub(crate) outbox: Outbox,
     pub(crate) bulk: Bulk,
-    ring: Ring,
+    pub(crate) inbound: Inbound,
     flag: WakeFlag,
+    /// The place on the reactor that its completions are routed to.
+    route: Option<u32>,
+    /// This turn is for routed completions. Anything else that happens brings a turn of its own.
+    is_routed_turn: bool,
+    posts_unattended: bool,
+    /// What a post between turns has failed with, for the next turn to act on.
+    post_failure: Option<Error>,
     keepalive: Option<Keepalive>,
     ticks: Ticks,
     /// It has asked to sleep through ticks, which holds only until a frame comes or goes.
     pub(crate) is_dozing: bool,
-    heard: bool,
-    /// The peer has ended the connection on purpose.
-    pub(crate) heard_close: bool,
-    confirmation: Confirmation,
     pub(in crate::link) peer_always_reads: bool,
-    pings: (Instant, u32),
     counters: Arc<Counters>,
     /// Last, so that the reactor outlasts the queue pairs' use of it.
     seat: Seat,
@@ -72,6 +74,7 @@ impl ActiveLink {
             .map(|(interval, timeout)| Keepalive::new(interval, timeout));
         let tick = keepalive.as_ref().map_or(LONGEST_TICK, |it| it.tick);
         Self {
+            posts_unattended: parts.queue.endpoint.posts_unattended(),
             queue: parts.queue,
             bulk: Bulk::new(device, counters.clone()),
             outbox: Outbox::new(
@@ -80,16 +83,15 @@ impl ActiveLink {
                 parts.seat.slots().clone(),
                 counters.clone(),
             ),
-            ring: Ring::new(parts.own_key, parts.own_receives),
+            inbound: Inbound::new(Ring::new(parts.own_key, parts.own_receives)),
+            is_routed_turn: false,
             flag: WakeFlag::new(),
+            route: None,
+            post_failure: None,
             keepalive,
             ticks: parts.seat.ticks(tick),
             is_dozing: false,
-            heard: false,
-            heard_close: false,
-            confirmation: Confirmation::default(),
             peer_always_reads: false,
-            pings: (Instant::now(), 0),
             counters,
             seat: parts.seat,
         }
@@ -105,13 +107,93 @@ impl ActiveLink {
     }
 
     #[inline]
-    pub(in crate::link) fn poll_confirmed(&mut self, cx: &Context<'_>) -> Poll<()> {
-        let ping = || self.outbox.urgent = Some(packet::PING);
-        self.confirmation.poll(cx, &self.seat, &self.ticks, ping)
+    pub(in crate::link) fn route_to(&mut self, place: Option<u32>) {
+        if self.route != place {
+            self.route = place;
+            self.queue.endpoint.route_to(place);
+        }
+    }
+
+    #[inline]
+    pub(in crate::link) fn begin_turn(&mut self, place: u32, in_standstill: bool) {
+        self.route_to(Some(place));
+        if self.inbound.confirmation.on_turn() || in_standstill {
+            self.queue.endpoint.look_afresh();
+        }
+    }
+
+    #[inline]
+    pub(super) fn confirm(&mut self) -> Step {
+        // Those frames were confirmed, and leave within moments.
+        if self.outbox.has_frames()
+            && matches!(self.inbound.confirmation, Confirmation::HoldsUntil(_))
+        {
+            return Step::None;
+        }
+        let step = self.inbound.confirmation.next_step(&self.seat, &self.ticks);
+        if let Step::Ping = step {
+            self.outbox.urgent = Some(packet::PING);
+        }
+        step
     }
 
     #[inline]
     pub(in crate::link) fn receive(
+        &mut self,
+        cx: &Context<'_>,
+        routed: &mut [Routed],
+        inbox: &mut Inbox,
+        events: &mut VecDeque<BulkEvent>,
+    ) -> Result<(), Error> {
+        self.is_routed_turn = !routed.is_empty();
+        if !self.is_routed_turn {
+            return self.receive_anything(cx, inbox, events);
+        }
+        for completion in routed {
+            if !self.read_in_place(completion, inbox)? {
+                self.queue.endpoint.complete(completion);
+                self.reap(inbox)?;
+            }
+        }
+        self.post_receives()?;
+        if self.bulk.is_busy() {
+            self.bulk.advance(cx, events)?;
+        }
+        Ok(())
+    }
+
+    /// Returns false if the completion is not simply the next packet, in a slot that stays.
+    #[inline]
+    fn read_in_place(&mut self, routed: &mut Routed, inbox: &mut Inbox) -> Result<bool, Error> {
+        let Self {
+            queue,
+            inbound,
+            outbox,
+            seat,
+            ..
+        } = self;
+        if !queue.completions.is_empty() || inbound.ring.may_shrink(&outbox.credits) {
+            return Ok(false);
+        }
+        let mut failure = None;
+        let mut read = |bytes: &[u8]| {
+            if let Err(error) = inbound.on_received(bytes, outbox, seat, inbox) {
+                failure = Some(error);
+            }
+        };
+        let was_read = queue.endpoint.read_in_place(routed, &mut read);
+        if let Some(error) = failure {
+            return Err(error);
+        }
+        if let Ok(true) = was_read {
+            inbound.ring.on_answer();
+            self.on_completions(1, inbox);
+        }
+        was_read
+    }
+
+    #[inline(never)]
+    fn receive_anything(
         &mut self,
         cx: &Context<'_>,
         inbox: &mut Inbox,
@@ -119,14 +201,10 @@ impl ActiveLink {
     ) -> Result<(), Error> {
         let rare_sources = self.flag.take(cx);
         if let Some(waker) = &rare_sources {
-            let cx = &mut Context::from_waker(waker);
-            if let Poll::Ready(error) = self.queue.poll_ended(cx) {
-                return Err(error);
-            }
-            self.bulk.queue_pair.poll_events(cx)?;
-            self.ticks.set_waker(waker);
+            self.poll_events(waker)?;
         }
         self.reap(inbox)?;
+        self.post_receives()?;
         if self.bulk.is_busy() {
             self.bulk.advance(cx, events)?;
         }
@@ -136,16 +214,32 @@ impl ActiveLink {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn reap(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
         let reaped = self.queue.reap();
         if !self.queue.completions.is_empty() {
             self.handle_completions(inbox)?;
         }
-        reaped?;
-        if !self.ring.reposts.is_empty() {
-            self.queue.endpoint.post_receives(&mut self.ring.reposts)?;
+        reaped
+    }
+
+    #[inline]
+    fn post_receives(&mut self) -> Result<(), Error> {
+        match &mut self.inbound.ring.reposts {
+            none if none.is_empty() => Ok(()),
+            slots => self.queue.endpoint.post_receives(slots),
         }
+    }
+
+    #[cold]
+    fn poll_events(&mut self, waker: &Waker) -> Result<(), Error> {
+        let cx = &mut Context::from_waker(waker);
+        if let Poll::Ready(error) = self.queue.poll_ended(cx) {
+            return Err(error);
+        }
+        self.post_failure.take().map_or(Ok(()), Err)?;
+        self.bulk.queue_pair.poll_events(cx)?;
+        self.ticks.set_waker(waker);
         Ok(())
     }
 
@@ -163,99 +257,46 @@ impl ActiveLink {
 
     fn handle_completions(&mut self, inbox: &mut Inbox) -> Result<(), Error> {
         let mut completions = mem::take(&mut self.queue.completions);
-        self.counters.completions.add(completions.len());
-        let wakeups = mem::take(&mut self.queue.wakeups);
-        self.counters.wakeups.add(match self.seat.completions() {
-            Some(_) => self.seat.take_notification().into(),
-            None => wakeups,
-        });
+        let count = completions.len();
         for completion in completions.drain(..) {
             match completion {
                 Completion::Sent(payload) => self.outbox.on_sent(payload),
                 Completion::SentInline(count) => self.outbox.on_sent_inline(count),
                 Completion::Received { slot, len } => {
-                    match self.outbox.tls {
-                        None => self.on_packet(&slot.buffer[..len], inbox)?,
-                        Some(_) => self.on_record(&slot.buffer[..len], inbox)?,
-                    }
-                    self.ring.recycle(slot, &mut self.outbox.credits);
-                    if self.keepalive.is_some() && self.ring.wants_ping(&self.outbox.credits) {
+                    let bytes = &slot.buffer[..len];
+                    self.inbound
+                        .on_received(bytes, &mut self.outbox, &self.seat, inbox)?;
+                    self.inbound.ring.recycle(slot, &mut self.outbox.credits);
+                    if self.keepalive.is_some()
+                        && self.inbound.ring.wants_ping(&self.outbox.credits)
+                    {
                         self.outbox.urgent = Some(packet::PING);
                     }
                 }
             }
         }
         self.queue.completions = completions;
-        if self.is_dozing && self.heard {
-            self.on_heard_while_dozing(inbox);
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn on_record(&mut self, record: &[u8], inbox: &mut Inbox) -> Result<(), Error> {
-        let mut tls = self.outbox.tls.take();
-        let read = |packet: &[u8]| self.on_packet(packet, inbox);
-        let outcome = tls.as_mut().map_or(Ok(()), |tls| tls.decrypt(record, read));
-        self.outbox.tls = tls;
-        outcome
-    }
-
-    #[inline(always)]
-    fn on_packet(&mut self, packet: &[u8], inbox: &mut Inbox) -> Result<(), Error> {
-        let (header, frames) = Header::decode(packet)?;
-        self.outbox.credits.on_packet(header.credits)?;
-        self.heard = true;
-        self.confirmation.on_packet();
-        let is_control = header.flags & !packet::SHORT != 0;
-        if is_control {
-            self.on_flags(header.flags, frames)?;
-        }
-        if frames.is_empty() {
-            self.outbox.credits.release();
-        } else {
-            self.counters.copied_bytes.add(frames.len());
-            inbox.push(frames);
-            let is_short = header.flags & packet::SHORT != 0;
-            self.ring
-                .on_frames(is_short, &mut self.outbox.credits, self.seat.slots());
-        }
-        if !is_control && (!frames.is_empty() || self.outbox.blocked) {
-            self.seat.on_received();
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn on_flags(&mut self, flags: u16, content: &[u8]) -> Result<(), Error> {
-        if flags & packet::CLOSE != 0 {
-            self.heard_close = true;
-            let text = "the peer closed the connection";
-            let reason = String::from_utf8_lossy(&content[..content.len().min(512)]);
-            return Err(match reason.is_empty() {
-                true => Error::new(ErrorKind::Closed, text),
-                false => Error::new(
-                    ErrorKind::Disconnected,
-                    format!("{text}, saying {reason:?}"),
-                ),
-            });
-        }
-        if flags & packet::PING != 0 {
-            let (since, count) = &mut self.pings;
-            if since.elapsed() >= Duration::from_secs(1) {
-                (*since, *count) = (Instant::now(), 0);
-            }
-            *count += 1;
-            if *count > MAX_PINGS_PER_SECOND {
-                return Err(Error::protocol("a flood of pings"));
-            }
-            self.outbox.urgent.get_or_insert(0);
-        }
+        self.on_completions(count, inbox);
         Ok(())
     }
 
     #[inline]
+    fn on_completions(&mut self, count: usize, inbox: &Inbox) {
+        self.counters.completions.add(count);
+        let own_wakeups = mem::take(&mut self.queue.wakeups);
+        if self.seat.take_notification() {
+            self.counters.wakeups.add(1);
+        } else if own_wakeups > 0 && self.seat.completions().is_none() {
+            self.counters.wakeups.add(own_wakeups);
+        }
+        if self.is_dozing && self.inbound.heard {
+            self.on_heard_while_dozing(inbox);
+        }
+    }
+
+    #[inline(always)]
     pub(in crate::link) fn flush(&mut self) -> Result<(), Error> {
+        self.inbound.confirmation.on_turn_ended();
         if self.bulk.queue_pair.needs_polling || self.bulk.queue_pair.failure_untold {
             self.attend_to_bulk_queue_pair();
         }
@@ -264,19 +305,41 @@ impl ActiveLink {
         if has_pieces {
             self.bulk.queue_pair.post_receives()?;
         }
-        let has_frames = self.outbox.has_frames();
-        self.outbox.flush(&mut *self.queue.endpoint)?;
-        if has_frames {
-            self.ring.run = 0;
-            self.seat.on_sent();
-        }
-        if self.is_dozing && (has_frames || self.outbox.blocked) {
-            self.plan_ticks(true);
+        if self.outbox.has_news() {
+            self.flush_frames()?;
         }
         if has_pieces {
             self.bulk.queue_pair.post_sends()?;
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn flush_frames(&mut self) -> Result<(), Error> {
+        let has_frames = self.outbox.has_frames();
+        self.outbox.flush(&mut *self.queue.endpoint)?;
+        if has_frames {
+            self.inbound.ring.run = 0;
+            self.seat.on_sent();
+        }
+        if self.is_dozing && (has_frames || self.outbox.blocked) {
+            self.plan_ticks(true);
+        }
+        Ok(())
+    }
+
+    /// Posts between turns, when no user's buffer may be dropped and so the link cannot fail. Returns
+    /// false if a turn is needed.
+    #[inline]
+    pub(in crate::link) fn post(&mut self) -> bool {
+        if !self.posts_unattended || self.post_failure.is_some() {
+            return false;
+        }
+        if let Err(error) = self.flush_frames() {
+            self.post_failure = Some(error);
+            self.flag.raise();
+        }
+        !self.outbox.waits_for_slot()
     }
 
     #[cold]
@@ -299,7 +362,7 @@ impl ActiveLink {
         if self.bulk.is_busy() && self.bulk.queue_pair.poll_completions(cx)?.is_ready() {
             return Poll::Ready(Ok(()));
         }
-        if self.queue.endpoint.is_quiet(cx) {
+        if self.is_routed_turn || self.queue.endpoint.is_quiet(cx) {
             return Poll::Pending;
         }
         self.queue.poll_completions(cx)

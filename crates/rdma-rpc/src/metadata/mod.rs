@@ -4,6 +4,8 @@
 //! in `-bin` a value is any bytes, and under another it has no control characters. An entry that
 //! breaks these rules fails its call with an error that names the key.
 
+mod entries;
+
 use std::{
     convert::Infallible,
     fmt,
@@ -12,8 +14,12 @@ use std::{
 
 use bytes::Bytes;
 
-/// What each entry adds to the size that is held against `max_metadata`, as in HTTP/2.
-pub(crate) const ENTRY_OVERHEAD: usize = 32;
+#[cfg(feature = "_http-mapping")]
+pub(crate) use self::entries::ENTRY_OVERHEAD;
+use self::entries::Entries;
+#[doc(hidden)]
+pub use self::entries::check_entry;
+use crate::Status;
 
 /// Keys with one or more values each, in the order of insertion.
 ///
@@ -30,8 +36,6 @@ pub struct MetadataMap {
     /// `None` if there are none. Most maps are empty, and stay cheap to move and to drop.
     entries: Option<Box<Entries>>,
 }
-
-type Entries = Vec<(Box<str>, MetadataValue)>;
 
 impl MetadataMap {
     /// An empty map, which allocates nothing.
@@ -58,9 +62,13 @@ impl MetadataMap {
 
     /// Every value of `key`.
     pub fn get_all(&self, key: impl AsRef<str>) -> impl Iterator<Item = &MetadataValue> {
-        self.iter()
-            .filter(move |(name, _)| name.eq_ignore_ascii_case(key.as_ref()))
-            .map(|(_, value)| value)
+        let entries = self.entries.as_deref().map(Entries::iter);
+        let has_key = move |entry: &entries::Entry<'_>| entry.has_key(key.as_ref());
+        entries
+            .into_iter()
+            .flatten()
+            .filter(has_key)
+            .map(|entry| entry.value())
     }
 
     /// Whether `key` has a value.
@@ -77,63 +85,62 @@ impl MetadataMap {
 
     /// Adds a value to those of `key`.
     pub fn append(&mut self, key: impl AsRef<str>, value: MetadataValue) {
-        self.push(key.as_ref().to_ascii_lowercase().into(), value);
+        self.append_bytes(key.as_ref(), value.as_bytes());
     }
 
-    pub(crate) fn push(&mut self, key: Box<str>, value: MetadataValue) {
-        self.entries.get_or_insert_default().push((key, value));
+    pub(crate) fn append_bytes(&mut self, key: &str, value: &[u8]) {
+        self.entries
+            .get_or_insert_default()
+            .push(key.as_bytes(), value);
     }
 
     /// Removes every value of `key`, and returns the first.
     pub fn remove(&mut self, key: impl AsRef<str>) -> Option<MetadataValue> {
-        let first = self.get(&key).cloned();
-        self.entries.take_if(|entries| {
-            entries.retain(|(name, _)| !name.eq_ignore_ascii_case(key.as_ref()));
-            entries.is_empty()
-        });
-        first
+        let (entries, key) = (self.entries.as_deref()?, key.as_ref());
+        let first = entries.iter().find(|it| it.has_key(key))?.value().clone();
+        let mut rest = Entries::default();
+        rest.extend(entries.iter().filter(|it| !it.has_key(key)));
+        self.entries = (rest.len() > 0).then(|| Box::new(rest));
+        Some(first)
     }
 
     /// Appends every entry of `other`.
     pub fn merge(&mut self, other: MetadataMap) {
-        if let Some(more) = other.entries {
-            self.entries.get_or_insert_default().extend(*more);
+        match (&mut self.entries, other.entries) {
+            (Some(own), Some(more)) => own.extend(more.iter()),
+            (None, more) => self.entries = more,
+            (Some(_), None) => {}
         }
     }
 
     /// Every key and value.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &MetadataValue)> {
-        let entries = self.entries.as_deref().map_or(&[][..], Vec::as_slice);
-        entries.iter().map(|(key, value)| (&**key, value))
+        let entries = self.entries.as_deref().map(Entries::iter);
+        entries
+            .into_iter()
+            .flatten()
+            .map(|it| (it.key(), it.value()))
     }
 
+    /// What is held against `max_metadata`.
     pub(crate) fn size(&self) -> usize {
-        let size =
-            |(key, value): (&str, &MetadataValue)| key.len() + value.0.len() + ENTRY_OVERHEAD;
-        self.iter().map(size).sum()
+        self.entries.as_ref().map_or(0, |entries| entries.size())
     }
-}
 
-/// Says what is wrong with an entry, if anything.
-#[doc(hidden)]
-pub fn check_entry(key: &str, value: &[u8]) -> Result<(), String> {
-    let in_key = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_' | b'.');
-    if !(1..=255).contains(&key.len()) || !key.bytes().all(in_key) {
-        return Err(format!(
-            "the metadata key {:?} must be 1 to 255 of a-z, 0-9, '-', '_' and '.'",
-            &key[..key.floor_char_boundary(255)]
-        ));
+    /// Its section of a record, unless it is over `limit` or breaks a rule.
+    #[inline]
+    pub(crate) fn encoded(&self, limit: usize) -> Result<&[u8], Status> {
+        let entries = self.entries.as_ref();
+        entries.map_or(Ok(&[]), |entries| entries.encoded(limit))
     }
-    if !key.ends_with("-bin")
-        && value
-            .iter()
-            .any(|byte| byte.is_ascii_control() && *byte != b'\t')
-    {
-        return Err(format!(
-            "the value of {key:?} has a control character, so its key must end in \"-bin\""
-        ));
+
+    /// Checks a peer's section, and keeps it as it is.
+    #[inline]
+    pub(crate) fn decode(section: Bytes, limit: usize) -> Result<Self, Status> {
+        let entries = (!section.is_empty()).then(|| Entries::check(section, limit));
+        let entries = entries.transpose()?;
+        Ok(Self { entries })
     }
-    Ok(())
 }
 
 impl fmt::Debug for MetadataMap {

@@ -1,0 +1,177 @@
+//! A server's calls that have arrived and not yet reached its service, and which goes next.
+
+use std::{
+    collections::VecDeque,
+    mem,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures::future::BoxFuture;
+
+use super::pace::{Pace, Placement};
+use crate::{
+    Status,
+    admission::ReplyShare,
+    erased::BoxService,
+    proto::{self, IncomingCall},
+    wire::frame::{UNNUMBERED, Verdict},
+};
+
+/// The most handlers whose tasks have yet to run. Their replies are not counted before they do.
+const MAX_STARTING: usize = 16;
+
+#[derive(Default)]
+pub(super) struct CallQueue {
+    pub(super) calls: VecDeque<IncomingCall>,
+    /// Clones of the service. Whoever dispatches takes the last, and leaves another for the task
+    /// that would take over if a user's code blocked.
+    pub(super) services: Vec<Instance>,
+    pub(super) is_closed: bool,
+    /// By the method's number, after one for all that have none.
+    paces: Vec<Pace>,
+    starting: usize,
+    failures_seen: u64,
+    /// How many calls, at the front, wait for room for their replies.
+    held_up: usize,
+    room: Option<BoxFuture<'static, Result<(), Status>>>,
+}
+
+pub(super) struct Instance {
+    pub(super) service: BoxService,
+    /// It has been asked for readiness, and not called since.
+    pub(super) is_waiting: bool,
+}
+
+impl From<BoxService> for Instance {
+    fn from(service: BoxService) -> Self {
+        let is_waiting = false;
+        Self {
+            service,
+            is_waiting,
+        }
+    }
+}
+
+impl CallQueue {
+    /// First refuses the calls that no longer need the service.
+    pub(super) fn needs_serving(&mut self, proto: &mut proto::Connection) -> bool {
+        let has_failures =
+            mem::replace(&mut self.failures_seen, proto.failures()) != proto.failures();
+        if !self.calls.is_empty() && (has_failures || proto.is_draining()) {
+            self.refuse_unwanted(proto);
+        }
+        !self.calls.is_empty() || self.services.last().is_some_and(|it| it.is_waiting)
+    }
+
+    #[cold]
+    fn refuse_unwanted(&mut self, proto: &mut proto::Connection) {
+        (self.held_up, self.room) = (0, None);
+        for call in mem::take(&mut self.calls) {
+            let verdict = match proto.is_draining() {
+                true => Verdict::Draining,
+                false if proto.is_over(call.key) => Verdict::Refused,
+                false => {
+                    self.calls.push_back(call);
+                    continue;
+                }
+            };
+            let status = Status::unavailable("the server is shutting down");
+            proto.refuse(call, status, verdict);
+        }
+    }
+
+    /// The next call that may start.
+    #[inline(always)]
+    pub(super) fn pop(
+        &mut self,
+        cx: &mut Context<'_>,
+        proto: &mut proto::Connection,
+        replies: Option<&Arc<ReplyShare>>,
+    ) -> Option<IncomingCall> {
+        if self.calls.is_empty() || self.starting >= MAX_STARTING {
+            return None;
+        } else if let Some(share) = replies.filter(|it| it.is_full()) {
+            return self.pop_while_full(cx, proto, share.clone());
+        }
+        if self.room.is_some() {
+            (self.held_up, self.room) = (0, None);
+        }
+        self.calls.pop_front()
+    }
+
+    #[cold]
+    fn pop_while_full(
+        &mut self,
+        cx: &mut Context<'_>,
+        proto: &mut proto::Connection,
+        share: Arc<ReplyShare>,
+    ) -> Option<IncomingCall> {
+        let is_large = |call: &&IncomingCall| share.is_large(Some(&call.method));
+        self.held_up = self.held_up.min(self.calls.len());
+        self.held_up += self
+            .calls
+            .range(self.held_up..)
+            .take_while(is_large)
+            .count();
+        let wait = || Box::pin(async move { share.wait_while(|| share.is_full()).await }) as _;
+        if self.held_up == 0 {
+            self.room = None;
+        } else if let Poll::Ready(outcome) = self.room.get_or_insert_with(wait).as_mut().poll(cx) {
+            let held_up = mem::take(&mut self.held_up);
+            self.room = None;
+            if let Err(status) = outcome {
+                for call in self.calls.drain(..held_up) {
+                    proto.refuse(call, status.clone(), Verdict::Refused);
+                }
+            }
+        }
+        self.calls.remove(self.held_up)
+    }
+
+    /// Takes back a call that the service was not ready for.
+    pub(super) fn put_back(&mut self, call: IncomingCall, proto: &mut proto::Connection) {
+        if self.is_closed || proto.is_over(call.key) {
+            let status = Status::cancelled("the call is over");
+            return proto.refuse(call, status, Verdict::Refused);
+        }
+        self.calls.insert(self.held_up.min(self.calls.len()), call);
+    }
+
+    fn pace(&mut self, method_number: u16) -> &mut Pace {
+        let index = match method_number {
+            UNNUMBERED => 0,
+            number => usize::from(number) + 1,
+        };
+        if index >= self.paces.len() {
+            self.paces.resize(index + 1, Pace::default());
+        }
+        &mut self.paces[index]
+    }
+
+    pub(super) fn place(&mut self, call: &IncomingCall) -> Placement {
+        let waiting = self.calls.len();
+        self.pace(call.method_number).place(waiting)
+    }
+
+    pub(super) fn on_timed(&mut self, method_number: u16, time: Duration) {
+        self.pace(method_number).on_sample(time);
+    }
+
+    pub(super) fn on_spawned(&mut self) {
+        self.starting += 1;
+    }
+
+    /// A handler's task runs for the first time. Returns whether more should now be started.
+    pub(super) fn on_started(&mut self) -> bool {
+        self.starting -= 1;
+        self.starting == MAX_STARTING / 2 && !self.calls.is_empty()
+    }
+
+    /// Returns the services, which are the user's to drop.
+    pub(super) fn close(&mut self) -> Vec<Instance> {
+        (self.is_closed, self.room) = (true, None);
+        mem::take(&mut self.services)
+    }
+}

@@ -1,0 +1,203 @@
+//! Which reactor a new connection gets.
+
+use std::{
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use tokio::{runtime::Handle, time::Instant};
+
+use super::{
+    RECEIVED, Reactor, Running, SENT,
+    duties::{Notice, Source},
+    standby::Standby,
+    task,
+    ticker::Ticks,
+};
+use crate::{
+    Config, Error, Process,
+    fabric::{Endpoint, SharedCompletions},
+    memory::{Device, slot_pool::SlotPool},
+    sync::lock,
+};
+
+/// A runtime gets another reactor for a card, up to one for each worker, once each has this many
+/// connections. Other fabrics do not spin, so there each connection is reason enough.
+const CROWD: usize = 64;
+
+/// After a gap this long in their new work, a reactor's links may have news that is yet to be read.
+const PAUSE_MILLIS: u64 = 100;
+
+static REGISTRY: Mutex<Option<Registry>> = Mutex::new(None);
+
+struct Registry {
+    /// A forked child has none of its parent's threads, and so starts afresh.
+    process: Process,
+    rooms: Vec<Arc<Room>>,
+    standby: Arc<Standby>,
+}
+
+/// What a reactor has of its device. It goes with the last seat, though the task may go on for a
+/// suspended session.
+struct Room {
+    running: Arc<Running>,
+    device: Arc<Device>,
+    slots: Arc<SlotPool>,
+    /// `None` on a fabric whose endpoints wake their own links.
+    completions: Option<Arc<dyn SharedCompletions>>,
+}
+
+/// A connection's place on a reactor.
+pub(crate) struct Seat {
+    reactor: Arc<Reactor>,
+    room: Arc<Room>,
+}
+
+impl Seat {
+    /// On the current runtime. Connections whose settings differ get different reactors.
+    pub(crate) fn new(endpoint: &dyn Endpoint, config: &Config) -> Result<Self, Error> {
+        let (runtime, device) = (Handle::current(), endpoint.device());
+        let (_, slot_size) = config.packet_and_slot(device.limits.default_slot_size);
+        let mut guard = lock(&REGISTRY);
+        std::mem::forget(guard.take_if(|it| !it.process.is_current()));
+        let registry = guard.get_or_insert_with(|| Registry {
+            process: Process::current(),
+            rooms: Vec::new(),
+            standby: Arc::default(),
+        });
+        let suitable = registry.rooms.iter().filter(|room| {
+            room.reactor().runtime.id() == runtime.id()
+                && Arc::ptr_eq(&room.device, device)
+                && (room.reactor().wait, room.slots.slot_size) == (config.wait, slot_size)
+        });
+        let may_add = suitable.clone().count() < runtime.metrics().num_workers();
+        let has_space = |room: &&Arc<Room>| room.completions.is_some() && room.seats() < CROWD;
+        let emptiest = suitable.min_by_key(|room| room.seats());
+        if let Some(room) = emptiest.filter(|room| !may_add || has_space(room)) {
+            return Ok(Self::in_room(room.clone()));
+        }
+        let slots = SlotPool::new(device.clone(), slot_size);
+        let completions = endpoint.shared_completions()?;
+        let source = Source {
+            completions: completions.clone(),
+            slots: Arc::downgrade(&slots),
+        };
+        let seat = Self::in_room(Arc::new(Room {
+            running: Reactor::start(runtime, config.wait, source),
+            device: device.clone(),
+            slots,
+            completions,
+        }));
+        registry.rooms.push(seat.room.clone());
+        registry.standby.watch(&seat.reactor);
+        drop(guard);
+        task::spawn(seat.reactor.clone(), 0);
+        Ok(seat)
+    }
+
+    fn in_room(room: Arc<Room>) -> Self {
+        let reactor = room.reactor().clone();
+        room.slots
+            .set_members(reactor.seats.fetch_add(1, Relaxed) + 1);
+        Self { reactor, room }
+    }
+
+    pub(crate) fn running(&self) -> &Arc<Running> {
+        &self.room.running
+    }
+
+    pub(crate) fn slots(&self) -> &Arc<SlotPool> {
+        &self.room.slots
+    }
+
+    pub(crate) fn completions(&self) -> Option<&Arc<dyn SharedCompletions>> {
+        self.room.completions.as_ref()
+    }
+
+    /// Starts counting a tick every `period`.
+    pub(crate) fn ticks(&self, period: Duration) -> Ticks {
+        let (ticks, is_next) = lock(&self.reactor.ticker).add(period);
+        if is_next {
+            let _ = self.reactor.role.post(Notice::EarlierTick);
+        }
+        ticks
+    }
+
+    /// Counts the ticks that are due, in case the timer has yet to say so.
+    pub(crate) fn catch_up(&self, now: Instant) {
+        self.reactor.advance_ticks(now);
+    }
+
+    /// Whether some link has just been taking new work.
+    pub(crate) fn was_busy(&self, now: Instant) -> bool {
+        self.millis(now) < self.reactor.busy_at.load(Relaxed) + PAUSE_MILLIS
+    }
+
+    pub(crate) fn mark_busy(&self, now: Instant) {
+        self.reactor.busy_at.store(self.millis(now), Relaxed);
+    }
+
+    fn millis(&self, now: Instant) -> u64 {
+        (now - self.reactor.started).as_millis() as u64
+    }
+
+    /// Frames have left, so an answer is worth spinning for.
+    pub(crate) fn on_sent(&self) {
+        self.reactor.on_traffic(SENT);
+    }
+
+    pub(crate) fn on_received(&self) {
+        self.reactor.on_traffic(RECEIVED);
+    }
+
+    /// True for the first link that asks after a notification has ended the reactor's sleep.
+    pub(crate) fn take_notification(&self) -> bool {
+        self.reactor.notified.load(Relaxed) && self.reactor.notified.swap(false, Relaxed)
+    }
+}
+
+impl Room {
+    fn reactor(&self) -> &Arc<Reactor> {
+        &self.running.0
+    }
+
+    fn seats(&self) -> usize {
+        self.reactor().seats.load(Relaxed)
+    }
+}
+
+impl Registry {
+    fn remove(&mut self, reactor: &Reactor) -> Option<Arc<Room>> {
+        let is_it = |room: &Arc<Room>| std::ptr::eq(&**room.reactor(), reactor);
+        Some(self.rooms.remove(self.rooms.iter().position(is_it)?))
+    }
+}
+
+/// Has new connections make another reactor.
+pub(super) fn withdraw(reactor: &Reactor) {
+    let room = lock(&REGISTRY).as_mut().and_then(|it| it.remove(reactor));
+    drop(room);
+}
+
+/// Starts the standby thread, if a shortage of threads has so far prevented that.
+pub(super) fn ensure_standby() {
+    lock(&REGISTRY).iter().for_each(|it| it.standby.start());
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut guard = lock(&REGISTRY);
+        let Some(registry) = guard.as_mut() else {
+            return;
+        };
+        let open = registry.rooms.iter().map(|room| room.seats()).sum();
+        registry.standby.on_close(open, &self.room.device);
+        let left = self.reactor.seats.fetch_sub(1, Relaxed) - 1;
+        self.room.slots.set_members(left);
+        if left == 0 {
+            // This seat still has the room, so nothing of it is dropped under the lock.
+            registry.remove(&self.reactor);
+            let _ = self.reactor.role.post(Notice::Vacated);
+        }
+    }
+}
