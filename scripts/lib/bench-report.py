@@ -19,23 +19,45 @@ figure, rate, trip, own, count = results.figure, results.rate, results.trip, res
 
 
 def null_card_comparison() -> str:
-    def cells(who: str, serial: str, apart: str, busy: str) -> list[str]:
-        trips = [number(1e6 / rate(load, who)) if results.has(load, who) else "" for load in (serial, apart)]
-        return [*trips, str(figure(busy, who, "calls_per_sec")) if results.has(busy, who) else ""]
+    def cells(who: str, prefix: str = "") -> list[str]:
+        serial, busy = ([f"load-{prefix}{kind}-{threads}" for threads in (1, 2)] for kind in ("serial", "busy"))
+        trips = [number(1e6 / rate(load, who)) if results.has(load, who) else "" for load in serial]
+        return trips + [number(rate(load, who)) if results.has(load, who) else "" for load in busy]
 
-    loads = ("null-serial", "null-apart", "null-busy")
-    rows = [[NAMES[who], *cells(who, *loads)] for who in ("floor", OURS, "rdma-io-tonic", "ruapc-rdma")]
-    rows.insert(2, [NAMES["bridge"], *cells(OURS, "null-bridge-serial", "", "null-bridge-busy")])
-    return table(["", "Round trip on one thread, µs", "With a thread for each end, µs", "Calls/s, 64 in flight on one thread (range)"], rows)
+    rows = [[NAMES[who], *cells(who)] for who in ("floor", OURS, "rdma-io-tonic", "ruapc-rdma")]
+    rows.insert(2, [NAMES["bridge"], *cells(OURS, "bridge-")])
+    return table(["", "Round trip, µs: one thread", "Two workers", "Calls/s, 64 in flight: one thread", "Two workers"], rows)
+
+
+def null_card_loads() -> str:
+    loads = {
+        "main": "Serial calls from `main`, not a task",
+        "headers": "64 in flight, with two headers of 50 B and a deadline",
+        "crowd": "One in flight on each of 1,000 connections",
+        "layers": "Serial, through tower layers on both sides",
+        "proxy": "Serial, through a proxy",
+        "4k": "Serial, 4 KiB",
+        "wait": "Serial, with a handler that waits once",
+        "compute": "64 in flight, with handlers that compute for 200 µs",
+        "one-item": "Server streams of one item",
+        "ping-pong": "Round trips inside one stream",
+        "download": "Items of a server stream",
+        "upload": "Items of a client stream",
+    }
+    rows = [[name, *(number(rate(f"load-{load}-{threads}")) for threads in (1, 2))] for load, name in loads.items()]
+    return table(["A second", "One thread", "Two workers"], rows)
 
 
 def null_card_costs() -> str:
     rows = [
-        ("Calls/s, 64 in flight on a two-worker runtime", rate("null-workers")),
-        ("Calls/s, one in flight on each of 1,000 connections", rate("null-1000")),
+        ("With a thread for each end: a round trip, µs", 1e6 / rate("null-apart")),
+        ("The same for a bare echo in C", 1e6 / rate("null-apart", "floor")),
+        ("With a thread for each end: calls/s, 64 in flight", rate("null-busy-apart")),
         ("Instructions a call, serial", count("null-serial-instructions")),
         ("Instructions a call, 64 in flight", count("null-busy-instructions")),
-        ("More for a deadline", count("null-deadline-instructions") - count("null-busy-instructions")),
+        ("The same, with two headers and a deadline", count("null-headers-instructions")),
+        ("Instructions for an item of a server stream", count("null-download-instructions")),
+        ("The same, of a client stream", count("null-upload-instructions")),
         ("System calls a serial call", count("null-system-calls")),
     ]
     return table(["Measure", "rdma-rpc"], [[name, number(value)] for name, value in rows])
@@ -236,11 +258,12 @@ if results.has("serial"):
     sections["resumption"] = [machine, resumption()]
 if results.has("tls-serial"):
     sections["tls"] = [machine, *tls()]
-if results.has("null-serial"):
+if results.has("load-serial-1"):
     sections |= {
         "null card": [
             machine,
             null_card_comparison(),
+            null_card_loads(),
             null_card_costs(),
             neighbours(),
         ],

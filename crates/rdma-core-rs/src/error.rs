@@ -174,6 +174,7 @@ fn hint(call: &str, errno: c_int) -> &'static str {
 }
 
 /// Checks a call that returns 0 or an error number.
+#[inline]
 pub(crate) fn check(call: &'static str, result: c_int) -> Result<()> {
     match result {
         0 => Ok(()),

@@ -53,7 +53,6 @@ pub(crate) fn new<T>() -> (Arc<Mailbox<T>>, Receiver<T>) {
 }
 
 impl<T> Mailbox<T> {
-    #[inline]
     pub(crate) fn deliver(&self, item: T) {
         let mut contents = lock(&self.contents);
         if contents.first.is_some() {
@@ -87,7 +86,6 @@ impl<T> Receiver<T> {
     }
 
     /// Ready when [`next`](Self::next) has an item to give.
-    #[inline]
     pub(crate) fn poll_ready(&mut self, cx: &Context<'_>) -> Poll<()> {
         if !self.owner.will_wake(cx.waker()) {
             self.change_owner(cx.waker());

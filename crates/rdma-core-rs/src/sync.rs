@@ -6,7 +6,6 @@ pub(crate) use std::sync::atomic::AtomicBool;
 use std::sync::{MutexGuard, PoisonError};
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.
-#[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

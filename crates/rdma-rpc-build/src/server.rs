@@ -130,7 +130,12 @@ fn declaration(method: &Method) -> String {
 fn arm(service: &Service, method: &Method) -> String {
     let request = match method.client_streaming {
         true => "::rdma_rpc::codegen::stream_request(request)",
-        false => "::rdma_rpc::codegen::single_request(request).await?",
+        false => {
+            "match ::rdma_rpc::codegen::is_whole(&request) {
+                true => ::rdma_rpc::codegen::whole_request(request)?,
+                false => ::rdma_rpc::codegen::single_request(request).await?,
+            }"
+        }
     };
     let erase = match method.server_streaming {
         true => "::rdma_rpc::MessageStream::into_body",
@@ -139,7 +144,8 @@ fn arm(service: &Service, method: &Method) -> String {
     let (path, name) = (names::path(service, method), names::function(method));
     format!(
         "{path:?} => ::std::boxed::Box::pin(async move {{
-            let response = T::{name}(&handlers, {request}).await?;
+            let request = {request};
+            let response = T::{name}(&handlers, request).await?;
             ::core::result::Result::Ok(response.map({erase}))
         }}),
         "

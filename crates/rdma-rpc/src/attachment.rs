@@ -204,7 +204,6 @@ impl Attachment {
     }
 
     /// Whether `attachment` must be received before it can be sent on.
-    #[inline]
     pub(crate) fn is_away(attachment: &Option<Self>) -> bool {
         attachment
             .as_ref()

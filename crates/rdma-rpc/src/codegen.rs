@@ -1,14 +1,9 @@
 //! What generated code calls. Users may commit that code, so nothing here changes or goes away.
 
-use std::{
-    fmt,
-    marker::PhantomData,
-    pin::Pin,
-    task::{Context, Poll, ready},
-};
+use std::{fmt, marker::PhantomData};
 
 use bytes::Bytes;
-pub use futures::future::BoxFuture;
+pub use futures::{FutureExt, future::BoxFuture};
 pub use prost;
 use prost::Message;
 pub use prost_types;
@@ -16,53 +11,45 @@ pub use tower::Service;
 
 use crate::{
     Body, MessageStream, Request, Response, RpcService, Status, Streaming, channel::unary::Unary,
-    raw, request::Head, streaming::decode,
+    raw, streaming::decode,
 };
 
 /// What a generated server's `call` returns.
 pub type Reply = BoxFuture<'static, Result<Response<Body>, Status>>;
 
-/// The typed request of a method that takes one message.
+/// Whether a request is one message that is all here, as small ones are.
 #[inline(always)]
+pub fn is_whole(request: &Request<Body>) -> bool {
+    request.message.as_single().is_some()
+}
+
+/// The typed form of a request that [`is_whole`]. A future would move it several times more.
+#[inline(always)]
+pub fn whole_request<T: Message + Default>(request: Request<Body>) -> Result<Request<T>, Status> {
+    let Request { message, mut head } = request;
+    head.enter_handler();
+    let Ok(payload) = message.into_single() else {
+        return Err(Status::internal("the request is not one whole message"));
+    };
+    let message = decode(payload.into_bytes())?;
+    Ok(Request { message, head })
+}
+
+/// The typed request of a method that takes one message.
 pub fn single_request<T: Message + Default>(
-    mut request: Request<Body>,
+    request: Request<Body>,
 ) -> impl Future<Output = Result<Request<T>, Status>> {
-    request.head.enter_handler();
-    // An `async fn` would move the request several times more.
-    match request.message.into_single() {
-        Ok(payload) => SingleRequest::Here(
-            Some(Request {
-                message: payload.into_bytes(),
-                head: request.head,
-            }),
-            PhantomData,
-        ),
-        Err(message) => SingleRequest::Arriving(gather(message, request.head)),
-    }
+    gather(request).map(|request| {
+        let Request { message, head } = request?;
+        let message = decode(message)?;
+        Ok(Request { message, head })
+    })
 }
 
 #[inline(never)]
-fn gather(message: Body, head: Head) -> BoxFuture<'static, Result<Request<Bytes>, Status>> {
-    Box::pin(Request { message, head }.into_unary())
-}
-
-enum SingleRequest<T> {
-    Here(Option<Request<Bytes>>, PhantomData<fn() -> T>),
-    Arriving(BoxFuture<'static, Result<Request<Bytes>, Status>>),
-}
-
-impl<T: Message + Default> Future for SingleRequest<T> {
-    type Output = Result<Request<T>, Status>;
-
-    #[inline(always)]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Request { message, head } = match self.get_mut() {
-            Self::Here(request, _) => request.take().expect("it is not polled after its end"),
-            Self::Arriving(rest) => ready!(rest.as_mut().poll(cx))?,
-        };
-        let message = decode(message)?;
-        Poll::Ready(Ok(Request { message, head }))
-    }
+fn gather(mut request: Request<Body>) -> BoxFuture<'static, Result<Request<Bytes>, Status>> {
+    request.head.enter_handler();
+    Box::pin(request.into_unary())
 }
 
 /// The typed request of a method that takes a stream.

@@ -63,13 +63,11 @@ impl Method {
         }
     }
 
-    #[inline]
     fn flags(&self) -> Flags {
         let (Path::Static(flags, _) | Path::Shared(flags, _)) = &self.0;
         *flags
     }
 
-    #[inline]
     const fn flags_mut(&mut self) -> &mut Flags {
         let (Path::Static(flags, _) | Path::Shared(flags, _)) = &mut self.0;
         flags

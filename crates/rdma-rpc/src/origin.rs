@@ -26,12 +26,10 @@ pub(crate) struct Marks {
 }
 
 impl Origin {
-    #[inline]
     pub(crate) fn served(connection: Arc<Connection>, call: Key) -> Self {
         Self::Native(Marks::default(), connection, call)
     }
 
-    #[inline]
     fn marks(&mut self) -> &mut Marks {
         match self {
             Self::Local(marks) | Self::Native(marks, ..) => marks,
@@ -49,7 +47,6 @@ impl Origin {
         }
     }
 
-    #[inline]
     pub(crate) fn mark_deadline(&mut self) {
         self.marks().deadline_was_set = true;
     }
@@ -79,14 +76,12 @@ impl Origin {
     }
 
     /// No later deadline of this request concerns the call that it came with.
-    #[inline]
     pub(crate) fn detach(&mut self) {
         self.marks().is_detached = true;
     }
 }
 
 impl Default for Origin {
-    #[inline]
     fn default() -> Self {
         Self::Local(Marks::default())
     }

@@ -259,14 +259,12 @@ pub trait IntoRequest<T> {
 }
 
 impl<T> IntoRequest<T> for T {
-    #[inline]
     fn into_request(self) -> Request<T> {
         Request::new(self)
     }
 }
 
 impl<T> IntoRequest<T> for Request<T> {
-    #[inline]
     fn into_request(self) -> Self {
         self
     }

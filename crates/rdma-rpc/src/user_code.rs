@@ -24,7 +24,6 @@ pub(crate) async fn run_async<T>(who: &str, code: impl Future<Output = T>) -> Re
 }
 
 /// Drops a value that nothing depends on any more.
-#[inline]
 pub(crate) fn discard<T>(value: T) {
     let _ = run("a destructor", || drop(value));
 }

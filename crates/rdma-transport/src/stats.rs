@@ -12,7 +12,6 @@ impl Counter {
         self.0.load(Relaxed)
     }
 
-    #[inline]
     pub(crate) fn add(&self, amount: usize) {
         self.0.store(self.0.load(Relaxed) + amount as u64, Relaxed);
     }

@@ -5,7 +5,6 @@ pub(crate) use std::sync::{Mutex, MutexGuard, atomic::AtomicBool};
 use std::sync::{PoisonError, TryLockError};
 
 /// Locks without panicking on poison, so that it can be used in `Drop`.
-#[inline]
 pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,7 +3,7 @@
 //! librdmacm's context is not used for resources, because librdmacm decides when that one closes.
 
 use std::ffi::CStr;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -181,7 +181,13 @@ impl Context {
         unsafe { (*self.raw()).device }
     }
 
-    pub(super) fn event_fd(&self) -> RawFd {
+    /// Readable when the device has an event.
+    pub(super) fn events(&self) -> BorrowedFd<'_> {
+        // SAFETY: it was found open when the context was made, and is closed only with the context.
+        unsafe { BorrowedFd::borrow_raw(self.event_fd()) }
+    }
+
+    fn event_fd(&self) -> RawFd {
         // SAFETY: the context is open and this field never changes.
         unsafe { (*self.raw()).async_fd }
     }

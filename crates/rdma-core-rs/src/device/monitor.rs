@@ -5,21 +5,27 @@
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::AsFd;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, bind, netlink, socket_with};
 use tokio::sync::watch;
 
 use super::{Device, DeviceEvent, event, registry};
-use crate::error::check;
-use crate::sys::{self, Plain};
 use crate::{Error, Result};
 
-const SWEEP_RETRY_MILLIS: i32 = 250;
+const SWEEP_RETRY: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 250_000_000,
+};
 
 /// The group on which the kernel itself announces hotplug events.
-const KERNEL_EVENTS: i32 = 1;
+const KERNEL_EVENTS: u32 = 1;
+/// `NETLINK_ROUTE` is protocol 0.
+const ROUTE: Option<Protocol> = None;
 
 static ADDRESS_CHANGES: LazyLock<watch::Sender<()>> = LazyLock::new(|| watch::Sender::new(()));
 
@@ -47,18 +53,13 @@ pub(super) struct Monitor {
 
 impl Monitor {
     pub(super) fn start() -> Result<Self> {
-        // SAFETY: the call takes integers and returns a new descriptor.
-        let wake = Arc::new(unsafe {
-            own(
-                "eventfd",
-                libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK),
-            )
-        }?);
-        let hotplug = subscribe(libc::NETLINK_KOBJECT_UEVENT, KERNEL_EVENTS)
+        let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let wake = Arc::new(File::from(wake.map_err(failed("eventfd"))?));
+        let hotplug = subscribe(Some(netlink::KOBJECT_UEVENT), KERNEL_EVENTS)
             .inspect_err(|error| tracing::debug!(%error, "no hotplug messages; only connections will notice a device's removal"))
             .ok();
         let groups = libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
-        let addresses = subscribe(libc::NETLINK_ROUTE, groups)
+        let addresses = subscribe(ROUTE, groups as u32)
             .inspect_err(|error| tracing::debug!(%error, "no address messages; a listener may not follow its address"))
             .ok();
         let woken = wake.clone();
@@ -75,30 +76,16 @@ impl Monitor {
     }
 }
 
-/// # Safety
-///
-/// `fd` is negative, or a descriptor that nothing else owns.
-unsafe fn own(call: &'static str, fd: RawFd) -> Result<File> {
-    if fd < 0 {
-        return Err(Error::last(call));
-    }
-    // SAFETY: the caller's promise.
-    Ok(unsafe { File::from_raw_fd(fd) })
+fn failed(call: &'static str) -> impl Fn(Errno) -> Error {
+    move |errno| Error::os(call, errno.raw_os_error())
 }
 
-fn subscribe(protocol: i32, groups: i32) -> Result<File> {
-    let kind = libc::SOCK_DGRAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-    // SAFETY: the call takes integers and returns a new descriptor.
-    let socket = unsafe { own("socket", libc::socket(libc::AF_NETLINK, kind, protocol)) }?;
-    let mut address = libc::sockaddr_nl::zeroed();
-    address.nl_family = libc::AF_NETLINK as _;
-    address.nl_groups = groups as u32;
-    let len = size_of_val(&address) as libc::socklen_t;
-    // SAFETY: `address` is `len` bytes long.
-    check("bind", unsafe {
-        libc::bind(socket.as_raw_fd(), (&raw const address).cast(), len)
-    })?;
-    Ok(socket)
+fn subscribe(protocol: Option<Protocol>, groups: u32) -> Result<File> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, protocol)
+        .map_err(failed("socket"))?;
+    bind(&socket, &netlink::SocketAddrNetlink::new(0, groups)).map_err(failed("bind"))?;
+    Ok(socket.into())
 }
 
 fn run(mut wake: &File, hotplug: Option<&File>, addresses: Option<&File>) {
@@ -108,21 +95,14 @@ fn run(mut wake: &File, hotplug: Option<&File>, addresses: Option<&File>) {
         deaf.retain(|device| !device.is_removed());
         let mut devices = registry::opened();
         devices.retain(|device| !deaf.contains(device));
-        let mut fds: Vec<_> = [Some(wake), hotplug, addresses]
-            .into_iter()
-            .map(|file| file.map_or(-1, File::as_raw_fd))
-            .chain(devices.iter().map(|device| device.0.event_fd()))
-            .map(|fd| libc::pollfd {
-                fd,
-                events: libc::POLLIN,
-                revents: 0,
-            })
+        let sockets = [Some(wake), hotplug, addresses].into_iter().flatten();
+        let mut fds: Vec<_> = (devices.iter().map(|device| device.0.events()))
+            .chain(sockets.map(File::as_fd))
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
         let mut suspect = registry::sweep_is_due();
-        let timeout = if suspect { SWEEP_RETRY_MILLIS } else { -1 };
-        // SAFETY: the pointer and length describe `fds`.
-        if unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, timeout) } < 0 {
-            if sys::errno() != libc::EINTR {
+        if let Err(errno) = poll(&mut fds, suspect.then_some(&SWEEP_RETRY)) {
+            if errno != Errno::INTR {
                 std::thread::sleep(Duration::from_millis(100));
             }
             continue;
@@ -133,8 +113,8 @@ fn run(mut wake: &File, hotplug: Option<&File>, addresses: Option<&File>) {
         let mut changed = came_or_went | addresses.is_some_and(|socket| saw(socket, |_| true));
         for (device, _) in devices
             .iter()
-            .zip(&fds[3..])
-            .filter(|(_, fd)| fd.revents != 0)
+            .zip(&fds)
+            .filter(|(_, fd)| !fd.revents().is_empty())
         {
             match event::fetch(device) {
                 Ok(None) => {}

@@ -95,7 +95,6 @@ impl ProtectionDomain {
 }
 
 impl PartialEq for ProtectionDomain {
-    #[inline]
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

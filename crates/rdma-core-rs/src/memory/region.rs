@@ -189,6 +189,11 @@ impl MemoryRegion {
         std::ptr::slice_from_raw_parts(std::ptr::with_exposed_provenance(self.0.start), self.0.len)
     }
 
+    /// What [`segment`](Self::segment) reads.
+    pub(crate) fn registration(&self) -> &impl Sized {
+        &**self.0
+    }
+
     /// Describes `range` to the card, if a queue pair in `domain` may use it.
     #[inline]
     pub(crate) fn segment(
@@ -223,7 +228,6 @@ impl MemoryRegion {
     }
 }
 
-#[inline]
 fn contains(start: usize, len: usize, inner_start: usize, inner_len: usize) -> bool {
     let room = inner_start
         .checked_sub(start)

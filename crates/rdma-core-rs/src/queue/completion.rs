@@ -43,7 +43,6 @@ impl<B> Done<'_, B> {
 impl<B> Iterator for Done<'_, B> {
     type Item = B;
 
-    #[inline]
     fn next(&mut self) -> Option<B> {
         self.held.take_released()
     }

@@ -29,7 +29,6 @@ pub(super) struct Polled {
 }
 
 impl From<&sys::ibv_wc> for Polled {
-    #[inline]
     fn from(completion: &sys::ibv_wc) -> Self {
         let result = match completion.status {
             sys::ibv_wc_status::IBV_WC_SUCCESS => Ok(completion.byte_len),
@@ -146,7 +145,6 @@ impl Queue {
     }
 
     /// Returns whether the queue was not yet armed.
-    #[inline]
     pub(super) fn arm(&mut self) -> Result<bool> {
         if self.armed {
             return Ok(false);
@@ -189,7 +187,6 @@ impl Exclusive {
         })
     }
 
-    #[inline]
     pub(super) fn next(&mut self) -> Result<Option<Polled>> {
         if self.unread.is_empty() {
             self.unread = 0..self.queue.poll(&mut self.polled)?;

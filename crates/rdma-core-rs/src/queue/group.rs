@@ -3,8 +3,8 @@
 //! An overrun would ruin every queue pair of a completion queue. So each member reserves an entry
 //! for every request that it can have outstanding, and a queue is added when none has room.
 //!
-//! A request's id names its member's seat. Some providers leave the completions of a destroyed queue
-//! pair in the queue, where they take up room and still name the seat. So a seat and its entries
+//! A request's id names its member's tag. Some providers leave the completions of a destroyed queue
+//! pair in the queue, where they take up room and still name the tag. So a tag and its entries
 //! are given to a new member only after the queue has been drained.
 
 use std::fmt;
@@ -20,8 +20,8 @@ use crate::readable::Readable;
 use crate::sync::lock;
 use crate::{Device, Error, Result, sys};
 
-/// Where the seat lies in a request's id.
-pub(super) const SEAT_SHIFT: u32 = 32;
+/// Where the tag lies in a request's id.
+pub(super) const TAG_SHIFT: u32 = 32;
 /// The first queue's size. Rings are powers of two, and some providers keep one entry back.
 const FIRST_QUEUE: usize = 255;
 /// One poll stops after about this many completions. What they wake is then done while it is still in
@@ -59,12 +59,12 @@ struct State {
     queues: Vec<SharedQueue>,
     /// The queue that was polled last. They take turns.
     turn: usize,
-    seats: Vec<Option<Seat>>,
-    free_seats: Vec<usize>,
+    recipients: Vec<Option<Recipient>>,
+    free_tags: Vec<usize>,
     polled: Box<Batch>,
 }
 
-struct Seat {
+struct Recipient {
     /// `None` in it says that the group has failed.
     mailbox: Arc<Mailbox<Option<Polled>>>,
     serial: u64,
@@ -88,7 +88,6 @@ impl Routed {
         self.owner
     }
 
-    #[inline]
     pub(super) fn spend(&mut self) {
         self.serial = 0;
     }
@@ -99,7 +98,7 @@ struct SharedQueue {
     size: usize,
     reserved: usize,
     members: usize,
-    /// The seats and entries of members that have left since it was last drained.
+    /// The tags and entries of members that have left since it was last drained.
     vacated: Vec<(usize, usize)>,
 }
 
@@ -111,8 +110,8 @@ impl CompletionGroup {
             readable,
             queues: Vec::new(),
             turn: 0,
-            seats: Vec::new(),
-            free_seats: Vec::new(),
+            recipients: Vec::new(),
+            free_tags: Vec::new(),
             polled: cq::batch(),
         };
         let shared = Shared {
@@ -205,18 +204,18 @@ impl CompletionGroup {
             }
         };
         let (mailbox, completions) = mailbox::new();
-        // A failure is set before the seats are told of it, under this lock.
+        // A failure is set before the members are told of it, under this lock.
         if shared.failure.get().is_some() {
             mailbox.deliver(None);
         }
-        let seat = state.free_seats.pop().unwrap_or(state.seats.len());
-        if seat == state.seats.len() {
-            state.seats.push(None);
+        let tag = state.free_tags.pop().unwrap_or(state.recipients.len());
+        if tag == state.recipients.len() {
+            state.recipients.push(None);
         }
         static SERIALS: AtomicU64 = AtomicU64::new(1);
         let serial = SERIALS.fetch_add(1, Relaxed);
         let owner = None;
-        state.seats[seat] = Some(Seat {
+        state.recipients[tag] = Some(Recipient {
             mailbox,
             serial,
             owner,
@@ -227,7 +226,7 @@ impl CompletionGroup {
         Ok(Member {
             group: self.0.clone(),
             raw: chosen.queue.raw,
-            seat,
+            tag,
             serial,
             entries,
             completions,
@@ -257,8 +256,8 @@ impl Shared {
     #[cold]
     fn fail(&self, error: Error) -> Error {
         if self.failure.set(error.clone()).is_ok() {
-            for seat in lock(&self.state).seats.iter().flatten() {
-                seat.mailbox.deliver(None);
+            for recipient in lock(&self.state).recipients.iter().flatten() {
+                recipient.mailbox.deliver(None);
             }
         }
         error
@@ -317,18 +316,18 @@ impl State {
         loop {
             let count = self.queues[index].queue.poll(&mut self.polled)?;
             for completion in &self.polled[..count] {
-                let seat = (completion.wr_id >> SEAT_SHIFT) as usize;
-                let Some(Some(seat)) = self.seats.get(seat) else {
+                let tag = (completion.wr_id >> TAG_SHIFT) as usize;
+                let Some(Some(recipient)) = self.recipients.get(tag) else {
                     continue;
                 };
-                let (serial, polled) = (seat.serial, completion.into());
-                match (seat.owner, &mut routed) {
+                let (serial, polled) = (recipient.serial, completion.into());
+                match (recipient.owner, &mut routed) {
                     (Some(owner), Some(routed)) => routed.push(Routed {
                         owner,
                         serial,
                         polled,
                     }),
-                    _ => seat.mailbox.deliver(Some(polled)),
+                    _ => recipient.mailbox.deliver(Some(polled)),
                 }
             }
             total += count;
@@ -391,8 +390,8 @@ impl State {
             if !self.queues[index].vacated.is_empty() {
                 self.drain(index)?;
                 let shared = &mut self.queues[index];
-                for (seat, entries) in shared.vacated.drain(..) {
-                    self.free_seats.push(seat);
+                for (tag, entries) in shared.vacated.drain(..) {
+                    self.free_tags.push(tag);
                     shared.reserved -= entries;
                 }
             }
@@ -406,14 +405,14 @@ pub(super) struct Member {
     group: Arc<Deferred<Shared>>,
     /// Live while it has a member.
     pub(super) raw: *mut sys::ibv_cq,
-    pub(super) seat: usize,
+    pub(super) tag: usize,
     serial: u64,
     entries: usize,
     completions: Receiver<Option<Polled>>,
     /// Only mirrors the interface of a queue pair's own queue. A mailbox needs no arming.
     armed: bool,
     failed: bool,
-    /// The queue pair could not be destroyed, so its seat and entries stay taken.
+    /// The queue pair could not be destroyed, so its tag and entries stay taken.
     outlived: bool,
 }
 
@@ -453,14 +452,13 @@ impl Member {
     }
 
     pub(super) fn route_to(&self, owner: Option<u32>) {
-        if let Some(seat) = &mut lock(&self.group.state).seats[self.seat] {
-            seat.owner = owner;
+        if let Some(recipient) = &mut lock(&self.group.state).recipients[self.tag] {
+            recipient.owner = owner;
         }
     }
 
     /// A completion releases buffers, so it counts only for its own queue pair, and only until it
     /// is [spent](Routed::spend).
-    #[inline]
     pub(super) fn own(&self, routed: &Routed) -> Option<Polled> {
         (routed.serial == self.serial).then_some(routed.polled)
     }
@@ -480,7 +478,6 @@ impl Member {
         self.group.check().err().unwrap_or(Error::Closed)
     }
 
-    #[inline]
     pub(super) fn arm(&mut self) -> bool {
         !std::mem::replace(&mut self.armed, true)
     }
@@ -498,19 +495,19 @@ impl Member {
 impl Drop for Member {
     fn drop(&mut self) {
         let mut state = lock(&self.group.state);
-        state.seats[self.seat] = None;
+        state.recipients[self.tag] = None;
         let Some(index) = state.index_of(self.raw) else {
             return;
         };
         let shared = &mut state.queues[index];
         if !self.outlived {
-            shared.vacated.push((self.seat, self.entries));
+            shared.vacated.push((self.tag, self.entries));
         }
         shared.members -= 1;
         if shared.members == 0 {
             let unused = state.queues.remove(index);
-            let seats = unused.vacated.iter().map(|(seat, _)| seat);
-            state.free_seats.extend(seats);
+            let tags = unused.vacated.iter().map(|(tag, _)| tag);
+            state.free_tags.extend(tags);
             // Destroying the queue is slow, so the polling goes on first.
             drop(state);
         }

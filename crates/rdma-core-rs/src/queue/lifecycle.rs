@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::task::{Context, Poll};
 
 use super::cq::{Exclusive, Polled};
-use super::group::{CompletionGroup, Member, SEAT_SHIFT, hold_numbers};
+use super::group::{CompletionGroup, Member, TAG_SHIFT, hold_numbers};
 use super::outstanding::{Held, OutstandingRequests};
 use super::staging::{Staging, WorkRequest};
 use super::{QueueConfig, inline};
@@ -39,7 +39,6 @@ impl Completions {
         }
     }
 
-    #[inline]
     pub(super) fn arm(&mut self) -> Result<bool> {
         match self {
             Self::Exclusive(own) => own.queue.arm(),
@@ -57,7 +56,7 @@ impl Completions {
 }
 
 pub(crate) struct Queues<S, R> {
-    raw: *mut sys::ibv_qp,
+    pub(super) raw: *mut sys::ibv_qp,
     pub(crate) state: State,
     pub(crate) max_reads: u8,
     pub(super) number: u32,
@@ -98,7 +97,7 @@ impl<S, R> Queues<S, R> {
         };
         let (raw_cq, tag) = match &cq {
             Completions::Exclusive(own) => (own.queue.raw, 0),
-            Completions::Shared(member) => (member.raw, (member.seat as u64) << SEAT_SHIFT),
+            Completions::Shared(member) => (member.raw, (member.tag as u64) << TAG_SHIFT),
         };
         let limit = domain.device().inline_limit();
         let _numbers = hold_numbers(domain.device());
@@ -129,7 +128,6 @@ impl<S, R> Queues<S, R> {
         })
     }
 
-    #[inline]
     pub(crate) fn post(&mut self) -> Result<()> {
         match self.state {
             // The card takes no receives yet; connecting posts them.

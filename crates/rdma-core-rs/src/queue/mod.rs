@@ -11,6 +11,7 @@ mod staging;
 
 use std::fmt;
 use std::future::poll_fn;
+use std::ops::Range;
 use std::task::{Context, Poll, ready};
 
 pub use completion::{Completion, Done, WorkError};
@@ -310,6 +311,32 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         Ok(false)
     }
 
+    /// Gives `each` the addresses that an inline send and a short receive touch, for a caller that
+    /// prefetches them. It leaves out the provider's own, and all but the next few receives.
+    pub fn trace(&mut self, mut each: impl FnMut(Range<usize>)) {
+        const RECEIVES: usize = 4;
+        const SHORT: usize = 128;
+        let queues = &mut *self.0;
+        each(addresses(&*queues));
+        each(queues.raw.addr()..queues.raw.addr() + size_of::<sys::ibv_qp>());
+        let (sends, recvs) = (queues.sends.entries().rev(), queues.recvs.entries());
+        sends
+            .take(1)
+            .chain(recvs.take(RECEIVES))
+            .for_each(|it| each(addresses(it)));
+        for index in 0..RECEIVES {
+            if let Some(held) = queues.recv_targets.get(index) {
+                let start = held.0.space().addr();
+                let ranges = [
+                    addresses(held),
+                    addresses(held.1.registration()),
+                    start..start + SHORT,
+                ];
+                ranges.into_iter().for_each(&mut each);
+            }
+        }
+    }
+
     /// Asks for a notification of the next completion, and returns whether it had to ask.
     ///
     /// If it had to, [`poll`](Self::poll) once more before sleeping: a completion that came just
@@ -341,14 +368,12 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         self.take_finished().ok_or(Error::Closed)
     }
 
-    #[inline]
     fn check_inline(&self, bytes: &[u8]) -> Result<()> {
         self.check_can_send()?;
         let name = "the length of an inline send";
         in_range(name, bytes.len(), 0..=self.max_inline())
     }
 
-    #[inline]
     fn check_can_send(&self) -> Result<()> {
         match self.0.state {
             State::Established if self.send_space() > 0 => Ok(()),
@@ -447,7 +472,6 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
 }
 
 impl<S, R> Queues<S, R> {
-    #[inline]
     fn record(&mut self, completion: cq::Polled) {
         let outstanding = match completion.request & RECV_BIT {
             0 => &mut self.sends,
@@ -460,7 +484,6 @@ impl<S, R> Queues<S, R> {
     }
 }
 
-#[inline]
 fn entry(id: u64, kind: Kind, gathered: Gathered, signalled: bool) -> Entry {
     Entry {
         id,
@@ -490,4 +513,9 @@ impl<S: SendBuffer, R: RecvBuffer> fmt::Debug for QueuePair<S, R> {
             .field("recv_space", &self.recv_space())
             .finish()
     }
+}
+
+fn addresses<T>(value: &T) -> Range<usize> {
+    let start = std::ptr::from_ref(value).addr();
+    start..start + size_of::<T>()
 }

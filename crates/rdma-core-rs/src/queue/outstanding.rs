@@ -41,6 +41,10 @@ pub(super) struct OutstandingRequests {
 }
 
 impl OutstandingRequests {
+    pub(super) fn entries(&self) -> impl DoubleEndedIterator<Item = &Entry> {
+        self.entries.iter()
+    }
+
     pub(super) fn new(depth: usize) -> Self {
         Self {
             entries: VecDeque::with_capacity(depth),
@@ -52,12 +56,10 @@ impl OutstandingRequests {
         }
     }
 
-    #[inline]
     pub(super) fn space(&self) -> usize {
         self.space
     }
 
-    #[inline]
     pub(super) fn push(&mut self, entry: Entry) -> u64 {
         let number = self.first + self.entries.len() as u64;
         self.space -= 1;
@@ -89,7 +91,6 @@ impl OutstandingRequests {
     ///
     /// It does not vouch for signalled ones: siw completes a SEND ahead of an earlier READ, whose
     /// buffer is still being written.
-    #[inline]
     pub(super) fn complete(&mut self, number: u64, result: Result<u32, WorkError>) {
         let index = (number.wrapping_sub(self.first) & NUMBER_MASK) as usize;
         let Some(entry) = self.entries.get_mut(index) else {
@@ -117,7 +118,6 @@ impl OutstandingRequests {
 
     /// Makes the oldest request the newest, and returns its new number. Nothing moves until
     /// [`straighten`](Self::straighten), which has to come before anything but more of these.
-    #[inline]
     pub(super) fn turn(&mut self) -> u64 {
         let number = self.first + self.entries.len() as u64;
         (self.first, self.turned) = (self.first + 1, self.turned + 1);
@@ -128,13 +128,11 @@ impl OutstandingRequests {
     }
 
     /// Where the oldest request lies.
-    #[inline]
     pub(super) fn turned(&self) -> usize {
         self.turned
     }
 
     /// Puts the oldest request in front again, along with the buffers, of which each has one.
-    #[inline]
     pub(super) fn straighten<B, K>(&mut self, held: &mut Held<B, K>) {
         if self.turned > 0 {
             held.drop_released();
@@ -156,18 +154,15 @@ impl OutstandingRequests {
         self.look_at_oldest();
     }
 
-    #[inline]
     fn look_at_oldest(&mut self) {
         self.has_finished = self.entries.front().is_some_and(|it| it.outcome.is_some());
     }
 
-    #[inline]
     pub(super) fn has_finished(&self) -> bool {
         self.has_finished
     }
 
     /// Takes the oldest request, if it has finished.
-    #[inline]
     pub(super) fn pop(&mut self) -> Option<(Entry, Result<u32, WorkError>)> {
         if !self.has_finished {
             return None;
@@ -200,7 +195,6 @@ impl<B, K> Held<B, K> {
         }
     }
 
-    #[inline]
     pub(super) fn push(&mut self, buffer: B, keep: K) {
         self.buffers.push_back((buffer, keep));
     }
@@ -210,13 +204,11 @@ impl<B, K> Held<B, K> {
         self.buffers.truncate(self.buffers.len() - count);
     }
 
-    #[inline]
     pub(super) fn release(&mut self, count: usize) {
         self.drop_released();
         self.released = count;
     }
 
-    #[inline]
     pub(super) fn drop_released(&mut self) {
         #[cold]
         fn drop_all<B, K>(held: &mut Held<B, K>) {
@@ -227,13 +219,11 @@ impl<B, K> Held<B, K> {
         }
     }
 
-    #[inline]
     pub(super) fn take_released(&mut self) -> Option<B> {
         self.released = self.released.checked_sub(1)?;
         self.buffers.pop_front().map(|(buffer, _)| buffer)
     }
 
-    #[inline]
     pub(super) fn get(&mut self, index: usize) -> Option<&mut (B, K)> {
         self.buffers.get_mut(index).filter(|_| self.released == 0)
     }

@@ -46,7 +46,6 @@ macro_rules! work_request {
         impl WorkRequest for $request {
             const CALL: &str = stringify!($post);
 
-            #[inline]
             fn link(&mut self, segments: &mut [sys::ibv_sge], next: *mut Self) {
                 self.num_sge = segments.len() as i32;
                 self.sg_list = match segments {
@@ -56,7 +55,6 @@ macro_rules! work_request {
                 self.next = next;
             }
 
-            #[inline]
             unsafe fn post(qp: *mut sys::ibv_qp, first: *mut Self) -> i32 {
                 // SAFETY: the caller's promise.
                 unsafe { sys::$post(qp, first, &mut null_mut()) }
@@ -87,7 +85,6 @@ impl<W: WorkRequest> Staging<W> {
     }
 
     /// Checks a request's buffers and moves them to `held`. On an error they are dropped.
-    #[inline]
     pub(super) fn gather<'a, B>(
         &mut self,
         held: &mut Held<B>,
@@ -138,7 +135,6 @@ impl<W: WorkRequest> Staging<W> {
     }
 
     /// Keeps a copy of `bytes`, which are within the inline limit, until the next post.
-    #[inline]
     pub(super) fn copy(&mut self, bytes: &[u8]) -> Gathered {
         let (first_segment, len) = (self.segments.len(), bytes.len() as u32);
         let copy = &mut self.inline[self.inline_used..][..bytes.len()];
@@ -159,12 +155,10 @@ impl<W: WorkRequest> Staging<W> {
         }
     }
 
-    #[inline]
     pub(super) fn push(&mut self, request: W, gathered: Gathered) {
         self.requests.push((request, gathered));
     }
 
-    #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.requests.is_empty()
     }

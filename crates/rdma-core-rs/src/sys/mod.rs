@@ -114,8 +114,7 @@ plain!(ibv_recv_wr, ibv_send_wr, ibv_wc, rdma_conn_param);
 plain!(
     libc::sockaddr_storage,
     libc::sockaddr_in,
-    libc::sockaddr_in6,
-    libc::sockaddr_nl
+    libc::sockaddr_in6
 );
 
 /// The calling thread's `errno`.

@@ -46,7 +46,6 @@ impl Caller {
         })
     }
 
-    #[inline]
     pub(super) async fn call(&mut self, coverage: Coverage) -> Result<()> {
         match &mut self.payload {
             Payload::InMessage { noise, shift } => {

@@ -27,7 +27,6 @@ pub(crate) struct ReplyAccount<'a, M> {
 }
 
 impl<'a, M: Fn() -> Option<Option<Method>>> ReplyAccount<'a, M> {
-    #[inline]
     pub(crate) fn new(share: Option<&'a Arc<ReplyShare>>, method: M) -> Self {
         Self {
             share,
@@ -41,7 +40,6 @@ impl<'a, M: Fn() -> Option<Option<Method>>> ReplyAccount<'a, M> {
     }
 
     /// Notes a message. Returns what to hold its bytes in, if it counts.
-    #[inline]
     pub(crate) fn on_message(
         &mut self,
         is_large: bool,
@@ -71,7 +69,6 @@ impl<'a, M: Fn() -> Option<Option<Method>>> ReplyAccount<'a, M> {
     }
 
     /// Whether a small message changes nothing here, so that the stream can be polled again at once.
-    #[inline]
     pub(crate) fn is_carefree(&self) -> bool {
         self.held.is_none() && self.share.is_none_or(|share| !share.is_full())
     }

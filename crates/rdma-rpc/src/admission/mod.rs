@@ -140,7 +140,6 @@ impl CallQuota {
         }
     }
 
-    #[inline]
     pub(crate) fn end_call(&mut self) {
         self.calls -= 1;
         if self.calls < self.published {

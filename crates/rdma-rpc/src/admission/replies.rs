@@ -86,7 +86,6 @@ impl ReplyShare {
     }
 
     /// Whether the connection's share, or the whole budget, is used up.
-    #[inline]
     pub(crate) fn is_full(&self) -> bool {
         self.is_full.load(SeqCst) || self.budget.counted.load(SeqCst) >= self.budget.limit
     }

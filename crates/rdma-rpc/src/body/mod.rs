@@ -137,7 +137,6 @@ impl Body {
         }
     }
 
-    #[inline]
     pub(crate) fn take_single(&mut self) -> Option<Bytes> {
         let single = mem::take(self).into_single();
         single
@@ -234,14 +233,12 @@ impl Drop for Observed {
 }
 
 impl From<Payload> for Body {
-    #[inline]
     fn from(payload: Payload) -> Self {
         Self(Kind::Single(payload))
     }
 }
 
 impl From<Bytes> for Body {
-    #[inline]
     fn from(bytes: Bytes) -> Self {
         Payload::from(bytes).into()
     }

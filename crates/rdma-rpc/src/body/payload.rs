@@ -1,23 +1,22 @@
 //! One message, encoded or not yet.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, panic::resume_unwind, sync::Arc};
 
 use bytes::Bytes;
 
-use super::scratch::Scratch;
-use crate::{Status, admission::Reservation, memory::BufferWriter};
+use super::scratch::{SMALL, Scratch};
+use crate::{Status, admission::Reservation, memory::BufferWriter, user_code};
 
-/// One message: bytes, or a protobuf message that will be encoded when it is sent.
-/// Clones share all but a small one.
+/// One message: bytes, or a protobuf message. A large one is encoded only when it is sent, and its
+/// clones share it.
 #[derive(Clone)]
 pub struct Payload(Content);
 
-/// Up to this size, encoding a message for each clone costs less than counting references to all.
-const UNSHARED: usize = 512;
-
+#[derive(Clone)]
 enum Content {
     Bytes(Bytes),
-    Small(Box<dyn Encode>, usize),
+    /// Encoded at once, which mostly saves an allocation.
+    Small(Scratch),
     Shared(Arc<dyn Encode>, usize),
     /// A large request, which keeps its room in the server's budget until it is taken out.
     Counted(Box<(Bytes, Arc<Reservation>)>),
@@ -48,7 +47,7 @@ impl Content {
         match self {
             Self::Bytes(bytes) => Ok(bytes),
             Self::Counted(counted) => Ok(&counted.0),
-            Self::Small(message, len) => Err((&**message, *len)),
+            Self::Small(scratch) => Ok(scratch.encoded()),
             Self::Shared(message, len) => Err((&**message, *len)),
         }
     }
@@ -58,57 +57,47 @@ impl Content {
         match self {
             Self::Bytes(bytes) => bytes,
             Self::Counted(counted) => counted.0,
-            Self::Small(message, len) => to_bytes(&*message, len),
-            Self::Shared(message, len) => to_bytes(&*message, len),
+            Self::Small(scratch) => Bytes::copy_from_slice(scratch.encoded()),
+            Self::Shared(message, len) => {
+                let mut bytes = vec![0; len];
+                let unwritten = message.encode(&mut bytes);
+                bytes.truncate(len - unwritten);
+                bytes.into()
+            }
         }
     }
 }
 
-fn to_bytes(message: &dyn Encode, len: usize) -> Bytes {
-    let mut bytes = vec![0; len];
-    let unwritten = message.encode(&mut bytes);
-    bytes.truncate(len - unwritten);
-    bytes.into()
-}
-
-impl Clone for Content {
-    fn clone(&self) -> Self {
-        match self {
-            Self::Bytes(bytes) => Self::Bytes(bytes.clone()),
-            Self::Small(message, len) => match Scratch::take().encode(&**message, *len) {
-                Ok(bytes) => Self::Bytes(Bytes::copy_from_slice(bytes)),
-                Err(_) => Self::Small(Box::new(Unencodable), *len),
-            },
-            Self::Shared(message, len) => Self::Shared(message.clone(), *len),
-            Self::Counted(counted) => Self::Counted(counted.clone()),
-        }
-    }
-}
-
-/// Stands for a message whose encoder has failed, so that its clone fails too.
+/// Stands for a message whose encoder has failed, and fails the call that sends it.
 struct Unencodable;
 
 impl Encode for Unencodable {
     fn encode(&self, _: &mut [u8]) -> usize {
-        panic!("{}", unencodable().message())
+        resume_unwind(Box::new(unencodable().message().to_owned()))
     }
 
     fn append_to(&self, _: &mut BufferWriter) {}
 }
 
 impl Payload {
-    /// A protobuf message, not yet encoded.
+    /// A protobuf message.
     #[inline]
     pub fn from_message(message: impl prost::Message + 'static) -> Self {
         let len = message.encoded_len();
         Self::with_len(message, len)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_len(message: impl prost::Message + 'static, len: usize) -> Self {
-        Self(match len {
-            ..=UNSHARED => Content::Small(Box::new(message), len),
-            _ => Content::Shared(Arc::new(message), len),
+        if len > SMALL {
+            return Self(Content::Shared(Arc::new(message), len));
+        }
+        let mut scratch = Scratch::take(len);
+        let is_encoded = scratch.encode(&message, len).is_ok();
+        user_code::discard(message);
+        Self(match is_encoded {
+            true => Content::Small(scratch),
+            false => Content::Shared(Arc::new(Unencodable), len),
         })
     }
 
@@ -155,7 +144,7 @@ impl Payload {
         let bytes = match payload.map(|it| it.0.encoded()).transpose() {
             Ok(bytes) => bytes,
             Err((message, len)) => {
-                scratch = Scratch::take();
+                scratch = Scratch::take(len);
                 Some(scratch.encode(message, len)?)
             }
         };
@@ -184,7 +173,6 @@ pub(crate) fn unencodable() -> Status {
 }
 
 impl From<Bytes> for Payload {
-    #[inline]
     fn from(bytes: Bytes) -> Self {
         Self(Content::Bytes(bytes))
     }

@@ -5,16 +5,24 @@ use std::{cell::Cell, mem};
 use super::{payload::Encode, unencodable};
 use crate::{Status, user_code};
 
-thread_local!(static SPACE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+/// A message of up to this size may wait in its space, so it gets none that is larger.
+pub(super) const SMALL: usize = 512;
 
-/// This thread's space, which grows to the largest message. It is taken out while it is used, since
-/// an encoder may make a call of its own.
-pub(crate) struct Scratch(Vec<u8>);
+thread_local!(static SPACES: [Cell<Option<Box<[u8]>>>; 2] = const { [const { Cell::new(None) }; 2] });
+
+/// One of this thread's two spaces, each of which grows to its largest message. It is taken out while it
+/// is used, since an encoder may make a call of its own. The thread then starts another.
+pub(crate) struct Scratch {
+    space: Box<[u8]>,
+    len: usize,
+}
 
 impl Scratch {
     #[inline(always)]
-    pub(crate) fn take() -> Self {
-        Self(SPACE.try_with(Cell::take).unwrap_or_default())
+    pub(crate) fn take(len: usize) -> Self {
+        let space = SPACES.try_with(|it| it[usize::from(len > SMALL)].take());
+        let space = space.ok().flatten().unwrap_or_default();
+        Self { space, len: 0 }
     }
 
     #[inline(always)]
@@ -23,21 +31,36 @@ impl Scratch {
         message: &(impl Encode + ?Sized),
         len: usize,
     ) -> Result<&[u8], Status> {
-        if self.0.len() < len {
-            self.0.resize(len, 0);
+        if self.space.len() < len {
+            self.space = vec![0; len.next_power_of_two()].into();
         }
-        let target = &mut self.0[..len];
+        self.len = len;
+        let target = &mut self.space[..len];
         // One that falls short would send what is left of another's.
         match user_code::run("a message's encoder", || message.encode(target)) {
             Ok(0) => Ok(target),
             _ => Err(unencodable()),
         }
     }
+
+    /// The last message that was encoded.
+    #[inline(always)]
+    pub(super) fn encoded(&self) -> &[u8] {
+        &self.space[..self.len]
+    }
+}
+
+impl Clone for Scratch {
+    fn clone(&self) -> Self {
+        let (space, len) = (self.encoded().into(), self.len);
+        Self { space, len }
+    }
 }
 
 impl Drop for Scratch {
     #[inline(always)]
     fn drop(&mut self) {
-        let _ = SPACE.try_with(|space| space.set(mem::take(&mut self.0)));
+        let space = mem::take(&mut self.space);
+        let _ = SPACES.try_with(|it| it[usize::from(space.len() > SMALL)].set(Some(space)));
     }
 }

@@ -92,7 +92,7 @@ where
         limit: usize,
         outlet: Outlet<'_>,
     ) -> Poll<Poured> {
-        let (mut items, mut scratch) = (self.project().items, Scratch::take());
+        let (mut items, mut scratch) = (self.project().items, Scratch::take(limit));
         let other = loop {
             let item = match ready!(items.as_mut().poll_next(cx)).map(StreamItem::into_result) {
                 Some(Ok(item)) => item,

@@ -7,7 +7,7 @@ use tokio::runtime::Handle;
 
 use super::{
     Channel, ChannelState, Dns, Policy, Resolver, Shared, backoff::Backoff, picker::Picker,
-    resolve::AnyResolver, runtime::Home, supervisor::Plan,
+    resolve::AnyResolver, runtime::Runner, supervisor::Plan,
 };
 use crate::{
     Address, Error, ToAddress,
@@ -216,7 +216,7 @@ impl ChannelBuilder {
         Channel::new(Arc::new(Shared {
             picker,
             policy,
-            home: Home::new(plan.ok(), runtime),
+            runner: Runner::new(plan.ok(), runtime),
         }))
     }
 

@@ -106,7 +106,6 @@ impl ResponseFuture {
 impl Future for ResponseFuture {
     type Output = Result<Response<Body>, Status>;
 
-    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
         if let Some((outgoing, reader)) = &mut this.sent {
@@ -167,7 +166,7 @@ impl Outgoing {
         if let (Some(reader), Some(upload)) = (&reader, self.upload.clone()) {
             let upload = reader.sender().upload(move || lock(&upload).take());
             // With no runtime left, dropping it fails the call.
-            let runtime = self.channel.home.runtime();
+            let runtime = self.channel.runner.runtime();
             runtime.map(|it| it.spawn(upload.instrument(span.clone())));
         }
         Ok(reader)
@@ -271,7 +270,7 @@ impl Outgoing {
         let Shared {
             picker,
             policy,
-            home,
+            runner,
         } = &*self.channel;
         let deadline = self.request.head.deadline;
         let mut place = None;
@@ -306,7 +305,7 @@ impl Outgoing {
                 *connect_by = Instant::now() + policy.connect_timeout;
             } else if let Either::Right(_) = select(
                 pin!(change),
-                pin!(home.sleep_until(deadline.unwrap_or(*connect_by))),
+                pin!(runner.sleep_until(deadline.unwrap_or(*connect_by))),
             )
             .await
             {

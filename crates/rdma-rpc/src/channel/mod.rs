@@ -25,7 +25,7 @@ pub use call::ResponseFuture;
 pub use resolve::{Dns, Endpoints, Resolver};
 use tokio::sync::futures::OwnedNotified;
 
-use self::{picker::Picker, runtime::Home};
+use self::{picker::Picker, runtime::Runner};
 use crate::{Body, Error, Peer, Request, Response, Stats, Status, ToAddress};
 
 /// The way to a server, or to a set of servers. Clones share its connections.
@@ -57,7 +57,7 @@ pub struct Channel {
 struct Shared {
     picker: Arc<Picker>,
     policy: Policy,
-    home: Home,
+    runner: Runner,
 }
 
 /// What becomes of calls while there is no connection.
@@ -141,13 +141,13 @@ impl Channel {
 impl Shared {
     /// Starts connecting, unless that has begun.
     fn wake_up(&self) -> Result<(), Error> {
-        self.home.start(&self.picker)
+        self.runner.start(&self.picker)
     }
 
     fn stop(&self) {
         let closed = Error::new(crate::ErrorKind::Closed, "the channel was closed");
         self.picker.close(closed);
-        self.home.stop();
+        self.runner.stop();
     }
 }
 

@@ -253,7 +253,6 @@ impl Picker {
 
 impl Inner {
     /// The connections of the best tier that has any.
-    #[inline]
     fn usable(&self) -> &[(u64, Arc<Connection>)] {
         match &self.up {
             _ if self.closed.is_some() || self.is_inherited() => &[],

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{Error, ErrorKind, sync::lock, user_code};
 
-pub(super) struct Home {
+pub(super) struct Runner {
     /// The one that the builder was given.
     chosen: Option<Handle>,
     state: Mutex<State>,
@@ -31,7 +31,7 @@ struct State {
     running: Option<(Handle, AbortHandle)>,
 }
 
-impl Home {
+impl Runner {
     pub(super) fn new(plan: Option<Plan>, chosen: Option<Handle>) -> Self {
         let state = Mutex::new(State {
             plan: plan.map(Arc::new),

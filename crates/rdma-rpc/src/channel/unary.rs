@@ -60,7 +60,7 @@ impl<'a, T: RpcService, M: Message + 'static, R> Unary<'a, T, M, R> {
         if len > LARGEST || head.attachment.is_some() {
             return None;
         }
-        channel.send_encoded(head, Scratch::take().encode(message, len).ok()?, cx)
+        channel.send_encoded(head, Scratch::take(len).encode(message, len).ok()?, cx)
     }
 
     #[inline(never)]

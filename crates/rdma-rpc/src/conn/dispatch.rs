@@ -48,18 +48,22 @@ impl Connection {
         }
         let cx = &mut Context::from_waker(serving.waker());
         let (mut left, mut is_pending) = (BATCH, false);
-        while let State { queue, proto, .. } = &mut *state
-            && let Some(call) = queue.pop(cx, proto, self.replies())
-        {
+        loop {
+            let State { queue, proto, .. } = &mut *state;
+            // It is lent from here on, since each move of a call costs as much as a lock.
+            let mut next = queue.pop(cx, proto, self.replies());
+            let Some(call) = &next else {
+                break;
+            };
             // With one thread, a task gains nothing for a handler that does not wait.
             let placement = match serving.has_other_workers() {
-                true => queue.place(&call),
+                true => queue.place(call),
                 false => Placement::InPlace,
             };
             drop(state);
             let method_number = call.method_number;
             is_pending = self
-                .offer(&mut instance, call, placement, serving)
+                .offer(&mut instance, &mut next, placement, serving)
                 .is_pending();
             serving.count_work();
             state = self.lock();
@@ -79,6 +83,10 @@ impl Connection {
             drop(state);
             instance.renew();
             state = self.lock();
+        }
+        if state.queue.calls.is_empty() {
+            // The next call then takes the same place, which is in the cache.
+            state.queue.calls.clear();
         }
         state.post_replies();
         state.proto.publish_quota();
@@ -100,7 +108,7 @@ impl Connection {
     fn offer(
         self: &Arc<Self>,
         instance: &mut Instance,
-        call: IncomingCall,
+        call: &mut Option<IncomingCall>,
         placement: Placement,
         serving: &mut Serving<'_>,
     ) -> Poll<()> {
@@ -110,13 +118,14 @@ impl Connection {
             return self.on_unready(instance, call, readiness);
         };
         instance.is_waiting = false;
-        let (key, method_number) = (call.key, call.method_number);
-        let span = tracing::debug_span!("call", method = %call.method);
-        let (request, sender) = (self.request_of(call), SendStream::new(&**self, key));
         // A panic fails one call, whose sender is dropped, and not the connection.
         let start = || {
+            let Some(call) = call.take() else { return };
+            let (key, method_number) = (call.key, call.method_number);
+            let sender = SendStream::new(&**self, key);
+            let span = tracing::debug_span!("call", method = %call.method.clone());
             let _entered = span.enter();
-            let future = instance.service.call(request);
+            let future = instance.service.call(self.request_of(call));
             self.start(future, sender, &span, method_number, placement, serving);
         };
         if user_code::run("a layer or a handler", start).is_err() {
@@ -129,9 +138,12 @@ impl Connection {
     fn on_unready(
         &self,
         instance: &mut Instance,
-        call: IncomingCall,
+        call: &mut Option<IncomingCall>,
         readiness: Result<Poll<Result<(), Status>>, String>,
     ) -> Poll<()> {
+        let Some(call) = call.take() else {
+            return Poll::Ready(());
+        };
         let failure = match readiness {
             Ok(Poll::Pending) => {
                 instance.is_waiting = true;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use rdma_transport::{
-    link::{BulkEvent, Driver, Link, Serving, Turn},
+    link::{BulkEvent, Driver, Footprint, Link, Serving, Turn},
     session::{Session, SessionState},
 };
 use tokio::{
@@ -62,6 +62,19 @@ impl Driver for Attached {
 
     fn serve(&self, serving: &mut Serving<'_>) {
         self.0.dispatch(serving);
+    }
+
+    fn trace(&self, footprint: &mut Footprint) {
+        let state = &mut *self.0.lock();
+        footprint.add(&*self.0);
+        footprint.add_first(&state.waiters);
+        state.link.iter_mut().for_each(|it| it.trace(footprint));
+        state.proto.trace(footprint);
+        if let Some(memory) = &self.0.memory {
+            footprint.add(&memory.replies);
+            footprint.add(&*memory.replies);
+            state.queue.trace(footprint);
+        }
     }
 
     fn stop(&self, cause: Error) {
@@ -186,7 +199,7 @@ impl State {
 /// A turn that ends waits, and leaves the link alone.
 #[cold]
 fn stand_silent(
-    proto: &mut proto::Connection,
+    proto: &mut proto::Protocol,
     standstill: Duration,
     turn: &mut Turn<'_>,
 ) -> Result<(), Error> {
@@ -232,7 +245,7 @@ fn set_timer(timer: &mut Option<Box<Timer>>, at: Instant, cx: &mut Context<'_>) 
 
 #[inline(never)]
 fn run_commands(
-    proto: &mut proto::Connection,
+    proto: &mut proto::Protocol,
     link: &mut Link,
     commands: &mut Vec<BulkCommand>,
 ) -> Result<(), Error> {
@@ -261,7 +274,7 @@ fn run_commands(
 }
 
 #[inline(never)]
-fn on_bulk_event(proto: &mut proto::Connection, event: BulkEvent) {
+fn on_bulk_event(proto: &mut proto::Protocol, event: BulkEvent) {
     match event {
         BulkEvent::SendPrepared {
             id, sizes, copied, ..

@@ -38,7 +38,6 @@ impl Connection {
         wakers.into_iter().for_each(Waker::wake);
     }
 
-    #[inline]
     pub(super) fn leave_events_to(&self, turn: &mut Turn<'_>, state: &mut State) {
         state.proto.take_readable(|key| {
             if let Some(waker) = state.waiters[key.index()].reader.take() {
@@ -59,7 +58,6 @@ impl Connection {
         }
     }
 
-    #[inline]
     fn on_event(
         &self,
         event: Event,

@@ -9,6 +9,7 @@ use std::{
 };
 
 use futures::future::BoxFuture;
+use rdma_transport::link::Footprint;
 
 use super::pace::{Pace, Placement};
 use crate::{
@@ -56,7 +57,7 @@ impl From<BoxService> for Instance {
 
 impl CallQueue {
     /// First refuses the calls that no longer need the service.
-    pub(super) fn needs_serving(&mut self, proto: &mut proto::Connection) -> bool {
+    pub(super) fn needs_serving(&mut self, proto: &mut proto::Protocol) -> bool {
         let has_failures =
             mem::replace(&mut self.failures_seen, proto.failures()) != proto.failures();
         if !self.calls.is_empty() && (has_failures || proto.is_draining()) {
@@ -66,7 +67,7 @@ impl CallQueue {
     }
 
     #[cold]
-    fn refuse_unwanted(&mut self, proto: &mut proto::Connection) {
+    fn refuse_unwanted(&mut self, proto: &mut proto::Protocol) {
         (self.held_up, self.room) = (0, None);
         for call in mem::take(&mut self.calls) {
             let verdict = match proto.is_draining() {
@@ -87,7 +88,7 @@ impl CallQueue {
     pub(super) fn pop(
         &mut self,
         cx: &mut Context<'_>,
-        proto: &mut proto::Connection,
+        proto: &mut proto::Protocol,
         replies: Option<&Arc<ReplyShare>>,
     ) -> Option<IncomingCall> {
         if self.calls.is_empty() || self.starting >= MAX_STARTING {
@@ -105,7 +106,7 @@ impl CallQueue {
     fn pop_while_full(
         &mut self,
         cx: &mut Context<'_>,
-        proto: &mut proto::Connection,
+        proto: &mut proto::Protocol,
         share: Arc<ReplyShare>,
     ) -> Option<IncomingCall> {
         let is_large = |call: &&IncomingCall| share.is_large(Some(&call.method));
@@ -131,7 +132,7 @@ impl CallQueue {
     }
 
     /// Takes back a call that the service was not ready for.
-    pub(super) fn put_back(&mut self, call: IncomingCall, proto: &mut proto::Connection) {
+    pub(super) fn put_back(&mut self, call: IncomingCall, proto: &mut proto::Protocol) {
         if self.is_closed || proto.is_over(call.key) {
             let status = Status::cancelled("the call is over");
             return proto.refuse(call, status, Verdict::Refused);
@@ -167,6 +168,14 @@ impl CallQueue {
     pub(super) fn on_started(&mut self) -> bool {
         self.starting -= 1;
         self.starting == MAX_STARTING / 2 && !self.calls.is_empty()
+    }
+
+    pub(super) fn trace(&self, footprint: &mut Footprint) {
+        footprint.add_first(self.calls.as_slices().0);
+        footprint.add_first(&self.services);
+        self.services
+            .last()
+            .inspect(|it| footprint.add(&*it.service));
     }
 
     /// Returns the services, which are the user's to drop.

@@ -103,7 +103,6 @@ impl RecvStream {
         Some(reader)
     }
 
-    #[inline]
     pub(super) fn new(connection: Arc<Connection>, key: Key, owns_call: bool) -> Self {
         Self {
             connection,
@@ -178,7 +177,6 @@ impl RecvStream {
     }
 
     /// The task has been registered as the call's reader, so any news wakes it.
-    #[inline]
     fn wait<T>(&mut self, cx: &mut Context<'_>) -> Poll<T> {
         if let Some(Waits {
             spin: Some(spin), ..

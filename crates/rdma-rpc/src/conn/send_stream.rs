@@ -9,7 +9,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use super::Connection;
+use super::{Connection, shared::State};
 use crate::{
     Attachment, Body, Code, Method, Response, Status,
     admission::ReplyAccount,
@@ -48,7 +48,6 @@ impl SendStream<&Connection> {
 }
 
 impl<C: Deref<Target = Connection>> SendStream<C> {
-    #[inline]
     pub(super) fn new(connection: C, key: Key) -> Self {
         Self {
             connection,
@@ -94,17 +93,22 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
     /// join it, which may be so if it `is_first` after a wait, or else if it has filled a packet.
     #[inline(always)]
     fn push_brief(&self, brief: Brief<'_>, is_first: bool) -> bool {
-        self.connection.with(|state| {
-            let Some(link) = &mut state.link else {
-                return false;
-            };
-            let (is_written, has_room) = state.proto.send_brief(self.key, brief, link);
-            if is_written {
-                let is_due = is_first && state.proto.in_flight() == 1 || link.has_full_packet();
-                state.on_written(is_due);
-            }
-            has_room
-        })
+        let mut state = self.connection.lock();
+        let State {
+            link: Some(link),
+            proto,
+            ..
+        } = &mut *state
+        else {
+            return false;
+        };
+        let (is_written, has_room) = proto.send_brief(self.key, brief, link);
+        if is_written {
+            let is_due = is_first && proto.in_flight() == 1 || link.has_full_packet();
+            state.on_written(is_due);
+        }
+        self.connection.unlock(state);
+        has_room
     }
 
     #[inline(never)]
@@ -137,7 +141,6 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
         Ok(self.push(record))
     }
 
-    #[inline]
     fn account(&self) -> ReplyAccount<'_, impl Fn() -> Option<Option<Method>>> {
         let method = || self.connection.with(|state| state.proto.method(self.key));
         ReplyAccount::new(self.connection.replies(), method)

@@ -53,7 +53,7 @@ pub(crate) struct Connection {
 }
 
 pub(super) struct State {
-    pub(super) proto: proto::Connection,
+    pub(super) proto: proto::Protocol,
     /// `None` before the connection's [`Lifetime`](super::Lifetime), and once that takes it to close it.
     pub(super) link: Option<Link>,
     pub(super) posting: Posting,
@@ -100,7 +100,6 @@ pub(super) struct Waiters {
 }
 
 /// The time on tokio's clock, which tests can pause.
-#[inline]
 pub(super) fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }
@@ -127,7 +126,7 @@ impl Connection {
             in_place: can_move_in_place(link.peer()),
         };
         let state = State {
-            proto: proto::Connection::new(own, &terms, quota, cfg!(feature = "metrics")),
+            proto: proto::Protocol::new(own, &terms, quota, cfg!(feature = "metrics")),
             link: None,
             posting: Posting::Nobody,
             waiters: Vec::new(),
@@ -156,7 +155,6 @@ impl Connection {
         lock(&self.state)
     }
 
-    #[inline]
     pub(super) fn publish_load(&self, state: &State) {
         self.load.store(state.proto.in_flight(), Relaxed);
     }
@@ -188,7 +186,6 @@ impl Connection {
             .map_or_else(|| (*self.peer).clone(), Session::peer)
     }
 
-    #[inline]
     pub(crate) fn side(&self) -> proto::Side {
         match self.memory {
             Some(_) => proto::Side::Server,
@@ -200,7 +197,6 @@ impl Connection {
         self.load.load(Relaxed)
     }
 
-    #[inline]
     pub(crate) fn replies(&self) -> Option<&Arc<ReplyShare>> {
         self.memory.as_ref().map(|memory| &memory.replies)
     }
@@ -295,7 +291,6 @@ impl State {
     }
 }
 
-#[inline]
 fn waiters_of(waiters: &mut Vec<Waiters>, key: Key) -> &mut Waiters {
     if key.index() >= waiters.len() {
         waiters.resize_with(key.index() + 1, Waiters::default);
@@ -303,8 +298,7 @@ fn waiters_of(waiters: &mut Vec<Waiters>, key: Key) -> &mut Waiters {
     &mut waiters[key.index()]
 }
 
-#[inline]
-fn register(place: &mut Option<Waker>, cx: &Context<'_>, proto: &mut proto::Connection) {
+fn register(place: &mut Option<Waker>, cx: &Context<'_>, proto: &mut proto::Protocol) {
     match place {
         None => *place = Some(cx.waker().clone()),
         Some(known) if known.will_wake(cx.waker()) => {}

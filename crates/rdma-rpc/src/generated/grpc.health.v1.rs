@@ -282,11 +282,11 @@ pub mod health_server {
             match request.method().path() {
                 "/grpc.health.v1.Health/Check" => {
                     ::std::boxed::Box::pin(async move {
-                        let response = T::check(
-                                &handlers,
-                                ::rdma_rpc::codegen::single_request(request).await?,
-                            )
-                            .await?;
+                        let request = match ::rdma_rpc::codegen::is_whole(&request) {
+                            true => ::rdma_rpc::codegen::whole_request(request)?,
+                            false => ::rdma_rpc::codegen::single_request(request).await?,
+                        };
+                        let response = T::check(&handlers, request).await?;
                         ::core::result::Result::Ok(
                             response.map(::rdma_rpc::Body::from_message),
                         )
@@ -294,11 +294,11 @@ pub mod health_server {
                 }
                 "/grpc.health.v1.Health/List" => {
                     ::std::boxed::Box::pin(async move {
-                        let response = T::list(
-                                &handlers,
-                                ::rdma_rpc::codegen::single_request(request).await?,
-                            )
-                            .await?;
+                        let request = match ::rdma_rpc::codegen::is_whole(&request) {
+                            true => ::rdma_rpc::codegen::whole_request(request)?,
+                            false => ::rdma_rpc::codegen::single_request(request).await?,
+                        };
+                        let response = T::list(&handlers, request).await?;
                         ::core::result::Result::Ok(
                             response.map(::rdma_rpc::Body::from_message),
                         )
@@ -306,11 +306,11 @@ pub mod health_server {
                 }
                 "/grpc.health.v1.Health/Watch" => {
                     ::std::boxed::Box::pin(async move {
-                        let response = T::watch(
-                                &handlers,
-                                ::rdma_rpc::codegen::single_request(request).await?,
-                            )
-                            .await?;
+                        let request = match ::rdma_rpc::codegen::is_whole(&request) {
+                            true => ::rdma_rpc::codegen::whole_request(request)?,
+                            false => ::rdma_rpc::codegen::single_request(request).await?,
+                        };
+                        let response = T::watch(&handlers, request).await?;
                         ::core::result::Result::Ok(
                             response.map(::rdma_rpc::MessageStream::into_body),
                         )

@@ -279,10 +279,8 @@ pub mod server_reflection_server {
             match request.method().path() {
                 "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo" => {
                     ::std::boxed::Box::pin(async move {
-                        let response = T::server_reflection_info(
-                                &handlers,
-                                ::rdma_rpc::codegen::stream_request(request),
-                            )
+                        let request = ::rdma_rpc::codegen::stream_request(request);
+                        let response = T::server_reflection_info(&handlers, request)
                             .await?;
                         ::core::result::Result::Ok(
                             response.map(::rdma_rpc::MessageStream::into_body),

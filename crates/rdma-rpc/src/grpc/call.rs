@@ -18,7 +18,7 @@ use tokio::{
 use tracing::Instrument;
 
 use super::{
-    Connection,
+    GrpcConnection,
     request::{self, Reading},
     response::{self, Responder, ResponseBody},
 };
@@ -37,12 +37,12 @@ use crate::{
 
 /// What a request knows of its call.
 pub(crate) struct Caller {
-    connection: Arc<Connection>,
+    connection: Arc<GrpcConnection>,
     deadline: watch::Sender<Option<Instant>>,
 }
 
 /// A call counts against `max_total_calls` until its handler has gone and its response has left.
-pub(super) struct Admission(Arc<Connection>);
+pub(super) struct Admission(Arc<GrpcConnection>);
 
 impl Drop for Admission {
     fn drop(&mut self) {
@@ -77,7 +77,7 @@ impl Caller {
 
 /// Starts the call, and gives its response once that has headers.
 pub(super) fn begin(
-    connection: &Arc<Connection>,
+    connection: &Arc<GrpcConnection>,
     service: Result<BoxService, String>,
     request: http::Request<Incoming>,
 ) -> impl Future<Output = http::Response<ResponseBody>> + use<> {
@@ -123,7 +123,7 @@ fn has_grpc_content(headers: &HeaderMap) -> bool {
 }
 
 fn translate(
-    connection: &Arc<Connection>,
+    connection: &Arc<GrpcConnection>,
     method: Method,
     request: http::Request<Incoming>,
 ) -> Result<(Arc<Caller>, Request<Body>, Reading), Status> {

@@ -37,7 +37,7 @@ const LARGEST_HEADER_LIST: usize = 512 << 10;
 const SEND_BUFFER: usize = 64 << 10;
 
 /// What the calls of one connection share.
-struct Connection {
+struct GrpcConnection {
     peer: Peer,
     limits: Limits,
     quota: Mutex<CallQuota>,
@@ -63,7 +63,7 @@ pub(crate) async fn serve_connection(
     };
     handle.registry.note(|stats| stats.connections_made += 1);
     let (quota, memory) = budget.share(None);
-    let connection = Arc::new(Connection {
+    let connection = Arc::new(GrpcConnection {
         peer,
         limits,
         quota: Mutex::new(quota),

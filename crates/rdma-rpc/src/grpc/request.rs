@@ -12,7 +12,7 @@ use http_body::Body as _;
 use hyper::body::Incoming;
 use tokio::sync::oneshot;
 
-use super::Connection;
+use super::GrpcConnection;
 use crate::{
     Body, Status,
     admission::Reservation,
@@ -32,7 +32,7 @@ pub(super) struct Reading {
 }
 
 struct Reader {
-    connection: Arc<Connection>,
+    connection: Arc<GrpcConnection>,
     body: Incoming,
     encoding: Encoding,
     deframer: Deframer,
@@ -42,7 +42,7 @@ struct Reader {
 }
 
 pub(super) fn body(
-    connection: Arc<Connection>,
+    connection: Arc<GrpcConnection>,
     body: Incoming,
     encoding: Encoding,
 ) -> (Body, Reading) {

@@ -49,7 +49,6 @@ fn framed_len(bytes: &[u8]) -> Result<usize, Status> {
 }
 
 impl Framed {
-    #[inline]
     fn new(flag: u8, message: Bytes) -> Self {
         match flag {
             0 => Self::Plain(message),
@@ -57,7 +56,6 @@ impl Framed {
         }
     }
 
-    #[inline]
     fn unwrap(mut framed: Bytes) -> Self {
         let flag = framed[0];
         framed.advance(PREFIX);

@@ -109,7 +109,6 @@ pub fn from_head(metadata: &MetadataMap, is_request: bool) -> Result<HeaderMap, 
     )
 }
 
-#[inline]
 fn extended(mut headers: HeaderMap, metadata: &MetadataMap) -> Result<HeaderMap, Status> {
     if metadata.is_empty() {
         return Ok(headers);

@@ -128,14 +128,12 @@ impl MetadataMap {
     }
 
     /// Its section of a record, unless it is over `limit` or breaks a rule.
-    #[inline]
     pub(crate) fn encoded(&self, limit: usize) -> Result<&[u8], Status> {
         let entries = self.entries.as_ref();
         entries.map_or(Ok(&[]), |entries| entries.encoded(limit))
     }
 
     /// Checks a peer's section, and keeps it as it is.
-    #[inline]
     pub(crate) fn decode(section: Bytes, limit: usize) -> Result<Self, Status> {
         let entries = (!section.is_empty()).then(|| Entries::check(section, limit));
         let entries = entries.transpose()?;

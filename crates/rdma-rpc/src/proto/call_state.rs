@@ -32,7 +32,6 @@ pub(super) enum CallState {
 }
 
 impl CallState {
-    #[inline]
     pub(super) fn id(self) -> Option<u32> {
         match self {
             Self::Queued { id } | Self::Arriving { id } | Self::Open { id } => Some(id),
@@ -42,7 +41,6 @@ impl CallState {
     }
 
     /// Whether the peer may send frames for it, and may have run it.
-    #[inline]
     pub(super) fn is_known_to_peer(self) -> bool {
         matches!(
             self,
@@ -51,7 +49,6 @@ impl CallState {
     }
 
     /// Whether its outcome is settled, so that no more of it is written or taken in.
-    #[inline]
     pub(super) fn is_over(self) -> bool {
         matches!(self, Self::Failed { .. } | Self::Closed)
     }
@@ -66,7 +63,6 @@ impl CallState {
     }
 
     /// A client has written the call's first frame, or a server has all of its first record.
-    #[inline]
     pub(super) fn open(&mut self) {
         if let Self::Queued { id } | Self::Arriving { id } = *self {
             *self = Self::Open { id };
@@ -83,7 +79,6 @@ impl CallState {
     }
 
     /// Returns the id that is now free.
-    #[inline]
     pub(super) fn close(&mut self) -> Option<u32> {
         std::mem::replace(self, Self::Closed).id()
     }

@@ -10,6 +10,8 @@ use std::{collections::VecDeque, time::Instant};
 use bytes::Bytes;
 use slotmap::SlotMap;
 
+use rdma_transport::link::Footprint;
+
 use super::{Message, call_state::CallState, flow::Charge, recv::RecvHalf, send::SendHalf};
 use crate::{Code, Method, metadata::MetadataMap};
 
@@ -146,6 +148,14 @@ impl Call {
 }
 
 impl Calls {
+    pub(super) fn trace(&self, footprint: &mut Footprint) {
+        footprint.add_first(&self.by_id);
+        self.entries
+            .values()
+            .next()
+            .inspect(|it| footprint.add(*it));
+    }
+
     /// How many are remembered.
     pub(super) fn len(&self) -> usize {
         self.entries.len()
@@ -190,6 +200,7 @@ impl Calls {
     }
 
     /// The call as it is.
+    #[inline]
     pub(super) fn entry(&mut self, key: Key) -> Option<&mut Entry> {
         self.entries.get_mut(key)
     }
@@ -208,7 +219,6 @@ impl Calls {
     }
 
     /// The same, unless it is over.
-    #[inline]
     pub(super) fn live(&mut self, key: Key) -> Option<&mut Call> {
         self.get(key).filter(|call| !call.state.is_over())
     }
@@ -259,6 +269,7 @@ impl Calls {
         }
     }
 
+    #[inline]
     pub(super) fn take(&mut self, key: Key) -> Option<Entry> {
         self.entries.remove(key)
     }

@@ -32,7 +32,6 @@ enum Large {
 }
 
 /// What a record takes from the window, unless it was granted.
-#[inline]
 pub(super) fn cost(header: &RecordHeader) -> usize {
     let inline = match header.offer {
         0 => header.attachment as usize,
@@ -50,7 +49,6 @@ fn cost_of_offered(header: &RecordHeader, window: usize) -> usize {
     if cost <= window / 2 { cost } else { 0 }
 }
 
-#[inline]
 pub(super) fn must_be_announced(header: &RecordHeader, window: usize) -> bool {
     cost(header) > window / 2
 }
@@ -77,7 +75,6 @@ pub(super) enum Charge {
 
 impl SendWindow {
     /// `None` if the record has to wait.
-    #[inline]
     pub(super) fn charge_for(&self, header: &RecordHeader, window: usize) -> Option<Charge> {
         let cost = cost(header);
         match self.large {
@@ -92,7 +89,6 @@ impl SendWindow {
         }
     }
 
-    #[inline]
     pub(super) fn spend(&mut self, charge: Charge) {
         match charge {
             Charge::Bytes(bytes) => {
@@ -165,7 +161,6 @@ impl RecvWindow {
     }
 
     /// Returns how many bytes to give back, if it is time to.
-    #[inline]
     pub(super) fn on_read(&mut self, cost: usize, window: usize) -> Option<usize> {
         self.read += cost;
         (self.read >= window / 2).then(|| {
@@ -182,7 +177,6 @@ impl RecvWindow {
     }
 
     /// The size of the message that waits for a grant.
-    #[inline]
     pub(super) fn announced(&self) -> Option<usize> {
         match self.large {
             Large::Announced(len) | Large::Offered(len) => Some(len as usize),

@@ -20,6 +20,10 @@ pub(super) struct ClientMethods {
 }
 
 impl ClientMethods {
+    pub(super) fn by_number(&self) -> &[Method] {
+        &self.by_number
+    }
+
     /// Its number, if the server has been told of it.
     #[inline(always)]
     pub(super) fn known_number(&mut self, method: &Method) -> Option<u16> {
@@ -74,7 +78,6 @@ impl ServerMethods {
         self.0.get(usize::from(number))
     }
 
-    #[inline]
     pub(super) fn resolve(&mut self, number: u16, name: Option<Box<str>>) -> Result<Method, Error> {
         let (known, index) = (&mut self.0, usize::from(number));
         match name {

@@ -2,7 +2,7 @@
 //!
 //! It has no lock, waker, clock or task, and does no I/O; only a large message's buffer comes from
 //! the global pool. Its owner, [`conn`](crate::conn), gives a
-//! [`Connection`] frames, news of bulk transfers, what callers and handlers do, and the time. In
+//! [`Protocol`] frames, news of bulk transfers, what callers and handlers do, and the time. In
 //! return it writes frames into a [`FrameSink`], and gives [`Event`]s, [`BulkCommand`]s and its next
 //! timeout.
 //!
@@ -36,7 +36,7 @@ mod timers;
 pub(crate) use attachment::{Destination, Ticket};
 pub(crate) use calls::{Key, Retry};
 pub(crate) use connection::{
-    Answer, Connection, Failure, FrameSink, IncomingCall, Options, Plain, Read, Wanted,
+    Answer, Failure, FrameSink, IncomingCall, Options, Plain, Protocol, Read, Wanted,
 };
 pub(crate) use output::{BulkCommand, Event, Report, Unusable};
 pub(crate) use record::{Record, Terms};

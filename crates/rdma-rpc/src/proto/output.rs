@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use rdma_transport::link::Footprint;
+
 use super::{Destination, Key, Ticket, parts::Parts};
 use crate::{
     Code, Error, Method,
@@ -20,7 +22,7 @@ pub(crate) enum Event {
     AttachmentSettled(Ticket),
     /// What became of an attachment of ours that has a receipt.
     Delivered(Reporter, Delivery),
-    /// A call that was [watched](super::Connection::watch) is no longer remembered.
+    /// A call that was [watched](super::Protocol::watch) is no longer remembered.
     Forgotten(Key),
     /// Dropping this may run a user's code.
     Discard(Box<dyn Send>),
@@ -76,21 +78,22 @@ impl Output {
         }
     }
 
-    #[inline]
     pub(crate) fn event(&mut self, event: Event) {
         self.events.push_back(event);
     }
 
-    #[inline]
     pub(crate) fn readable(&mut self, key: Key) {
         self.readable.push(key);
     }
 
     /// Takes those events out, ahead of the others.
-    #[inline]
     pub(crate) fn take_readable(&mut self, mut each: impl FnMut(Key)) {
         self.readable.iter().for_each(|key| each(*key));
         self.readable.clear();
+    }
+
+    pub(super) fn trace(&self, footprint: &mut Footprint) {
+        footprint.add_first(&self.readable);
     }
 
     pub(crate) fn discard(&mut self, value: impl Send + 'static) {
@@ -119,35 +122,29 @@ impl Output {
         self.wants_driver = true;
     }
 
-    #[inline]
     pub(crate) fn want_driver(&mut self) {
         self.wants_driver = true;
     }
 
-    #[inline]
     pub(crate) fn take_wants_driver(&mut self) -> bool {
         std::mem::take(&mut self.wants_driver)
     }
 
-    #[inline]
     pub(crate) fn has_events(&self) -> bool {
         self.events.len() | self.readable.len() != 0
     }
 
-    #[inline]
     pub(crate) fn next_event(&mut self) -> Option<Event> {
         let readable = || self.readable.pop().map(Event::Readable);
         self.events.pop_front().or_else(readable)
     }
 
-    #[inline]
     pub(crate) fn take_commands(&mut self, into: &mut Vec<BulkCommand>) {
         if !self.commands.is_empty() {
             into.append(&mut self.commands);
         }
     }
 
-    #[inline]
     pub(crate) fn next_control_frame(&self) -> Option<&ControlFrame> {
         self.control.front()
     }
@@ -157,7 +154,6 @@ impl Output {
     }
 
     /// Control frames and commands that have yet to be carried out.
-    #[inline]
     pub(crate) fn backlog(&self) -> (usize, usize) {
         (self.control.len(), self.commands.len())
     }

@@ -133,7 +133,6 @@ impl Record {
     }
 
     /// Whether it holds enough for a server to count.
-    #[inline]
     pub(crate) fn is_large(&self) -> bool {
         self.len as usize > COUNTED_MESSAGE || self.lacks_offer()
     }
@@ -155,7 +154,6 @@ impl Record {
         }
     }
 
-    #[inline]
     pub(crate) fn set_headers(
         &mut self,
         terms: &Terms,
@@ -173,7 +171,6 @@ impl Record {
     }
 
     /// Makes this the last record of its direction.
-    #[inline]
     pub(crate) fn set_end(&mut self) {
         self.flags |= flag::END;
     }
@@ -218,7 +215,6 @@ impl Record {
         !self.is_foreign
     }
 
-    #[inline]
     pub(super) fn header(&self) -> RecordHeader {
         let mut header = RecordHeader {
             flags: self.flags,
@@ -238,7 +234,6 @@ impl Record {
     }
 
     /// What it counts towards the backlog at which a stream's sender is held up.
-    #[inline]
     pub(super) fn backlog_cost(&self) -> usize {
         let sections = self.sections.as_ref();
         let offered = sections.map_or(0, |it| it.attachment_len + it.offered_message);
@@ -248,7 +243,6 @@ impl Record {
         }
     }
 
-    #[inline]
     pub(super) fn must_offer_message(&self) -> bool {
         let sections = self.sections.as_ref();
         sections.is_some_and(|it| it.offered_message > 0)
@@ -280,7 +274,6 @@ impl Record {
     }
 
     /// Whether it has an attachment to be offered, and no offer for it yet.
-    #[inline]
     pub(super) fn lacks_offer(&self) -> bool {
         let lacks = |it: &Sections| it.is_offered() && it.offer.is_none();
         self.sections.as_deref().is_some_and(lacks)

@@ -159,13 +159,11 @@ impl RecvHalf {
     }
 
     /// Whether it has no partial record, no offered message and no reader to tell.
-    #[inline]
     pub(super) fn is_stopped(&self) -> bool {
         self.partial.is_none() && self.offered.is_none() && !self.has_waiter
     }
 
     /// Skips the rest of a partial record. Returns the id of the offer in it, or 0.
-    #[inline]
     pub(super) fn stop(&mut self) -> u32 {
         let partial = self.partial.as_mut();
         let stopped = partial.and_then(|it| it.bytes.take().map(|_| it.header.offer));
@@ -185,7 +183,6 @@ impl RecvHalf {
     }
 
     /// Whether the next message to be read has yet to land.
-    #[inline]
     pub(super) fn is_landing(&self) -> bool {
         self.messages.front().is_some_and(|it| it.landing != 0)
     }
@@ -214,7 +211,6 @@ impl RecvHalf {
         self.has_waiter && self.messages.is_empty() && self.partial.is_none()
     }
 
-    #[inline]
     pub(super) fn pop(&mut self) -> Option<Message> {
         self.messages.pop_front()
     }
@@ -226,7 +222,6 @@ impl RecvHalf {
         self.messages.pop_front_if(is_plain)
     }
 
-    #[inline]
     pub(super) fn unread(&self) -> usize {
         self.messages.len()
     }
@@ -240,7 +235,6 @@ impl RecvHalf {
         self.partial.is_none() && !self.window.expects_large()
     }
 
-    #[inline]
     pub(super) fn wait(&mut self) {
         self.has_waiter = true;
     }

@@ -21,7 +21,6 @@ pub(super) enum Role {
 }
 
 impl Role {
-    #[inline]
     pub(super) fn side(&self) -> Side {
         match self {
             Self::Client(_) => Side::Client,
@@ -47,6 +46,10 @@ pub(super) struct IdPool {
 }
 
 impl IdPool {
+    pub(super) fn free(&self) -> &[u32] {
+        &self.free
+    }
+
     #[inline]
     pub(super) fn take(&mut self, calls: &mut Calls, max_calls: usize) -> Option<u32> {
         self.free.pop().or_else(|| {
@@ -108,7 +111,6 @@ impl Server {
         }
     }
 
-    #[inline]
     pub(super) fn on_open(&mut self) {
         self.opens += 1;
     }

@@ -34,12 +34,10 @@ pub(super) struct Scheduler {
 }
 
 impl Scheduler {
-    #[inline]
     pub(super) fn add_record(&mut self, key: Key) {
         self.records.push_back(key);
     }
 
-    #[inline]
     pub(super) fn has_records(&self) -> bool {
         !self.records.is_empty()
     }
@@ -66,7 +64,6 @@ impl Scheduler {
     }
 
     /// It stays the next turn until it is ended, so that nothing is lost when the link is full.
-    #[inline]
     pub(super) fn next_turn(&self) -> Option<Turn> {
         match (self.records.front(), self.chunks.front()) {
             (Some(&key), None) => Some(Turn::Record(key)),
@@ -77,7 +74,6 @@ impl Scheduler {
         }
     }
 
-    #[inline]
     pub(super) fn end_record_turn(&mut self) {
         self.records_since_chunk = self.records_since_chunk.saturating_add(1);
         self.records.pop_front();

@@ -49,7 +49,6 @@ impl SendHalf {
     }
 
     /// Makes it as new, after [`stop`](Self::stop).
-    #[inline]
     pub(super) fn reset(&mut self) {
         (self.window, self.scheduled, self.attachments) = (SendWindow::default(), false, 0);
         if self.queue.capacity() > KEPT_CAPACITY {
@@ -70,12 +69,10 @@ impl SendHalf {
         self.queue.push_back(record);
     }
 
-    #[inline]
     pub(super) fn front(&mut self) -> Option<&mut Record> {
         self.queue.front_mut()
     }
 
-    #[inline]
     pub(super) fn pop(&mut self) -> Option<Record> {
         let record = self.queue.pop_front()?;
         self.backlog -= record.backlog_cost();
@@ -83,7 +80,6 @@ impl SendHalf {
         Some(record)
     }
 
-    #[inline]
     pub(super) fn has_room(&self) -> bool {
         self.backlog < BACKLOG && !self.is_held_up
     }
@@ -98,14 +94,12 @@ impl SendHalf {
     }
 
     /// Returns whether the call has to be put in the scheduler's queue.
-    #[inline]
     pub(super) fn schedule(&mut self) -> bool {
         let due = !self.scheduled && !self.queue.is_empty();
         self.scheduled |= due;
         due
     }
 
-    #[inline]
     pub(super) fn unschedule(&mut self) {
         self.scheduled = false;
     }
@@ -119,7 +113,6 @@ impl SendHalf {
     }
 
     /// Tells a waiting sender once half the backlog has gone, so that it queues many at a time.
-    #[inline]
     pub(super) fn notify_if_drained(&mut self, key: Key, output: &mut Output) {
         if self.has_waiter && self.backlog < BACKLOG / 2 && !self.is_held_up {
             self.has_waiter = false;
@@ -140,7 +133,6 @@ impl SendHalf {
         self.unoffered = Some(id);
     }
 
-    #[inline]
     pub(super) fn take_unoffered(&mut self) -> Option<u32> {
         self.unoffered.take()
     }
@@ -150,7 +142,6 @@ impl SendHalf {
     }
 
     /// Whether [`stop`](Self::stop) has nothing to do, and no attachment is being prepared.
-    #[inline]
     pub(super) fn is_stopped(&self) -> bool {
         self.queue.is_empty()
             && self.unsent.is_none()
@@ -159,7 +150,6 @@ impl SendHalf {
     }
 
     /// Gives up whatever has not been written.
-    #[inline]
     pub(super) fn stop(&mut self, key: Key, output: &mut Output) {
         if !self.queue.is_empty() || self.unsent.is_some() {
             self.discard_all(output);

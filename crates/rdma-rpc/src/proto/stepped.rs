@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Instant};
 
 use bytes::Bytes;
 
-use super::{Connection, FrameSink, IncomingCall, Options, Terms};
+use super::{FrameSink, IncomingCall, Options, Protocol, Terms};
 use crate::{Error, admission::Budget};
 
 pub(super) const MAX_FRAME: usize = 8000;
@@ -35,7 +35,7 @@ impl FrameSink for Wire {
 }
 
 pub(super) struct End {
-    pub(super) proto: Connection,
+    pub(super) proto: Protocol,
     pub(super) wire: Wire,
     pub(super) new_calls: VecDeque<IncomingCall>,
 }
@@ -49,11 +49,11 @@ impl End {
             max_frame: MAX_FRAME,
             in_place,
         };
-        let end = |quota| Self::new(Connection::new(options, &terms, quota, true));
+        let end = |quota| Self::new(Protocol::new(options, &terms, quota, true));
         ([end(None), end(Some(quota))], terms)
     }
 
-    fn new(proto: Connection) -> Self {
+    fn new(proto: Protocol) -> Self {
         let wire = Wire {
             frames: VecDeque::new(),
             capacity: usize::MAX,

@@ -35,7 +35,6 @@ pub(crate) struct Timers {
 }
 
 impl Timers {
-    #[inline]
     pub(crate) fn set(&mut self, at: Option<Instant>, timer: Timer) {
         if let Some(at) = at {
             self.sorted.insert((at, timer));
@@ -54,7 +53,6 @@ impl Timers {
     }
 
     /// `at` is the time that it was set for.
-    #[inline]
     pub(crate) fn cancel(&mut self, at: Option<Instant>, timer: Timer) {
         if let Some(at) = at
             && !self.sorted.is_empty()
@@ -64,7 +62,6 @@ impl Timers {
     }
 
     /// Nothing need be due by then.
-    #[inline]
     pub(crate) fn next(&self) -> Option<Instant> {
         match (self.sorted.first(), self.sort_at) {
             (Some(&(at, _)), sort_at) => Some(sort_at.map_or(at, |sort_at| sort_at.min(at))),

@@ -2,42 +2,24 @@
 
 use std::{fmt, sync::Arc};
 
-use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
 
 use crate::{Address, Error, ErrorKind, Stats, stats::ConnectionRegistry};
-
-/// Something that happens once. Those who wait for it are woken in order, unlike with `watch`,
-/// so a simulation replays.
-struct Latch(Semaphore);
-
-impl Latch {
-    fn new() -> Arc<Self> {
-        Arc::new(Self(Semaphore::new(0)))
-    }
-
-    fn open(&self) {
-        self.0.close();
-    }
-
-    async fn opened(&self) {
-        let _ = self.0.acquire().await;
-    }
-}
 
 /// Watches and stops a server from elsewhere.
 #[derive(Clone)]
 pub struct ServerHandle {
     pub(crate) registry: Arc<ConnectionRegistry>,
-    draining: Arc<Latch>,
-    out_of_time: Arc<Latch>,
+    draining: CancellationToken,
+    out_of_time: CancellationToken,
 }
 
 impl ServerHandle {
     pub(super) fn new() -> Self {
         Self {
             registry: Arc::default(),
-            draining: Latch::new(),
-            out_of_time: Latch::new(),
+            draining: CancellationToken::new(),
+            out_of_time: CancellationToken::new(),
         }
     }
 
@@ -49,19 +31,19 @@ impl ServerHandle {
     /// Begins a graceful shutdown; see
     /// [`Listening::serve_with_shutdown`](super::Listening::serve_with_shutdown).
     pub fn shutdown(&self) {
-        self.draining.open();
+        self.draining.cancel();
     }
 
     pub(super) fn end_grace(&self) {
-        self.out_of_time.open();
+        self.out_of_time.cancel();
     }
 
     pub(crate) async fn draining(&self) {
-        self.draining.opened().await;
+        self.draining.cancelled().await;
     }
 
     pub(crate) async fn out_of_time(&self) {
-        self.out_of_time.opened().await;
+        self.out_of_time.cancelled().await;
     }
 
     pub(crate) fn on_failure(&self, peer: &Address, error: &Error) {

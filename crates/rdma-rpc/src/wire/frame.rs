@@ -133,26 +133,22 @@ pub(crate) enum Frame {
     Unknown,
 }
 
-#[inline]
 pub(crate) fn frame_header(kind: u8, flags: u8, method: u16, id: u32) -> [u8; HEADER] {
     let fields = u64::from(kind) | u64::from(flags) << 8 | u64::from(method) << 16;
     (fields | u64::from(id) << 32).to_le_bytes()
 }
 
 /// Splits `len` bytes off the front of the space being written.
-#[inline]
 pub(crate) fn claim<'a>(space: &mut &'a mut [u8], len: usize) -> &'a mut [u8] {
     let (front, back) = std::mem::take(space).split_at_mut(len);
     *space = back;
     front
 }
 
-#[inline]
 fn put<const N: usize>(space: &mut &mut [u8], bytes: [u8; N]) {
     claim(space, N).copy_from_slice(&bytes);
 }
 
-#[inline]
 pub(super) fn get<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     let (front, back) = bytes.split_first_chunk()?;
     *bytes = back;
@@ -160,19 +156,16 @@ pub(super) fn get<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
 }
 
 impl RecordHeader {
-    #[inline]
     pub(crate) fn has(&self, flags: u8) -> bool {
         self.flags & flags != 0
     }
 
     /// Whether its offer is of a message, and not of an attachment.
-    #[inline]
     pub(crate) fn offers_message(&self) -> bool {
         self.has(flag::ANNOUNCE) && self.has(flag::ATTACHMENT)
     }
 
     /// The bytes of the attachment's section: its data, or the sizes of its segments.
-    #[inline]
     pub(crate) fn attachment_section(&self) -> usize {
         match self.offer {
             0 => self.attachment as usize,
@@ -181,7 +174,6 @@ impl RecordHeader {
     }
 
     /// The bytes of all sections, which come in the order of the fields here.
-    #[inline]
     pub(crate) fn body_len(&self) -> u64 {
         let message = if self.has(flag::MESSAGE) {
             self.message

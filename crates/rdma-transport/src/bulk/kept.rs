@@ -127,7 +127,6 @@ impl Kept {
         is_drained
     }
 
-    #[inline]
     pub(super) fn has_frames(&self) -> bool {
         matches!(self.route, Route::Frames { piece, .. } if piece < self.asked())
     }

@@ -107,12 +107,10 @@ impl Bulk {
         }
     }
 
-    #[inline]
     pub(crate) fn is_busy(&self) -> bool {
         self.busy
     }
 
-    #[inline]
     pub(crate) fn has_news(&self) -> bool {
         self.has_news
     }

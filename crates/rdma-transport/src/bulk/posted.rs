@@ -44,7 +44,6 @@ impl Posted {
         self.pieces.len()
     }
 
-    #[inline]
     pub(super) fn has_landed(&self) -> bool {
         self.landed > 0
     }

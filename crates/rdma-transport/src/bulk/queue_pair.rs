@@ -185,7 +185,6 @@ impl BulkQueuePair {
     }
 
     /// Whether no piece is on its way in either direction.
-    #[inline]
     pub(crate) fn is_idle(&self) -> bool {
         self.sends_in_flight == 0 && self.queued.is_empty() && self.expected == 0
     }

@@ -91,12 +91,10 @@ impl Transfers {
         self.receives.posted.poll_returned(cx)
     }
 
-    #[inline]
     pub(crate) fn pieces_filled(&self) -> u64 {
         self.receives.posted.filled
     }
 
-    #[inline]
     pub(crate) fn kept_bytes(&self) -> usize {
         self.kept.bytes()
     }
@@ -150,7 +148,6 @@ impl Transfers {
     }
 
     /// What the peer has to hear ahead of any further DATA frame.
-    #[inline]
     pub(crate) fn untold(&self) -> Option<SessionFrame> {
         match self.verdict {
             Verdict::Untold(in_place) => Some(SessionFrame::Sender { in_place }),
@@ -169,7 +166,6 @@ impl Transfers {
         }
     }
 
-    #[inline]
     pub(crate) fn has_piece_frames(&self) -> bool {
         self.kept.has_frames()
     }

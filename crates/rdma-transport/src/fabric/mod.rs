@@ -22,7 +22,7 @@ use futures::future::BoxFuture;
 
 use crate::{
     Address, Config, Error, ErrorKind, Scheme,
-    memory::{Device, Key, Slot},
+    memory::{Device, Key, Slot, footprint::Footprint},
 };
 
 /// A CM event or a device event, already acknowledged. Those that need no action, such as
@@ -207,9 +207,23 @@ pub(crate) trait Endpoint: Send {
     /// Takes in a routed completion, for the next reap to report.
     fn complete(&mut self, _: &mut Routed) {}
 
-    /// Whether any thread may post, since what was posted then completes with no further call.
+    /// Adds what a small packet touches of it, each way.
+    fn trace(&mut self, _: &mut Footprint) {}
+
+    /// Whether any thread may post, between turns.
     fn posts_unattended(&self) -> bool {
         false
+    }
+
+    /// After such a post, whether a turn has to finish it or reap it, since nothing else will say so.
+    fn needs_turn(&self) -> bool {
+        false
+    }
+
+    /// Where a post takes microseconds, leaves what is posted from now on to the job that this gives,
+    /// which needs no access to the endpoint. A turn has to follow the job.
+    fn defer_posts(&mut self) -> Option<Box<dyn FnOnce() + Send>> {
+        None
     }
 
     /// Has the next reap ask the system, and not go by what the runtime last heard from it.

@@ -31,7 +31,6 @@ impl ArmedQueue {
         }
     }
 
-    #[inline]
     pub(crate) fn reap(&mut self) -> Result<(), Error> {
         self.endpoint.reap(&mut self.completions)
     }

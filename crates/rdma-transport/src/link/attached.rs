@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, task::Context};
 
-use super::{CallerSpin, Driver, InStandstill, Link, Turn, confirmation::Step};
+use super::{CallerSpin, Driver, Footprint, InStandstill, Link, Turn, confirmation::Step};
 use crate::{Error, reactor::member::Membership};
 
 /// [Attaching](super#attaching).
@@ -35,6 +35,9 @@ impl Link {
         };
         if let Some(active) = &mut self.active {
             active.begin_turn(membership.place(), turn.standstill().is_some());
+            if let Some(post) = active.defer_posts() {
+                turn.defer_and_return(post);
+            }
         }
         self.receive_routed(&Context::from_waker(turn.waker()), turn.routed);
         true
@@ -49,6 +52,11 @@ impl Link {
         turn.count_bytes(copied - std::mem::replace(&mut self.copied_before, copied));
         self.poll_wait(&mut Context::from_waker(turn.waker()))
             .is_ready()
+    }
+
+    /// Adds what a small packet touches behind the link's pointers: see [`Driver::trace`].
+    pub fn trace(&mut self, footprint: &mut Footprint) {
+        self.active.iter_mut().for_each(|it| it.trace(footprint));
     }
 
     /// Asks for a turn.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::reactor::{Seat, ticker::Ticks};
+use crate::reactor::{ReactorHandle, ticker::Ticks};
 
 /// For this long a link that has been confirmed looks at nothing but the clock.
 const VALIDITY: Duration = Duration::from_millis(10);
@@ -56,26 +56,27 @@ impl Confirmation {
         }
     }
 
-    pub(super) fn next_step(&mut self, seat: &Seat, ticks: &Ticks) -> Step {
+    #[inline]
+    pub(super) fn next_step(&mut self, reactor: &ReactorHandle, ticks: &Ticks) -> Step {
         let now = Instant::now();
         match *self {
             Self::HoldsUntil(until) if now < until => Step::None,
-            _ => self.renew(now, seat, ticks),
+            _ => self.renew(now, reactor, ticks),
         }
     }
 
     #[cold]
-    fn renew(&mut self, now: Instant, seat: &Seat, ticks: &Ticks) -> Step {
+    fn renew(&mut self, now: Instant, reactor: &ReactorHandle, ticks: &Ticks) -> Step {
         match self {
             Self::Due | Self::AwaitsAnswer => return Step::Wait,
-            Self::Looked => seat.catch_up(now),
-            _ if seat.was_busy(now) && !ticks.was_late() => {}
+            Self::Looked => reactor.catch_up(now),
+            _ if reactor.was_busy(now) && !ticks.was_late() => {}
             _ => {
                 *self = Self::Due;
                 return Step::Turn;
             }
         }
-        seat.mark_busy(now);
+        reactor.mark_busy(now);
         // Only now, so that no packet from before the pause passes for the answer.
         if ticks.take_lateness() {
             *self = Self::AwaitsAnswer;

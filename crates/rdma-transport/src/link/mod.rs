@@ -105,7 +105,7 @@ use crate::{
     fabric::Routed,
     memory::Key,
     packet::{recv::Inbox, send::Bounds},
-    reactor::{Running, Seat, member::Membership},
+    reactor::{ReactorHandle, Running, member::Membership},
     session::resumable::Resumable,
     wire::{
         packet::{self, FRAME_HEADER, HEADER, kind},
@@ -114,6 +114,7 @@ use crate::{
 };
 pub use crate::{
     bulk::{BulkEvent, CopyReason},
+    memory::footprint::Footprint,
     reactor::{
         member::{CallerSpin, InStandstill},
         turn::{Driver, Serving, Turn},
@@ -126,7 +127,7 @@ pub use crate::{
 pub(crate) struct Established {
     /// May hold receives that completed ahead of the event.
     pub(crate) queue: ArmedQueue,
-    pub(crate) seat: Seat,
+    pub(crate) reactor: ReactorHandle,
     /// The key of the receive slots that the link keeps for good.
     pub(crate) own_key: Key,
     /// The most receives that each side posts.
@@ -166,7 +167,7 @@ impl Link {
             max_frame: parts.bounds.packet - HEADER - FRAME_HEADER,
             copied_before: 0,
             membership: None,
-            reactor: parts.seat.running().clone(),
+            reactor: parts.reactor.running().clone(),
             active: Some(Box::new(ActiveLink::new(parts, config, counters.clone()))),
             session: None,
             failure: None,
@@ -401,7 +402,6 @@ impl Link {
         is_written
     }
 
-    #[inline]
     fn commit_as(&mut self, kind: u8, len: usize) {
         if let Some(active) = self.working()
             && !active.outbox.commit_frame(kind, len)

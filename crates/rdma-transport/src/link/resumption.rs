@@ -52,7 +52,6 @@ impl Link {
         }
     }
 
-    #[inline]
     fn take_orders(&mut self, cx: &Context<'_>) {
         if let (Some(session), None) = (&mut self.session, &self.failure)
             && let Some(order) = session.poll_order(cx, self.active.as_deref_mut())

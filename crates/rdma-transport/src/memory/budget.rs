@@ -186,25 +186,27 @@ fn exhausted(wanted: usize, usage: Usage) -> Error {
 }
 
 /// The soft limit, unless there is none or `CAP_IPC_LOCK` lifts it.
+#[cfg(all(target_os = "linux", not(miri)))]
 fn locked_memory_limit() -> Option<usize> {
-    const CAP_IPC_LOCK: u64 = 1 << 14;
+    use rustix::{
+        process::{Resource, getrlimit},
+        thread::{CapabilitySet, capabilities},
+    };
+
     /// The kernel fixes this number, as `PROC_USER_INIT_INO`.
     const FIRST_USER_NAMESPACE: &str = "user:[4026531837]";
-    let field = |file: &str, label: &str| {
-        let text = std::fs::read_to_string(file).ok()?;
-        let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
-        Some(rest.split_whitespace().next()?.to_owned())
-    };
-    let capabilities = u64::from_str_radix(&field("/proc/self/status", "CapEff:")?, 16).ok()?;
+    let may_lock =
+        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
     // The kernel asks for it in the first user namespace, so a rootless container's does not count.
     let namespace = std::fs::read_link("/proc/self/ns/user");
     let nested = namespace.is_ok_and(|name| name.as_os_str() != FIRST_USER_NAMESPACE);
-    if capabilities & CAP_IPC_LOCK != 0 && !nested {
-        return None;
-    }
-    field("/proc/self/limits", "Max locked memory")?
-        .parse()
-        .ok()
+    let limit = getrlimit(Resource::Memlock).current?;
+    (!may_lock || nested).then_some(limit as usize)
+}
+
+#[cfg(any(not(target_os = "linux"), miri))]
+fn locked_memory_limit() -> Option<usize> {
+    None
 }
 
 #[cfg(test)]

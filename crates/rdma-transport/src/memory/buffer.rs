@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 
 use super::{
     arena::Borrow,
-    pool::Shelves,
+    pool::FreeLists,
     region::{Memory, Region},
 };
 
@@ -48,7 +48,7 @@ unsafe impl Sync for Buffer {}
 enum Lease {
     Region {
         region: Arc<Region>,
-        home: Weak<Shelves>,
+        home: Weak<FreeLists>,
     },
     /// The whole buffer, untouched until it is sent back.
     Loan(Option<(Lent, oneshot::Sender<Lent>)>),
@@ -84,8 +84,8 @@ impl Drop for Lease {
     fn drop(&mut self) {
         match self {
             Self::Region { region, home } => {
-                if let Some(shelves) = home.upgrade() {
-                    shelves.put_back(region.clone());
+                if let Some(free_lists) = home.upgrade() {
+                    free_lists.put_back(region.clone());
                 }
             }
             Self::Loan(loan) => {
@@ -113,7 +113,7 @@ impl Buffer {
 
     /// # Safety
     /// No other buffer over `region` may exist.
-    pub(super) unsafe fn over(region: Arc<Region>, home: Weak<Shelves>) -> Self {
+    pub(super) unsafe fn over(region: Arc<Region>, home: Weak<FreeLists>) -> Self {
         let bytes = region.memory.bytes();
         let lease = Arc::new(Lease::Region { region, home });
         Self { bytes, lease }
@@ -207,7 +207,6 @@ impl Buffer {
 impl Deref for Buffer {
     type Target = [u8];
 
-    #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the range is allocated and initialised, and only this buffer reaches it.
         unsafe { self.bytes.as_ref() }
@@ -215,7 +214,6 @@ impl Deref for Buffer {
 }
 
 impl DerefMut for Buffer {
-    #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and `self` is borrowed exclusively.
         unsafe { self.bytes.as_mut() }

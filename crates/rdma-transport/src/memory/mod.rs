@@ -13,6 +13,7 @@ mod budget;
 mod buffer;
 pub(crate) mod copy_reason;
 mod device;
+pub(crate) mod footprint;
 mod pages;
 mod pool;
 mod region;

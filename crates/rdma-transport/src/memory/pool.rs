@@ -19,7 +19,7 @@ use crate::{Error, sync::lock};
 ///
 /// Registering memory is slow, and a reused buffer is still registered. Clones share the pool.
 #[derive(Clone)]
-pub struct BufferPool(Arc<Shelves>);
+pub struct BufferPool(Arc<FreeLists>);
 
 /// How much memory a [`BufferPool`] has out and in store.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,7 +33,7 @@ pub struct PoolStats {
     pub bytes_idle: usize,
 }
 
-pub(super) struct Shelves {
+pub(super) struct FreeLists {
     max_idle: usize,
     state: Mutex<State>,
 }
@@ -48,7 +48,7 @@ struct State {
 impl BufferPool {
     /// A pool that keeps at most `max_idle_bytes` for reuse.
     pub fn new(max_idle_bytes: usize) -> Self {
-        Self(Arc::new(Shelves {
+        Self(Arc::new(FreeLists {
             max_idle: max_idle_bytes,
             state: Mutex::default(),
         }))
@@ -136,7 +136,7 @@ impl State {
     }
 }
 
-impl Shelves {
+impl FreeLists {
     pub(super) fn put_back(&self, region: Arc<Region>) {
         // Declared first so that it is dropped after the lock: freeing a region is slow.
         let mut evicted = Vec::new();

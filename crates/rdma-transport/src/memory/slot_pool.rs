@@ -120,7 +120,6 @@ impl SlotPool {
         Ok(())
     }
 
-    #[inline]
     pub(crate) fn take(self: &Arc<Self>, need: Need) -> Option<Slot> {
         let mut state = lock(&self.state);
         let slot = state.has_slot(need).then(|| state.free.pop()).flatten();
@@ -150,14 +149,12 @@ impl SlotPool {
     }
 
     /// Quicker than dropping the slot, which does the same.
-    #[inline]
     pub(crate) fn put(&self, slot: Slot) {
         let mut state = lock(&self.state);
         state.free.push(slot);
         self.unlock_and_tell(state);
     }
 
-    #[inline]
     fn unlock_and_tell(&self, mut state: MutexGuard<'_, State>) {
         if std::mem::take(&mut state.has_waiters) {
             drop(state);
@@ -215,7 +212,6 @@ impl SlotPool {
 }
 
 impl State {
-    #[inline]
     fn has_slot(&self, need: Need) -> bool {
         match need {
             Need::First => !self.free.is_empty(),
@@ -223,7 +219,6 @@ impl State {
         }
     }
 
-    #[inline]
     fn is_low(&self, free: usize, total: usize) -> bool {
         free <= self.reserve.max(total / 8)
     }

@@ -66,12 +66,10 @@ impl BufferWriter {
 
 // SAFETY: the chunk is the unwritten part of our own buffer, which `remaining_mut` measures.
 unsafe impl BufMut for BufferWriter {
-    #[inline]
     fn remaining_mut(&self) -> usize {
         self.capacity() - self.written
     }
 
-    #[inline]
     unsafe fn advance_mut(&mut self, len: usize) {
         assert!(
             len <= self.remaining_mut(),
@@ -80,12 +78,10 @@ unsafe impl BufMut for BufferWriter {
         self.written += len;
     }
 
-    #[inline]
     fn chunk_mut(&mut self) -> &mut UninitSlice {
         UninitSlice::new(&mut self.buffer[self.written..])
     }
 
-    #[inline]
     fn put_slice(&mut self, bytes: &[u8]) {
         (&mut self.buffer[self.written..]).put_slice(bytes);
         self.written += bytes.len();

@@ -54,12 +54,10 @@ impl Credits {
         self.window() - self.granted
     }
 
-    #[inline]
     pub(crate) fn posted(&self) -> usize {
         self.posted
     }
 
-    #[inline]
     pub(crate) fn allows_data(&self) -> bool {
         self.available > 1
     }
@@ -84,7 +82,6 @@ impl Credits {
     }
 
     /// Pays for one SEND, and returns the credits to put in its header.
-    #[inline]
     pub(crate) fn spend(&mut self) -> u16 {
         let owed = self.owed();
         self.available -= 1;
@@ -111,7 +108,6 @@ impl Credits {
     }
 
     /// A packet has been read.
-    #[inline]
     pub(crate) fn release(&mut self) {
         self.room += 1;
     }

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
 use super::credits::Credits;
 use crate::wire::packet::{FRAME_HEADER, peek_frame};
@@ -17,9 +17,6 @@ const TINY: usize = 16;
 
 #[derive(Default)]
 pub(crate) struct Inbox {
-    /// The last allocation and its size. It is used again if its frames are all dropped in time.
-    block: BytesMut,
-    block_size: usize,
     /// Each packet holds a credit, which bounds their number.
     pub(crate) runs: VecDeque<Run>,
     /// The frames left in the run being read.
@@ -44,7 +41,7 @@ impl Inbox {
         if !self.has_frames()
             && (frames.len() <= RUN_RATIO * TINY || peek_frame(frames).is_some_and(is_one))
         {
-            self.current = self.copy(frames);
+            self.current = Bytes::copy_from_slice(frames);
             credits.release();
         } else {
             self.push_runs(frames);
@@ -57,25 +54,15 @@ impl Inbox {
             let run;
             (run, frames) = frames.split_at(first_run(frames));
             let run = Run {
-                frames: self.copy(run),
+                frames: Bytes::copy_from_slice(run),
                 has_credit: frames.is_empty(),
             };
             self.runs.push_back(run);
         }
     }
-
-    #[inline(always)]
-    fn copy(&mut self, run: &[u8]) -> Bytes {
-        if self.block_size > 2 * run.len() || !self.block.try_reclaim(run.len()) {
-            (self.block, self.block_size) = (BytesMut::with_capacity(run.len()), run.len());
-        }
-        self.block.extend_from_slice(run);
-        self.block.split().freeze()
-    }
 }
 
 /// Its length. A malformed frame runs to the end, and its reader reports it.
-#[inline]
 fn first_run(frames: &[u8]) -> usize {
     let (mut len, mut smallest) = (0, usize::MAX);
     while len < frames.len() {

@@ -12,7 +12,7 @@ use super::credits::{Credits, MIN_RECEIVES};
 use crate::{
     memory::slot_pool::{Need, SlotPool},
     memory::{Key, Slot},
-    reactor::Seat,
+    reactor::ReactorHandle,
 };
 
 /// A ring shrinks after this long without pressure.
@@ -56,11 +56,16 @@ impl Ring {
     /// A packet of frames has come. There is pressure if the peer `is_short` of credits, or has used
     /// half of them in a row and so is about to be.
     #[inline]
-    pub(crate) fn on_frames(&mut self, is_short: bool, credits: &mut Credits, seat: &Seat) {
+    pub(crate) fn on_frames(
+        &mut self,
+        is_short: bool,
+        credits: &mut Credits,
+        reactor: &ReactorHandle,
+    ) {
         (self.had_frames, self.is_draining) = (true, false);
         self.run += 1;
         if is_short || self.run >= (credits.posted() / 2).max(2) {
-            self.on_pressure(credits, seat.slots());
+            self.on_pressure(credits, reactor.slots());
         }
     }
 
@@ -78,19 +83,16 @@ impl Ring {
     }
 
     /// Whether a slot that comes back might not be posted again.
-    #[inline]
     pub(crate) fn may_shrink(&self, credits: &Credits) -> bool {
         self.calm >= CALM && credits.posted() > MIN_RECEIVES
     }
 
     /// Any packet answers a ping.
-    #[inline]
     pub(crate) fn on_answer(&mut self) {
         self.awaits_answer = false;
     }
 
     /// Takes back the slot of the last packet.
-    #[inline]
     pub(crate) fn recycle(&mut self, slot: Slot, credits: &mut Credits) {
         self.on_answer();
         if self.calm >= CALM && !Arc::ptr_eq(&slot.key, &self.own_key) {
@@ -110,7 +112,6 @@ impl Ring {
     }
 
     /// Whether to ping now, after a tick or an answer, to have the peer consume a receive.
-    #[inline]
     pub(crate) fn wants_ping(&mut self, credits: &Credits) -> bool {
         self.is_draining
             && !self.awaits_answer

@@ -21,6 +21,7 @@ use crate::{
     Error,
     fabric::{Endpoint, Payload},
     memory::Slot,
+    memory::footprint::Footprint,
     memory::slot_pool::{Need, SlotPool, Waiting},
     stats::Counters,
     tls::Records,
@@ -143,14 +144,17 @@ impl Outbox {
     }
 
     /// The last `len` bytes of the open packet.
-    #[inline]
     pub(crate) fn last_committed(&mut self, len: usize) -> &[u8] {
         let end = self.filled;
         &self.space()[end - len..end]
     }
 
+    pub(crate) fn trace(&self, footprint: &mut Footprint) {
+        footprint.add(&self.small[..self.small.len() / 2]);
+    }
+
     /// The whole of the open packet.
-    #[inline]
+    #[inline(always)]
     fn space(&mut self) -> &mut [u8] {
         match &mut self.open {
             Open::None => &mut [],
@@ -160,7 +164,6 @@ impl Outbox {
     }
 
     /// Makes a frame of the first `len` bytes that were reserved. Returns false if fewer were.
-    #[inline]
     pub(crate) fn commit_frame(&mut self, kind: u8, len: usize) -> bool {
         let start = self.filled;
         let end = (start + FRAME_HEADER).saturating_add(len);
@@ -218,7 +221,6 @@ impl Outbox {
         true
     }
 
-    #[inline]
     fn need(&self) -> Need {
         if self.held == 0 {
             Need::First
@@ -227,7 +229,6 @@ impl Outbox {
         }
     }
 
-    #[inline]
     fn take_slot(&mut self) -> Option<Slot> {
         if self.outstanding == self.bounds.depth {
             return None;
@@ -240,7 +241,6 @@ impl Outbox {
         slot
     }
 
-    #[inline]
     pub(crate) fn has_sealed(&self) -> bool {
         !self.sealed.is_empty()
     }
@@ -275,7 +275,6 @@ impl Outbox {
     }
 
     /// Pays for the open packet, and returns its header and length.
-    #[inline]
     fn end_frames(&mut self) -> ([u8; HEADER], usize) {
         self.moved = true;
         let (len, hints) = (
@@ -298,7 +297,6 @@ impl Outbox {
     }
 
     /// Pays for a packet of `len` bytes, and returns its header.
-    #[inline]
     fn header(&mut self, len: usize, hints: u16) -> [u8; HEADER] {
         self.counters.copied_bytes.add(len);
         self.outstanding += 1;
@@ -343,7 +341,6 @@ impl Outbox {
         self.held == 0
     }
 
-    #[inline]
     pub(crate) fn has_frames(&self) -> bool {
         self.filled > HEADER || !self.sealed.is_empty()
     }
@@ -411,7 +408,6 @@ impl Outbox {
     }
 
     /// Returns whether the last of these SENDs has to be signalled.
-    #[inline]
     fn count_doorbell(&mut self, sends: usize, holds_slots: bool) -> bool {
         self.counters.sends.add(sends);
         self.counters.doorbells.add(1);
@@ -425,32 +421,27 @@ impl Outbox {
         signal
     }
 
-    #[inline]
     pub(crate) fn on_sent(&mut self, payload: Payload) {
         self.outstanding -= 1;
         self.recycle(payload);
     }
 
-    #[inline]
     pub(crate) fn on_sent_inline(&mut self, count: usize) {
         self.outstanding -= count;
     }
 
-    #[inline]
     fn recycle(&mut self, payload: Payload) {
         if let Payload::Slot { slot, .. } = payload {
             self.give_back(slot);
         }
     }
 
-    #[inline]
     fn give_back(&mut self, slot: Slot) {
         self.held -= 1;
         self.pool.put(slot);
     }
 }
 
-#[inline]
 fn post_inline(
     endpoint: &mut dyn Endpoint,
     tls: &mut Option<Box<Records>>,

@@ -9,10 +9,11 @@ use std::{
 };
 
 use super::{
-    Reactor,
+    Reactor, handle,
     member::{InStandstill, Member, driver_panicked},
-    role, seat,
-    turn::{Agenda, Job, Turn},
+    prefetch::{self, Prefetch},
+    role,
+    turn::{Backlog, Job, Turn},
 };
 use crate::{
     Error,
@@ -29,7 +30,7 @@ pub(super) enum Notice {
     Join(Arc<Member>),
     Leave(u32),
     EarlierTick,
-    /// The last seat has gone, and with it the need for the device.
+    /// The last handle has gone, and with it the need for the device.
     Vacated,
     Stop,
 }
@@ -44,9 +45,10 @@ pub(super) struct Source {
 #[derive(Default)]
 pub(super) struct Duties {
     pub(super) source: Source,
-    pub(super) agenda: Agenda,
+    pub(super) backlog: Backlog,
     /// By their places.
     members: Vec<Option<Arc<Member>>>,
+    prefetches: Vec<Prefetch>,
     pub(super) member_count: usize,
     /// The places of those that are due a turn.
     pub(super) line: VecDeque<u32>,
@@ -72,7 +74,7 @@ pub(super) enum Found {
 impl role::Duties for Duties {
     fn are_left(&self) -> bool {
         !self.line.is_empty()
-            || !self.agenda.jobs.is_empty()
+            || !self.backlog.jobs.is_empty()
             || self.has_tasks_to_start()
             || self.has_earlier_tick
             || self.is_stopped
@@ -88,7 +90,7 @@ impl Duties {
     }
 
     pub(super) fn has_tasks_to_start(&self) -> bool {
-        !self.agenda.wakers.is_empty() || !self.agenda.spawns.is_empty()
+        !self.backlog.wakers.is_empty() || !self.backlog.spawns.is_empty()
     }
 
     /// Gives turns to the links in line, polls the card up to `attempts` times, and gives turns to the
@@ -115,22 +117,45 @@ impl Duties {
             true => Found::Routed,
             false => Found::Mailed,
         };
-        // A link gets all of its completions at once, since it may leave in its turn.
-        if self.routed.len() > 1 {
-            self.routed.sort_by_key(Routed::owner);
-        }
-        let mut rest = &mut self.routed[..];
-        while let [first, others @ ..] = rest {
-            let place = first.owner();
-            let more = others.iter().take_while(|it| it.owner() == place).count();
-            let own;
-            (own, rest) = rest.split_at_mut(1 + more);
-            if let Some(Some(member)) = self.members.get(place as usize) {
-                drive(member, &mut self.agenda, own, None);
+        match &self.routed[..] {
+            [only] => {
+                if let Some(Some(member)) = self.members.get(only.owner() as usize) {
+                    drive(member, &mut self.backlog, &mut self.routed, None);
+                }
             }
+            _ => self.serve_routed(),
         }
         self.routed.clear();
         found
+    }
+
+    #[inline(never)]
+    fn serve_routed(&mut self) {
+        // A link gets all of its completions at once, since it may leave in its turn.
+        self.routed.sort_by_key(Routed::owner);
+        let is_crowded = self.member_count >= prefetch::CROWD;
+        if is_crowded {
+            let places = self.routed.iter().map(|it| it.owner() as usize);
+            places
+                .filter_map(|it| self.prefetches.get(it))
+                .for_each(Prefetch::prepare);
+        }
+        let member_of = |own: &[Routed]| self.members.get(own[0].owner() as usize)?.as_ref();
+        let mut links = self
+            .routed
+            .chunk_by_mut(|a, b| a.owner() == b.owner())
+            .peekable();
+        while let Some(own) = links.next() {
+            if is_crowded
+                && let Some(next) = links.peek()
+                && let Some(member) = member_of(next)
+            {
+                self.prefetches[next[0].owner() as usize].fetch(member);
+            }
+            if let Some(member) = member_of(own) {
+                drive(member, &mut self.backlog, own, None);
+            }
+        }
     }
 
     #[inline(never)]
@@ -142,7 +167,7 @@ impl Duties {
             };
             if let Some(Some(member)) = self.members.get(place as usize) {
                 member.signal.scheduled.clear();
-                drive(member, &mut self.agenda, &mut [], None);
+                drive(member, &mut self.backlog, &mut [], None);
             }
         }
     }
@@ -159,7 +184,7 @@ impl Duties {
         let allows = |member: &&Arc<Member>| member.in_standstill == InStandstill::KeepAlive;
         let mut is_awaited = false;
         let mut give_turn =
-            |member| is_awaited |= drive(member, &mut self.agenda, &mut [], standstill);
+            |member| is_awaited |= drive(member, &mut self.backlog, &mut [], standstill);
         match standstill {
             Some(_) => self
                 .members
@@ -202,6 +227,8 @@ impl Duties {
         let len = self.members.len().max(place as usize + 1);
         self.members.resize(len, None);
         self.members[place as usize] = Some(member);
+        self.prefetches.resize_with(len, Prefetch::default);
+        self.prefetches[place as usize] = Prefetch::default();
         self.member_count += 1;
         self.line.push_back(place);
     }
@@ -210,7 +237,7 @@ impl Duties {
         if let Some(member) = self.members.get_mut(place as usize).and_then(Option::take) {
             self.member_count -= 1;
             let job = Job::Run(Box::new(|| drop(member)));
-            self.agenda.jobs.push_back(job);
+            self.backlog.jobs.push_back(job);
         }
     }
 
@@ -219,17 +246,17 @@ impl Duties {
     pub(super) fn on_failure(&mut self, reactor: &Reactor, error: &Error) {
         tracing::debug!(%error, "a reactor's completion queues failed");
         self.source.completions = None;
-        seat::withdraw(reactor);
+        handle::withdraw(reactor);
     }
 
     /// Fails the queue pairs that are left. Returns the members, and what was still to be done.
-    pub(super) fn stop(&mut self, reactor: &Reactor) -> (Vec<Arc<Member>>, Agenda) {
+    pub(super) fn stop(&mut self, reactor: &Reactor) -> (Vec<Arc<Member>>, Backlog) {
         reactor.role.close();
         self.read_notices(reactor);
         let all = mem::take(self);
         self.is_stopped = true;
         all.source.completions.inspect(|it| it.close());
-        (all.members.into_iter().flatten().collect(), all.agenda)
+        (all.members.into_iter().flatten().collect(), all.backlog)
     }
 }
 
@@ -237,14 +264,14 @@ impl Duties {
 #[inline(always)]
 fn drive(
     member: &Arc<Member>,
-    agenda: &mut Agenda,
+    backlog: &mut Backlog,
     routed: &mut [Routed],
     standstill: Option<Duration>,
 ) -> bool {
-    agenda.work += 1;
+    backlog.work += 1;
     let mut turn = Turn {
         member,
-        agenda,
+        backlog,
         routed,
         standstill,
         is_awaited: false,

@@ -12,10 +12,11 @@
 //! that blocks. As it is, such a job holds up nothing but itself.
 
 mod duties;
+mod handle;
 pub(crate) mod member;
+mod prefetch;
 mod release;
 mod role;
-mod seat;
 mod spin;
 mod standby;
 mod task;
@@ -35,7 +36,7 @@ use tokio::{
     time::Instant,
 };
 
-pub(crate) use self::seat::Seat;
+pub(crate) use self::handle::ReactorHandle;
 use self::{
     duties::{Duties, Notice, Source},
     member::Places,
@@ -61,7 +62,7 @@ struct Reactor {
     busy_polls: AtomicU64,
     /// The number of the task that serves it. It changes only under the role.
     task: AtomicU64,
-    seats: AtomicUsize,
+    handles: AtomicUsize,
     /// About when a link last took new work, in milliseconds since `started`.
     busy_at: AtomicU64,
     started: Instant,
@@ -90,7 +91,7 @@ impl Reactor {
             polls: AtomicU64::new(0),
             busy_polls: AtomicU64::new(0),
             task: AtomicU64::new(0),
-            seats: AtomicUsize::new(0),
+            handles: AtomicUsize::new(0),
             busy_at: AtomicU64::new(0),
             started: Instant::now(),
             has_one_worker: runtime.metrics().num_workers() == 1,

@@ -22,12 +22,12 @@ pub(super) trait Duties {
 
 pub(super) struct Role<N, D> {
     duties: Mutex<D>,
-    /// Changes only under the board's lock. It lets a spinning holder look without that.
+    /// Changes only under the inbox's lock. It lets a spinning holder look without that.
     has_notices: AtomicBool,
-    board: Mutex<Board<N>>,
+    inbox: Mutex<Inbox<N>>,
 }
 
-struct Board<N> {
+struct Inbox<N> {
     notices: Vec<N>,
     sleeper: Option<Waker>,
     is_closed: bool,
@@ -44,7 +44,7 @@ impl<N, D: Duties> Role<N, D> {
         Self {
             duties: Mutex::new(duties),
             has_notices: AtomicBool::new(false),
-            board: Mutex::new(Board {
+            inbox: Mutex::new(Inbox {
                 notices: Vec::new(),
                 sleeper: None,
                 is_closed: false,
@@ -68,17 +68,16 @@ impl<N, D: Duties> Role<N, D> {
 
     /// Gives the notice back if the role has been closed.
     pub(super) fn post(&self, notice: N) -> Result<(), N> {
-        let mut board = lock(&self.board);
-        if board.is_closed {
+        let mut inbox = lock(&self.inbox);
+        if inbox.is_closed {
             return Err(notice);
         }
-        board.notices.push(notice);
+        inbox.notices.push(notice);
         self.has_notices.store(true, Relaxed);
-        wake(board);
+        wake(inbox);
         Ok(())
     }
 
-    #[inline]
     pub(super) fn has_notices(&self) -> bool {
         self.has_notices.load(Relaxed)
     }
@@ -86,44 +85,44 @@ impl<N, D: Duties> Role<N, D> {
     /// Moves the notices to `empty`.
     pub(super) fn take_notices(&self, empty: &mut Vec<N>) {
         if self.has_notices() {
-            let mut board = lock(&self.board);
+            let mut inbox = lock(&self.inbox);
             self.has_notices.store(false, Relaxed);
-            mem::swap(&mut board.notices, empty);
+            mem::swap(&mut inbox.notices, empty);
         }
     }
 
     /// Returns false if the task has to come back instead.
     pub(super) fn sleep(&self, held: &D, task: &Waker) -> bool {
-        let mut board = lock(&self.board);
-        let may_sleep = board.notices.is_empty() && !held.are_left();
-        board.sleeper = may_sleep.then(|| task.clone());
+        let mut inbox = lock(&self.inbox);
+        let may_sleep = inbox.notices.is_empty() && !held.are_left();
+        inbox.sleeper = may_sleep.then(|| task.clone());
         may_sleep
     }
 
     /// The task runs, perhaps woken by a socket or a timer, and needs no further waking.
     pub(super) fn on_woken(&self, _held: &D) {
-        lock(&self.board).sleeper = None;
+        lock(&self.inbox).sleeper = None;
     }
 
     pub(super) fn is_asleep(&self) -> bool {
-        lock(&self.board).sleeper.is_some()
+        lock(&self.inbox).sleeper.is_some()
     }
 
     pub(super) fn wake(&self) {
-        wake(lock(&self.board));
+        wake(lock(&self.inbox));
     }
 
     /// Takes no more notices.
     pub(super) fn close(&self) {
-        let mut board = lock(&self.board);
-        board.is_closed = true;
-        wake(board);
+        let mut inbox = lock(&self.inbox);
+        inbox.is_closed = true;
+        wake(inbox);
     }
 }
 
-fn wake<N>(mut board: MutexGuard<'_, Board<N>>) {
-    let sleeper = board.sleeper.take();
-    drop(board);
+fn wake<N>(mut inbox: MutexGuard<'_, Inbox<N>>) {
+    let sleeper = inbox.sleeper.take();
+    drop(inbox);
     sleeper.into_iter().for_each(Waker::wake);
 }
 

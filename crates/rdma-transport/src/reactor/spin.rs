@@ -37,7 +37,6 @@ impl Spinner {
         }
     }
 
-    #[inline]
     pub(super) fn on_traffic(&mut self) {
         if let State::Spinning { .. } = self.state {
             self.penalty = 0;
@@ -50,7 +49,6 @@ impl Spinner {
     }
 
     /// It reads the clock only if `is_timed`.
-    #[inline]
     pub(super) fn should_spin(&mut self, is_timed: bool) -> bool {
         if self.wait != Wait::SpinThenSleep {
             return self.wait == Wait::Spin;

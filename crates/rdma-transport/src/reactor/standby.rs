@@ -147,9 +147,9 @@ impl Watch {
         reactor.advance_ticks(now);
         let is_awaited = duties.stand_in(&reactor, Some(now - since));
         let is_run = |job: &Job| matches!(job, Job::Run(_));
-        let (jobs, others) = duties.agenda.jobs.drain(..).partition(is_run);
-        duties.agenda.jobs = others;
-        let wakers = mem::take(&mut duties.agenda.wakers);
+        let (jobs, others) = duties.backlog.jobs.drain(..).partition(is_run);
+        duties.backlog.jobs = others;
+        let wakers = mem::take(&mut duties.backlog.wakers);
         drop(duties);
         wakers.into_iter().for_each(|waker| waker.wake());
         for job in jobs {

@@ -17,17 +17,17 @@ use tokio::time::{Instant, Sleep, sleep_until};
 use super::{
     ASLEEP, RECEIVED, Reactor,
     duties::{Duties, Found},
+    handle,
     member::{driver_panicked, runtime_ended},
     role::Duties as _,
-    seat,
     spin::Spinner,
-    turn::{Agenda, Job, Serving},
+    turn::{Backlog, Job, Serving},
 };
 use crate::{Wait, wake_flag::WakeFlag};
 
 /// How long slots have to lie unused before they are given back.
 const TRIM_PERIOD: Duration = Duration::from_secs(2);
-/// The [work](Agenda::work) after which the runtime's other tasks get to run.
+/// The [work](Backlog::work) after which the runtime's other tasks get to run.
 const WORK_LIMIT: usize = 64;
 /// Polls of an empty queue between two looks at the notices.
 const ATTEMPTS: u32 = 8;
@@ -43,7 +43,7 @@ pub(super) fn spawn(reactor: Arc<Reactor>, number: u64) {
         flag: WakeFlag::new(),
         timer: None,
         trimmed: None,
-        starting: Agenda::default(),
+        starting: Backlog::default(),
         empty_polls: 0,
         awaits_reader: false,
         is_new: true,
@@ -68,7 +68,7 @@ struct State {
     timer: Option<Pin<Box<Sleep>>>,
     trimmed: Option<Instant>,
     /// Empty between polls. It keeps the vectors' memory.
-    starting: Agenda,
+    starting: Backlog,
     /// Since the last work or traffic.
     empty_polls: u32,
     /// Frames came, and none has left since.
@@ -122,16 +122,16 @@ impl State {
             stop(reactor, duties);
             return None;
         }
-        let starts_tasks = duties.has_tasks_to_start() && duties.agenda.jobs.is_empty();
+        let starts_tasks = duties.has_tasks_to_start() && duties.backlog.jobs.is_empty();
         if starts_tasks {
-            mem::swap(&mut duties.agenda.wakers, &mut self.starting.wakers);
-            mem::swap(&mut duties.agenda.spawns, &mut self.starting.spawns);
+            mem::swap(&mut duties.backlog.wakers, &mut self.starting.wakers);
+            mem::swap(&mut duties.backlog.spawns, &mut self.starting.spawns);
         }
         // Those tasks will soon have frames to send. Coming back after them lets those share a
         // SEND, and keeps the cost of going to sleep off their path.
         let stays_up = self.should_spin(reactor) || starts_tasks || has_spawned;
         self.is_asleep = !stays_up && !duties.are_left() && sleep(reactor, &mut duties, cx);
-        let is_overdue = !starts_tasks && duties.agenda.work >= WORK_LIMIT;
+        let is_overdue = !starts_tasks && duties.backlog.work >= WORK_LIMIT;
         drop(duties);
         if starts_tasks {
             self.starting.start_tasks(reactor);
@@ -162,9 +162,9 @@ impl State {
     fn work<'a>(&mut self, reactor: &'a Reactor, mut duties: Held<'a>) -> Option<(Held<'a>, bool)> {
         let mut has_spawned = false;
         let (mut rounds, attempts) = self.burst(reactor);
-        duties.agenda.work = 0;
+        duties.backlog.work = 0;
         loop {
-            while let Some(job) = duties.agenda.jobs.pop_front() {
+            while let Some(job) = duties.backlog.jobs.pop_front() {
                 if let Job::Serve(member) = &job {
                     duties.serving = Some(member.signal.place);
                 }
@@ -175,9 +175,9 @@ impl State {
                     return None;
                 }
                 (duties.serving, has_spawned) = (None, has_spawned || spawned);
-                duties.agenda.work += work;
+                duties.backlog.work += work;
             }
-            if has_spawned || duties.has_tasks_to_start() || duties.agenda.work >= WORK_LIMIT {
+            if has_spawned || duties.has_tasks_to_start() || duties.backlog.work >= WORK_LIMIT {
                 break;
             }
             // Set first, since a link may look as soon as it has its completion.
@@ -192,14 +192,14 @@ impl State {
                 Found::Nothing if rounds == 1 => break,
                 Found::Nothing => rounds -= 1,
                 Found::Routed => {}
-                Found::Line | Found::Mailed => duties.agenda.work += 1,
+                Found::Line | Found::Mailed => duties.backlog.work += 1,
             }
             // A link that is not attached has a task of its own, which may now have been woken.
-            if found == Found::Mailed && reactor.seats.load(Relaxed) > duties.member_count {
+            if found == Found::Mailed && reactor.handles.load(Relaxed) > duties.member_count {
                 break;
             }
         }
-        if duties.agenda.work > 0 {
+        if duties.backlog.work > 0 {
             count(&reactor.busy_polls);
             self.empty_polls = 0;
         } else {
@@ -279,7 +279,7 @@ impl State {
             self.trimmed = Some(now);
             duties.source.slots.upgrade().inspect(|slots| slots.trim());
             duties.source.completions.iter().for_each(|it| it.trim());
-            seat::ensure_standby();
+            handle::ensure_standby();
         }
     }
 }
@@ -333,22 +333,21 @@ fn sleep(reactor: &Reactor, duties: &mut Duties, cx: &mut Context<'_>) -> bool {
 
 #[cold]
 fn stop(reactor: &Reactor, mut duties: Held<'_>) {
-    let (members, mut agenda) = duties.stop(reactor);
+    let (members, mut backlog) = duties.stop(reactor);
     drop(duties);
-    seat::withdraw(reactor);
+    handle::withdraw(reactor);
     for member in members {
         run_contained(move || member.driver.stop(runtime_ended()));
     }
-    for job in agenda.jobs.drain(..) {
+    for job in backlog.jobs.drain(..) {
         if let Job::Run(job) = job {
             run_contained(job);
         }
     }
-    agenda.start_tasks(reactor);
+    backlog.start_tasks(reactor);
 }
 
-impl Agenda {
-    #[inline]
+impl Backlog {
     fn start_tasks(&mut self, reactor: &Reactor) {
         self.wakers.drain(..).for_each(Waker::wake);
         if !self.spawns.is_empty() {

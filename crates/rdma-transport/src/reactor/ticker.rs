@@ -15,7 +15,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use crate::sync::lock;
+use crate::{memory::footprint::Footprint, sync::lock};
 
 /// A tick may come early by this share of its period, so that one wake-up serves many links.
 const SLACK: u32 = 16;
@@ -91,12 +91,15 @@ impl Ticks {
         lock(&self.0.waker).clone_from(waker);
     }
 
+    pub(crate) fn trace(&self, footprint: &mut Footprint) {
+        footprint.add(&self.0.was_late);
+    }
+
     /// How many have passed since this was last asked.
     pub(crate) fn take(&self) -> u32 {
         self.0.passed.swap(0, Relaxed)
     }
 
-    #[inline]
     pub(crate) fn was_late(&self) -> bool {
         self.0.was_late.load(Relaxed)
     }

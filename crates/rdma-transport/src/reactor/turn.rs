@@ -11,7 +11,7 @@ use std::{
 use futures::future::BoxFuture;
 
 use super::{Reactor, member::Member};
-use crate::{Error, fabric::Routed};
+use crate::{Error, fabric::Routed, memory::footprint::Footprint};
 
 /// A protocol that its link's reactor drives: see [`Link::attach`](crate::link::Link::attach).
 ///
@@ -30,6 +30,10 @@ pub trait Driver: Send + Sync + 'static {
     /// a second call of this while the first is still running.
     fn serve(&self, _serving: &mut Serving<'_>) {}
 
+    /// Adds the memory that its turns touch, its link's included. A reactor with many links asks now and
+    /// then, under the same rules as for a turn.
+    fn trace(&self, _footprint: &mut Footprint) {}
+
     /// It will be driven no more, since its runtime has shut down or it has panicked.
     fn stop(&self, cause: Error);
 }
@@ -42,7 +46,7 @@ pub(super) enum Job {
 
 /// What turns have left for the reactor's task.
 #[derive(Default)]
-pub(super) struct Agenda {
+pub(super) struct Backlog {
     pub(super) jobs: VecDeque<Job>,
     pub(super) wakers: Vec<Waker>,
     pub(super) spawns: Vec<BoxFuture<'static, ()>>,
@@ -53,7 +57,7 @@ pub(super) struct Agenda {
 /// One call of [`Driver::drive`].
 pub struct Turn<'a> {
     pub(super) member: &'a Arc<Member>,
-    pub(super) agenda: &'a mut Agenda,
+    pub(super) backlog: &'a mut Backlog,
     pub(crate) routed: &'a mut [Routed],
     pub(super) standstill: Option<Duration>,
     pub(super) is_awaited: bool,
@@ -65,26 +69,35 @@ impl<'a> Turn<'a> {
         &self.member.waker
     }
 
-    #[inline]
     pub(crate) fn count_bytes(&mut self, bytes: u64) {
-        self.agenda.work += (bytes >> 10) as usize;
+        self.backlog.work += (bytes >> 10) as usize;
     }
 
     /// Wakes a task, after the jobs that have been asked for so far.
     #[inline]
     pub fn wake(&mut self, task: Waker) {
-        self.agenda.wakers.push(task);
+        self.backlog.wakers.push(task);
     }
 
     /// Runs `job`, which may block or panic, soon after this turn.
     pub fn defer(&mut self, job: impl FnOnce() + Send + 'static) {
-        self.agenda.jobs.push_back(Job::Run(Box::new(job)));
+        self.backlog.jobs.push_back(Job::Run(Box::new(job)));
+    }
+
+    /// The same, and then gives the link another turn.
+    #[inline(never)]
+    pub(crate) fn defer_and_return(&mut self, job: Box<dyn FnOnce() + Send>) {
+        let waker = self.waker().clone();
+        self.defer(move || {
+            job();
+            waker.wake();
+        });
     }
 
     /// Has [`Driver::serve`] called soon after this turn.
     #[inline]
     pub fn ask_to_serve(&mut self) {
-        self.agenda.jobs.push_back(Job::Serve(self.member.clone()));
+        self.backlog.jobs.push_back(Job::Serve(self.member.clone()));
     }
 
     /// How long the runtime has stood still, if the turn is taken in its place. Its timers do not
@@ -136,7 +149,7 @@ impl<'a> Serving<'a> {
             tokio::spawn(task);
         } else {
             let task = Box::pin(task);
-            self.reactor.role.borrow().agenda.spawns.push(task);
+            self.reactor.role.borrow().backlog.spawns.push(task);
         }
     }
 }

@@ -23,7 +23,6 @@ pub(super) struct Log {
 }
 
 impl Log {
-    #[inline]
     pub(super) fn len(&self) -> usize {
         self.bytes.len() - self.start
     }
@@ -33,14 +32,12 @@ impl Log {
     }
 
     /// Adds a frame that has been sent, as all before it have.
-    #[inline]
     pub(super) fn push(&mut self, frame: &[u8]) {
         self.bytes.extend_from_slice(frame);
         self.cursor = self.bytes.len();
         self.sent += 1;
     }
 
-    #[inline]
     fn frame_len(&self, at: usize) -> Option<usize> {
         peek_frame(&self.bytes[at..]).map(|(_, len)| FRAME_HEADER + len)
     }
@@ -72,7 +69,6 @@ impl Log {
     }
 
     /// Gives back what a burst of traffic left allocated.
-    #[inline]
     pub(super) fn shrink(&mut self) {
         if self.bytes.capacity() > SMALL.max(4 * self.len()) {
             self.compact();

@@ -61,7 +61,6 @@ impl Stream {
         }
     }
 
-    #[inline]
     pub(super) fn kept_bytes(&self) -> usize {
         self.log.len()
     }
@@ -74,18 +73,15 @@ impl Stream {
             + transfers.pieces_confirmed()
     }
 
-    #[inline]
     pub(super) fn is_joined(&self) -> bool {
         !self.must_tell && !self.must_hear
     }
 
-    #[inline]
     pub(crate) fn is_behind(&self) -> bool {
         self.is_behind
     }
 
     /// Whether frames that were committed have yet to be written to this link.
-    #[inline]
     pub(crate) fn is_replaying(&self) -> bool {
         self.is_behind && (!self.is_joined() || self.log.unsent().is_some())
     }
@@ -99,7 +95,6 @@ impl Stream {
     }
 
     /// A DATA frame is about to be handed to the link's owner.
-    #[inline]
     pub(crate) fn on_data(&mut self, len: usize) -> Result<(), Error> {
         if self.must_hear {
             return Err(out_of_turn(kind::DATA));
@@ -163,7 +158,6 @@ impl Stream {
     }
 
     /// The link has taken in its completions, and the owner is about to write.
-    #[inline]
     pub(crate) fn on_received(
         &mut self,
         outbox: &mut Outbox,
@@ -180,7 +174,6 @@ impl Stream {
     }
 
     /// Whether a new frame may be written. It writes what has to go first.
-    #[inline]
     pub(crate) fn make_way(&mut self, outbox: &mut Outbox, transfers: &mut Transfers) -> bool {
         (!self.is_behind || self.catch_up(outbox, transfers)) && self.log.len() < self.max_log
     }
@@ -240,7 +233,6 @@ impl Stream {
     }
 
     /// Writes all that is due besides the owner's frames.
-    #[inline]
     pub(super) fn flush(
         &mut self,
         outbox: &mut Outbox,
@@ -268,7 +260,6 @@ impl Stream {
         outbox.awaits_ack = self.log.len() >= self.max_log;
     }
 
-    #[inline]
     pub(super) fn shrink(&mut self) {
         self.log.shrink();
     }

@@ -37,7 +37,7 @@ impl Site {
     pub(super) fn of(first: &Established) -> Self {
         Self {
             device: first.queue.endpoint.device().clone(),
-            completions: first.seat.completions().cloned(),
+            completions: first.reactor.completions().cloned(),
         }
     }
 }

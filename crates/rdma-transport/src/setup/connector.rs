@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Address, Config, Error, ErrorKind, Peer, RejectReason, Scheme, ToAddress, fabric,
     link::Link,
-    reactor::Seat,
+    reactor::ReactorHandle,
     wire::{Side, Token, greeting::Greeting, private_data::PrivateData},
 };
 
@@ -148,9 +148,10 @@ async fn connect(
 ) -> Result<(Link, bool), Error> {
     let reach = async {
         let mut endpoint = fabric::resolve(address, config).await?;
-        let seat = Seat::new(&*endpoint, config)?;
+        let reactor = ReactorHandle::new(&*endpoint, config)?;
         let (device, config) = (endpoint.device().clone(), config.clone());
-        let prepare = move || Prepared::new(&mut *endpoint, seat, &config).map(|it| (endpoint, it));
+        let prepare =
+            move || Prepared::new(&mut *endpoint, reactor, &config).map(|it| (endpoint, it));
         let (endpoint, prepared) = device.set_up(prepare).await??;
         let request = match purpose {
             Purpose::Join => PrivateData::Join(prepared.receives),

@@ -12,14 +12,14 @@ use crate::{
     link::{Established, armed_queue::ArmedQueue, lifecycle},
     memory::Key,
     packet::{credits::MIN_RECEIVES, send::Bounds},
-    reactor::Seat,
+    reactor::ReactorHandle,
     wire::{Side, packet::TLS_EXPANSION, private_data::Receives},
 };
 
 /// A queue pair with its receives posted, ready to connect or accept.
 pub(super) struct Prepared {
     pub(super) receives: Receives,
-    seat: Seat,
+    reactor: ReactorHandle,
     own_key: Key,
     send_depth: usize,
     inline: usize,
@@ -29,7 +29,7 @@ impl Prepared {
     /// Sizes the queues to the device, reserves the slots and posts the first receives. This blocks.
     pub(super) fn new(
         endpoint: &mut dyn Endpoint,
-        seat: Seat,
+        reactor: ReactorHandle,
         config: &Config,
     ) -> Result<Self, Error> {
         let device = endpoint.device().clone();
@@ -49,10 +49,10 @@ impl Prepared {
                 .min(limits.max_queue_depth)
                 .min(limits.max_completions - slots),
         };
-        seat.slots().fill_reserve().map_err(no_slots)?;
+        reactor.slots().fill_reserve().map_err(no_slots)?;
         let mut own = device.slots(MIN_RECEIVES, slot_size).map_err(no_slots)?;
         let own_key = own[0].key.clone();
-        let inline = endpoint.create_queue_pair(depths, seat.completions().map(|it| &**it))?;
+        let inline = endpoint.create_queue_pair(depths, reactor.completions().map(|it| &**it))?;
         endpoint.post_receives(&mut own)?;
         Ok(Self {
             receives: Receives {
@@ -61,7 +61,7 @@ impl Prepared {
                 tls: config.has_tls(),
                 ack_exponent: config.ack_exponent(),
             },
-            seat,
+            reactor,
             own_key,
             send_depth: depths.send,
             inline: inline.saturating_sub(usize::from(config.has_tls()) * TLS_EXPANSION),
@@ -71,7 +71,7 @@ impl Prepared {
     pub(super) fn establish(self, queue: ArmedQueue, peer: Receives) -> Established {
         Established {
             queue,
-            seat: self.seat,
+            reactor: self.reactor,
             own_key: self.own_key,
             own_receives: self.receives.slots,
             peer_receives: peer.slots,

@@ -17,7 +17,7 @@ use crate::{
     Address, Config, Error, ErrorKind, Peer, RejectReason, ToAddress,
     fabric::{self, Acceptor, Endpoint, Request},
     link::Link,
-    reactor::Seat,
+    reactor::ReactorHandle,
     wire::{
         Side,
         greeting::Greeting,
@@ -225,13 +225,13 @@ impl Incoming {
     async fn establish(self, allows_session: bool) -> Result<(Link, bool), Error> {
         let (mut endpoint, config) = (self.endpoint, self.config.clone());
         let (device, peer) = (endpoint.device().clone(), self.receives);
-        let seat = endpoint
+        let reactor = endpoint
             .join_runtime()
-            .and_then(|()| Seat::new(&*endpoint, &config));
+            .and_then(|()| ReactorHandle::new(&*endpoint, &config));
         let ack_exponent = config.ack_exponent().or(peer.ack_exponent);
         let prepare = move |endpoint: &mut dyn Endpoint| {
             ack_exponent.map_or(Ok(()), |it| endpoint.set_ack_timeout(it))?;
-            Prepared::new(endpoint, seat?, &config)
+            Prepared::new(endpoint, reactor?, &config)
         };
         let answer = move || match prepare(&mut *endpoint) {
             Ok(prepared) => {

@@ -69,7 +69,6 @@ impl Records {
     }
 
     /// Gives the packet in `record` to `read`.
-    #[inline]
     pub(crate) fn decrypt(
         &mut self,
         record: &[u8],

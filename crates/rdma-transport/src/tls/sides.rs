@@ -75,7 +75,6 @@ pub(crate) fn check_version(connection: &CommonState) -> Result<(), Error> {
 }
 
 /// Returns how much plaintext is then waiting.
-#[inline]
 pub(crate) fn process(
     connection: &mut Connection,
     mut bytes: &[u8],

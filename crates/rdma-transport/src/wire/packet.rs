@@ -47,7 +47,6 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    #[inline]
     pub(crate) fn encode(self) -> [u8; HEADER] {
         (u32::from(self.credits) | u32::from(self.flags) << 16).to_le_bytes()
     }
@@ -65,13 +64,11 @@ impl Header {
     }
 }
 
-#[inline]
 pub(crate) fn frame_header(kind: u8, len: usize) -> [u8; FRAME_HEADER] {
     (len as u32 | u32::from(kind) << 24).to_le_bytes()
 }
 
 /// The kind of the first of `frames`, and the length that it claims for its content.
-#[inline]
 pub(crate) fn peek_frame(frames: &[u8]) -> Option<(u8, usize)> {
     let &[a, b, c, kind] = frames.first_chunk()?;
     Some((kind, u32::from_le_bytes([a, b, c, 0]) as usize))

@@ -12,7 +12,6 @@ use super::structs::*;
 macro_rules! inline_verbs {
     ($(fn $name:ident = $operation:ident($queue:ident: $queue_type:ty $(, $argument:ident: $type:ty)*);)*) => {
         $(
-            #[inline]
             pub(crate) unsafe fn $name($queue: $queue_type $(, $argument: $type)*) -> c_int {
                 // SAFETY: the caller's promise, and a live queue keeps its context open.
                 unsafe {

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use rdma_transport::link::CopyReason;
 
-use super::{Connection, timeouts::STALL_TIME};
+use super::{Protocol, timeouts::STALL_TIME};
 use crate::{
     Error, Status,
     copies::Copied,
@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// What the holder of an offer does.
-impl Connection {
+impl Protocol {
     /// Asks for an attachment's data.
     pub(crate) fn take_attachment(&mut self, ticket: Ticket, into: Destination) {
         self.incoming.take(ticket, into, &mut self.output);
@@ -51,7 +51,7 @@ impl Connection {
 }
 
 /// What the link reports, under the names of its events.
-impl Connection {
+impl Protocol {
     pub(crate) fn on_send_prepared(
         &mut self,
         id: u64,
@@ -103,7 +103,7 @@ impl Connection {
     }
 }
 
-impl Connection {
+impl Protocol {
     /// Starts preparing the attachment of a call's next record, or has the call wait for room.
     #[cold]
     pub(super) fn prepare_attachment(&mut self, key: Key, now: impl Fn() -> Instant) {
@@ -253,7 +253,6 @@ impl Connection {
     }
 
     /// Refuses the offer in a record that is being skipped. The id 0 is no offer.
-    #[inline]
     pub(super) fn decline_unseen(&mut self, offer: u32) {
         if offer != 0 {
             self.output.send(ControlFrame::Decline { offer });

@@ -8,7 +8,7 @@ use std::time::Instant;
 use bytes::{Buf, Bytes};
 
 use super::{
-    Connection, FrameSink, IncomingCall, Phase,
+    FrameSink, IncomingCall, Phase, Protocol,
     receive::{NewCalls, apart, deadline_of},
     transmit::time_left,
 };
@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// Writing. The record is within [`Terms::largest_brief`](crate::proto::Terms::largest_brief).
-impl Connection {
+impl Protocol {
     /// Whether a frame that is written now overtakes nothing.
     pub(super) fn is_clear_to_write(&self) -> bool {
         self.scheduler.is_idle() && self.output.next_control_frame().is_none()
@@ -70,7 +70,7 @@ impl Connection {
 
     /// Writes a stream's record now, or else queues it. Returns whether it was written, and whether
     /// there is room for another.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send_brief(
         &mut self,
         key: Key,
@@ -84,7 +84,6 @@ impl Connection {
     }
 
     /// [`respond`](Self::respond), with `Ok`. Returns whether the record was written now.
-    #[inline]
     pub(crate) fn respond_brief(
         &mut self,
         key: Key,
@@ -168,7 +167,7 @@ fn write_any(sink: &mut impl FrameSink, parts: &[&[u8]; 3]) -> bool {
 }
 
 /// Reading.
-impl Connection {
+impl Protocol {
     /// Gives the frame back if it has to go the long way.
     #[inline]
     pub(super) fn take_brief(

@@ -1,6 +1,6 @@
 //! Draining, and the loss of the connection.
 
-use super::{Connection, Phase};
+use super::{Phase, Protocol};
 use crate::{
     Error, ErrorKind, RejectReason, Status,
     proto::{
@@ -12,7 +12,7 @@ use crate::{
     wire::frame::ControlFrame,
 };
 
-impl Connection {
+impl Protocol {
     /// Takes no more calls. A server tells its client so.
     pub(crate) fn drain(&mut self) {
         if let Phase::Open = self.phase {
@@ -24,14 +24,12 @@ impl Connection {
         self.output.want_driver();
     }
 
-    #[inline]
     pub(crate) fn is_draining(&self) -> bool {
         matches!(self.phase, Phase::Draining)
     }
 
     /// Whether a client that takes no more calls has nothing left to do. A server waits for the
     /// client to close, since a call may be crossing its GOAWAY.
-    #[inline]
     pub(crate) fn has_drained(&self) -> bool {
         self.is_draining()
             && self.role.side() == Side::Client

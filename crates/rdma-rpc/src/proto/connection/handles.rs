@@ -7,7 +7,7 @@ use std::{mem, time::Instant};
 
 use bytes::Bytes;
 
-use super::Connection;
+use super::Protocol;
 use crate::{
     Code, Method, Status,
     metadata::MetadataMap,
@@ -27,7 +27,7 @@ use crate::{
 pub(crate) enum Answer {
     /// One message, with any headers and trailers. The call is released.
     Whole(Message, Option<Box<(MetadataMap, MetadataMap)>>),
-    /// The headers. The rest is to be [`read`](Connection::read).
+    /// The headers. The rest is to be [`read`](Protocol::read).
     Stream(MetadataMap),
     /// The call is released.
     Failed(Failure),
@@ -42,14 +42,14 @@ pub(crate) struct Failure {
 pub(crate) enum Read {
     Message(Message),
     End(Result<MetadataMap, Status>),
-    /// A message of this size waits for a [`grant`](Connection::grant).
+    /// A message of this size waits for a [`grant`](Protocol::grant).
     Announced(usize),
     /// A message is on its way.
     Arriving,
     Nothing,
 }
 
-/// The same, as far as [`read_plain`](Connection::read_plain) tells.
+/// The same, as far as [`read_plain`](Protocol::read_plain) tells.
 pub(crate) enum Plain {
     /// A message that the window paid for, with no attachment.
     Message(Bytes),
@@ -67,7 +67,7 @@ pub(crate) enum Wanted {
     Nothing,
 }
 
-impl Connection {
+impl Protocol {
     /// Asks to be told of the response to a call that has just been started.
     #[inline(always)]
     pub(crate) fn wait_for_answer(&mut self, key: Key) {
@@ -212,7 +212,6 @@ impl Connection {
     }
 
     /// Queues the last record of a response, and releases the call.
-    #[inline]
     pub(crate) fn respond(&mut self, key: Key, record: Record, code: Code) {
         let Some(call) = self.calls.live(key) else {
             self.output.discard(record);

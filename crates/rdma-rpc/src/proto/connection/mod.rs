@@ -17,6 +17,8 @@ pub(crate) use self::{
     receive::IncomingCall,
     transmit::FrameSink,
 };
+use rdma_transport::link::Footprint;
+
 use super::{
     BulkCommand, Event, Key, Message, ReceivedAttachment, Record, Report, Retry, Side, Terms,
     attachment::{IncomingAttachments, OutgoingAttachments},
@@ -55,7 +57,7 @@ pub(crate) struct Options {
 }
 
 /// One side of one connection.
-pub(crate) struct Connection {
+pub(crate) struct Protocol {
     role: Role,
     phase: Phase,
     own: Limits,
@@ -81,7 +83,7 @@ pub(crate) struct Counts {
     pub(crate) unread_bytes: usize,
 }
 
-impl Connection {
+impl Protocol {
     /// A server's side if it has a `quota`, and otherwise a client's.
     pub(crate) fn new(own: Options, peer: &Terms, quota: Option<CallQuota>, reports: bool) -> Self {
         let unlisted = match peer.in_place {
@@ -108,24 +110,32 @@ impl Connection {
         }
     }
 
-    #[inline]
     pub(crate) fn has_events(&self) -> bool {
         self.output.has_events()
     }
 
-    #[inline]
     pub(crate) fn next_event(&mut self) -> Option<Event> {
         self.output.next_event()
     }
 
-    #[inline]
     pub(crate) fn take_bulk_commands(&mut self, into: &mut Vec<BulkCommand>) {
         self.output.take_commands(into);
     }
 
-    #[inline]
     pub(crate) fn take_readable(&mut self, each: impl FnMut(Key)) {
         self.output.take_readable(each);
+    }
+
+    pub(crate) fn trace(&self, footprint: &mut Footprint) {
+        self.calls.trace(footprint);
+        self.output.trace(footprint);
+        match &self.role {
+            Role::Client(client) => {
+                footprint.add_first(client.methods.by_number());
+                footprint.add_first(client.ids.free());
+            }
+            Role::Server(server) => _ = server.methods.get(0).inspect(|it| footprint.add(*it)),
+        }
     }
 
     pub(crate) fn has_bulk_commands(&self) -> bool {
@@ -139,7 +149,6 @@ impl Connection {
 
     /// Whether, since this was last asked, there may be a frame to write, a command to run, an
     /// earlier timeout or a failed call.
-    #[inline]
     pub(crate) fn take_wants_driver(&mut self) -> bool {
         self.output.take_wants_driver()
     }
@@ -150,19 +159,16 @@ impl Connection {
     }
 
     /// The calls that the peer has, or has yet to be given.
-    #[inline]
     pub(crate) fn in_flight(&self) -> usize {
         self.calls.in_flight()
     }
 
     /// Whether a record, perhaps the first of a call, waits to be written.
-    #[inline]
     pub(crate) fn has_unsent_records(&self) -> bool {
         self.scheduler.has_records()
     }
 
     /// Grows with each call that fails on this side.
-    #[inline]
     pub(crate) fn failures(&self) -> u64 {
         self.failures
     }
@@ -232,7 +238,6 @@ impl Connection {
     }
 
     /// Puts a call in line to write its next record, if it has one and is not in line.
-    #[inline]
     fn schedule(&mut self, key: Key) {
         if let Some(call) = self.calls.get(key)
             && call.state.id().is_some()
@@ -302,7 +307,6 @@ impl Connection {
     }
 
     /// Ends a call's time on the wire. What it has received stays, until its owner lets go.
-    #[inline]
     fn close_call(&mut self, key: Key) {
         let call = self.calls.get(key);
         let Some(call) = call.filter(|call| call.state != CallState::Closed) else {
@@ -338,7 +342,6 @@ impl Connection {
     }
 
     /// The reader of a client's call, or the handler of a server's, is gone.
-    #[inline]
     pub(crate) fn release(&mut self, key: Key) {
         let Some(call) = self.calls.get(key) else {
             return;

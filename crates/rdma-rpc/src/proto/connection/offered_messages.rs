@@ -7,13 +7,13 @@
 
 use bytes::Bytes;
 
-use super::Connection;
+use super::Protocol;
 use crate::{
     Status,
     proto::{Key, Message, Retry},
 };
 
-impl Connection {
+impl Protocol {
     /// One that the window has paid for does not wait for its reader.
     pub(super) fn on_message_offered(&mut self, key: Key, offer: u32, cost: usize) {
         if let Some(call) = self.calls.get(key) {

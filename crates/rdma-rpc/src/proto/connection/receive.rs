@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::Connection;
+use super::Protocol;
 use crate::{
     Error, Method, Status,
     metadata::MetadataMap,
@@ -48,7 +48,7 @@ pub(crate) struct IncomingCall {
 
 pub(super) type NewCalls = VecDeque<IncomingCall>;
 
-impl Connection {
+impl Protocol {
     /// Takes in one frame. A server's new calls are added to `new_calls`.
     #[inline]
     pub(crate) fn handle_frame(
@@ -126,7 +126,6 @@ impl Connection {
     }
 
     /// Call this after each batch of frames, since answering them takes memory.
-    #[inline]
     pub(crate) fn check_backlog(&self) -> Result<(), Error> {
         // A lawful peer's limits leave it no way to be owed this many.
         let (owed, _) = self.output.backlog();

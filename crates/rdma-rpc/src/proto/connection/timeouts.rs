@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Connection;
+use super::Protocol;
 use crate::{
     Status,
     proto::{call_state::CallState, deadline_passed, role::Role, timers::Timer},
@@ -14,7 +14,7 @@ use crate::{
 pub(super) const STALL_TIME: Duration = Duration::from_secs(30);
 const STALL_BYTES: u64 = 4096;
 
-impl Connection {
+impl Protocol {
     /// When to call [`handle_timeout`](Self::handle_timeout).
     #[inline]
     pub(crate) fn next_timeout(&self) -> Option<Instant> {

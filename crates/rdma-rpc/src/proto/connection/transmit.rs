@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::Connection;
+use super::Protocol;
 use crate::{
     Status,
     proto::{
@@ -28,7 +28,7 @@ pub(crate) trait FrameSink {
 /// The sink has no room.
 struct Full;
 
-impl Connection {
+impl Protocol {
     pub(crate) fn has_frames_to_write(&self) -> bool {
         !self.is_clear_to_write()
     }
@@ -194,7 +194,6 @@ impl Connection {
 }
 
 /// The timeout to send, in microseconds. A call whose deadline has passed is never sent.
-#[inline]
 pub(super) fn time_left(
     deadline: Option<Instant>,
     now: impl Fn() -> Instant,

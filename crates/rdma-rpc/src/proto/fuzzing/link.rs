@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 use rdma_transport::link::CopyReason;
 
-use crate::proto::{BulkCommand, Connection, Destination};
+use crate::proto::{BulkCommand, Destination, Protocol};
 
 #[derive(Default)]
 pub(super) struct Link {
@@ -26,7 +26,7 @@ impl Link {
     /// Returns whether there was any command. Without `in_place`, transfers have to go in frames.
     pub(super) fn run_commands(
         &mut self,
-        proto: &mut Connection,
+        proto: &mut Protocol,
         in_place: bool,
     ) -> Result<bool, Misuse> {
         let mut commands = Vec::new();
@@ -66,7 +66,7 @@ impl Link {
     }
 
     /// Receives are filled in order, whichever transfer a piece belongs to.
-    pub(super) fn land(&mut self, proto: &mut Connection, piece: &[u8]) -> Result<(), Misuse> {
+    pub(super) fn land(&mut self, proto: &mut Protocol, piece: &[u8]) -> Result<(), Misuse> {
         let receive = self
             .posted
             .pop_front()

@@ -13,8 +13,8 @@ use crate::{
     Code, Status,
     memory::{Buffer, Returned},
     proto::{
-        Answer, Connection, Destination, IncomingCall, Key, Message, Plain, Read,
-        ReceivedAttachment, Record, Terms, Ticket, Wanted,
+        Answer, Destination, IncomingCall, Key, Message, Plain, Protocol, Read, ReceivedAttachment,
+        Record, Terms, Ticket, Wanted,
         stepped::{End, Wire},
     },
     wire::brief::Brief,
@@ -166,7 +166,7 @@ impl User {
     }
 
     /// Returns whether the call is still held.
-    fn read(&mut self, proto: &mut Connection, call: &mut Handle, streaming: bool) -> bool {
+    fn read(&mut self, proto: &mut Protocol, call: &mut Handle, streaming: bool) -> bool {
         if call.awaits_answer {
             if !streaming && let Some(reply) = proto.small_answer(call.key) {
                 return reply.inspect(|reply| self.check(reply)).is_none();
@@ -197,7 +197,7 @@ impl User {
     /// Returns whether the call is still held.
     fn send(
         &mut self,
-        proto: &mut Connection,
+        proto: &mut Protocol,
         wire: &mut Wire,
         call: &mut Handle,
         script: &mut Script<'_>,
@@ -234,7 +234,7 @@ impl User {
         self.is_client || !ends
     }
 
-    fn give_up(&self, proto: &mut Connection, key: Key) {
+    fn give_up(&self, proto: &mut Protocol, key: Key) {
         if self.is_client {
             return proto.release(key);
         }
@@ -246,7 +246,7 @@ impl User {
     /// Takes one step with one offered attachment.
     pub(super) fn use_offer(
         &mut self,
-        proto: &mut Connection,
+        proto: &mut Protocol,
         script: &mut Script<'_>,
         now: Instant,
     ) {
@@ -273,7 +273,7 @@ impl User {
     }
 
     /// Returns whether anything was held.
-    pub(super) fn let_go(&mut self, proto: &mut Connection) -> bool {
+    pub(super) fn let_go(&mut self, proto: &mut Protocol) -> bool {
         let any = !self.calls.is_empty() || !self.offers.is_empty();
         for call in std::mem::take(&mut self.calls) {
             self.give_up(proto, call.key);

@@ -55,7 +55,6 @@ impl SimEndpoint {
     }
 
     /// The state, at a point of the poll, arm and sleep cycle where a held packet may arrive.
-    #[inline]
     fn state_in_cycle(&self) -> MutexGuard<'_, State> {
         let mut state = self.state();
         if let Some(steps) = state.faults.release_after

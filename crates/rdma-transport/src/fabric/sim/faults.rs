@@ -127,7 +127,6 @@ impl Default for Hardware {
 }
 
 impl Faults {
-    #[inline]
     pub(super) fn pass(&mut self, step: Step) -> Result<(), Error> {
         match &mut self.fail {
             Some((failing, times)) if *failing == step && *times > 0 => {
@@ -144,7 +143,6 @@ impl Faults {
     }
 
     /// Whether `side`'s SEND of this number and length fails its queue pair.
-    #[inline]
     pub(super) fn breaks(&mut self, side: Side, number: usize, len: usize) -> bool {
         if let Some((whose, at, times)) = &mut self.cut
             && (*whose, *at) == (side, number)
@@ -163,7 +161,6 @@ impl Faults {
         drawn.unwrap_or(self.order)
     }
 
-    #[inline]
     pub(super) fn draw_batch(&mut self) -> usize {
         const BATCH: usize = 16;
         self.shuffle

@@ -181,7 +181,6 @@ impl State {
         id
     }
 
-    #[inline]
     pub(super) fn end(&mut self, id: Id) -> &mut End {
         self.ends.get_mut(id).expect("an endpoint keeps its end")
     }

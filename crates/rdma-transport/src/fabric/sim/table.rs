@@ -24,7 +24,6 @@ impl<T> Default for Table<T> {
     }
 }
 
-#[inline]
 fn holding<T>(place: &mut Option<(Id, T)>, id: Id) -> Option<&mut T> {
     let (own, entry) = place.as_mut()?;
     (own.serial == id.serial).then_some(entry)
@@ -43,12 +42,10 @@ impl<T> Table<T> {
         id
     }
 
-    #[inline]
     pub(super) fn get_mut(&mut self, id: Id) -> Option<&mut T> {
         holding(self.places.get_mut(id.place)?, id)
     }
 
-    #[inline]
     pub(super) fn pair(&mut self, first: Id, second: Option<Id>) -> [Option<&mut T>; 2] {
         match second.filter(|second| second.place != first.place) {
             Some(second) => match self.places.get_disjoint_mut([first.place, second.place]) {

@@ -2,34 +2,38 @@
 
 use std::{
     collections::VecDeque,
-    io::{self, IoSlice},
+    io,
     net::SocketAddr,
-    pin::Pin,
-    sync::Arc,
-    task::{Context, Poll, Waker},
+    sync::{Arc, Mutex, MutexGuard},
+    task::{Context, Poll},
 };
 
 use futures::future::BoxFuture;
 use socket2::SockRef;
 use tokio::{
-    io::{AsyncRead, ReadBuf},
+    io::Interest,
     net::TcpStream,
     runtime::{self, Handle},
 };
 
-use super::{DEVICE, PROCEED, REFUSE, read_first_record};
+use super::{
+    DEVICE, PROCEED, REFUSE,
+    output::{Output, PREFIX},
+    read_first_record,
+};
 use crate::{
     Error, RejectReason,
     fabric::{Completion, Depths, Endpoint, Event, Payload, SharedCompletions},
     memory::{Device, Slot},
+    sync::lock,
 };
 
-const PREFIX: usize = 4;
-/// Records in one write.
-const GATHER: usize = 16;
+/// A packet of up to this size is written from where it is, with no slot.
+const INLINE: usize = 1024;
 
 pub(super) struct TcpEndpoint {
-    pub(super) stream: TcpStream,
+    /// Shared, like the output, only with a [deferred write](Endpoint::defer_posts).
+    stream: Arc<TcpStream>,
     /// The one whose I/O driver watches the stream.
     runtime: runtime::Id,
     peer: SocketAddr,
@@ -39,10 +43,7 @@ pub(super) struct TcpEndpoint {
     /// Holds at least one whole record. The unparsed bytes are the first `buffered`.
     input: Vec<u8>,
     buffered: usize,
-    output: VecDeque<([u8; PREFIX], Payload)>,
-    /// How much of the first record has been written.
-    written: usize,
-    sent: Vec<Completion>,
+    output: Arc<Mutex<Output>>,
     /// Until a read finds nothing, the socket is tried whatever tokio last heard of it.
     looks_afresh: bool,
 }
@@ -54,69 +55,54 @@ impl TcpEndpoint {
         Ok(Self {
             peer,
             local,
-            stream,
+            stream: Arc::new(stream),
             runtime: Handle::current().id(),
             event: None,
             receives: VecDeque::new(),
             input: Vec::new(),
             buffered: 0,
-            output: VecDeque::new(),
-            written: 0,
-            sent: Vec::new(),
+            output: Arc::default(),
             looks_afresh: false,
         })
+    }
+
+    /// For the handshake.
+    pub(super) fn unshared_stream(&mut self) -> &mut TcpStream {
+        Arc::get_mut(&mut self.stream).expect("nothing has been posted yet")
     }
 
     /// A new socket always has room for this, so it goes past tokio's readiness.
     fn write_first_record(&self, verdict: u8, private_data: &[u8]) -> Result<(), Error> {
         let len = (1 + private_data.len() as u32).to_le_bytes();
         let record = [&len[..], &[verdict], private_data].concat();
-        let socket = SockRef::from(&self.stream);
+        let socket = SockRef::from(&*self.stream);
         io::Write::write_all(&mut &*socket, &record).map_err(|error| Error::io("write", &error))
     }
 
-    fn write(&mut self) -> Result<(), Error> {
-        while !self.output.is_empty() {
-            let mut slices = [IoSlice::new(&[]); 2 * GATHER];
-            for (pair, (prefix, payload)) in slices.chunks_mut(2).zip(&self.output) {
-                pair[0] = IoSlice::new(prefix);
-                pair[1] = IoSlice::new(payload.bytes());
-            }
-            let mut unwritten = &mut slices[..2 * self.output.len().min(GATHER)];
-            IoSlice::advance_slices(&mut unwritten, self.written);
-            let written = match self.looks_afresh {
-                true => io::Write::write_vectored(&mut &*SockRef::from(&self.stream), unwritten),
-                false => self.stream.try_write_vectored(unwritten),
-            };
-            match written {
-                Ok(count) => self.written += count,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                Err(error) => return Err(Error::io("write", &error)),
-            }
-            while let Some((_, payload)) = self
-                .output
-                .pop_front_if(|(_, payload)| self.written >= PREFIX + payload.bytes().len())
-            {
-                self.written -= PREFIX + payload.bytes().len();
-                self.sent.push(Completion::Sent(payload));
-            }
-        }
-        Ok(())
+    fn output(&self) -> MutexGuard<'_, Output> {
+        let mut output = lock(&self.output);
+        output.looks_afresh = self.looks_afresh;
+        output
     }
 
     /// Returns false if there is nothing to read now.
     fn read(&mut self) -> Result<bool, Error> {
         let space = &mut self.input[self.buffered..];
+        let (room, socket) = (space.len(), SockRef::from(&*self.stream));
+        let mut read = || io::Read::read(&mut &*socket, space);
         let read = if self.looks_afresh {
-            io::Read::read(&mut &*SockRef::from(&self.stream), space)
+            read()
         } else {
-            // Unlike `try_read`, this takes a short read as the end of the data, which saves a
-            // system call. `poll_notified` puts the real waker in place before any sleep.
-            let (mut space, cx) = (ReadBuf::new(space), &mut Context::from_waker(Waker::noop()));
-            match Pin::new(&mut self.stream).poll_read(cx, &mut space) {
-                Poll::Pending => return Ok(false),
-                Poll::Ready(outcome) => outcome.map(|()| space.filled().len()),
-            }
+            // A short read is taken as the end of the data, which saves a system call.
+            let mut short = None;
+            let read = self.stream.try_io(Interest::READABLE, || match read()? {
+                count @ 1.. if count < room => {
+                    short = Some(count);
+                    Err(io::ErrorKind::WouldBlock.into())
+                }
+                count => Ok(count),
+            });
+            short.map_or(read, Ok)
         };
         match read {
             Ok(0) => Err(Error::disconnected()),
@@ -125,8 +111,10 @@ impl TcpEndpoint {
                 Ok(true)
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                self.write()?;
-                self.looks_afresh = false;
+                if self.looks_afresh {
+                    self.output().write(&self.stream)?;
+                    self.looks_afresh = false;
+                }
                 Ok(false)
             }
             Err(error) => Err(Error::io("read", &error)),
@@ -178,9 +166,9 @@ impl Endpoint for TcpEndpoint {
     fn join_runtime(&mut self) -> Result<(), Error> {
         let here = Handle::current().id();
         if std::mem::replace(&mut self.runtime, here) != here {
-            let copy = SockRef::from(&self.stream).try_clone();
+            let copy = SockRef::from(&*self.stream).try_clone();
             let moved = copy.and_then(|copy| TcpStream::from_std(copy.into()));
-            self.stream = moved.map_err(|error| Error::io("accept", &error))?;
+            self.stream = Arc::new(moved.map_err(|error| Error::io("accept", &error))?);
         }
         Ok(())
     }
@@ -190,7 +178,7 @@ impl Endpoint for TcpEndpoint {
         _: Depths,
         _: Option<&dyn SharedCompletions>,
     ) -> Result<usize, Error> {
-        Ok(0)
+        Ok(INLINE)
     }
 
     fn connect(
@@ -199,7 +187,7 @@ impl Endpoint for TcpEndpoint {
     ) -> BoxFuture<'static, Result<Box<dyn Endpoint>, Error>> {
         Box::pin(async move {
             self.write_first_record(PROCEED, &private_data)?;
-            self.event = Some(match read_first_record(&mut self.stream).await? {
+            self.event = Some(match read_first_record(self.unshared_stream()).await? {
                 (PROCEED, private_data) => Event::Established { private_data },
                 (_, private_data) => Event::Rejected {
                     private_data,
@@ -237,13 +225,39 @@ impl Endpoint for TcpEndpoint {
     }
 
     fn post_sends(&mut self, payloads: &mut Vec<Payload>, _signal: bool) -> Result<(), Error> {
-        let record = |payload: Payload| ((payload.bytes().len() as u32).to_le_bytes(), payload);
-        self.output.extend(payloads.drain(..).map(record));
-        self.write()
+        let mut output = self.output();
+        payloads.drain(..).for_each(|it| output.push(it));
+        output.write(&self.stream)
     }
 
-    fn post_inline(&mut self, _: &[u8], _signal: bool) -> Result<(), Error> {
-        unreachable!("no packet is as small as this fabric's inline limit of zero")
+    fn post_inline(&mut self, bytes: &[u8], signal: bool) -> Result<(), Error> {
+        self.output().write_inline(&self.stream, bytes, signal)
+    }
+
+    fn posts_unattended(&self) -> bool {
+        true
+    }
+
+    fn needs_turn(&self) -> bool {
+        let output = self.output();
+        !output.is_empty() || output.has_completions()
+    }
+
+    fn defer_posts(&mut self) -> Option<Box<dyn FnOnce() + Send>> {
+        if self.looks_afresh || std::mem::replace(&mut self.output().is_deferred, true) {
+            return None;
+        }
+        let (stream, output) = (self.stream.clone(), self.output.clone());
+        Some(Box::new(move || {
+            let mut output = lock(&output);
+            output.is_deferred = false;
+            output.failure = output.write(&stream).err();
+        }))
+    }
+
+    /// A link that is detached gets no turn after a deferred write, and so does not wait for it.
+    fn route_to(&mut self, _: Option<u32>) {
+        self.output().is_deferred = false;
     }
 
     fn reap(&mut self, completions: &mut Vec<Completion>) -> Result<(), Error> {
@@ -251,8 +265,10 @@ impl Endpoint for TcpEndpoint {
         while (completions.len() == before || self.looks_afresh) && self.read()? {
             self.parse(completions)?;
         }
-        self.write()?;
-        completions.append(&mut self.sent);
+        let mut output = self.output();
+        output.failure.take().map_or(Ok(()), Err)?;
+        output.write(&self.stream)?;
+        output.take_completions(completions);
         Ok(())
     }
 
@@ -265,7 +281,9 @@ impl Endpoint for TcpEndpoint {
     }
 
     fn poll_notified(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let writable = !self.output.is_empty() && self.stream.poll_write_ready(cx).is_ready();
+        let output = self.output();
+        let has_to_write = !(output.is_empty() || output.is_deferred);
+        let writable = has_to_write && self.stream.poll_write_ready(cx).is_ready();
         match writable || self.stream.poll_read_ready(cx).is_ready() {
             true => Poll::Ready(Ok(())),
             false => Poll::Pending,

@@ -4,6 +4,7 @@
 //! data. It is not RDMA, so there is nothing to register and no second queue pair.
 
 mod endpoint;
+mod output;
 
 use std::{
     io,
@@ -136,7 +137,7 @@ struct TcpAcceptor {
 
 async fn introduce(stream: TcpStream, patience: Duration) -> Option<Request> {
     let mut endpoint = Box::new(TcpEndpoint::new(stream).ok()?);
-    match timeout(patience, read_first_record(&mut endpoint.stream))
+    match timeout(patience, read_first_record(endpoint.unshared_stream()))
         .await
         .ok()?
     {

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     Error, ErrorKind,
     fabric::{Completion, Depths, Endpoint, Event, Payload, Routed, SharedCompletions},
-    memory::{Charge, Device, Key, Slot},
+    memory::{Charge, Device, Key, Slot, footprint::Footprint},
 };
 
 /// Devices that allow less grant less.
@@ -40,7 +40,6 @@ enum Stage {
 }
 
 impl Stage {
-    #[inline]
     fn queue_pair<'a>(
         &'a mut self,
         unconnected: &'a mut Option<QueuePair>,
@@ -103,7 +102,6 @@ impl VerbsEndpoint {
         }
     }
 
-    #[inline]
     fn queue_pair(&mut self) -> Result<&mut QueuePair, Error> {
         self.stage.queue_pair(&mut self.unconnected)
     }
@@ -358,6 +356,13 @@ impl Endpoint for VerbsEndpoint {
             }
         }
         Ok(())
+    }
+
+    fn trace(&mut self, footprint: &mut Footprint) {
+        footprint.add(&self.stage);
+        if let Ok(queue_pair) = self.queue_pair() {
+            queue_pair.trace(|range| footprint.add_range(range));
+        }
     }
 
     fn route_to(&mut self, owner: Option<u32>) {

@@ -8,7 +8,7 @@ use crate::{
     Error, ErrorKind,
     link::confirmation::Confirmation,
     packet::{recv::Inbox, ring::Ring, send::Outbox},
-    reactor::Seat,
+    reactor::ReactorHandle,
     wire::packet::{self, Header},
 };
 
@@ -43,12 +43,12 @@ impl Inbound {
         &mut self,
         bytes: &[u8],
         outbox: &mut Outbox,
-        seat: &Seat,
+        reactor: &ReactorHandle,
         inbox: &mut Inbox,
     ) -> Result<(), Error> {
         match outbox.tls {
-            None => self.on_packet(bytes, outbox, seat, inbox),
-            Some(_) => self.on_record(bytes, outbox, seat, inbox),
+            None => self.on_packet(bytes, outbox, reactor, inbox),
+            Some(_) => self.on_record(bytes, outbox, reactor, inbox),
         }
     }
 
@@ -57,11 +57,11 @@ impl Inbound {
         &mut self,
         record: &[u8],
         outbox: &mut Outbox,
-        seat: &Seat,
+        reactor: &ReactorHandle,
         inbox: &mut Inbox,
     ) -> Result<(), Error> {
         let mut tls = outbox.tls.take();
-        let read = |packet: &[u8]| self.on_packet(packet, outbox, seat, inbox);
+        let read = |packet: &[u8]| self.on_packet(packet, outbox, reactor, inbox);
         let outcome = tls.as_mut().map_or(Ok(()), |tls| tls.decrypt(record, read));
         outbox.tls = tls;
         outcome
@@ -72,7 +72,7 @@ impl Inbound {
         &mut self,
         packet: &[u8],
         outbox: &mut Outbox,
-        seat: &Seat,
+        reactor: &ReactorHandle,
         inbox: &mut Inbox,
     ) -> Result<(), Error> {
         let (header, frames) = Header::decode(packet)?;
@@ -89,10 +89,10 @@ impl Inbound {
             outbox.counters.copied_bytes.add(frames.len());
             inbox.push(frames, &mut outbox.credits);
             let is_short = header.flags & packet::SHORT != 0;
-            self.ring.on_frames(is_short, &mut outbox.credits, seat);
+            self.ring.on_frames(is_short, &mut outbox.credits, reactor);
         }
         if !is_control && (!frames.is_empty() || outbox.blocked) {
-            seat.on_received();
+            reactor.on_received();
         }
         Ok(())
     }

@@ -26,6 +26,7 @@ use crate::{
     Config, Error,
     bulk::{Bulk, BulkEvent},
     fabric::{Completion, Routed},
+    memory::footprint::Footprint,
     packet::{
         credits::Credits,
         keepalive::{Keepalive, LONGEST_TICK},
@@ -33,7 +34,7 @@ use crate::{
         ring::Ring,
         send::Outbox,
     },
-    reactor::{Seat, ticker::Ticks},
+    reactor::{ReactorHandle, ticker::Ticks},
     stats::Counters,
     wake_flag::WakeFlag,
     wire::packet::{self, kind},
@@ -59,7 +60,7 @@ pub(crate) struct ActiveLink {
     pub(in crate::link) peer_always_reads: bool,
     counters: Arc<Counters>,
     /// Last, so that the reactor outlasts the queue pairs' use of it.
-    seat: Seat,
+    reactor: ReactorHandle,
 }
 
 impl ActiveLink {
@@ -80,7 +81,7 @@ impl ActiveLink {
             outbox: Outbox::new(
                 Credits::new(parts.own_receives, parts.peer_receives),
                 parts.bounds,
-                parts.seat.slots().clone(),
+                parts.reactor.slots().clone(),
                 counters.clone(),
             ),
             inbound: Inbound::new(Ring::new(parts.own_key, parts.own_receives)),
@@ -89,11 +90,11 @@ impl ActiveLink {
             route: None,
             post_failure: None,
             keepalive,
-            ticks: parts.seat.ticks(tick),
+            ticks: parts.reactor.ticks(tick),
             is_dozing: false,
             peer_always_reads: false,
             counters,
-            seat: parts.seat,
+            reactor: parts.reactor,
         }
     }
 
@@ -114,12 +115,28 @@ impl ActiveLink {
         }
     }
 
+    /// Frames that have gathered between turns show that other threads are writing. They should not
+    /// wait for the link while a socket is written.
+    #[inline]
+    pub(in crate::link) fn defer_posts(&mut self) -> Option<Box<dyn FnOnce() + Send>> {
+        let is_contended = self.outbox.has_frames() && self.reactor.has_other_workers();
+        is_contended.then(|| self.queue.endpoint.defer_posts())?
+    }
+
     #[inline]
     pub(in crate::link) fn begin_turn(&mut self, place: u32, in_standstill: bool) {
         self.route_to(Some(place));
         if self.inbound.confirmation.on_turn() || in_standstill {
             self.queue.endpoint.look_afresh();
         }
+    }
+
+    pub(in crate::link) fn trace(&mut self, footprint: &mut Footprint) {
+        self.queue.endpoint.trace(footprint);
+        self.outbox.trace(footprint);
+        self.ticks.trace(footprint);
+        footprint.add(&*self.counters);
+        footprint.add(self);
     }
 
     #[inline]
@@ -130,7 +147,10 @@ impl ActiveLink {
         {
             return Step::None;
         }
-        let step = self.inbound.confirmation.next_step(&self.seat, &self.ticks);
+        let step = self
+            .inbound
+            .confirmation
+            .next_step(&self.reactor, &self.ticks);
         if let Step::Ping = step {
             self.outbox.urgent = Some(packet::PING);
         }
@@ -169,7 +189,7 @@ impl ActiveLink {
             queue,
             inbound,
             outbox,
-            seat,
+            reactor,
             ..
         } = self;
         if !queue.completions.is_empty() || inbound.ring.may_shrink(&outbox.credits) {
@@ -177,7 +197,7 @@ impl ActiveLink {
         }
         let mut failure = None;
         let mut read = |bytes: &[u8]| {
-            if let Err(error) = inbound.on_received(bytes, outbox, seat, inbox) {
+            if let Err(error) = inbound.on_received(bytes, outbox, reactor, inbox) {
                 failure = Some(error);
             }
         };
@@ -265,7 +285,7 @@ impl ActiveLink {
                 Completion::Received { slot, len } => {
                     let bytes = &slot.buffer[..len];
                     self.inbound
-                        .on_received(bytes, &mut self.outbox, &self.seat, inbox)?;
+                        .on_received(bytes, &mut self.outbox, &self.reactor, inbox)?;
                     self.inbound.ring.recycle(slot, &mut self.outbox.credits);
                     if self.keepalive.is_some()
                         && self.inbound.ring.wants_ping(&self.outbox.credits)
@@ -284,9 +304,9 @@ impl ActiveLink {
     fn on_completions(&mut self, count: usize, inbox: &Inbox) {
         self.counters.completions.add(count);
         let own_wakeups = mem::take(&mut self.queue.wakeups);
-        if self.seat.take_notification() {
+        if self.reactor.take_notification() {
             self.counters.wakeups.add(1);
-        } else if own_wakeups > 0 && self.seat.completions().is_none() {
+        } else if own_wakeups > 0 && self.reactor.completions().is_none() {
             self.counters.wakeups.add(own_wakeups);
         }
         if self.is_dozing && self.inbound.heard {
@@ -320,7 +340,7 @@ impl ActiveLink {
         self.outbox.flush(&mut *self.queue.endpoint)?;
         if has_frames {
             self.inbound.ring.run = 0;
-            self.seat.on_sent();
+            self.reactor.on_sent();
         }
         if self.is_dozing && (has_frames || self.outbox.blocked) {
             self.plan_ticks(true);
@@ -339,7 +359,7 @@ impl ActiveLink {
             self.post_failure = Some(error);
             self.flag.raise();
         }
-        !self.outbox.waits_for_slot()
+        !self.outbox.waits_for_slot() && !self.queue.endpoint.needs_turn()
     }
 
     #[cold]

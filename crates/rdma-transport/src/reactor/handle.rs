@@ -33,13 +33,13 @@ static REGISTRY: Mutex<Option<Registry>> = Mutex::new(None);
 struct Registry {
     /// A forked child has none of its parent's threads, and so starts afresh.
     process: Process,
-    rooms: Vec<Arc<Room>>,
+    reactors: Vec<Arc<Resources>>,
     standby: Arc<Standby>,
 }
 
-/// What a reactor has of its device. It goes with the last seat, though the task may go on for a
+/// What a reactor has of its device. It goes with the last handle, though the task may go on for a
 /// suspended session.
-struct Room {
+struct Resources {
     running: Arc<Running>,
     device: Arc<Device>,
     slots: Arc<SlotPool>,
@@ -48,12 +48,12 @@ struct Room {
 }
 
 /// A connection's place on a reactor.
-pub(crate) struct Seat {
+pub(crate) struct ReactorHandle {
     reactor: Arc<Reactor>,
-    room: Arc<Room>,
+    resources: Arc<Resources>,
 }
 
-impl Seat {
+impl ReactorHandle {
     /// On the current runtime. Connections whose settings differ get different reactors.
     pub(crate) fn new(endpoint: &dyn Endpoint, config: &Config) -> Result<Self, Error> {
         let (runtime, device) = (Handle::current(), endpoint.device());
@@ -62,19 +62,21 @@ impl Seat {
         std::mem::forget(guard.take_if(|it| !it.process.is_current()));
         let registry = guard.get_or_insert_with(|| Registry {
             process: Process::current(),
-            rooms: Vec::new(),
+            reactors: Vec::new(),
             standby: Arc::default(),
         });
-        let suitable = registry.rooms.iter().filter(|room| {
-            room.reactor().runtime.id() == runtime.id()
-                && Arc::ptr_eq(&room.device, device)
-                && (room.reactor().wait, room.slots.slot_size) == (config.wait, slot_size)
+        let suitable = registry.reactors.iter().filter(|resources| {
+            resources.reactor().runtime.id() == runtime.id()
+                && Arc::ptr_eq(&resources.device, device)
+                && (resources.reactor().wait, resources.slots.slot_size) == (config.wait, slot_size)
         });
         let may_add = suitable.clone().count() < runtime.metrics().num_workers();
-        let has_space = |room: &&Arc<Room>| room.completions.is_some() && room.seats() < CROWD;
-        let emptiest = suitable.min_by_key(|room| room.seats());
-        if let Some(room) = emptiest.filter(|room| !may_add || has_space(room)) {
-            return Ok(Self::in_room(room.clone()));
+        let has_space = |resources: &&Arc<Resources>| {
+            resources.completions.is_some() && resources.handles() < CROWD
+        };
+        let emptiest = suitable.min_by_key(|resources| resources.handles());
+        if let Some(resources) = emptiest.filter(|resources| !may_add || has_space(resources)) {
+            return Ok(Self::on(resources.clone()));
         }
         let slots = SlotPool::new(device.clone(), slot_size);
         let completions = endpoint.shared_completions()?;
@@ -82,36 +84,41 @@ impl Seat {
             completions: completions.clone(),
             slots: Arc::downgrade(&slots),
         };
-        let seat = Self::in_room(Arc::new(Room {
+        let handle = Self::on(Arc::new(Resources {
             running: Reactor::start(runtime, config.wait, source),
             device: device.clone(),
             slots,
             completions,
         }));
-        registry.rooms.push(seat.room.clone());
-        registry.standby.watch(&seat.reactor);
+        registry.reactors.push(handle.resources.clone());
+        registry.standby.watch(&handle.reactor);
         drop(guard);
-        task::spawn(seat.reactor.clone(), 0);
-        Ok(seat)
+        task::spawn(handle.reactor.clone(), 0);
+        Ok(handle)
     }
 
-    fn in_room(room: Arc<Room>) -> Self {
-        let reactor = room.reactor().clone();
-        room.slots
-            .set_members(reactor.seats.fetch_add(1, Relaxed) + 1);
-        Self { reactor, room }
+    fn on(resources: Arc<Resources>) -> Self {
+        let reactor = resources.reactor().clone();
+        resources
+            .slots
+            .set_members(reactor.handles.fetch_add(1, Relaxed) + 1);
+        Self { reactor, resources }
     }
 
     pub(crate) fn running(&self) -> &Arc<Running> {
-        &self.room.running
+        &self.resources.running
     }
 
     pub(crate) fn slots(&self) -> &Arc<SlotPool> {
-        &self.room.slots
+        &self.resources.slots
     }
 
     pub(crate) fn completions(&self) -> Option<&Arc<dyn SharedCompletions>> {
-        self.room.completions.as_ref()
+        self.resources.completions.as_ref()
+    }
+
+    pub(crate) fn has_other_workers(&self) -> bool {
+        !self.reactor.has_one_worker
     }
 
     /// Starts counting a tick every `period`.
@@ -146,6 +153,7 @@ impl Seat {
         self.reactor.on_traffic(SENT);
     }
 
+    #[inline]
     pub(crate) fn on_received(&self) {
         self.reactor.on_traffic(RECEIVED);
     }
@@ -156,27 +164,27 @@ impl Seat {
     }
 }
 
-impl Room {
+impl Resources {
     fn reactor(&self) -> &Arc<Reactor> {
         &self.running.0
     }
 
-    fn seats(&self) -> usize {
-        self.reactor().seats.load(Relaxed)
+    fn handles(&self) -> usize {
+        self.reactor().handles.load(Relaxed)
     }
 }
 
 impl Registry {
-    fn remove(&mut self, reactor: &Reactor) -> Option<Arc<Room>> {
-        let is_it = |room: &Arc<Room>| std::ptr::eq(&**room.reactor(), reactor);
-        Some(self.rooms.remove(self.rooms.iter().position(is_it)?))
+    fn remove(&mut self, reactor: &Reactor) -> Option<Arc<Resources>> {
+        let is_it = |resources: &Arc<Resources>| std::ptr::eq(&**resources.reactor(), reactor);
+        Some(self.reactors.remove(self.reactors.iter().position(is_it)?))
     }
 }
 
 /// Has new connections make another reactor.
 pub(super) fn withdraw(reactor: &Reactor) {
-    let room = lock(&REGISTRY).as_mut().and_then(|it| it.remove(reactor));
-    drop(room);
+    let resources = lock(&REGISTRY).as_mut().and_then(|it| it.remove(reactor));
+    drop(resources);
 }
 
 /// Starts the standby thread, if a shortage of threads has so far prevented that.
@@ -184,18 +192,22 @@ pub(super) fn ensure_standby() {
     lock(&REGISTRY).iter().for_each(|it| it.standby.start());
 }
 
-impl Drop for Seat {
+impl Drop for ReactorHandle {
     fn drop(&mut self) {
         let mut guard = lock(&REGISTRY);
         let Some(registry) = guard.as_mut() else {
             return;
         };
-        let open = registry.rooms.iter().map(|room| room.seats()).sum();
-        registry.standby.on_close(open, &self.room.device);
-        let left = self.reactor.seats.fetch_sub(1, Relaxed) - 1;
-        self.room.slots.set_members(left);
+        let open = registry
+            .reactors
+            .iter()
+            .map(|resources| resources.handles())
+            .sum();
+        registry.standby.on_close(open, &self.resources.device);
+        let left = self.reactor.handles.fetch_sub(1, Relaxed) - 1;
+        self.resources.slots.set_members(left);
         if left == 0 {
-            // This seat still has the room, so nothing of it is dropped under the lock.
+            // This handle still has the resources, so nothing of it is dropped under the lock.
             registry.remove(&self.reactor);
             let _ = self.reactor.role.post(Notice::Vacated);
         }
