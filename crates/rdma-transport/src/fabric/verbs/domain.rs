@@ -43,7 +43,8 @@ impl Domain {
             max_completions: card.limits().max_completions,
             default_slot_size: DEFAULT_SLOT_SIZE,
             bulk: true,
-            page_size: rustix::param::page_size(),
+            // SAFETY: the call takes an integer.
+            page_size: unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize,
         };
         let registrar = Arc::new(protection.clone());
         let device = Device::new(card.name(), limits, Budget::process().clone(), registrar);
@@ -84,6 +85,7 @@ impl Registrar for ProtectionDomain {
     }
 }
 
+#[inline]
 pub(super) fn region(key: &Key) -> Result<MemoryRegion, Error> {
     let foreign = || {
         Error::new(
@@ -103,6 +105,7 @@ unsafe impl rdma::StableMemory for Pinned {
 
 // SAFETY: a `Buffer` and a `Bytes` point to bytes outside themselves, which nothing else can change.
 unsafe impl rdma::SendBuffer for Payload {
+    #[inline]
     fn bytes(&self) -> &[u8] {
         Payload::bytes(self)
     }
@@ -110,6 +113,7 @@ unsafe impl rdma::SendBuffer for Payload {
 
 // SAFETY: a `Buffer` points to bytes outside itself, and is the only way to them.
 unsafe impl rdma::RecvBuffer for Slot {
+    #[inline]
     fn space(&mut self) -> *mut [u8] {
         self.buffer.as_raw().as_ptr()
     }
