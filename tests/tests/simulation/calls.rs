@@ -126,6 +126,10 @@ impl Plan {
         }
     }
 
+    pub(crate) fn has_large_attachment(&self) -> bool {
+        self.attachment > 16 << 10
+    }
+
     /// A lost frame is a peer that never answers, so only a deadline can end the call.
     pub(crate) fn distrusting(mut self) -> Self {
         // An order may be replayed into an upload, where it must not hang for ever.

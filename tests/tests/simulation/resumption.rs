@@ -115,8 +115,17 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     }
 
     let memory = Memory::draw(rng);
+    // Otherwise few seeds would cut a transfer off twice, the second time while it goes in frames.
+    let is_heavy = rng.u8(..3) == 0;
     let plans: Vec<_> = (1..=rng.u64(1..=24))
-        .map(|number| Plan::draw(rng, number * 100))
+        .map(|number| {
+            loop {
+                let plan = Plan::draw(rng, number * 100);
+                if !is_heavy || plan.has_large_attachment() {
+                    break plan;
+                }
+            }
+        })
         .collect();
     let calls = world::carry_out(&plans, &channels, &memory, rng);
     // A side keeps at most 32 pieces, and only where there is a second queue pair.
