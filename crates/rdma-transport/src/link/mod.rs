@@ -275,7 +275,8 @@ impl Link {
     pub fn next_frame(&mut self) -> Result<Option<Bytes>, Error> {
         match packet::peek_frame(&self.inbox.current) {
             Some((kind::DATA, len))
-                if self.session.is_none() && FRAME_HEADER + len <= self.inbox.current.len() =>
+                if FRAME_HEADER + len <= self.inbox.current.len()
+                    && (self.session.as_mut()).is_none_or(|it| it.stream.on_data(len).is_ok()) =>
             {
                 Ok(Some(packet::take_content(&mut self.inbox.current, len)))
             }
