@@ -26,7 +26,7 @@ pub(super) struct SendHalf {
     backlog: usize,
     unsent: Option<Box<Unsent>>,
     pub(super) window: SendWindow,
-    /// The queue holds a brief record that the window turned away. The source waits until that has
+    /// The queue holds a brief record that the window or the link turned away. The source waits until that has
     /// left, since what it makes meanwhile would have to be copied too.
     is_held_up: bool,
     /// The call is in one of the scheduler's queues, or a record of it is being written. Either

@@ -134,6 +134,9 @@ impl Protocol {
         let is_written = is_clear && write(sink, id, None, brief).is_some();
         if is_written {
             call.send.window.spend(charge);
+        } else if is_clear {
+            // The link is full. Queueing more would keep the stream on the long way for good.
+            call.send.hold_up();
         }
         is_written
     }
