@@ -3,7 +3,8 @@
 use std::{fmt, marker::PhantomData};
 
 use bytes::Bytes;
-pub use futures::{FutureExt, future::BoxFuture};
+use futures::FutureExt;
+pub use futures::future::BoxFuture;
 pub use prost;
 use prost::Message;
 pub use prost_types;

@@ -14,15 +14,22 @@ thread_local!(static SPACES: [Cell<Option<Box<[u8]>>>; 2] = const { [const { Cel
 /// is used, since an encoder may make a call of its own. The thread then starts another.
 pub(crate) struct Scratch {
     space: Box<[u8]>,
-    len: usize,
+    len: u32,
+    /// Which of the two it goes back to.
+    is_large: bool,
 }
 
 impl Scratch {
     #[inline(always)]
     pub(crate) fn take(len: usize) -> Self {
-        let space = SPACES.try_with(|it| it[usize::from(len > SMALL)].take());
+        let is_large = len > SMALL;
+        let space = SPACES.try_with(|it| it[usize::from(is_large)].take());
         let space = space.ok().flatten().unwrap_or_default();
-        Self { space, len: 0 }
+        Self {
+            space,
+            len: 0,
+            is_large,
+        }
     }
 
     #[inline(always)]
@@ -34,7 +41,7 @@ impl Scratch {
         if self.space.len() < len {
             self.space = vec![0; len.next_power_of_two()].into();
         }
-        self.len = len;
+        self.len = len as u32;
         let target = &mut self.space[..len];
         // One that falls short would send what is left of another's.
         match user_code::run("a message's encoder", || message.encode(target)) {
@@ -46,14 +53,14 @@ impl Scratch {
     /// The last message that was encoded.
     #[inline(always)]
     pub(super) fn encoded(&self) -> &[u8] {
-        &self.space[..self.len]
+        &self.space[..self.len as usize]
     }
 }
 
 impl Clone for Scratch {
     fn clone(&self) -> Self {
-        let (space, len) = (self.encoded().into(), self.len);
-        Self { space, len }
+        let space = self.encoded().into();
+        Self { space, ..*self }
     }
 }
 
@@ -61,6 +68,6 @@ impl Drop for Scratch {
     #[inline(always)]
     fn drop(&mut self) {
         let space = mem::take(&mut self.space);
-        let _ = SPACES.try_with(|it| it[usize::from(space.len() > SMALL)].set(Some(space)));
+        let _ = SPACES.try_with(|it| it[usize::from(self.is_large)].set(Some(space)));
     }
 }

@@ -36,7 +36,7 @@ pub(super) struct Resumer {
     picker: Arc<Picker>,
     session: Session,
     /// The tier that the session began on.
-    runner: Tier,
+    home: Tier,
     /// Where the main tier's addresses come from.
     main: (Arc<dyn AnyResolver>, Address),
     progress: Mutex<Progress>,
@@ -63,13 +63,13 @@ impl Resumer {
         plan: Arc<Plan>,
         picker: Arc<Picker>,
         session: Session,
-        runner: Tier,
+        home: Tier,
         main: (Arc<dyn AnyResolver>, Address),
     ) -> Self {
         let progress = Mutex::new(Progress {
             links: 0,
-            tier: runner,
-            used: vec![(runner, session.peer().address().clone())],
+            tier: home,
+            used: vec![(home, session.peer().address().clone())],
             has_failed: [false; 2],
             linked_at: Instant::now(),
             pause: Duration::ZERO,
@@ -80,7 +80,7 @@ impl Resumer {
             plan,
             picker,
             session,
-            runner,
+            home,
             main,
             progress,
             changes,
@@ -113,7 +113,7 @@ impl Resumer {
 
     async fn use_main(&self) {
         let (mut backoff, mut probation) = (self.plan.backoff, Probation::default());
-        let mut connected_at = (self.runner == Tier::Main).then(Instant::now);
+        let mut connected_at = (self.home == Tier::Main).then(Instant::now);
         loop {
             if let Some(since) = connected_at.take() {
                 self.until(|state, _| is_suspended(state)).await;
@@ -123,7 +123,7 @@ impl Resumer {
                         .await;
                 }
             }
-            if self.runner == Tier::Fallback {
+            if self.home == Tier::Fallback {
                 // The channel is trying the main address anyway.
                 tokio::select! {
                     biased;
@@ -235,7 +235,7 @@ impl Resumer {
                 }
                 None => {
                     let error = failure.unwrap_or_else(no_endpoints);
-                    self.give_up_if(all_deny_it && tier == self.runner, &error);
+                    self.give_up_if(all_deny_it && tier == self.home, &error);
                     return Err(error);
                 }
             }
