@@ -69,8 +69,16 @@ INTERNAL struct notice *notices_withdraw(struct notices *queue, void *subject);
 // device.c
 INTERNAL extern struct ibv_device the_device;
 
-// completions.c
-INTERNAL void add_completion(struct ibv_cq *queue, const struct ibv_wc *completion);
+// wire.c. Times are in nanoseconds, and mean something only if it has a wire.
+INTERNAL extern bool has_wire;
+INTERNAL extern uint64_t wire_delay;
+INTERNAL uint64_t wire_clock(void);
+// Returns when the last of these bytes arrives.
+INTERNAL uint64_t wire_carry(bool is_outward, uint32_t length);
+INTERNAL void wire_copy(char *to, const char *from, uint32_t length);
+
+// completions.c. With a wire, a completion is hidden until it is `due`.
+INTERNAL void add_completion(struct ibv_cq *queue, const struct ibv_wc *completion, uint64_t due);
 INTERNAL int poll_completions(struct ibv_cq *queue, int room, struct ibv_wc *out);
 INTERNAL int arm_completions(struct ibv_cq *queue, int solicited_only);
 

@@ -8,10 +8,12 @@ struct channel {
   struct notices events;
 };
 
-// Any thread adds to it, under the lock. One thread at a time polls it, with no lock.
+// Any thread adds to it, under the lock. One thread at a time polls it, and needs the lock only with a wire.
 struct queue {
   struct ibv_cq public;
   struct ibv_wc *entries;
+  // With a wire: when each entry can be seen. They are kept in that order.
+  uint64_t *due;
   unsigned mask;
   atomic_uint unacknowledged;
   char before_writers[CACHE_LINE];
@@ -46,6 +48,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *user_d
   struct queue *queue = allocate(1, sizeof *queue);
   queue->mask = power_of_two_above(size) - 1;
   queue->entries = allocate(queue->mask + 1, sizeof *queue->entries);
+  if (has_wire) queue->due = allocate(queue->mask + 1, sizeof *queue->due);
   queue->public.context = context;
   queue->public.channel = channel;
   queue->public.cq_context = user_data;
@@ -59,11 +62,28 @@ int ibv_destroy_cq(struct ibv_cq *public) {
   for (struct notice *unread; channel && (unread = notices_withdraw(&channel->events, queue));) free(unread);
   while (queue->unacknowledged > 0) sched_yield();
   free(queue->entries);
+  free(queue->due);
   free(queue);
   return 0;
 }
 
-void add_completion(struct ibv_cq *public, const struct ibv_wc *completion) {
+static void notify(struct queue *queue) {
+  struct notice *event = allocate(1, sizeof *event);
+  event->subject = queue;
+  notices_add(&((struct channel *)queue->public.channel)->events, event);
+}
+
+// Under the lock. Moves up the entries before `place` that are due later, and returns the place that this frees.
+static unsigned make_way(struct queue *queue, unsigned place, uint64_t due) {
+  for (unsigned mask = queue->mask; place != queue->polled && queue->due[(place - 1) & mask] > due; place--) {
+    queue->entries[place & mask] = queue->entries[(place - 1) & mask];
+    queue->due[place & mask] = queue->due[(place - 1) & mask];
+  }
+  queue->due[place & queue->mask] = due;
+  return place;
+}
+
+void add_completion(struct ibv_cq *public, const struct ibv_wc *completion, uint64_t due) {
   struct queue *queue = (struct queue *)public;
   acquire(&queue->lock);
   unsigned added = atomic_load_explicit(&queue->added, memory_order_relaxed);
@@ -72,16 +92,25 @@ void add_completion(struct ibv_cq *public, const struct ibv_wc *completion) {
     // An overrun would make every figure meaningless.
     if (added - queue->known_polled > queue->mask) abort();
   }
-  queue->entries[added & queue->mask] = *completion;
+  queue->entries[(has_wire ? make_way(queue, added, due) : added) & queue->mask] = *completion;
   atomic_store_explicit(&queue->added, added + 1, memory_order_release);
   bool notifies = queue->armed && public->channel;
   queue->armed = false;
   release(&queue->lock);
-  if (notifies) {
-    struct notice *event = allocate(1, sizeof *event);
-    event->subject = queue;
-    notices_add(&((struct channel *)public->channel)->events, event);
+  if (notifies) notify(queue);
+}
+
+static int take_due(struct queue *queue, int room, struct ibv_wc *out) {
+  uint64_t now = wire_clock();
+  int count = 0;
+  acquire(&queue->lock);
+  unsigned polled = queue->polled;
+  while (count < room && polled != queue->added && queue->due[polled & queue->mask] <= now) {
+    out[count++] = queue->entries[polled++ & queue->mask];
   }
+  atomic_store_explicit(&queue->polled, polled, memory_order_release);
+  release(&queue->lock);
+  return count;
 }
 
 int poll_completions(struct ibv_cq *public, int room, struct ibv_wc *out) {
@@ -89,6 +118,7 @@ int poll_completions(struct ibv_cq *public, int room, struct ibv_wc *out) {
   unsigned polled = atomic_load_explicit(&queue->polled, memory_order_relaxed);
   unsigned count = atomic_load_explicit(&queue->added, memory_order_acquire) - polled;
   if (count == 0) return 0;
+  if (has_wire) return take_due(queue, room, out);
   if (count > (unsigned)room) count = room;
   for (unsigned i = 0; i < count; i++) out[i] = queue->entries[(polled + i) & queue->mask];
   atomic_store_explicit(&queue->polled, polled + count, memory_order_release);
@@ -98,8 +128,11 @@ int poll_completions(struct ibv_cq *public, int room, struct ibv_wc *out) {
 int arm_completions(struct ibv_cq *public, int solicited_only) {
   struct queue *queue = (struct queue *)public;
   acquire(&queue->lock);
-  queue->armed = true;
+  // No thread watches the clock, so a completion that is on its way is announced early.
+  bool notifies = has_wire && public->channel && queue->added != queue->polled;
+  queue->armed = !notifies;
   release(&queue->lock);
+  if (notifies) notify(queue);
   return 0;
 }
 

@@ -29,6 +29,8 @@ struct pair {
   char *receives;
   unsigned receive_size, mask, posted, consumed;
   struct early_send *early, **early_end;
+  // With a wire: when the last thing that it sent arrives.
+  _Atomic uint64_t arrives;
 };
 
 static pthread_mutex_t directory_mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -52,12 +54,18 @@ static void copy_segments(const struct ibv_sge *to, const struct ibv_sge *from, 
     for (; written == to->length; written = 0) to++;
     uint32_t step = from->length - read;
     if (step > to->length - written) step = to->length - written;
-    memcpy((char *)to->addr + written, (char *)from->addr + read, step);
+    if (has_wire) {
+      wire_copy((char *)to->addr + written, (char *)from->addr + read, step);
+    } else {
+      memcpy((char *)to->addr + written, (char *)from->addr + read, step);
+    }
     read += step;
     written += step;
     length -= step;
   }
 }
+
+static uint64_t last_arrival(const struct pair *receiver) { return has_wire && receiver->peer ? receiver->peer->arrives : 0; }
 
 // Under the lock.
 static void stop(struct pair *pair) {
@@ -65,7 +73,7 @@ static void stop(struct pair *pair) {
   while (pair->consumed != pair->posted) {
     struct ibv_wc flushed = {.status = IBV_WC_WR_FLUSH_ERR, .qp_num = pair->public.qp_num};
     flushed.wr_id = receive_at(pair, pair->consumed++)->id;
-    add_completion(pair->public.recv_cq, &flushed);
+    add_completion(pair->public.recv_cq, &flushed, last_arrival(pair));
   }
 }
 
@@ -85,7 +93,7 @@ static enum ibv_wc_status consume_receive(struct pair *receiver, const struct ib
   } else {
     done.status = IBV_WC_LOC_LEN_ERR;
   }
-  add_completion(receiver->public.recv_cq, &done);
+  add_completion(receiver->public.recv_cq, &done, last_arrival(receiver));
   return done.status == IBV_WC_SUCCESS ? IBV_WC_SUCCESS : IBV_WC_REM_INV_REQ_ERR;
 }
 
@@ -147,11 +155,16 @@ int post_sends(struct ibv_qp *public, struct ibv_send_wr *request, struct ibv_se
   struct pair *pair = (struct pair *)public;
   for (; request; request = request->next) {
     uint32_t length = length_of(request->sg_list, request->num_sge);
+    if (has_wire && pair->peer) {
+      bool is_client = public->qp_num < pair->peer->public.qp_num;
+      uint64_t arrives = wire_carry(is_client != (request->opcode == IBV_WR_RDMA_READ), length);
+      atomic_store_explicit(&pair->arrives, arrives, memory_order_relaxed);
+    }
     enum ibv_wc_status status = carry_out(pair, request, length);
     if (status != IBV_WC_SUCCESS || pair->signals_all || request->send_flags & IBV_SEND_SIGNALED) {
       struct ibv_wc done = {.wr_id = request->wr_id, .status = status, .byte_len = length, .qp_num = public->qp_num};
       done.opcode = completion_opcode(request->opcode);
-      add_completion(public->send_cq, &done);
+      add_completion(public->send_cq, &done, pair->arrives + wire_delay);
     }
     if (status != IBV_WC_SUCCESS) {
       acquire(&pair->lock);

@@ -39,7 +39,7 @@ impl Running {
 
     /// Waits for it to end with `code`, and returns the rest of its output.
     fn ends_with(mut self, code: i32) -> String {
-        for _ in 0..6000 {
+        for _ in 0..30_000 {
             if let Some(status) = self.0.try_wait().unwrap() {
                 let mut output = String::new();
                 self.1.read_to_string(&mut output).unwrap();
@@ -113,6 +113,10 @@ fn one_tonic_service_answers_both_ways() {
     );
 }
 
+fn device_address() -> String {
+    format!("rdma://{}:0", env::var("RDMA_TEST_HOST").unwrap())
+}
+
 /// Checks the file that the block store leaves, and returns its output.
 fn store_blocks(address: &str, folder: &Path) -> String {
     let path = folder.join(format!("blocks-{}", process::id()));
@@ -139,16 +143,16 @@ fn the_block_store_keeps_its_blocks() {
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test"]
 fn the_block_store_copies_nothing_on_a_device() {
-    let address = format!("rdma://{}:0", env::var("RDMA_TEST_HOST").unwrap());
-    let output = store_blocks(&address, &env::temp_dir());
+    let output = store_blocks(&device_address(), &env::temp_dir());
     assert!(
         output.contains("; 8388608 B moved with no copy"),
         "{output}"
     );
 }
 
-fn cache_pages(address: &str) -> String {
-    let output = start!("kv-cache", address).ends_with(0);
+fn cache_pages(address: &str, rounds: &str) -> String {
+    let output = start!("kv-cache", address, rounds).ends_with(0);
+    assert!(output.ends_with(&format!("\n{rounds} rounds of get and put\n")));
     let summary = "stored and fetched 2048 pages; 16777216 B moved with no copy";
     assert!(output.contains(summary), "{output}");
     output
@@ -156,14 +160,53 @@ fn cache_pages(address: &str) -> String {
 
 #[test]
 fn the_cache_moves_its_pages_in_place() {
-    cache_pages("mem://demo");
+    cache_pages("mem://demo", "1000");
 }
 
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test"]
 fn the_cache_registers_ahead_and_copies_nothing_on_a_device() {
-    let output = cache_pages(&format!("rdma://{}:0", env::var("RDMA_TEST_HOST").unwrap()));
+    let output = cache_pages(&device_address(), "200");
     assert!(output.starts_with("registered with [\""), "{output}");
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn endurance_the_cache_passes_ten_thousand_rounds_on_a_device() {
+    cache_pages(&device_address(), "10000");
+}
+
+fn serve_a_file(address: &str, folder: &Path) {
+    const LEN: usize = 48 << 20;
+    let path = folder.join(format!("weights-{}", process::id()));
+    fs::write(
+        &path,
+        Vec::from_iter(0..251).repeat(LEN / 251 + 1).split_at(LEN).0,
+    )
+    .unwrap();
+    let output = start!("model-file", address, &path).ends_with(0);
+    fs::remove_file(&path).unwrap();
+    start!("model-file", address, &path).ends_with(1);
+    let summary = format!("served {LEN} B; {LEN} B moved with no copy\nprivate memory grew by ");
+    let grown = output
+        .strip_prefix(&summary)
+        .and_then(|it| it.strip_suffix(" KiB\n"));
+    // The client's buffer, and the connection's own.
+    assert!(
+        grown.is_some_and(|kib| kib.parse::<usize>().unwrap() < 8 << 10),
+        "{output}"
+    );
+}
+
+#[test]
+fn a_mapped_file_is_served_from_the_page_cache() {
+    serve_a_file("mem://demo", env!("CARGO_TARGET_TMPDIR").as_ref());
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn a_mapped_file_is_served_from_the_page_cache_on_a_device() {
+    serve_a_file(&device_address(), &env::temp_dir());
 }
 
 #[cfg(feature = "metrics")]
@@ -225,6 +268,58 @@ async fn prometheus_shows_a_suspension() {
     assert_eq!(shown_after(20).await, [0, 2, 2]);
     network.partition();
     assert_eq!(shown_after(100).await, [0, 4, 2]);
+}
+
+#[cfg(feature = "metrics")]
+#[tokio::test(start_paused = true)]
+async fn prometheus_shows_what_became_of_each_transfer() {
+    use bytes::Bytes;
+    use rdma_rpc::{Channel, Request, Response, Server, Status, raw, test_util::Network};
+
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _on_this_thread = metrics::set_default_local_recorder(&recorder);
+    let network = Network::new();
+    let read = tower::service_fn(async |_: Request<Bytes>| {
+        Ok::<_, Status>(Response::new(Bytes::new()).with_attachment(Bytes::from(vec![0; 100_000])))
+    });
+    let server = Server::builder().fallback_service(raw::Unary::new(read));
+    tokio::spawn(server.bind(network.address()).await.unwrap().serve());
+    let client = raw::Client::new(Channel::connect(network.address()).await.unwrap());
+    let offer = async |seconds| {
+        let request = Request::new(Bytes::new()).with_timeout(Duration::from_secs(seconds));
+        client
+            .unary("/a/Read", request)
+            .await
+            .unwrap()
+            .take_attachment()
+            .unwrap()
+    };
+    offer(1).await.receive().await.unwrap();
+    drop(offer(1).await);
+    let (_late, lost) = (offer(1).await, offer(600).await);
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    network.partition();
+    lost.receive().await.unwrap_err();
+
+    let text = recorder.handle().render();
+    for outcome in ["completed", "declined", "timed_out", "lost"] {
+        let labels = format!(
+            r#"{{side="client",method="/a/Read",direction="received",outcome="{outcome}"}}"#
+        );
+        for (name, value) in [
+            ("s_total", 1),
+            ("_bytes_total", 100_000),
+            ("_seconds_count", 1),
+        ] {
+            assert!(
+                text.contains(&format!("rdma_rpc_transfer{name}{labels} {value}\n")),
+                "{text}"
+            );
+        }
+    }
+    assert!(
+        text.contains(r#"{side="server",method="/a/Read",direction="sent",outcome="completed"} 1"#)
+    );
 }
 
 /// The recorder is a user's code, so it runs under no lock and its panics fail no call.

@@ -12,8 +12,8 @@ use tokio::time::{sleep, timeout};
 const SECOND: Duration = Duration::from_secs(1);
 /// HELLO with the RESUME bit and default limits, then BEGIN for frames of 8184 B and 1 s.
 const OPENING: [&[u8]; 2] = [
-    b"\0\0\0\0\x2c\0\0\x01\x04\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\
-      CALL\0\x04\0\0\0\0\x02\0\0\0\0\x01\0\0\x01\0\0\0\0\x40",
+    b"\0\0\0\0\x34\0\0\x01\x04\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\
+      CALL\0\x04\0\0\0\0\x02\0\0\0\x02\0\0\0\0\x01\0\0\x01\0\0\0\0\x40\0\0\0\0",
     b"\0\0\0\0\x08\0\0\x04\xf8\x1f\0\0\xe8\x03\0\0",
 ];
 const BEGUN: u8 = 5;

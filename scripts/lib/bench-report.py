@@ -17,6 +17,8 @@ fabric = sys.argv[4]
 results = Results(folder)
 figure, rate, trip, own, count = results.figure, results.rate, results.trip, results.own, results.count
 
+SIZE_TICKS = "set xtics ('64 B' 64, '1 KiB' 2**10, '16 KiB' 2**14, '64 KiB' 2**16, '1 MiB' 2**20, '16 MiB' 2**24); set xrange [50:2e7]"
+
 
 def null_card_comparison() -> str:
     def cells(who: str, prefix: str = "") -> list[str]:
@@ -76,6 +78,33 @@ def bulk() -> str:
         ["1 MiB through the bridge: rate over rdma-io-tonic's", number(1e6 / bridge), number(1e6 / rival), *verdict(bridge / rival, "×", "at least", 1.2)],
     ]
     return table(["A serial echo on one thread", "Ours, µs", "The other, µs", "Ratio", "Target", "Met"], rows)
+
+
+def gigabits(load: str, workers: int = 1) -> float:
+    """The settings of a load on the wire are its workers, and the bytes of a call."""
+    settings = next(each for each in results.runs[f"wire-{load}", OURS] if each.startswith(f"{workers} "))
+    return own(f"wire-{load}", "calls_per_sec", settings) * int(settings.split()[1]) * 8 / 1e9
+
+
+def wire() -> str:
+    loads = {
+        f"{way}-{kib << 10}": f"16 MiB a call in scattered pages of {kib} KiB, as {name}"
+        for way, name in (("list", "a list"), ("slices", "slices")) for kib in (4, 16, 64)
+    } | {
+        "busy": "One attachment of 64 KiB a call, 16 in flight",
+        "serial": "One of 1 MiB at a time",
+        "named": "The same, when the request names its destination",
+    } | {
+        f"{way}-{kib << 10}": f"A {name} stream of {kib:,} KiB messages"
+        for way, name in (("download", "server"), ("upload", "client")) for kib in (16, 32, 128, 1024)
+    }
+
+    def instructions(load: str) -> str:
+        counted = f"wire-{load}-instructions"
+        return f"{count(counted):,.0f} a {'call' if load == 'busy' else 'page'}" if results.has(counted) else ""
+
+    rows = [[name, *(f"{gigabits(load, workers):.0f}" for workers in (1, 2)), instructions(load)] for load, name in loads.items()]
+    return table(["Gb/s, of 400", "One thread", "Two workers", "Instructions, both ends"], rows)
 
 
 def resumption() -> str:
@@ -246,18 +275,30 @@ def plot_sizes() -> None:
 
     entrants = [OURS, "attachment", "bridge", "ruapc-rdma", "rdma-io-tonic", "floor"]
     lines = {NAMES["message" if who == OURS else who]: line(who) for who in entrants}
-    ticks = "set xtics ('64 B' 64, '1 KiB' 2**10, '16 KiB' 2**14, '64 KiB' 2**16, '1 MiB' 2**20, '16 MiB' 2**24); set xrange [50:2e7]"
-    plot("sizes.svg", "A serial echo on one thread, on the null card", "bytes each way", "round trip, µs", lines, ticks)
+    plot("sizes.svg", "A serial echo on one thread, on the null card", "bytes each way", "round trip, µs", lines, SIZE_TICKS)
+
+
+def plot_wire() -> None:
+    def line(kind: str) -> list[tuple[float, float]]:
+        sizes = (int(load.rsplit("-", 1)[1]) for load, _ in results.runs if load.startswith(f"wire-plot-{kind}-"))
+        return [(size, gigabits(f"plot-{kind}-{size}")) for size in sorted(sizes)]
+
+    kinds = {"busy": "attachments, 16 in flight", "serial": "one at a time, to a named destination", "stream": "a server stream of messages"}
+    lines = {name: line(kind) for kind, name in kinds.items()}
+    plot("wire.svg", "One thread, on the null card with a wire of 400 Gb/s and 2.5 µs", "bytes", "Gb/s", lines, SIZE_TICKS)
 
 
 processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-rounds = len(results.runs["serial" if results.has("serial") else "tls-serial", OURS][""])
+rounds = len(next(iter(next(iter(results.runs.values())).values())))
 machine = f"Machine: {os.cpu_count()} cores, {processor[1] if processor else 'unknown'}. Rounds: {rounds}."
 sections: dict[str, list[str]] = {}
 if results.has("serial"):
     sections["resumption"] = [machine, resumption()]
 if results.has("tls-serial"):
     sections["tls"] = [machine, *tls()]
+if results.has("wire-serial"):
+    sections["wire"] = [machine, wire(), "![Throughput against size](wire.svg)"]
+    plot_wire()
 if results.has("load-serial-1"):
     sections |= {
         "null card": [

@@ -160,6 +160,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_se
   for (struct ibv_send_wr *request = first; request; request = request->next) {
     *bad = request;
     if (is_refused_as_stopped(qp)) return card->stopped_post;
+    if ((uint32_t)request->num_sge > card->max_send_sge) return EINVAL;
     struct ibv_send_wr alone = *request, *ignored;
     alone.next = NULL;
     if (card->ignores_inline) alone.send_flags &= ~IBV_SEND_INLINE;
@@ -183,6 +184,7 @@ static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *first, struct ibv_re
     struct ibv_recv_wr alone = *request, *ignored;
     alone.next = NULL;
     *bad = request;
+    if ((uint32_t)request->num_sge > card->max_recv_sge) return EINVAL;
     int result = provider.post_recv(qp, &alone, &ignored);
     if (result) return result;
   }
@@ -293,7 +295,9 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr) {
   if (card->ignores_inline) attr->cap.max_inline_data = 0;
   struct ibv_qp *qp = VERBS(ibv_create_qp)(pd, attr);
   attr->cap.max_inline_data = asked.max_inline_data;
-  size_t rings = ring_bytes(asked.max_send_wr, card->send_entry) + ring_bytes(asked.max_recv_wr, 64);
+  // Each segment of a receive takes 16 B of its entry.
+  size_t recv_entry = asked.max_recv_sge > 4 ? 16 * asked.max_recv_sge : 64;
+  size_t rings = ring_bytes(asked.max_send_wr, card->send_entry) + ring_bytes(asked.max_recv_wr, recv_entry);
   if (!qp || pin(qp, pd->context, rings + card->extra_pages * getpagesize())) return qp;
   int cause = errno;
   VERBS(ibv_destroy_qp)(qp);

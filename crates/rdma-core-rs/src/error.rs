@@ -167,6 +167,10 @@ fn hint(call: &str, errno: c_int) -> &'static str {
         libc::EACCES | libc::EPERM => {
             "; check the permissions of /dev/infiniband, and that a port below 1024 is not asked for"
         }
+        libc::EFAULT if call == "ibv_reg_mr" => {
+            "; the kernel cannot pin these pages: they may be protected, a device's, past the end of \
+             their file, or a file's that the card was to write"
+        }
         libc::EMFILE => "; raise `ulimit -n`",
         libc::ENOMEM => "; check the locked-memory limit (`ulimit -l`)",
         _ => "",

@@ -84,5 +84,6 @@ pub use memory::{
     RemoteRegion, SendBuffer, StableMemory,
 };
 pub use queue::{
-    Completion, CompletionGroup, Done, QueueConfig, QueuePair, Routed, Signal, WorkError,
+    Completion, CompletionGroup, Done, List, QueueConfig, QueuePair, RecvList, Routed, SendList,
+    Signal, WorkError,
 };

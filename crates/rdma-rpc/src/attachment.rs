@@ -7,21 +7,23 @@ use bytes::Bytes;
 use crate::{
     Delivery, Receipt, Status,
     body::Payload,
-    conn::Offered,
-    memory::{Buffer, BufferPool},
-    proto::{Destination, Record, Terms},
+    conn::{Expectation, Offered},
+    memory::{Buffer, BufferPool, Filled, Pages, PagesMut, Source, Target},
+    proto::{Record, Terms},
     receipt::Reporter,
 };
 
 /// Bulk data beside a message.
 ///
-/// **To send**, make one from a [`Buffer`], from `Bytes`, or from a list of either. Memory that
-/// came from a `Buffer`, in any slice, moves without a copy; other memory is copied in chunks.
+/// **To send**, make one from a [`Buffer`], from `Bytes`, from a list of either, or from an arena's
+/// [`Pages`]. Memory that came from a `Buffer` or an arena, in any slice, moves without a copy; other memory
+/// is copied on the way.
 /// [`Buffer::on_return`] gives a buffer back when the connection has finished with it.
 ///
 /// **On receipt**, only the length of a large one has arrived. Call [`receive`](Self::receive) or
 /// [`receive_into`](Self::receive_into) to move the data, or drop it to refuse it. One that is
-/// kept and not taken lapses at its call's deadline, or when the connection ends.
+/// kept and not taken lapses at its call's deadline, at its sender's `offer_timeout`, or when the
+/// connection ends.
 ///
 /// ```
 /// use rdma_rpc::{Request, Status, memory::BufferPool};
@@ -44,7 +46,7 @@ struct Inner {
 }
 
 enum Place {
-    Here(Vec<Bytes>),
+    Here(Source),
     WithSender(Offered),
 }
 
@@ -61,7 +63,7 @@ impl Attachment {
     /// The size in bytes.
     pub fn len(&self) -> usize {
         match &self.0.place {
-            Place::Here(segments) => segments.iter().map(Bytes::len).sum(),
+            Place::Here(source) => source.len(),
             Place::WithSender(offer) => offer.len(),
         }
     }
@@ -103,9 +105,9 @@ impl Attachment {
             Place::Here(_) => None,
         };
         let writer = BufferPool::global().writer(self.len())?;
-        let buffer = self.fill(Destination::Writer(writer)).await?;
+        let filled = self.fill(writer.into()).await?;
         permit.into_iter().for_each(|permit| permit.keep());
-        buffer.ok_or_else(|| Status::internal("the attachment's buffer did not come back"))
+        as_given(filled)
     }
 
     /// Fills `segments` in order, and returns them.
@@ -115,52 +117,65 @@ impl Attachment {
     /// not zeroed.
     ///
     /// After an error or a cancellation the card may still be writing, so the segments are
-    /// dropped only when it has finished; ask for them back with [`Buffer::on_return`].
+    /// dropped only when it has finished, which is within a second. Ask for them back with [`Buffer::on_return`].
     pub async fn receive_into(
         self,
         segments: impl IntoIterator<Item = Buffer>,
     ) -> Result<Vec<Buffer>, Status> {
-        let mut segments: Vec<_> = segments.into_iter().collect();
-        let (len, room) = (self.len(), segments.iter().map(|buffer| buffer.len()).sum());
-        if len > room {
-            let text = format!("an attachment of {len} B does not fit segments of {room} B");
-            return Err(Status::invalid_argument(text));
+        let segments = Vec::from_iter(segments);
+        self.check_room(segments.iter().map(|buffer| buffer.len()).sum())?;
+        as_given(self.fill(segments.into()).await?)
+    }
+
+    /// The same for a list of an arena's pages. After an error or a cancellation,
+    /// [`Arena::write_pages`](crate::memory::Arena::write_pages) waits for them.
+    pub async fn receive_into_pages(self, pages: PagesMut) -> Result<PagesMut, Status> {
+        self.check_room(pages.len())?;
+        as_given(self.fill(pages.into()).await?)
+    }
+
+    pub(crate) fn check_room(&self, room: usize) -> Result<(), Status> {
+        match self.len() {
+            len if len > room => Err(too_large(len, room)),
+            _ => Ok(()),
         }
-        let mut ahead = len;
-        let lend = |segment: &mut Buffer| {
-            let used = ahead.min(segment.len());
-            ahead -= used;
-            segment.on_filled(used)
+    }
+
+    /// `target` has room.
+    pub(crate) async fn fill(self, target: Target) -> Result<Filled, Status> {
+        let filled = match &self.0.place {
+            Place::WithSender(offer) => offer.fetch(target).await?,
+            Place::Here(source) => {
+                (target.copy_from(source)).map_err(|it| too_large(source.len(), it.capacity()))?
+            }
         };
-        let returns: Vec<_> = segments.iter_mut().map(lend).collect();
-        self.fill(Destination::new(segments)).await?;
-        let mut filled = Vec::with_capacity(returns.len());
-        for returned in returns {
-            filled.push(returned.await);
-        }
+        self.report_taken();
         Ok(filled)
     }
 
-    /// A writer comes back as a buffer, and a user's buffers are dropped.
-    async fn fill(self, mut into: Destination) -> Result<Option<Buffer>, Status> {
-        let Inner { place, reporter } = *self.0;
-        let buffer = match place {
-            Place::WithSender(offer) => offer.fetch(into).await?,
-            Place::Here(parts) => {
-                parts.iter().for_each(|part| into.fill(part));
-                into.into_written()
-            }
-        };
-        reporter
-            .into_iter()
-            .for_each(|it| it.report(Delivery::Taken));
-        Ok(buffer)
+    /// Its offer [meets](Offered::meets) `expectation`.
+    pub(crate) async fn fill_expected(self, expectation: Expectation) -> Result<Filled, Status> {
+        let offer = self.as_offer().expect("the attachment is an offer");
+        let filled = offer.fetch_expected(expectation).await?;
+        self.report_taken();
+        Ok(filled)
+    }
+
+    fn report_taken(self) {
+        (self.0.reporter.into_iter()).for_each(|it| it.report(Delivery::Taken));
+    }
+
+    pub(crate) fn as_offer(&self) -> Option<&Offered> {
+        match &self.0.place {
+            Place::Here(_) => None,
+            Place::WithSender(offer) => Some(offer),
+        }
     }
 
     /// The data, unless it is still with its sender.
-    fn segments(&self) -> Option<&[Bytes]> {
+    fn source(&self) -> Option<&Source> {
         match &self.0.place {
-            Place::Here(segments) => Some(segments),
+            Place::Here(source) => Some(source),
             Place::WithSender(_) => None,
         }
     }
@@ -171,21 +186,15 @@ impl Attachment {
         payload: Payload,
         attachment: &Option<Self>,
     ) -> Result<Record, Status> {
-        let Some(attachment) = attachment else {
-            return Record::message(terms, payload, None);
-        };
-        let segments = attachment
-            .segments()
-            .expect("the attachment was brought here");
-        let mut record = Record::message(terms, payload, Some(segments))?;
-        if let Some(reporter) = &attachment.0.reporter {
-            record.ask_for_receipt(reporter.clone());
-        }
-        Ok(record)
+        let attachment = attachment.as_ref().map(|it| {
+            let source = it.source().expect("the attachment was brought here");
+            (source, it.0.reporter.as_ref())
+        });
+        Record::message(terms, payload, attachment)
     }
 
     pub(crate) fn try_clone(&self) -> Option<Self> {
-        let mut clone = Self::from(self.segments()?.to_vec());
+        let mut clone = Self::at(Place::Here(self.source()?.clone()));
         clone.0.reporter = self.0.reporter.clone();
         Some(clone)
     }
@@ -207,7 +216,7 @@ impl Attachment {
     pub(crate) fn is_away(attachment: &Option<Self>) -> bool {
         attachment
             .as_ref()
-            .is_some_and(|attachment| attachment.segments().is_none())
+            .is_some_and(|attachment| attachment.source().is_none())
     }
 
     /// Makes `attachment` ready to be sent on.
@@ -226,10 +235,33 @@ impl Attachment {
     }
 }
 
+fn too_large(len: usize, room: usize) -> Status {
+    Status::invalid_argument(format!(
+        "an attachment of {len} B does not fit segments of {room} B"
+    ))
+}
+
+/// Memory that has been filled, as the type that it was given as.
+pub(crate) fn as_given<M: TryFrom<Filled>>(filled: Filled) -> Result<M, Status> {
+    M::try_from(filled)
+        .map_err(|_| Status::internal("an attachment's memory came back as another kind"))
+}
+
 impl From<Vec<Bytes>> for Attachment {
-    fn from(mut segments: Vec<Bytes>) -> Self {
-        segments.retain(|segment| !segment.is_empty());
-        Self::at(Place::Here(segments))
+    fn from(segments: Vec<Bytes>) -> Self {
+        Self::at(Place::Here(segments.into()))
+    }
+}
+
+impl From<Pages> for Attachment {
+    fn from(pages: Pages) -> Self {
+        Self::at(Place::Here(pages.into()))
+    }
+}
+
+impl From<PagesMut> for Attachment {
+    fn from(pages: PagesMut) -> Self {
+        pages.freeze().into()
     }
 }
 
@@ -241,7 +273,7 @@ impl From<Vec<Buffer>> for Attachment {
 
 impl From<Bytes> for Attachment {
     fn from(bytes: Bytes) -> Self {
-        vec![bytes].into()
+        Self::at(Place::Here(bytes.into()))
     }
 }
 

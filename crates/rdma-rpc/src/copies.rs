@@ -69,18 +69,21 @@ reasons! {
     /// The locked-memory limit, or the device, did not allow the memory to be registered.
     registration_refused, RegistrationRefused:
         "its memory could not be registered; raise the locked-memory limit, as with `ulimit -l`",
+    /// The memory was a mapping of a file that no card may use as it is.
+    file_mapping, FileMapping:
+        "its memory is a writable mapping of a file; map the file read-only, and use Arena::register_read_only",
     /// The connection had no second queue pair, as on `tcp://` or with TLS.
     no_queue_pair, NoQueuePair:
         "the connection has no second queue pair; use rdma:// without TLS, and see the log for why one did not open",
-    /// There were too many segments, in one attachment or in all those on offer.
+    /// The card gathers too few segments in one SEND.
     too_many_segments, TooManySegments:
-        "it has too many segments; send fewer at a time",
+        "it has too many segments for this card to gather; use fewer and larger ones",
     /// The peer could not move it in place.
     peer, Peer:
         "the peer cannot move it in place; see the peer's log",
-    /// It was under way when a session changed its connection, and was finished by copying.
+    /// It was under way when its queue pair was lost, and was finished by copying.
     resumed, Resumed:
-        "it was under way when its connection was lost; see the log for why that happened",
+        "it was under way when its queue pair was lost; see the log for why that happened",
 }
 
 pub(crate) fn can_move_in_place(peer: &Peer) -> bool {
@@ -93,6 +96,9 @@ impl From<CopyReason> for Copied {
             CopyReason::SmallSegments => Self::SmallSegments,
             CopyReason::Unregistered => Self::Unregistered,
             CopyReason::RegistrationRefused => Self::RegistrationRefused,
+            CopyReason::FileMapping => Self::FileMapping,
+            CopyReason::TooManySegments => Self::TooManySegments,
+            CopyReason::Peer => Self::Peer,
             CopyReason::Resumed => Self::Resumed,
             _ => Self::NoQueuePair,
         }

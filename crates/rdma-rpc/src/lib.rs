@@ -47,6 +47,7 @@ pub mod channel;
 pub mod codegen;
 mod conn;
 mod copies;
+mod destination;
 mod erased;
 #[cfg(feature = "grpc")]
 mod grpc;
@@ -78,6 +79,7 @@ pub use attachment::{Attached, Attachment};
 pub use body::Body;
 pub use channel::Channel;
 pub use copies::Copies;
+pub use destination::Destination;
 pub use http::Extensions;
 pub use method::Method;
 #[cfg(feature = "test-util")]

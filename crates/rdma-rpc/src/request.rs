@@ -6,7 +6,11 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use crate::{
-    Attachment, Body, Extensions, Method, Peer, Status, metadata::MetadataMap, origin::Origin,
+    Attachment, Body, Destination, Extensions, Method, Peer, Status,
+    destination::Named,
+    memory::{Filled, Target},
+    metadata::MetadataMap,
+    origin::Origin,
 };
 
 /// A message with its method, deadline, metadata, extensions and attachment.
@@ -27,6 +31,13 @@ pub(crate) struct Head {
 }
 
 impl Head {
+    /// Whether it has an attachment, or a destination for the response's.
+    #[inline]
+    pub(crate) fn has_bulk(&self) -> bool {
+        self.attachment.is_some()
+            || !self.extensions.is_empty() && self.extensions.get::<Named>().is_some()
+    }
+
     /// Holds a server's call to the deadline that a layer has set.
     #[inline]
     pub(crate) fn enforce_deadline(&mut self) {
@@ -188,6 +199,19 @@ impl<T> Request<T> {
     pub fn with_attachment(mut self, attachment: impl Into<Attachment>) -> Self {
         self.head.attachment = Some(attachment.into());
         self
+    }
+
+    /// On a client, says where the response's attachment is to land; in a stream, its first. `memory` is a
+    /// [`PagesMut`](crate::memory::PagesMut) or a `Vec` of [`Buffer`](crate::memory::Buffer)s.
+    ///
+    /// The data can then leave with the response, which saves a round trip. See [`Destination`].
+    pub fn set_destination<M: Into<Target> + TryFrom<Filled>>(
+        &mut self,
+        memory: M,
+    ) -> Destination<M> {
+        let (destination, named) = Destination::new(memory);
+        self.head.extensions.insert(named);
+        destination
     }
 }
 

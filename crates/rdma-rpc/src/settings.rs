@@ -1,5 +1,7 @@
 //! The settings that channels and servers have in common.
 
+use std::time::Duration;
+
 pub(crate) use rdma_transport::check_range;
 use rdma_transport::{Config, Error};
 
@@ -15,6 +17,8 @@ impl Settings {
     /// Checks every setting, and returns the transport's, which announce our limits.
     pub(crate) fn transport_config(&self) -> Result<Config, Error> {
         self.options.limits.validate()?;
+        let times = Duration::from_millis(10)..=Duration::from_secs(365 * 24 * 3600);
+        check_range("offer_timeout", self.options.offer_timeout, times)?;
         self.transport.validate()?;
         Ok(self
             .transport
@@ -34,9 +38,24 @@ macro_rules! common_setters {
             max_metadata,
             /// The largest attachment that this side accepts. Default 1 GiB.
             max_attachment,
-            /// How many bytes of a call's messages may wait unread on this side: at least 64 KiB,
-            /// default 128 KiB. A message over half of it is sent only when its reader asks.
-            window,
+        }
+
+        /// How many bytes of a call's messages may wait unread on this side: at least 64 KiB. A message over
+        /// half of it is sent only when its reader asks.
+        ///
+        /// By default it is 128 KiB, and a channel widens it to 1 MiB for a stream of large messages whose
+        /// reader has had to wait for the network. A window that is set here stays as it is.
+        pub fn window(mut self, bytes: usize) -> Self {
+            let limits = &mut self.settings.options.limits;
+            (limits.window, limits.wide_window) = (bytes, bytes);
+            self
+        }
+
+        /// How long an attachment of this side's stays on offer while its receiver neither takes nor drops it:
+        /// 10 ms to a year, default 15 minutes. It then lapses, and its memory is free.
+        pub fn offer_timeout(mut self, timeout: ::std::time::Duration) -> Self {
+            self.settings.options.offer_timeout = timeout;
+            self
         }
 
         /// Fails an attachment over 16 KiB with `FailedPrecondition`, naming the reason, where this

@@ -241,6 +241,7 @@ impl From<crate::Error> for Status {
         use crate::ErrorKind as Kind;
         let code = match error.kind() {
             Kind::InvalidAddress | Kind::InvalidInput => Code::InvalidArgument,
+            Kind::Busy => Code::Aborted,
             Kind::OutOfMemory => Code::ResourceExhausted,
             _ => Code::Unavailable,
         };

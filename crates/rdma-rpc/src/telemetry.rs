@@ -2,13 +2,16 @@
 
 #![cfg_attr(not(feature = "metrics"), expect(unused_variables))]
 
-use std::time::Duration;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use rdma_transport::link::Counters;
 
 use crate::{
     Code, Error, Method,
-    proto::{Report, Side},
+    proto::{Ending, Purpose, Report, Side, Transfer},
 };
 
 #[cfg(feature = "metrics")]
@@ -25,31 +28,66 @@ fn record(measure: impl FnOnce()) {
     let _ = crate::user_code::run("the metrics recorder", measure);
 }
 
-/// Times each call of one connection, from its start to its last frame.
+/// Times each call of one connection, from its start to its last frame, and each transfer from its offer
+/// to its end. A transfer may outlive its call.
 #[derive(Default)]
-pub(crate) struct CallMeters(Vec<Option<(Method, std::time::Instant)>>);
+pub(crate) struct CallMeters {
+    calls: Vec<Option<(Method, Instant)>>,
+    transfers: BTreeMap<Transfer, Offered>,
+}
+
+#[cfg_attr(not(feature = "metrics"), expect(dead_code))]
+pub(crate) struct Offered {
+    method: Method,
+    purpose: Purpose,
+    len: usize,
+    at: Instant,
+}
 
 /// Something to tell the recorder, once no lock is held.
 pub(crate) enum Measurement {
     Call(Method, Code, Duration),
     TurnedAway(Method, Code),
     AttachmentCopied,
+    Transfer(Transfer, Offered, Ending, Duration),
 }
 
 impl CallMeters {
     pub(crate) fn on_report(&mut self, report: Report) -> Option<Measurement> {
         match report {
             Report::Began(key, method) => {
-                self.0.resize(self.0.len().max(key.index() + 1), None);
-                self.0[key.index()] = Some((method, std::time::Instant::now()));
+                self.calls
+                    .resize(self.calls.len().max(key.index() + 1), None);
+                self.calls[key.index()] = Some((method, Instant::now()));
                 None
             }
             Report::Ended(key, code) => {
-                let (method, began) = self.0.get_mut(key.index())?.take()?;
+                let (method, began) = self.calls.get_mut(key.index())?.take()?;
                 Some(Measurement::Call(method, code, began.elapsed()))
             }
             Report::TurnedAway(method, code) => Some(Measurement::TurnedAway(method, code)),
             Report::AttachmentCopied => Some(Measurement::AttachmentCopied),
+            Report::Offered(transfer, key, purpose, len) => {
+                let (method, at) = (
+                    self.calls.get(key.index())?.as_ref()?.0.clone(),
+                    Instant::now(),
+                );
+                self.transfers.insert(
+                    transfer,
+                    Offered {
+                        method,
+                        purpose,
+                        len,
+                        at,
+                    },
+                );
+                None
+            }
+            Report::Resolved(transfer, ending) => {
+                let offered = self.transfers.remove(&transfer)?;
+                let time = offered.at.elapsed();
+                Some(Measurement::Transfer(transfer, offered, ending, time))
+            }
         }
     }
 }
@@ -67,8 +105,52 @@ impl Measurement {
             }
             Self::TurnedAway(method, code) => call_turned_away(side, &method, code),
             Self::AttachmentCopied => fallback("attachment"),
+            Self::Transfer(transfer, offered, ending, time) => {
+                #[cfg(feature = "metrics")]
+                record(|| record_transfer(side, transfer, &offered, ending, time));
+            }
         }
     }
+}
+
+#[cfg(feature = "metrics")]
+fn record_transfer(
+    side: Side,
+    transfer: Transfer,
+    offered: &Offered,
+    ending: Ending,
+    time: Duration,
+) {
+    let Offered {
+        method,
+        purpose,
+        len,
+        ..
+    } = offered;
+    // Only a handler sends one, or takes an attachment.
+    let (direction, is_served) = match transfer {
+        Transfer::Sent(_) => ("sent", true),
+        Transfer::Received(_) => (
+            "received",
+            ending == Ending::Completed && *purpose == Purpose::Attachment,
+        ),
+    };
+    let outcome = match ending {
+        Ending::Completed => "completed",
+        Ending::Declined => "declined",
+        Ending::Withdrawn => "withdrawn",
+        Ending::TimedOut => "timed_out",
+        Ending::Lost => "lost",
+    };
+    let labels = vec![
+        metrics::Label::new("side", label(side)),
+        metrics::Label::new("method", method_label(side, method, is_served)),
+        metrics::Label::new("direction", direction),
+        metrics::Label::new("outcome", outcome),
+    ];
+    metrics::counter!("rdma_rpc_transfers_total", labels.clone()).increment(1);
+    metrics::counter!("rdma_rpc_transfer_bytes_total", labels.clone()).increment(*len as u64);
+    metrics::histogram!("rdma_rpc_transfer_seconds", labels).record(time);
 }
 
 /// A call has failed without ever having a place on a connection, so it has no time.
@@ -81,17 +163,17 @@ pub(crate) fn call_turned_away(side: Side, method: &Method, code: Code) {
 /// Returns the method's label.
 #[cfg(feature = "metrics")]
 fn count_call(side: Side, method: &Method, code: Code) -> std::sync::Arc<str> {
-    let (side, name) = (label(side), method_label(side, method, code));
+    let (side, name) = (label(side), method_label(side, method, code == Code::Ok));
     let (method, code) = (name.clone(), code.to_string());
     metrics::counter!("rdma_rpc_calls_total", "side" => side, "method" => method, "code" => code)
         .increment(1);
     name
 }
 
-/// A client chooses the names that a server sees, so a server labels only methods that have
-/// succeeded, and only so many.
+/// A client chooses the names that a server sees, so a server labels only methods that it has been
+/// seen to serve, and only so many.
 #[cfg(feature = "metrics")]
-fn method_label(side: Side, method: &Method, code: Code) -> std::sync::Arc<str> {
+fn method_label(side: Side, method: &Method, is_served: bool) -> std::sync::Arc<str> {
     use std::{
         cell::RefCell,
         collections::BTreeSet,
@@ -108,7 +190,7 @@ fn method_label(side: Side, method: &Method, code: Code) -> std::sync::Arc<str> 
     }
     let mut known = crate::sync::lock(&KNOWN);
     if !known.contains(path) {
-        if known.len() >= 1024 || side == Side::Server && code != Code::Ok {
+        if known.len() >= 1024 || side == Side::Server && !is_served {
             return "other".into();
         }
         known.insert(path.into());
@@ -120,7 +202,7 @@ fn method_label(side: Side, method: &Method, code: Code) -> std::sync::Arc<str> 
 /// Passes on the growth of one connection's counters.
 #[derive(Default)]
 pub(crate) struct ConnectionMeter(
-    #[cfg(feature = "metrics")] Option<(crate::TransportStats, std::time::Instant)>,
+    #[cfg(feature = "metrics")] Option<(crate::TransportStats, Instant)>,
 );
 
 impl ConnectionMeter {
@@ -148,7 +230,7 @@ impl ConnectionMeter {
         if is_recent && !last && suspensions + resumptions == 0 {
             return None;
         }
-        self.0 = Some((now, std::time::Instant::now()));
+        self.0 = Some((now, Instant::now()));
         let measure = move || {
             let add = |name: &'static str, growth| metrics::counter!(name).increment(growth);
             add("rdma_rpc_suspensions_total", suspensions);

@@ -252,6 +252,8 @@ impl Driver for Mutex<Shared> {
         {
             shared.incoming.push(frame);
         }
+        // It has no use for transfers, of which a peer can still speak.
+        while link.next_transfer_event().is_some() {}
         let mut written = Backlog::default();
         while let Some(frame) = shared.outgoing.frames.front()
             && link.write_frame(&[frame])

@@ -55,6 +55,8 @@ pub enum ErrorKind {
     SessionUnknown,
     /// The peer does not use TLS, a certificate was refused, or a packet was not authentic.
     Tls,
+    /// Bytes of an arena are borrowed. They can be had later, or by a method that waits.
+    Busy,
 }
 
 /// Why a listener refused a connection.

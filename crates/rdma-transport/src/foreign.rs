@@ -49,18 +49,3 @@ impl Deferral {
         }
     }
 }
-
-/// Bytes that can be dropped anywhere without a panic, as can slices of a `Bytes` that owns them.
-pub(crate) struct Contained(pub(crate) bytes::Bytes);
-
-impl AsRef<[u8]> for Contained {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl Drop for Contained {
-    fn drop(&mut self) {
-        drop_contained(std::mem::take(&mut self.0));
-    }
-}

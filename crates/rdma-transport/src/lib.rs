@@ -28,7 +28,6 @@
 #![deny(unsafe_code)]
 
 mod address;
-mod bulk;
 mod config;
 mod connection;
 mod error;
@@ -38,6 +37,7 @@ mod fork;
 #[cfg(feature = "grpc")]
 #[doc(hidden)]
 pub mod grpc;
+mod id_map;
 pub mod link;
 pub mod memory;
 mod packet;
@@ -57,6 +57,7 @@ pub mod tls;
 #[cfg(not(feature = "tls"))]
 #[path = "tls/absent.rs"]
 mod tls;
+mod transfer;
 mod wake_flag;
 mod wire;
 

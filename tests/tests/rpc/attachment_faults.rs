@@ -82,7 +82,7 @@ async fn a_call_that_times_out_in_mid_transfer_never_shows_the_next_calls_bytes(
 }
 
 #[tokio::test(start_paused = true)]
-async fn chunks_stand_in_when_there_is_no_second_queue_pair_or_no_locked_memory() {
+async fn frames_stand_in_when_there_is_no_second_queue_pair_or_no_locked_memory() {
     let hindrances: [fn(&Sim); 4] = [
         |sim| sim.faults(|faults| faults.fail = Some((Step::QueuePair, 1))),
         |sim| sim.faults(|faults| faults.fail = Some((Step::Accept, 1))),
@@ -141,7 +141,7 @@ async fn a_tiny_device_moves_more_pieces_than_any_queue_holds() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_fault_on_the_second_queue_pair_ends_the_connection() {
+async fn a_second_queue_pair_that_fails_is_replaced() {
     let sim = Sim::new();
     let rig = Rig::start(&sim.address()).await;
     let (client, channel) = rig.connect().await;
@@ -166,8 +166,9 @@ async fn a_fault_on_the_second_queue_pair_ends_the_connection() {
             channel.stats().connections_made,
             sim.resources().queue_pairs
         ),
-        (2, 4)
+        (1, 4)
     );
+    assert_eq!(channel.stats().transport.direct_bytes, 400_000);
 }
 
 /// The larger sizes are beyond the proxy's share of its budget, for requests and for replies.

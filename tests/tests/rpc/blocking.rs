@@ -219,7 +219,12 @@ async fn a_caller_that_blocks_after_sending_holds_up_no_other_call(fabric: Fabri
 }
 
 async fn a_server_whose_every_worker_is_blocked_is_found_dead(fabric: Fabric) {
-    for count in [1, 2] {
+    // A simulated network that is used again may still have its last listener.
+    let another = match fabric {
+        Fabric::Sim(_) => Fabric::Sim(rdma_transport::testing::Sim::new()),
+        _ => fabric.clone(),
+    };
+    for (count, fabric) in [(1, fabric), (2, another)] {
         let workers = Workers::new(count);
         let rig = workers.serve(&fabric, echo).await;
         let client = connect(&rig).await;

@@ -4,11 +4,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt, TryStreamExt};
-use rdma_rpc::{
-    Body, Channel, Code, ErrorKind, Request, Response, Server, Status, codegen::prost::Message,
-};
+use rdma_rpc::{Channel, Code, ErrorKind, Server, codegen::prost::Message};
 use rdma_rpc_tests::{
-    Client, Probe, Rig, assert_fails, echoed, order,
+    Client, Rig, assert_fails, echoed, order,
     pb::{Fate, Order},
 };
 use rdma_transport::{
@@ -19,7 +17,6 @@ use rdma_transport::{
 on_every_fabric!(
     each_offence_of_a_client_ends_only_its_connection,
     an_announced_size_over_a_limit_fails_only_its_call,
-    an_offer_id_that_is_used_again_gives_nothing_to_its_first_holder,
     optional_frames_and_unknown_fields_are_ignored,
     a_client_that_never_reads_is_cut_off,
     each_offence_of_a_server_fails_the_call_with_its_name,
@@ -27,13 +24,14 @@ on_every_fabric!(
 );
 
 /// Default limits, and a field that is not known.
-const GREETING: &[u8] = b"CALL\0\x04\0\0\0\0\x02\0\0\0\0\x01\0\0\x01\0\0\0\0\x40more";
+const GREETING: &[u8] =
+    b"CALL\0\x04\0\0\0\0\x02\0\0\0\x02\0\0\0\0\x01\0\0\x01\0\0\0\0\x40\0\0\0\0more";
 const MESSAGE: u8 = 1;
 const END: u8 = 2;
 const METADATA: u8 = 4;
 const STATUS: u8 = 8;
 const ATTACHMENT: u8 = 16;
-const ANNOUNCE: u8 = 32;
+const OFFERED: u8 = 32;
 
 fn frame(kind: u8, flags: u8, id: u32, parts: &[&[u8]]) -> Bytes {
     [
@@ -47,6 +45,16 @@ fn frame(kind: u8, flags: u8, id: u32, parts: &[&[u8]]) -> Bytes {
 
 fn size(value: usize) -> [u8; 4] {
     (value as u32).to_le_bytes()
+}
+
+/// The offer of a transfer that goes in frames.
+fn offer(id: usize, len: usize) -> Vec<u8> {
+    [&size(id)[..], &(len as u64).to_le_bytes(), &[0; 12]].concat()
+}
+
+/// The sizes of a record with an empty message, and such an attachment.
+fn attached(id: usize, len: usize) -> Vec<u8> {
+    [&size(0)[..], &[0xff; 4], &offer(id, len)].concat()
 }
 
 fn open(id: u32, method: &str, flags: u8, parts: &[&[u8]]) -> Bytes {
@@ -99,27 +107,12 @@ async fn each_offence_of_a_client_ends_only_its_connection(fabric: Fabric) {
     };
     let (chat, hang) = (call(0, "Chat", 0, &stuck), call(0, "Run", END, &stuck));
     let kilobytes = frame(2, MESSAGE, 0, &[&size(8000), &[0; 8000]]);
-    let offer_in = |call, id: usize, len, segments: &[usize]| {
-        let sizes: Vec<_> = segments.iter().flat_map(|each| size(*each)).collect();
-        frame(
-            2,
-            MESSAGE | ATTACHMENT,
-            call,
-            &[
-                &size(0),
-                &size(len),
-                &size(id),
-                &size(segments.len()),
-                &[0],
-                &sizes,
-            ],
-        )
-    };
-    let offer = |id, len, segments| offer_in(0, id, len, segments);
+    let offer_in = |call, id| frame(2, MESSAGE | ATTACHMENT, call, &[&attached(id, 100_000)]);
+    let large = |id| frame(2, OFFERED, 0, &[&offer(id, 1 << 20)]);
     // A call's window has room for 2,000 offers, so it takes 33 calls to pass the limit.
     let offers_of = |id: u32| {
         let first = 1 + 2000 * id as usize;
-        let offers = (first..first + 2000).map(move |offer| offer_in(id, offer, 100_000, &[]));
+        let offers = (first..first + 2000).map(move |offer| offer_in(id, offer));
         std::iter::once(call(id, "Chat", 0, &stuck)).chain(offers)
     };
     let after_chat = |more: Vec<Bytes>| [vec![chat.clone()], more].concat();
@@ -149,11 +142,13 @@ async fn each_offence_of_a_client_ends_only_its_connection(fabric: Fabric) {
         ),
         (after_chat(vec![kilobytes; 30]), "beyond its window"),
         (
-            after_chat(vec![
-                frame(2, ANNOUNCE, 0, &[&size(1 << 20)]),
-                frame(2, MESSAGE, 0, &[&size(1 << 20)]),
-            ]),
-            "not as announced",
+            after_chat((1..=10).map(large).collect()),
+            "beyond its window",
+        ),
+        (after_chat(vec![large(1), large(1)]), "one id twice"),
+        (
+            after_chat(vec![frame(2, OFFERED, 0, &[&offer(1, 10)])]),
+            "had to send",
         ),
         (
             after_chat(vec![frame(3, 0, 0, &[b"x"])]),
@@ -163,32 +158,21 @@ async fn each_offence_of_a_client_ends_only_its_connection(fabric: Fabric) {
             after_chat(vec![frame(4, 0, 0, &[&size(1)])]),
             "more window than was used",
         ),
-        (after_chat(vec![frame(5, 0, 0, &[])]), "was not announced"),
+        (after_chat(vec![frame(5, 0, 0, &[])]), "malformed"),
         (
             after_chat(vec![frame(2, END | STATUS, 0, &[&size(9), &[0; 9]])]),
             "a client sent a status",
         ),
         (vec![frame(9, 0, 0, &[])], "only the other side may send"),
+        (after_chat(vec![offer_in(0, 0)]), "malformed"),
         (
-            vec![frame(10, 0, 7, &[&size(100)])],
-            "100 B that offer 7 does not have",
-        ),
-        (
-            vec![frame(15, 0, 7, &[])],
-            "confirmed offer 7, which awaits no receipt",
-        ),
-        (vec![frame(11, 0, 7, &[])], "pulled the unknown offer 7"),
-        (
-            after_chat(vec![offer(1, 100_000, &[5, 5])]),
-            "do not add up",
-        ),
-        (
-            after_chat(vec![offer(0, 20_000, &[])]),
+            after_chat(vec![frame(
+                2,
+                MESSAGE | ATTACHMENT,
+                0,
+                &[&size(0), &size(20_000)],
+            )]),
             "was not offered first",
-        ),
-        (
-            after_chat(vec![offer(1, 100_000, &[]), frame(14, 0, 1, &[b"x"])]),
-            "a chunk that was not asked for",
         ),
         (
             (0..33).flat_map(offers_of).collect(),
@@ -249,15 +233,18 @@ async fn an_announced_size_over_a_limit_fails_only_its_call(fabric: Fabric) {
             "max_message limit of 16777216 B",
         ),
         (
-            vec![open(0, "Upload", 0, &[]), frame(2, ANNOUNCE, 0, &[&huge])],
-            "a message of 4294967295 B",
+            vec![
+                open(0, "Upload", 0, &[]),
+                frame(2, OFFERED, 0, &[&offer(1, 1 << 40)]),
+            ],
+            "a message of 1099511627776 B",
         ),
         (
             vec![open(
                 0,
                 "Run",
                 MESSAGE | ATTACHMENT,
-                &[&size(0), &huge, &size(0), &[0; 5]],
+                &[&attached(1, usize::MAX)],
             )],
             "max_attachment limit",
         ),
@@ -272,39 +259,6 @@ async fn an_announced_size_over_a_limit_fails_only_its_call(fabric: Fabric) {
         );
         assert_served(&mut peer).await;
     }
-}
-
-async fn an_offer_id_that_is_used_again_gives_nothing_to_its_first_holder(fabric: Fabric) {
-    let (sender, mut attachments) = tokio::sync::mpsc::unbounded_channel();
-    let keep = tower::service_fn(move |mut request: Request<Body>| {
-        sender.send(request.take_attachment().unwrap()).unwrap();
-        std::future::pending::<Result<Response<Body>, Status>>()
-    });
-    let server = Server::builder().fallback_service(keep);
-    let rig = Rig::serve(
-        server.bind(fabric.address()).await.unwrap(),
-        &Probe::default(),
-    );
-    let mut peer = scripted(&rig).await;
-    let offer = |call, len| {
-        let sizes = [size(0), size(len), size(7)].concat();
-        open(call, "Run", MESSAGE | ATTACHMENT | END, &[&sizes, &[0; 5]])
-    };
-    let withdraw = frame(13, 0, 7, &[]);
-    for frame in [offer(0, 100_000), withdraw, offer(1, 3)] {
-        peer.send(frame).await.unwrap();
-    }
-    let first = attachments.recv().await.unwrap();
-    let second = attachments.recv().await.unwrap();
-    let answer_the_pull = async {
-        while peer.try_next().await.unwrap().unwrap()[0] != 11 {}
-        peer.send(frame(14, 0, 7, &[b"abc"])).await.unwrap();
-    };
-    let receive = async {
-        assert_fails(first.receive().await, Code::Cancelled, "withdrew");
-        assert_eq!(&second.receive().await.unwrap()[..], b"abc");
-    };
-    tokio::join!(receive, answer_the_pull);
 }
 
 async fn optional_frames_and_unknown_fields_are_ignored(fabric: Fabric) {

@@ -14,7 +14,10 @@ mod grpc;
 mod large_messages;
 mod layers;
 mod leaks;
+#[cfg(target_os = "linux")]
+mod mappings;
 mod overload;
+mod pages;
 mod paths;
 mod pauses;
 mod receipts;

@@ -253,7 +253,7 @@ async fn begin_large_attachment(client: &Client, sim: &Sim) -> JoinHandle<()> {
     buffer.copy_from_slice(&pattern(7, SIZE));
     sim.faults(|faults| faults.delay = Some(Duration::from_millis(1)));
     let call = begin(client, Request::new(order(1, 10)).with_attachment(buffer)).await;
-    sleep(Duration::from_millis(8)).await;
+    sleep(Duration::from_millis(4)).await;
     tokio::spawn(async {
         let attachment = call.await.unwrap().unwrap().take_attachment().unwrap();
         assert!(attachment.receive().await.unwrap()[..] == pattern(7, SIZE));
@@ -273,19 +273,15 @@ async fn an_attachment_goes_on_in_place_on_another_card() {
     );
     sims[0].unplug();
     call.await.unwrap();
-    // Only the pieces that had been asked for are copied.
     let after = channel.stats();
-    assert!(
-        (1 << 20..9 << 20).contains(&after.transport.copied_bytes),
-        "{after:?}"
-    );
+    assert!(after.transport.copied_bytes < 10_000, "{after:?}");
     assert_eq!(after.connections[0].peer.address(), &sims[1].address());
     assert_eq!((after.connections_made, rig.record.runs(1)), (1, 1));
     sims.iter().for_each(Sim::assert_lawful);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_link_may_fail_with_counts_of_pieces_unread_and_all_receives_posted() {
+async fn a_link_may_fail_with_frames_unread_and_all_receives_posted() {
     let (sim, _rig, client, _channel) = start(Server::builder(), MINUTE).await;
     // It is not registered, so it goes in many more pieces than can be asked for at once.
     let data = pattern(1, 12 << 20);

@@ -65,10 +65,12 @@ async fn an_attachment_may_have_65_536_pages() {
 
 #[tokio::test(start_paused = true)]
 async fn too_many_segments_to_move_in_place_can_be_refused() {
-    let (rig, _collected) = collector(&Fabric::Sim(Sim::new())).await;
+    let sim = Sim::new();
+    sim.hardware(|hardware| hardware.segments = (1, 1));
+    let (rig, _collected) = collector(&Fabric::Sim(sim)).await;
     let page = Buffer::register(vec![0; PAGE]).freeze();
     let strict = Client::new(rig.builder().require_zero_copy().lazy());
-    let refused = strict.run(carrying(1, vec![page; (1 << 17) + 1])).await;
+    let refused = strict.run(carrying(1, vec![page; 10])).await;
     assert!(!assert_fails(refused, Code::FailedPrecondition, "too many segments").may_have_run());
 }
 
@@ -147,7 +149,7 @@ async fn each_reason_for_a_copy_is_counted_or_refused() {
 }
 
 #[tokio::test]
-async fn a_strict_receiver_takes_nothing_in_chunks() {
+async fn a_strict_receiver_takes_nothing_in_frames() {
     let rig = Rig::start(&Fabric::Tcp.address()).await;
     let channel = rig.builder().require_zero_copy().connect().await.unwrap();
     let wanted = Order {

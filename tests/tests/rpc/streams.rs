@@ -315,3 +315,42 @@ fn any_sizes_flow_through_any_window() {
     };
     TestRunner::new(config).run(&inputs, check).unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn messages_that_come_close_together_share_transfers_and_a_kept_one_keeps_no_other() {
+    const LEN: usize = 16 << 10;
+    let sim = Sim::new();
+    let rig = Rig::start(&sim.address()).await;
+    let (client, channel) = rig.connect().await;
+    sim.faults(|faults| faults.delay = Some(Duration::from_millis(1)));
+    let wanted = Order {
+        count: 1000,
+        reply_size: LEN as u32,
+        ..order(1, 0)
+    };
+    let began = tokio::time::Instant::now();
+    let replies = client.download(wanted).await.unwrap().into_inner();
+    let replies: Vec<_> = replies.try_collect().await.unwrap();
+    let is_right =
+        |(id, reply): (u64, &Order)| reply.data == rdma_transport::testing::pattern(id, LEN);
+    assert!(replies.len() == 1000 && (1..).zip(&replies).all(is_right));
+    // The first window would allow eight in each round trip of 2 ms, at best.
+    assert!(
+        began.elapsed() < Duration::from_millis(150),
+        "{:?}",
+        began.elapsed()
+    );
+    assert!(
+        rig.handle.stats().transport.sends < 300,
+        "{:?}",
+        rig.handle.stats()
+    );
+    let is_alone = |reply: Order| {
+        reply
+            .data
+            .try_into_mut()
+            .is_ok_and(|it| it.capacity() < 2 * LEN)
+    };
+    assert!(replies.into_iter().all(is_alone));
+    rig.assert_idle(&channel).await;
+}

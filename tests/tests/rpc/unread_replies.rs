@@ -147,7 +147,8 @@ async fn open_streams_are_not_polled_while_the_share_is_full() {
         sender.close_channel();
         settle().await;
     }
-    assert_eq!(replies_held(&rig), 5);
+    // Two streams run ahead by three replies each, and fill it.
+    assert_eq!(replies_held(&rig), 6);
     // Each is read to its end before the next, so it must keep its place.
     for (_, replies) in chats {
         assert_eq!(replies.try_collect::<Vec<_>>().await.unwrap().len(), 3);

@@ -12,7 +12,11 @@ use rdma_rpc_tests::{
 };
 use rdma_transport::testing::pattern;
 
-use crate::{chaos::pause, memory::Memory, world::pick};
+use crate::{
+    chaos::pause,
+    memory::{Memory, front},
+    world::pick,
+};
 
 pub(crate) const LARGEST: usize = 90_000;
 
@@ -109,8 +113,8 @@ impl Plan {
             } else {
                 rng.u64(1..=5)
             },
-            len: size(rng, [0, 100, 100, 600, 9000, LARGEST]),
-            attachment: size(rng, [0, 0, 0, 0, 2000, 40_000]),
+            len: size(rng, [0, 100, 600, 9000, 30_000, LARGEST]),
+            attachment: size(rng, [0, 0, 0, 0, 2000, 40_000]) & pick(rng, [!0, !0, !4095]),
             delay_ms: pick(rng, [0, 0, 1, 20]),
             fate,
             panic: match rng.u8(..20) {
@@ -173,6 +177,15 @@ impl Plan {
             }
             item.attachment = Some(segments.into());
         }
+        if self.attachment.is_multiple_of(4096)
+            && self.panic != Panic::AsAttachmentIsDropped
+            && let Some(mut pages) = memory.list(id, self.attachment).filter(|it| !it.is_empty())
+        {
+            let data = pattern(id, self.attachment);
+            (pages.iter_mut().zip(data.chunks(4096)))
+                .for_each(|(page, data)| page.copy_from_slice(data));
+            item.attachment = Some(pages.into());
+        }
         item
     }
 
@@ -233,15 +246,23 @@ impl Plan {
         match self.shape {
             Shape::Unary | Shape::Idempotent => {
                 let item = items.remove(0);
-                let request = item
+                let mut request = item
                     .attachment
                     .into_iter()
                     .fold(self.request(item.message), Request::with_attachment);
+                let pages = memory.list(!self.id, self.attachment + self.len % 9000);
+                let destination = pages.map(|pages| request.set_destination(pages));
                 let mut response = match self.shape {
                     Shape::Unary => client.run(request).await?,
                     _ => client.run_again(request).await?,
                 };
-                let attachment = response.take_attachment();
+                let mut attachment = response.take_attachment();
+                if let Some(destination) = destination.filter(|_| self.trusts_peer)
+                    && let Some(offered) = attachment.take()
+                {
+                    let data = front(&destination.receive(offered).await?, self.attachment);
+                    attachment = Some(Bytes::from(data).into());
+                }
                 self.check(self.id, response.into_inner(), attachment, memory)
                     .await
             }
@@ -286,6 +307,9 @@ impl Plan {
         };
         // The caller may be the last to hold its attachment.
         let outcome = AssertUnwindSafe(call).catch_unwind().await;
+        if !matches!(outcome, Ok(Ok(true))) {
+            memory.watch_free_pages().await;
+        }
         outcome.unwrap_or_else(|panic| {
             assert!(panic.is::<Planned>() && self.panic == Panic::AsAttachmentIsDropped);
             Ok(false)

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rdma_rpc_tests::Rig;
-use rdma_transport::testing::{Faults, Incident, Side, Sim, Step};
+use rdma_transport::testing::{Faults, Incident, Side, Sim, Step, lose_lane_after};
 use tokio::{task::yield_now, time::sleep};
 
 use crate::world::{World, pick};
 
-/// The first so many of [`strike`]'s faults only delay packets.
+/// The first so many of [`strike`]'s faults only delay packets, or cost a second queue pair.
 const DELAYS: u8 = 5;
 
 /// Lets time pass: a few turns of the runtime, so as to strike inside a call, or some milliseconds.
@@ -23,6 +23,7 @@ pub(crate) async fn pause(rng: &mut Rng, most_millis: u64) {
 }
 
 pub(crate) fn heal(faults: &mut Faults) {
+    lose_lane_after(None);
     let (shuffle, exact) = (faults.shuffle.take(), faults.exact_private_data);
     *faults = Faults::default();
     (faults.shuffle, faults.exact_private_data) = (shuffle, exact);
@@ -69,7 +70,11 @@ pub(crate) async fn strike(sim: &Sim, side: Side, fault: u8, rng: &mut Rng) {
         0 => sim.faults(|faults| faults.hold_towards = Some(side)),
         1 => sim.faults(|faults| faults.hold_send_completions = true),
         2 => sim.faults(|faults| faults.hold_pieces = true),
-        3 | 4 => sim.faults(heal),
+        3 => sim.faults(heal),
+        4 => {
+            sim.faults(heal);
+            lose_lane_after(rng.bool().then(|| rng.usize(..12)));
+        }
         5..=7 => {
             use Incident::*;
             let incident = pick(

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 use rdma_rpc::{
     Attachment, Status,
-    memory::{Arena, Buffer, BufferPool},
+    memory::{Arena, Buffer, BufferPool, PagesMut},
 };
 use rdma_transport::testing::pattern;
 
@@ -12,6 +12,8 @@ use crate::world::pick;
 
 const PAGE: usize = 17_000;
 const PAGES: usize = 16;
+/// Those of lists, which are counted apart from slices and overlap them.
+const SMALL_PAGE: usize = 4096;
 
 thread_local! {
     /// Made outside any story, since looking for the host's devices takes real time.
@@ -48,6 +50,34 @@ impl Memory {
         (0..len).step_by(PAGE).map(page).collect()
     }
 
+    /// A list with room for `len` bytes, for some ids, unless another call has one of its pages.
+    pub(crate) fn list(&self, id: u64, len: usize) -> Option<PagesMut> {
+        let (rng, count) = (&mut Rng::with_seed(id), len.div_ceil(SMALL_PAGE));
+        let arena = self.arena.as_ref().filter(|_| rng.bool())?;
+        let first = rng.usize(..=(arena.len() / SMALL_PAGE).checked_sub(count)?);
+        arena
+            .pages_mut(SMALL_PAGE, (first..first + count).rev())
+            .ok()
+    }
+
+    /// Nothing may write to memory that a call has given back. So this borrows what is free, marks it, and after
+    /// a while looks again.
+    pub(crate) async fn watch_free_pages(&self) {
+        let Some(arena) = &self.arena else { return };
+        let free = |number| arena.pages_mut(SMALL_PAGE, [number]).ok();
+        let mut pages = Vec::from_iter((0..arena.len() / SMALL_PAGE).filter_map(free));
+        pages
+            .iter_mut()
+            .flat_map(PagesMut::iter_mut)
+            .for_each(|page| page.fill(0xEE));
+        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        let is_untouched = |page: &[u8]| page == [0xEE; SMALL_PAGE];
+        assert!(
+            pages.iter().flat_map(PagesMut::iter).all(is_untouched),
+            "a late write"
+        );
+    }
+
     /// The segments of the attachment of this id.
     pub(crate) fn filled(&self, id: u64, len: usize) -> Vec<Bytes> {
         let buffers = match &self.arena {
@@ -71,6 +101,10 @@ impl Memory {
     }
 
     pub(crate) async fn receive(&self, id: u64, attachment: Attachment) -> Result<Vec<u8>, Status> {
+        let len = attachment.len();
+        if let Some(pages) = self.list(id + 1, len) {
+            return Ok(front(&attachment.receive_into_pages(pages).await?, len));
+        }
         let buffers = match &self.arena {
             Some(arena) if attachment.len() <= PAGES * PAGE => {
                 let pages = self.pages(arena, !id, attachment.len());
@@ -91,4 +125,10 @@ impl Memory {
                 .expect("no page is borrowed");
         }
     }
+}
+
+pub(crate) fn front(pages: &PagesMut, len: usize) -> Vec<u8> {
+    let mut bytes = Vec::from_iter(pages.iter()).concat();
+    bytes.truncate(len);
+    bytes
 }

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use rdma_rpc::{Channel, Code, Server, Stats, channel::ChannelState};
+use rdma_rpc::{Code, Server, Stats, channel::ChannelState};
 use rdma_rpc_tests::Rig;
 use rdma_transport::testing::{Resources, Side, Sim};
 use tokio::time::sleep;
@@ -15,7 +15,7 @@ use crate::{
     calls::{LARGEST, Plan},
     chaos::{heal, pause, strike},
     memory::Memory,
-    world::{self, World, pick},
+    world::{self, WINDOW, World, pick},
 };
 
 /// Longer than all the faults of a seed together.
@@ -78,8 +78,8 @@ impl Site {
     }
 }
 
-fn assert_keeps_at_most(stats: &Stats, bytes: usize) {
-    world::assert_within_windows(stats);
+fn assert_keeps_at_most(stats: &Stats, window: usize, bytes: usize) {
+    world::assert_within_windows(stats, window);
     for connection in &stats.connections {
         assert!(connection.kept_bytes <= bytes, "{connection:?}");
     }
@@ -128,17 +128,10 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
         })
         .collect();
     let calls = world::carry_out(&plans, &channels, &memory, rng);
-    // A side keeps at most 32 pieces, and only where there is a second queue pair.
-    let mut pieces = 0;
-    for sim in site.networks() {
-        sim.hardware(|hardware| pieces = pieces.max(usize::from(hardware.bulk) * 32 * LARGEST));
-    }
+    let window = site.world.client_window();
     let watch = || {
-        let all = channels
-            .iter()
-            .map(Channel::stats)
-            .chain([first_handle.stats()]);
-        all.for_each(|stats| assert_keeps_at_most(&stats, MAX_LOG + pieces));
+        (channels.iter()).for_each(|it| assert_keeps_at_most(&it.stats(), window, MAX_LOG));
+        assert_keeps_at_most(&first_handle.stats(), WINDOW, MAX_LOG);
     };
     let (outcomes, server) =
         tokio::join!(biased; calls, site.reign(first_server, rng.fork(), harsh, watch));
@@ -157,7 +150,7 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
         world::assert_works(channel).await;
         server.assert_idle(channel).await;
         sleep(Duration::from_millis(1)).await;
-        assert_keeps_at_most(&channel.stats(), MAX_IDLE_LOG);
+        assert_keeps_at_most(&channel.stats(), window, MAX_IDLE_LOG);
         let state = channel.state();
         let is_home =
             matches!(&state, ChannelState::Ready(peer) if *peer.address() == server.address);

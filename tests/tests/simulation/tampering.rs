@@ -16,8 +16,8 @@ use crate::{
     world::{self, WINDOW, World, pick},
 };
 
-/// The kinds of MORE and CHUNK, which would otherwise draw nearly all the harm.
-const BULK: [u8; 2] = [3, 14];
+/// The kind of MORE, which would otherwise draw nearly all the harm.
+const MORE: u8 = 3;
 
 pub(crate) async fn live(seed: u64) -> Vec<String> {
     let rng = &mut Rng::with_seed(seed);
@@ -29,7 +29,8 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     let visit = Connector::new(config.clone()).connect(&server.address);
     let config = config.greeting(visit.await.unwrap().peer_greeting().clone());
     let front = Sim::new();
-    // The relay does not pass on what a second queue pair carries, so those attachments stall.
+    // The relay passes on no transfer, so an offer that is taken ends its connection. The transport's own
+    // stories tamper with the frames of transfers.
     let bulk = rng.u8(..4) == 0;
     for sim in [&front, &world.sim] {
         sim.hardware(|hardware| hardware.bulk = bulk);
@@ -44,8 +45,8 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
         .collect();
     let calls = async {
         let outcomes = world::carry_out(&plans, &channels, &memory, rng).await;
-        world::assert_within_windows(&channels[0].stats());
-        world::assert_within_windows(&server.handle.stats());
+        world::assert_within_windows(&channels[0].stats(), WINDOW);
+        world::assert_within_windows(&server.handle.stats(), WINDOW);
         outcomes
     };
     let outcomes = tokio::select! {
@@ -102,7 +103,7 @@ async fn pass_on(
     let mut seen = Vec::new();
     let mut held_back = None;
     while let Some(frame) = from.try_next().await? {
-        let is_bulk = BULK.contains(&frame[0]);
+        let is_bulk = frame[0] == MORE;
         let frames = match rng.u32(..rarity * if is_bulk { 50 } else { 1 }) {
             0 => match rng.u8(..8) {
                 0 => Vec::new(),
@@ -124,7 +125,7 @@ async fn pass_on(
 
 /// A signal for some low id, which is likely to be in use.
 fn made_up(rng: &mut Rng) -> Bytes {
-    let header = [rng.u8(2..=14), rng.u8(..4), 0, 0, rng.u8(..4), 0, 0, 0];
+    let header = [rng.u8(2..=10), rng.u8(..4), 0, 0, rng.u8(..4), 0, 0, 0];
     let count = pick(rng, [1u32, 100, 20_000, 65_536]).to_le_bytes();
     [&header[..], &count[..pick(rng, [0, 4])]].concat().into()
 }
@@ -133,7 +134,7 @@ fn made_up(rng: &mut Rng) -> Bytes {
 fn altered(frame: &[u8], rng: &mut Rng) -> Bytes {
     let mut frame = frame.to_vec();
     match rng.u8(..5) {
-        0 => frame[0] = rng.u8(1..=14),
+        0 => frame[0] = rng.u8(1..=10),
         1 => frame[1] ^= 1 << rng.u8(..8),
         2 => frame[4] = rng.u8(..4),
         3 => frame.truncate(rng.usize(1..=frame.len())),

@@ -32,6 +32,7 @@ pub(crate) struct World {
     pub(crate) budget: usize,
     /// Its keys are Ed25519, whose signatures all have one length, so that a seed replays.
     pub(crate) has_tls: bool,
+    widens: bool,
     pub(crate) meddler: Meddler,
 }
 
@@ -44,6 +45,7 @@ impl World {
             settings,
             budget: pick(rng, [100_000, 1 << 30]),
             has_tls: rng.u8(..4) == 0,
+            widens: rng.u8(..4) == 0,
             meddler,
         }
     }
@@ -56,6 +58,7 @@ impl World {
             hardware.max_completions = pick(rng, [8, 64, 4096]);
             hardware.inline = pick(rng, [0, 80, 256]);
             hardware.bulk = rng.u8(..5) > 0;
+            hardware.segments = pick(rng, [(1, 1), (6, 1), (3, 3), (17, 4), (30, 30)]);
         });
         sim.limit_locked_memory(LOCKED_MEMORY);
         sim.faults(|faults| {
@@ -98,10 +101,20 @@ impl World {
         }
     }
 
+    pub(crate) fn client_window(&self) -> usize {
+        if self.widens { 1 << 20 } else { WINDOW }
+    }
+
     pub(crate) fn channel(&self, rng: &mut Rng) -> ChannelBuilder {
-        (self.plain_channel().window(WINDOW))
-            .slots(pick(rng, [3, 5, 16]))
-            .slot_size(pick(rng, [512, 8192]))
+        // Only a window that is left alone can widen.
+        let builder = self.plain_channel();
+        (if self.widens {
+            builder
+        } else {
+            builder.window(WINDOW)
+        })
+        .slots(pick(rng, [3, 5, 16]))
+        .slot_size(pick(rng, [512, 8192]))
     }
 }
 
@@ -109,10 +122,10 @@ pub(crate) fn pick<T, const N: usize>(rng: &mut Rng, options: [T; N]) -> T {
     rng.choice(options).expect("there are options")
 }
 
-pub(crate) fn assert_within_windows(stats: &Stats) {
+pub(crate) fn assert_within_windows(stats: &Stats, window: usize) {
     for connection in &stats.connections {
         // Beside its window, a call may hold the one large message that its reader asked for.
-        let bound = connection.active_calls * (WINDOW + LARGEST);
+        let bound = connection.active_calls * (window + LARGEST);
         assert!(connection.unread_bytes <= bound, "{connection:?}");
     }
 }
@@ -138,8 +151,8 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     let watch = || {
         channels
             .iter()
-            .for_each(|channel| assert_within_windows(&channel.stats()));
-        assert_within_windows(&first_handle.stats());
+            .for_each(|channel| assert_within_windows(&channel.stats(), world.client_window()));
+        assert_within_windows(&first_handle.stats(), WINDOW);
         assert!(sim.registered_bytes() <= LOCKED_MEMORY);
     };
     let (outcomes, server) =

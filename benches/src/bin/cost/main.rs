@@ -1,6 +1,7 @@
 //! What a call costs as a user writes it: generated stubs, default settings, the system's
 //! allocator, and a spawned task for each caller. Both ends are in this process. Prints JSON.
 
+mod fetch;
 mod neighbours;
 mod shapes;
 mod stubs;
@@ -15,7 +16,7 @@ use clap::Parser;
 use core_affinity::{CoreId, get_core_ids, set_for_current};
 use futures::{
     FutureExt, StreamExt, TryStreamExt,
-    future::{BoxFuture, try_join_all},
+    future::{BoxFuture, OptionFuture, try_join_all},
     stream,
 };
 use rdma_rpc::{Address, Channel, Server, memory};
@@ -23,6 +24,7 @@ use rdma_rpc_benches::{Error, runtime, status_kib};
 use tokio::runtime::Handle;
 
 use self::{
+    fetch::{Pages, Way},
     shapes::Shape,
     stubs::{Bridged, Extras, Layered, Native, Sample, Stubs},
 };
@@ -67,6 +69,12 @@ struct Load {
     /// Make calls of another shape than the echo
     #[arg(long, conflicts_with_all = ["bridge", "attachment", "deadline", "headers", "layers"])]
     shape: Option<Shape>,
+    /// Fetch pages of `--size` from an arena, as an attachment
+    #[arg(long, value_name = "WAY", conflicts_with_all = ["bridge", "attachment", "shape", "layers"])]
+    fetch: Option<Way>,
+    /// The pages that each call fetches
+    #[arg(long, default_value_t = 1, requires = "fetch", value_parser = clap::value_parser!(u32).range(1..))]
+    pages: u32,
     /// Put an interceptor, a timeout and a concurrency limit round both ends
     #[arg(long, conflicts_with_all = ["bridge", "attachment"])]
     layers: bool,
@@ -96,6 +104,7 @@ impl Load {
     fn call<S: Stubs>(
         &self,
         channels: &[Channel],
+        pages: Option<&Pages>,
         calls: u64,
     ) -> impl Future<Output = Result<(), Error>> + use<S> {
         let extras = Extras {
@@ -103,6 +112,9 @@ impl Load {
             headers: self.headers,
         };
         let caller = |(caller, channel): (usize, &Channel)| {
+            if let Some(pages) = pages {
+                return self.start(pages.clone().call(channel.clone(), caller, calls));
+            }
             let data = Bytes::from(vec![caller as u8; self.size as usize]);
             match self.shape {
                 Some(shape) => self.start(shape.call(channel.clone(), data, calls)),
@@ -127,13 +139,22 @@ impl Load {
         }
     }
 
+    async fn pages(&self) -> Result<Option<Pages>, Error> {
+        let (size, count) = (self.size as usize, self.pages as usize);
+        let callers = self.in_flight * self.connections;
+        let pages = self.fetch.map(|way| Pages::new(way, size, count, callers));
+        OptionFuture::from(pages).await.transpose()
+    }
+
     async fn run<S: Stubs>(&self, server_runtime: Handle) -> Result<String, Error> {
         let server = Server::builder().max_connections(usize::MAX);
-        let server = match self.shape {
-            Some(_) => server.add_service(shapes::service()),
+        let server = match self.pages().await? {
+            Some(pages) => server.add_service(pages.into_service()),
+            None if self.shape.is_some() => server.add_service(shapes::service()),
             None if self.attachment => stubs::add_attachment_mirror(server),
             None => S::add_service(server),
         };
+        let pages = self.pages().await?;
         #[cfg(feature = "tls")]
         let (server, tls) = match self.tls.as_deref().map(tls_settings).transpose()? {
             Some((own, theirs)) => (server.tls_config(own)?, Some(theirs)),
@@ -166,9 +187,10 @@ impl Load {
         let others = stream::iter(1..self.connections).map(|_| builder.clone().connect());
         let mut channels: Vec<_> = others.buffer_unordered(CONNECTING).try_collect().await?;
         channels.push(first);
-        self.call::<S>(&channels, self.calls / 10).await?;
+        self.call::<S>(&channels, pages.as_ref(), self.calls / 10)
+            .await?;
         let began = Instant::now();
-        let calling = self.call::<S>(&channels, self.calls);
+        let calling = self.call::<S>(&channels, pages.as_ref(), self.calls);
         if self.neighbours {
             return tokio::select! {
                 fields = neighbours::measure() => fields,

@@ -21,6 +21,9 @@ mod bridged {
     include!(concat!(env!("OUT_DIR"), "/tonic/cost.v1.rs"));
 }
 
+/// With a wire, the null card copies only the ends of data that is made of this, as it would cost a card no CPU.
+pub(crate) const UNCOPIED: u8 = 0xa5;
+
 /// What a request has beside its message.
 #[derive(Clone, Copy)]
 pub(crate) struct Extras {

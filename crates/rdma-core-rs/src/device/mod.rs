@@ -76,6 +76,12 @@ impl Device {
         &self.0.limits
     }
 
+    /// The most segments in a [SEND's list](crate::QueuePair::push_send_list). Some cards gather more
+    /// than [`Limits::max_segments`], which also has to hold for receives.
+    pub fn max_send_list(&self) -> usize {
+        (self.limits().max_segments).max(self.provider().send_segments)
+    }
+
     /// Whether this is rxe or siw, which do their work on the host's CPUs.
     pub fn is_software(&self) -> bool {
         self.0.provider.software

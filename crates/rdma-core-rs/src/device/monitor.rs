@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use super::{Device, DeviceEvent, event, registry};
 use crate::{Error, Result};
 
-const SWEEP_RETRY: Timespec = Timespec {
+const LOOK_AGAIN: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 250_000_000,
 };
@@ -91,6 +91,9 @@ fn subscribe(protocol: Option<Protocol>, groups: u32) -> Result<File> {
 fn run(mut wake: &File, hotplug: Option<&File>, addresses: Option<&File>) {
     // Devices whose event descriptor has failed, and would be ready for ever.
     let mut deaf: Vec<Device> = Vec::new();
+    // The kernel announces that an address has gone before it removes the route by which the CM
+    // still finds it. So each message is passed on at once, and again when all has been quiet.
+    let mut is_settling = false;
     loop {
         deaf.retain(|device| !device.is_removed());
         let mut devices = registry::opened();
@@ -101,16 +104,20 @@ fn run(mut wake: &File, hotplug: Option<&File>, addresses: Option<&File>) {
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
         let mut suspect = registry::sweep_is_due();
-        if let Err(errno) = poll(&mut fds, suspect.then_some(&SWEEP_RETRY)) {
-            if errno != Errno::INTR {
+        let is_quiet = match poll(&mut fds, (suspect || is_settling).then_some(&LOOK_AGAIN)) {
+            Ok(ready) => ready == 0,
+            Err(Errno::INTR) => continue,
+            Err(_) => {
                 std::thread::sleep(Duration::from_millis(100));
+                continue;
             }
-            continue;
-        }
+        };
         let _ = wake.read(&mut [0; 8]);
         let came_or_went = hotplug.is_some_and(|socket| saw(socket, is_rdma_hotplug));
         suspect |= came_or_went;
-        let mut changed = came_or_went | addresses.is_some_and(|socket| saw(socket, |_| true));
+        let readdressed = addresses.is_some_and(|socket| saw(socket, |_| true));
+        let mut changed = came_or_went || readdressed || (is_settling && is_quiet);
+        is_settling = readdressed || (is_settling && !is_quiet);
         for (device, _) in devices
             .iter()
             .zip(&fds)

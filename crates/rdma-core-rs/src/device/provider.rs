@@ -16,6 +16,9 @@ pub(crate) struct Provider {
     /// Destroying a queue pair frees what a poll of its completion queue may be using, and leaves
     /// completions there that a later queue pair of the same number would be taken to own.
     pub(crate) destroys_carelessly: bool,
+    /// How many segments a SEND may have, where that is more than a receive may. The kernel reports
+    /// only the smaller number.
+    pub(crate) send_segments: usize,
     /// `None` if its queues do not count against the locked-memory limit.
     rings: Option<Rings>,
 }
@@ -30,6 +33,8 @@ struct Rings {
 
 /// A receive of one buffer, or a completion.
 const SMALL_ENTRY: usize = 64;
+/// One segment of a receive.
+const SEGMENT: usize = 16;
 
 /// Mellanox's ConnectX-3, the last family before mlx5.
 const MLX4_PARTS: RangeInclusive<u32> = 0x1002..=0x1010;
@@ -41,6 +46,7 @@ impl Provider {
             software: false,
             ignores_inline: false,
             destroys_carelessly: false,
+            send_segments: 0,
             rings: Some(Rings {
                 send_entry,
                 extra_pages,
@@ -51,6 +57,7 @@ impl Provider {
             software,
             ignores_inline: false,
             destroys_carelessly: false,
+            send_segments: 0,
             rings: None,
         };
         match vendor_id {
@@ -60,10 +67,12 @@ impl Provider {
             0x14e4 => card("bnxt_re", 512, 5),
             0x1ded => Self {
                 destroys_carelessly: true,
+                send_segments: 6,
                 ..card("erdma", 128, 0)
             },
             0x1425 => Self {
                 destroys_carelessly: true,
+                send_segments: 17,
                 ..unpinned("cxgb4", false)
             },
             // In Linux 6.12 it is the one driver that leaves the vendor at 0.
@@ -79,10 +88,16 @@ impl Provider {
     }
 
     /// An estimate of what a queue pair locks, without its completion queue.
-    pub(crate) fn queue_pair_bytes(&self, sends: usize, receives: usize, page: usize) -> usize {
+    pub(crate) fn queue_pair_bytes(
+        &self,
+        sends: usize,
+        (receives, segments): (usize, usize),
+        page: usize,
+    ) -> usize {
+        let receive_entry = SMALL_ENTRY.max(SEGMENT.saturating_mul(segments));
         self.rings.map_or(0, |rings| {
             ring_bytes(sends, rings.send_entry, page)
-                .saturating_add(ring_bytes(receives, SMALL_ENTRY, page))
+                .saturating_add(ring_bytes(receives, receive_entry, page))
                 .saturating_add(rings.extra_pages * page)
         })
     }
@@ -107,14 +122,15 @@ mod tests {
     fn queues_lock_whole_pages() {
         let kib = |vendor, page| {
             let provider = Provider::of(vendor, 0);
-            (provider.queue_pair_bytes(32, 16, page) + provider.completion_queue_bytes(48, page))
+            (provider.queue_pair_bytes(32, (16, 1), page)
+                + provider.completion_queue_bytes(48, page))
                 >> 10
         };
         let vendors = [0x02c9, 0x8086, 0x14e4, 0x1ded, 0x1425, 0, 0xff_ffff];
         assert_eq!(vendors.map(|it| kib(it, 4096)), [24, 32, 44, 12, 0, 24, 0]);
         assert_eq!(kib(0x02c9, 65_536), 192);
         assert_eq!(
-            Provider::of(0, 0).queue_pair_bytes(usize::MAX, 1, 4096),
+            Provider::of(0, 0).queue_pair_bytes(usize::MAX, (1, 1), 4096),
             usize::MAX
         );
     }

@@ -202,14 +202,37 @@ impl MemoryRegion {
         range: *const [u8],
         write: bool,
     ) -> Result<sys::ibv_sge> {
-        let region: &Registration = &self.0;
         let start = range.cast::<u8>().expose_provenance();
+        let lkey = self.key_for(domain, start, range.len(), write)?;
+        in_range("the length of a buffer", range.len(), 0..=i32::MAX as usize)?;
+        Ok(sys::ibv_sge {
+            addr: start as u64,
+            length: range.len() as u32,
+            lkey,
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn local_key(&self) -> u32 {
+        self.0.local_key
+    }
+
+    /// The local key, if the card may use these bytes so.
+    #[inline(always)]
+    pub(crate) fn key_for(
+        &self,
+        domain: &ProtectionDomain,
+        start: usize,
+        len: usize,
+        write: bool,
+    ) -> Result<u32> {
+        let region: &Registration = &self.0;
         if region.domain != *domain {
             return Err(Error::Invalid(
                 "the memory region belongs to another protection domain",
             ));
         }
-        if !contains(region.start, region.len, start, range.len()) {
+        if !contains(region.start, region.len, start, len) {
             return Err(Error::Invalid(
                 "the buffer does not lie within the memory region",
             ));
@@ -219,15 +242,11 @@ impl MemoryRegion {
                 "the memory region was registered for reading only",
             ));
         }
-        in_range("the length of a buffer", range.len(), 0..=i32::MAX as usize)?;
-        Ok(sys::ibv_sge {
-            addr: start as u64,
-            length: range.len() as u32,
-            lkey: region.local_key,
-        })
+        Ok(region.local_key)
     }
 }
 
+#[inline(always)]
 fn contains(start: usize, len: usize, inner_start: usize, inner_len: usize) -> bool {
     let room = inner_start
         .checked_sub(start)

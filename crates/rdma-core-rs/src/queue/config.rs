@@ -13,6 +13,8 @@ pub struct QueueConfig {
     pub(super) recv_depth: usize,
     pub(super) send_segments: usize,
     pub(super) recv_segments: usize,
+    /// The most segments in a SEND's list, and in a receive's.
+    pub(super) lists: (usize, usize),
     pub(super) inline: usize,
 }
 
@@ -24,6 +26,7 @@ impl QueueConfig {
             recv_depth: 64,
             send_segments: 1,
             recv_segments: 1,
+            lists: (1, 1),
             inline: 64,
         }
     }
@@ -58,6 +61,21 @@ impl QueueConfig {
         }
     }
 
+    /// How many segments [`push_send_list`](crate::QueuePair::push_send_list) and
+    /// [`push_recv_list`](crate::QueuePair::push_recv_list) may be given. The device allows
+    /// [`max_send_list`](Device::max_send_list) and [`max_segments`](Limits::max_segments).
+    #[must_use]
+    pub fn lists(self, send: usize, recv: usize) -> Self {
+        let lists = (send, recv);
+        Self { lists, ..self }
+    }
+
+    /// The most segments in any one SEND, and in any one receive.
+    pub(super) fn most_segments(&self) -> (usize, usize) {
+        let (send, recv) = self.lists;
+        (send.max(self.send_segments), recv.max(self.recv_segments))
+    }
+
     /// How long an inline SEND should be allowed to be, up to 1,024 bytes, at a cost of that much
     /// memory for each send slot.
     ///
@@ -83,10 +101,12 @@ impl QueueConfig {
     /// [count for themselves](crate::CompletionGroup::locked_bytes).
     #[doc(hidden)]
     pub fn locked_bytes_in_group(&self, device: &Device) -> usize {
-        (device.provider()).queue_pair_bytes(self.send_depth, self.recv_depth, page_size())
+        let receives = (self.recv_depth, self.most_segments().1);
+        (device.provider()).queue_pair_bytes(self.send_depth, receives, page_size())
     }
 
-    pub(super) fn check(&self, limits: &Limits) -> Result<()> {
+    pub(super) fn check(&self, device: &Device) -> Result<()> {
+        let limits: &Limits = device.limits();
         in_range(
             "the send depth",
             self.send_depth,
@@ -113,6 +133,9 @@ impl QueueConfig {
             self.recv_segments,
             1..=limits.max_segments,
         )?;
+        let (send, recv) = self.lists;
+        in_range("a SEND's list", send, 1..=device.max_send_list())?;
+        in_range("a receive's list", recv, 1..=limits.max_segments)?;
         in_range("the inline size", self.inline, 0..=MAX_INLINE)
     }
 }

@@ -88,6 +88,12 @@ impl Routed {
         self.owner
     }
 
+    /// Whether its queue pair has taken it in.
+    #[inline]
+    pub fn is_spent(&self) -> bool {
+        self.serial == 0
+    }
+
     pub(super) fn spend(&mut self) {
         self.serial = 0;
     }

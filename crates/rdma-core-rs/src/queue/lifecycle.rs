@@ -87,7 +87,7 @@ impl<S, R> Queues<S, R> {
         config: &QueueConfig,
         group: Option<&CompletionGroup>,
     ) -> Result<Self> {
-        config.check(domain.device().limits())?;
+        config.check(domain.device())?;
         let mut config = config.clone();
         // Room for every request, as a failure completes even the unsignalled ones.
         let entries = config.send_depth + config.recv_depth;
@@ -107,6 +107,7 @@ impl<S, R> Queues<S, R> {
         config.inline = granted;
         let raw = ManuallyDrop::new(queue_pair).0;
         let send_buffers = config.send_depth * config.send_segments;
+        let (send_segments, recv_segments) = config.most_segments();
         Ok(Self {
             raw,
             state: State::New,
@@ -116,8 +117,8 @@ impl<S, R> Queues<S, R> {
             signal_threshold: domain.device().signal_threshold(),
             sends: OutstandingRequests::new(config.send_depth),
             recvs: OutstandingRequests::new(config.recv_depth),
-            staged_sends: Staging::new(config.send_depth, config.send_segments, config.inline),
-            staged_recvs: Staging::new(config.recv_depth, config.recv_segments, 0),
+            staged_sends: Staging::new(config.send_depth, send_segments, config.inline),
+            staged_recvs: Staging::new(config.recv_depth, recv_segments, 0),
             cq,
             tag,
             sources: Held::new(send_buffers),
@@ -234,8 +235,8 @@ fn create(
     attr.cap = sys::ibv_qp_cap {
         max_send_wr: config.send_depth as u32,
         max_recv_wr: config.recv_depth as u32,
-        max_send_sge: config.send_segments as u32,
-        max_recv_sge: config.recv_segments as u32,
+        max_send_sge: config.most_segments().0 as u32,
+        max_recv_sge: config.most_segments().1 as u32,
         max_inline_data: config.inline as u32,
     };
     // SAFETY: the domain and the completion queue are live, and outlive the queue pair.

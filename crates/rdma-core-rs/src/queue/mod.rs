@@ -6,6 +6,7 @@ mod cq;
 mod group;
 mod inline;
 mod lifecycle;
+mod lists;
 mod outstanding;
 mod staging;
 
@@ -19,6 +20,7 @@ pub use config::QueueConfig;
 pub use group::{CompletionGroup, Routed};
 pub(crate) use lifecycle::State;
 use lifecycle::{Completions, Queues};
+pub use lists::{List, RecvList, SendList};
 use outstanding::{Entry, Kind};
 use staging::{Gathered, Rules};
 
@@ -121,13 +123,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         buffers: impl IntoIterator<Item = (R, &'a MemoryRegion)>,
     ) -> Result<()> {
         let queues = &mut *self.0;
-        if queues.state == State::Closed {
-            return Err(Error::Closed);
-        }
-        if queues.recvs.space() == 0 {
-            return Err(Error::QueueFull);
-        }
-        queues.recvs.straighten(&mut queues.recv_targets);
+        queues.prepare_receive()?;
         let rules = Rules {
             domain: &queues.domain,
             max_buffers: queues.config.recv_segments,
@@ -139,10 +135,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
                 .gather(&mut queues.recv_targets, rules, buffers, |buffer| {
                     buffer.space()
                 })?;
-        let mut request = sys::ibv_recv_wr::zeroed();
-        let number = queues.recvs.push(entry(id, Kind::Recv, gathered, true));
-        request.wr_id = queues.tag | number << 1 | RECV_BIT;
-        queues.staged_recvs.push(request, gathered);
+        queues.stage_receive(id, gathered);
         Ok(())
     }
 
@@ -296,7 +289,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
             && request & RECV_BIT != 0
             && queues.state == State::Established
             && queues.staged_recvs.is_empty()
-            && queues.config.recv_segments == 1
+            && queues.config.recv_segments | queues.config.lists.1 == 1
             && let Some(room) = queues.recvs.oldest_len(request >> 1)
             && let Some((buffer, region)) = queues.recv_targets.get(queues.recvs.turned())
         {
@@ -472,6 +465,26 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
 }
 
 impl<S, R> Queues<S, R> {
+    #[inline]
+    fn prepare_receive(&mut self) -> Result<()> {
+        if self.state == State::Closed {
+            return Err(Error::Closed);
+        }
+        if self.recvs.space() == 0 {
+            return Err(Error::QueueFull);
+        }
+        self.recvs.straighten(&mut self.recv_targets);
+        Ok(())
+    }
+
+    #[inline]
+    fn stage_receive(&mut self, id: u64, gathered: Gathered) {
+        let mut request = sys::ibv_recv_wr::zeroed();
+        let number = self.recvs.push(entry(id, Kind::Recv, gathered, true));
+        request.wr_id = self.tag | number << 1 | RECV_BIT;
+        self.staged_recvs.push(request, gathered);
+    }
+
     fn record(&mut self, completion: cq::Polled) {
         let outstanding = match completion.request & RECV_BIT {
             0 => &mut self.sends,

@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use super::outstanding::Held;
+use super::{List, outstanding::Held};
 use crate::error::{check, in_range};
 use crate::{MemoryRegion, ProtectionDomain, Result, sys};
 
@@ -132,6 +132,31 @@ impl<W: WorkRequest> Staging<W> {
             first_segment,
             segments,
         })
+    }
+
+    /// Checks the segments of a list that is to be held as one buffer. Also returns one of its regions.
+    #[inline]
+    pub(super) fn gather_list(
+        &mut self,
+        rules: Rules<'_>,
+        describe: impl FnOnce(&mut List<'_>) -> Result<()>,
+    ) -> Result<(Gathered, MemoryRegion)> {
+        // An error or a panic may leave segments here that no request counts.
+        let end = |(_, last): &(W, Gathered)| last.first_segment + last.segments;
+        let first_segment = self.requests.last().map_or(0, end);
+        self.segments.truncate(first_segment);
+        let mut list = List::new(&mut self.segments, rules);
+        describe(&mut list)?;
+        let (len, region) = list.finish()?;
+        let segments = self.segments.len() - first_segment;
+        in_range("the length of a list", segments, 1..=rules.max_buffers)?;
+        let gathered = Gathered {
+            buffers: 1,
+            len: len as u32,
+            first_segment,
+            segments,
+        };
+        Ok((gathered, region))
     }
 
     /// Keeps a copy of `bytes`, which are within the inline limit, until the next post.

@@ -367,3 +367,96 @@ fn a_posted_request_keeps_its_buffer_and_region_until_the_queue_pair_is_gone() {
         assert_eq!(Arc::strong_count(&owner), 1);
     });
 }
+
+/// Ranges of one chunk, as starts and lengths.
+struct Ranges(Chunk, MemoryRegion, &'static [(usize, usize)]);
+
+impl Ranges {
+    fn add_to(&self, list: &mut List<'_>) -> Result<()> {
+        let range = |(start, len): &(usize, usize)| {
+            std::ptr::slice_from_raw_parts(self.0.as_ptr().wrapping_add(*start), *len)
+        };
+        list.add(&self.1, self.2.iter().map(range))
+    }
+}
+
+#[allow(unsafe_code)]
+mod promises {
+    use super::*;
+
+    // SAFETY: it gives no bytes.
+    unsafe impl SendBuffer for Ranges {
+        fn bytes(&self) -> &[u8] {
+            &[]
+        }
+    }
+
+    // SAFETY: it gives no space.
+    unsafe impl RecvBuffer for Ranges {
+        fn space(&mut self) -> *mut [u8] {
+            &mut []
+        }
+    }
+
+    // SAFETY: it owns the chunk and the region. A range outside the chunk is outside the region too, and refused.
+    unsafe impl SendList for Ranges {
+        fn list(&self, list: &mut List<'_>) -> Result<()> {
+            self.add_to(list)
+        }
+    }
+
+    // SAFETY: as for sending.
+    unsafe impl RecvList for Ranges {
+        fn list(&self, list: &mut List<'_>) -> Result<()> {
+            self.add_to(list)
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn a_list_is_gathered_and_scattered_and_a_wrong_one_is_refused_whole() {
+    run(async {
+        let domain = ProtectionDomain::new(&device()).unwrap();
+        let (mut listener, params) = (listen(), ConnectParams::new());
+        let queue =
+            || QueuePair::<Ranges, Ranges>::new(&domain, &QueueConfig::new().lists(3, 2)).unwrap();
+        let route = route(listener.local_address()).await;
+        let mut client = route.connect(queue(), &params, b"").await.unwrap();
+        let request = listener.request().await.unwrap();
+        let mut server = request.accept(queue(), &params, b"").unwrap();
+        client.established().await.unwrap();
+        server.established().await.unwrap();
+        let ranges = |ranges| {
+            let (region, mut chunks) = domain.allocate(1, 4096).unwrap();
+            chunks[0][..10].copy_from_slice(b"0123456789");
+            Ranges(chunks.remove(0), region, ranges)
+        };
+
+        let sender = client.queue_pair();
+        let wrong: [(&[_], _); 5] = [
+            (&[], "is empty"),
+            (&[(0, 1), (1, 0)], "is empty"),
+            (&[(0, 1), (1, 1 << 32)], "over 2 GiB"),
+            (&[(0, 1), (1 << 20, 1)], "does not lie within"),
+            (&[(0, 1); 4], "the length of a list"),
+        ];
+        for (list, text) in wrong {
+            assert_error(sender.push_send_list(0, ranges(list), Signal::Yes), text);
+        }
+        let receiver = server.queue_pair();
+        receiver
+            .push_recv_list(0, ranges(&[(7, 3), (0, 2)]))
+            .unwrap();
+        receiver.post().unwrap();
+        sender
+            .push_send_list(0, ranges(&[(4, 2), (9, 1), (0, 2)]), Signal::Yes)
+            .unwrap();
+        sender.post().unwrap();
+        let Completion::Received(mut done) = receiver.completion().await.unwrap() else {
+            panic!("it has sent nothing");
+        };
+        assert_eq!(done.result().unwrap(), 5);
+        assert_eq!(done.next().unwrap().0[..10], *b"0123456459");
+    });
+}

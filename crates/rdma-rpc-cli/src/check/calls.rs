@@ -20,7 +20,7 @@ const MIB: usize = 1 << 20;
 fn boundary_sizes() -> Vec<usize> {
     // Every card's inline limit is below this.
     let small = 0..=300;
-    // Each MTU; one and two slots; half the window, above which a message is announced, and all.
+    // Each MTU; one and two slots; half the window, above which a message is offered, and all.
     let limits = [
         512,
         KIB,

@@ -64,6 +64,10 @@ pub(crate) struct Perf {
     /// at the end. Stamps differ for each call and position.
     #[arg(long)]
     attachment: bool,
+    /// Make each attachment a list of this many scattered pages of --size bytes
+    #[arg(long, value_name = "N", requires = "attachment")]
+    #[arg(value_parser = value_parser!(u32).range(1..=1 << 20))]
+    pages: Option<u32>,
     /// Run the server in this process, on the same threads. Port 0 picks a free one
     #[arg(long)]
     pub(crate) serve: bool,
@@ -81,15 +85,23 @@ impl Perf {
         self.in_flight.max(self.connections).into()
     }
 
+    /// The bytes of each request and reply.
+    fn payload(&self) -> u64 {
+        (self.size as u64).saturating_mul(self.pages.unwrap_or(1).into())
+    }
+
     /// Checks what no single option can.
     pub(crate) fn validate(&self) -> Result<(), String> {
-        let (size, callers) = (self.size, self.callers());
-        if size > MAX_PAYLOAD && !self.attachment {
+        let (size, callers) = (self.payload(), self.callers());
+        if size == 0 && self.pages.is_some() {
+            return Err("--pages needs a --size above 0".into());
+        }
+        if size > MAX_PAYLOAD as u64 && !self.attachment {
             return Err("a --size above 32MiB needs --attachment".into());
         }
-        if size as u64 * callers as u64 > MAX_BYTES_IN_FLIGHT {
+        if size.saturating_mul(callers as u64) > MAX_BYTES_IN_FLIGHT {
             return Err(format!(
-                "{callers} calls of {size} B are over 1GiB in flight: lower --size or --in-flight"
+                "{callers} calls of {size} B are over 1GiB in flight: lower --size, --pages or --in-flight"
             ));
         }
         Ok(())
@@ -105,10 +117,14 @@ impl Perf {
             ChannelState::Ready(peer) => Some(peer.device().to_owned()),
             _ => None,
         };
-        let callers = (channels.iter().cycle().take(self.callers()))
-            .map(|channel| EchoClient::new(channel.clone()))
-            .map(|client| Caller::new(client, self.size, self.attachment));
-        let mut callers = callers.collect::<Result<Vec<_>>>()?;
+        let clients =
+            (channels.iter().cycle().take(self.callers())).map(|it| EchoClient::new(it.clone()));
+        let mut callers = match self.pages {
+            Some(count) => Caller::with_pages(clients.collect(), self.size, count as usize).await?,
+            None => clients
+                .map(|it| Caller::new(it, self.size, self.attachment))
+                .collect::<Result<_>>()?,
+        };
         let counters = || {
             let client = Counters::sum(channels.iter().map(Channel::stats));
             let server = server.as_ref().map(|it| Counters::sum([it.stats()]));

@@ -69,6 +69,7 @@ impl Report<'_> {
             "device": self.device,
             "size": self.options.size,
             "attachment": self.options.attachment,
+            "pages": self.options.pages,
             "in_flight": self.options.callers(),
             "connections": self.options.connections,
             "threads": self.options.threads,
@@ -98,7 +99,7 @@ impl Report<'_> {
     }
 
     fn bytes_per_sec(&self) -> u64 {
-        (self.calls_per_sec() * 2.0 * self.options.size as f64) as u64
+        (self.calls_per_sec() * 2.0 * self.options.payload() as f64) as u64
     }
 
     fn sends_per_call(&self) -> f64 {
@@ -122,9 +123,10 @@ impl Report<'_> {
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (options, outcome) = (self.options, &self.outcome);
-        let kind = match options.attachment {
-            true => "attachments",
-            false => "messages",
+        let kind = match (options.attachment, options.pages) {
+            (_, Some(count)) => format!("pages, {count} to an attachment"),
+            (true, None) => "attachments".into(),
+            (false, None) => "messages".into(),
         };
         let sides = match self.server {
             Some(_) => "client and server",

@@ -28,6 +28,12 @@ impl Stamps {
         Self { key, stride }
     }
 
+    /// Those for one page of a list, which differ from every other's in their first and their last bytes.
+    pub(super) fn of_page(&self, place: usize) -> Self {
+        let key = self.key.wrapping_add(place as u64 * 0x1_0000_0001);
+        Self { key, ..*self }
+    }
+
     pub(super) fn write(&self, data: &mut [u8]) {
         let (words, tail) = data.as_chunks_mut::<WORD>();
         for index in self.indices(words.len()) {

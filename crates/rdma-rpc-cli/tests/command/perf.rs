@@ -41,6 +41,33 @@ fn messages_and_attachments_of_any_size_come_back() {
 }
 
 #[test]
+fn lists_of_pages_come_back_and_count_in_full() {
+    for (size, pages) in [(4096, 300), (5000, 7), (1, 20_000)] {
+        let load = format!("--attachment --size {size} --pages {pages} --calls 6 --in-flight 2");
+        let json = run(&format!("perf mem://a --serve --json {load}")).json();
+        assert_eq!([&json["calls"], &json["pages"]], [6, pages]);
+        let each =
+            json["bytes_per_sec"].as_f64().unwrap() / json["calls_per_sec"].as_f64().unwrap();
+        assert!(
+            (each / f64::from(2 * size * pages) - 1.0).abs() < 0.01,
+            "{json}"
+        );
+        assert!(
+            size < 4096 || json["client"]["direct_bytes"] == 12 * size * pages,
+            "{json}"
+        );
+    }
+    for (wrong, cause) in [
+        ("--pages 2", "--attachment"),
+        ("--attachment --pages 0", "--pages"),
+        ("--attachment --pages 2 --size 0", "above 0"),
+        ("--attachment --pages 1000000 --size 4KiB", "over 1GiB"),
+    ] {
+        run(&format!("perf mem://a --serve {wrong}")).fails(2, cause);
+    }
+}
+
+#[test]
 fn a_timed_run_prints_a_histogram() {
     let said = run("perf mem://a --serve --duration 50ms --warm-up 10ms").success();
     for text in ["0 errors", "calls/s", "p99", "#"] {
@@ -51,7 +78,11 @@ fn a_timed_run_prints_a_histogram() {
 #[test]
 fn a_wrong_reply_voids_the_run() {
     let address = mock::start(mock::false_echo());
-    for kind in ["", "--attachment --size 64KiB"] {
+    for kind in [
+        "",
+        "--attachment --size 64KiB",
+        "--attachment --size 4KiB --pages 16",
+    ] {
         let ended = run(&format!("perf {address} --json --in-flight 2 {kind}"));
         ended.fails(1, "differs from the request");
         ended.fails(1, r#""errors":2"#);

@@ -2,7 +2,7 @@
 
 use std::{fmt, panic::resume_unwind, sync::Arc};
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 
 use super::scratch::{SMALL, Scratch};
 use crate::{Status, admission::Reservation, memory::BufferWriter, user_code};
@@ -121,13 +121,16 @@ impl Payload {
         }
     }
 
-    /// The same, but a message that has yet to be encoded goes into `writer`.
-    pub(crate) fn encode_with(self, mut writer: BufferWriter) -> Bytes {
-        let Err((message, _)) = self.0.encoded() else {
-            return self.into_bytes();
+    /// Adds its bytes to `writer`, which has room. After an error that may have any part of them.
+    pub(crate) fn append_to(self, writer: &mut BufferWriter) -> Result<(), Status> {
+        let end = writer.len() + self.len();
+        let append = || match self.0.encoded() {
+            Ok(bytes) => writer.put_slice(bytes),
+            Err((message, _)) => message.append_to(writer),
         };
-        message.append_to(&mut writer);
-        writer.finish().freeze()
+        let is_whole = user_code::run("a message's encoder", append).is_ok() && writer.len() == end;
+        user_code::discard(self);
+        is_whole.then_some(()).ok_or_else(unencodable)
     }
 
     pub(crate) fn is_encoded(&self) -> bool {

@@ -37,6 +37,8 @@ pub struct ChannelBuilder {
 impl ChannelBuilder {
     pub(super) fn new(target: Result<Address, Error>) -> Self {
         let mut settings = Settings::default();
+        // 20 µs at 400 Gb/s.
+        settings.options.limits.wide_window = 1 << 20;
         settings.transport = settings.transport.connect_timeout(CONNECT_TIMEOUT);
         Self {
             target,

@@ -57,7 +57,7 @@ impl<'a, T: RpcService, M: Message + 'static, R> Unary<'a, T, M, R> {
     fn send(&self, cx: &mut Context<'_>) -> Option<RecvStream> {
         let (channel, Request { message, head }) = (self.client.channel()?, self.request.as_ref()?);
         let len = message.encoded_len();
-        if len > LARGEST || head.attachment.is_some() {
+        if len > LARGEST || head.has_bulk() {
             return None;
         }
         channel.send_encoded(head, Scratch::take(len).encode(message, len).ok()?, cx)

@@ -1,14 +1,16 @@
 //! A connection's turns on its reactor, which move frames between its link and its state machine.
 
 use std::{
+    collections::VecDeque,
     pin::{Pin, pin},
     sync::Arc,
     task::{Context, Waker},
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use rdma_transport::{
-    link::{BulkEvent, Driver, Footprint, Link, Serving, Turn},
+    link::{Driver, Footprint, Link, Reader, Serving, TransferEvent, Turn},
     session::{Session, SessionState},
 };
 use tokio::{
@@ -22,7 +24,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    proto::{self, BulkCommand, Destination, FrameSink, Side},
+    proto::{self, FrameSink, IncomingCall, Side, TransferCommand},
 };
 
 /// Times round the link's loop in one turn, after which the other links get theirs.
@@ -49,6 +51,19 @@ impl FrameSink for Link {
     #[inline(always)]
     fn write_frame(&mut self, parts: &[&[u8]]) -> bool {
         Link::write_frame(self, parts)
+    }
+}
+
+struct Arrivals<'a>(&'a mut proto::Protocol, &'a mut VecDeque<IncomingCall>);
+
+impl Reader for Arrivals<'_> {
+    #[inline(always)]
+    fn on_frame(&mut self, frame: Bytes) -> Result<(), Error> {
+        self.0.handle_frame(frame, now, self.1)
+    }
+
+    fn on_transfer_event(&mut self, event: TransferEvent) {
+        self.0.on_transfer_event(event);
     }
 }
 
@@ -133,38 +148,36 @@ impl Connection {
             check_standstill(link, standstill)?;
         }
         for rounds_left in (0..ROUNDS).rev() {
-            while let Some(event) = link.next_bulk_event() {
-                on_bulk_event(proto, event);
-            }
-            while let Some(frame) = link.next_frame()? {
-                proto.handle_frame(frame, now, &mut state.queue.calls)?;
-            }
+            link.read_all(&mut Arrivals(proto, &mut state.queue.calls))?;
             proto.check_backlog()?;
             if std::mem::take(&mut is_due) {
                 state.timer = None;
                 let downtime = link.session().map_or(Duration::ZERO, Session::downtime);
                 proto.handle_timeout(now(), downtime);
             }
-            // A call that has not been written can still go to the next connection.
-            if proto.has_frames_to_write()
-                && (self.side() == Side::Server
-                    || !proto.has_unsent_records()
-                    || link.is_confirmed())
-            {
-                proto.transmit(link, now);
+            loop {
+                // A call that has not been written can still go to the next connection.
+                if proto.has_frames_to_write()
+                    && (self.side() == Side::Server
+                        || !proto.has_unsent_records()
+                        || link.is_confirmed())
+                {
+                    proto.transmit(link, now);
+                }
+                if !proto.has_transfer_commands() {
+                    break;
+                }
+                run_commands(proto, link, &mut state.rare.commands)?;
             }
             if let Some(cause) = state.ending.take() {
                 return Err(cause);
-            } else if proto.has_drained() && link.is_bulk_idle() {
-                let text = "the channel has no more use for it";
-                return Err(Error::new(ErrorKind::Closed, text));
-            }
-            let has_commands = proto.has_bulk_commands();
-            if has_commands {
-                run_commands(proto, link, &mut state.rare.commands)?;
             }
             proto.take_wants_driver();
-            if !link.end_round(turn) && !has_commands {
+            let has_more = link.end_round(turn);
+            if proto.has_drained() && link.are_transfers_settled() {
+                let text = "the channel has no more use for it";
+                return Err(Error::new(ErrorKind::Closed, text));
+            } else if !has_more {
                 break;
             }
             match rounds_left {
@@ -247,52 +260,27 @@ fn set_timer(timer: &mut Option<Box<Timer>>, at: Instant, cx: &mut Context<'_>) 
 fn run_commands(
     proto: &mut proto::Protocol,
     link: &mut Link,
-    commands: &mut Vec<BulkCommand>,
+    commands: &mut Vec<TransferCommand>,
 ) -> Result<(), Error> {
-    proto.take_bulk_commands(commands);
+    proto.take_transfer_commands(commands);
     let mut commands = commands.drain(..);
-    let outcome = commands.try_for_each(|command| match command {
-        BulkCommand::PrepareSend(id, parts) => link.prepare_send(id, parts.into_vec()),
-        BulkCommand::SendPiece(id, len) => link.send_piece(id, len),
-        BulkCommand::ReceiveInto(id, sizes, Destination::Buffers(buffers, ..)) => {
-            link.receive_into(id, sizes, buffers)
+    let outcome = commands.try_for_each(|command| {
+        match command {
+            TransferCommand::Prepare(id, source, tag) => link.prepare(id, source, tag)?,
+            TransferCommand::Discard(id) => link.discard(id),
+            TransferCommand::Withdraw(id) => link.withdraw(id),
+            TransferCommand::WithdrawIfIdle(id) => link.withdraw_if_idle(id),
+            TransferCommand::Accept(offer, target, how) => link.accept(offer, target, how)?,
+            TransferCommand::AcceptExpected(offer) => link.accept_expected(offer)?,
+            TransferCommand::Decline(id) => link.decline(id),
+            TransferCommand::Expect(tag, target) => link.expect(tag, target),
+            TransferCommand::Forget(tag) => link.forget(tag),
         }
-        BulkCommand::ReceiveInto(id, sizes, Destination::Writer(writer)) => {
-            link.receive_with(id, sizes, writer)
-        }
-        BulkCommand::CancelSend(id) => {
-            link.cancel_send(id);
-            Ok(())
-        }
-        BulkCommand::CancelReceive(id) => {
-            link.cancel_receive(id);
-            Ok(())
-        }
+        Ok(())
     });
     commands.for_each(|unused| proto.discard(unused));
-    outcome
-}
-
-#[inline(never)]
-fn on_bulk_event(proto: &mut proto::Protocol, event: BulkEvent) {
-    match event {
-        BulkEvent::SendPrepared {
-            id, sizes, copied, ..
-        } => proto.on_send_prepared(id, &sizes, copied),
-        BulkEvent::Posted { id, len, .. } => proto.on_posted(id, len),
-        BulkEvent::Received { id, buffer, .. } => proto.on_received(id, buffer),
-        BulkEvent::NotInPlace {
-            id,
-            buffers,
-            writer,
-            reason,
-            ..
-        } => {
-            let into = writer.map_or_else(|| Destination::new(buffers), Destination::Writer);
-            proto.on_not_in_place(id, into, reason);
-        }
-        BulkEvent::ReceiveCancelled { id, .. } => proto.on_receive_cancelled(id),
-        BulkEvent::EndedInFrames { .. } => proto.on_ended_in_frames(),
-        _ => {}
+    while let Some(event) = link.next_transfer_event() {
+        proto.on_transfer_event(event);
     }
+    outcome
 }

@@ -52,7 +52,11 @@ impl Connection {
     #[inline(never)]
     fn leave_other_events_to(&self, turn: &mut Turn<'_>, state: &mut State) {
         while let Some(event) = state.proto.next_event() {
-            if let Some(waker) = self.on_event(event, state, |effect| turn.defer(|| effect.run())) {
+            let keep = |effect| match effect {
+                Effect::Discard(value) => turn.discard(value),
+                other => turn.defer(|| other.run()),
+            };
+            if let Some(waker) = self.on_event(event, state, keep) {
                 turn.wake(waker);
             }
         }

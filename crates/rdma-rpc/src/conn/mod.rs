@@ -22,7 +22,7 @@ mod shared;
 mod tests;
 
 pub(crate) use lifetime::Lifetime;
-pub(crate) use offered::Offered;
+pub(crate) use offered::{Expectation, Offered};
 pub(crate) use recv_stream::RecvStream;
 pub(crate) use send_stream::SendStream;
 pub(crate) use shared::Connection;

@@ -64,7 +64,7 @@ impl MemoryPermit {
         }));
     }
 
-    /// Lets the announced message come, and keeps the memory for it.
+    /// Lets the next message come, and keeps the memory for it.
     pub(super) fn grant(self) {
         drop(self.connection.with(|state| {
             let granted = state.proto.grant(self.call);

@@ -11,13 +11,14 @@ use futures::future::BoxFuture;
 use rdma_transport::link::CallerSpin;
 
 use super::{
-    Connection, SendStream, offered,
+    Connection, Expectation, SendStream, offered,
     permit::MemoryPermit,
     shared::{State, now},
 };
 use crate::{
     Attachment, Body, Request, Response, Status,
     body::{Part, Payload, Source},
+    destination::Named,
     proto::{Answer, Failure, Key, Plain, Read, Record},
     request::Head,
     wire::brief::Brief,
@@ -60,7 +61,7 @@ impl RecvStream {
         let (terms, payload) = (&connection.terms, message.as_single());
         let metadata = head.metadata.encoded(terms.limits.max_metadata)?;
         let len = metadata.len() + payload.map_or(0, Payload::len);
-        let key = if len <= connection.largest_brief && head.attachment.is_none() {
+        let key = if len <= connection.largest_brief && !head.has_bulk() {
             let start = |message: Option<&[u8]>| {
                 let brief = Brief::new(metadata, message, message.is_some());
                 connection.with(|state| start_brief(state, head, brief))
@@ -158,11 +159,13 @@ impl RecvStream {
         Poll::Ready(match answer {
             Answer::Whole(message, metadata) => {
                 let (payload, attachment) = offered::open(message, &self.connection, key);
-                let mut response = Response::new(payload.into());
-                if metadata.is_some() || attachment.is_some() {
+                let response = Response::new(payload.into());
+                let mut response = attachment
+                    .into_iter()
+                    .fold(response, Response::with_attachment);
+                if let Some(metadata) = metadata {
                     let extras = response.extras_mut();
-                    (extras.metadata, extras.trailers) = *metadata.unwrap_or_default();
-                    extras.attachment = attachment;
+                    (extras.metadata, extras.trailers) = *metadata;
                 }
                 Ok(response)
             }
@@ -198,7 +201,7 @@ impl RecvStream {
         }
     }
 
-    /// Grants an announced message, on a server once the budget has room for it.
+    /// Grants a large message, on a server once the budget has room for it.
     fn poll_grant(&mut self, cx: &mut Context<'_>, len: usize) -> Poll<Result<(), Status>> {
         let (connection, key) = (&self.connection, self.key);
         let waiting = &mut self.waits.get_or_insert_default().permit;
@@ -230,7 +233,7 @@ fn start_brief(state: &mut State, head: &Head, brief: Brief<'_>) -> Option<Key> 
 
 #[inline(never)]
 fn start_in_record(
-    connection: &Connection,
+    connection: &Arc<Connection>,
     payload: Option<&Payload>,
     head: &Head,
 ) -> Result<Option<Key>, Status> {
@@ -241,7 +244,17 @@ fn start_in_record(
     }
     record.set_headers(terms, &head.metadata)?;
     let deadline = head.deadline.map(Into::into);
-    Ok(connection.with(|state| state.proto.start(&head.method, deadline, record)))
+    let named = head.extensions.get::<Named>().filter(|_| terms.in_place);
+    let target = named.and_then(Named::lend);
+    let (key, tag) = connection.with(|state| {
+        let key = state.proto.start(&head.method, deadline, record);
+        (key, target.map(|target| state.proto.expect(key, target)))
+    });
+    if let (Some(named), Some(_)) = (named, tag) {
+        let connection = connection.clone();
+        named.on_lent(Expectation { connection, tag });
+    }
+    Ok(key)
 }
 
 /// Registers the call's reader, and has it spin if it waits alone on a thread of its own.
@@ -274,7 +287,8 @@ impl Source for RecvStream {
                     this.connection.unlock(state);
                     return this.wait(cx);
                 }
-                Plain::Nothing | Plain::Other => {}
+                Plain::Nothing => {}
+                Plain::Other => return Poll::Ready(state.proto.read_batched(this.key)),
             }
         }
         Poll::Ready(None)
@@ -294,7 +308,7 @@ impl Source for RecvStream {
                         reservation = state.reservation(key);
                     }
                     Read::Message(_) | Read::End(_) => {}
-                    Read::Announced(_) | Read::Arriving => state.wait_to_read(key, cx),
+                    Read::Ungranted(_) | Read::Arriving => state.wait_to_read(key, cx),
                     Read::Nothing => {
                         wait(state, key, cx, &mut this.waits);
                         state.release_unshared_reservation(key);
@@ -310,7 +324,7 @@ impl Source for RecvStream {
                 }
                 Read::End(Ok(trailers)) if trailers.is_empty() => break None,
                 Read::End(end) => break Some(end.map(Part::Trailers)),
-                Read::Announced(len) => match this.poll_grant(cx, len) {
+                Read::Ungranted(len) => match this.poll_grant(cx, len) {
                     Poll::Ready(Ok(())) => {}
                     Poll::Ready(Err(status)) => break Some(Err(status)),
                     Poll::Pending => return this.wait(cx),

@@ -141,6 +141,30 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
         Ok(self.push(record))
     }
 
+    /// The same for a message that joins a batch. That is out of the queue while the message is encoded.
+    #[inline(never)]
+    fn push_in_batch<M: Fn() -> Option<Option<Method>>>(
+        &self,
+        payload: Payload,
+        account: &mut ReplyAccount<'_, M>,
+    ) -> Result<bool, Status> {
+        let held = account.on_message(true, false);
+        let reopened =
+            (self.connection).with(|state| state.proto.reopen_batch(self.key, payload.len()));
+        match reopened {
+            Ok(mut record) => {
+                let appended = record.append(payload);
+                let has_room = self.push(record);
+                appended.map(|()| has_room)
+            }
+            Err(most) => {
+                let mut record = Record::batch(payload, most)?;
+                held.inspect(|held| record.guard(|bytes| held.hold(bytes)));
+                Ok(self.push(record))
+            }
+        }
+    }
+
     fn account(&self) -> ReplyAccount<'_, impl Fn() -> Option<Option<Method>>> {
         let method = || self.connection.with(|state| state.proto.method(self.key));
         ReplyAccount::new(self.connection.replies(), method)
@@ -150,6 +174,7 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
     async fn pump(&self, mut body: Body) -> Result<MetadataMap, Status> {
         let (mut trailers, mut account) = (MetadataMap::new(), self.account());
         let (limit, mut is_first) = (self.connection.largest_brief, false);
+        let mut has_begun = false;
         loop {
             let (mut has_room, mut left) = (true, POUR);
             let poured = account.next(|cx, account| {
@@ -181,7 +206,15 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
                         user_code::discard(payload);
                         has_room = pushed?;
                     }
+                    Some(Part::Message(payload, None))
+                        if has_begun
+                            && !is_first
+                            && self.connection.terms.batches(payload.len()) =>
+                    {
+                        has_room = self.push_in_batch(payload, &mut account)?;
+                    }
                     Some(Part::Message(payload, attachment)) => {
+                        (has_begun, is_first) = (true, false);
                         has_room =
                             Box::pin(self.push_bulky(payload, attachment, &mut account)).await?;
                     }

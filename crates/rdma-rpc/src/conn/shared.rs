@@ -19,7 +19,7 @@ use std::{
 };
 
 use rdma_transport::{
-    link::{Counters, Link},
+    link::{Counters, IdMap, Link},
     session::{Session, SessionState},
 };
 use tokio::sync::oneshot;
@@ -30,7 +30,7 @@ use crate::{
     ConnectionStats, Copies, Error, Peer,
     admission::{CallQuota, MemoryShare, ReplyShare},
     copies::can_move_in_place,
-    proto::{self, BulkCommand, Key, Options, Terms, Ticket, Unusable},
+    proto::{self, Key, Options, Terms, Ticket, TransferCommand, Unusable},
     sync::lock,
     telemetry::{CallMeters, ConnectionMeter},
     wire::limits::Limits,
@@ -70,9 +70,9 @@ pub(super) struct State {
 /// What a small call does not touch.
 #[derive(Default)]
 pub(super) struct Rare {
-    pub(super) attachment_waiters: BTreeMap<Ticket, Option<Waker>>,
+    pub(super) attachment_waiters: IdMap<Ticket, Option<Waker>>,
     pub(super) permits: BTreeMap<Key, CallPermits>,
-    pub(super) commands: Vec<BulkCommand>,
+    pub(super) commands: Vec<TransferCommand>,
     pub(super) meters: CallMeters,
     pub(super) copies: Copies,
     pub(super) on_unusable: Option<oneshot::Sender<Unusable>>,

@@ -16,7 +16,7 @@ use slotmap::SlotMap;
 
 use rdma_transport::link::Footprint;
 
-use super::{Message, call_state::CallState, flow::Charge, recv::RecvHalf, send::SendHalf};
+use super::{Message, call_state::CallState, recv::RecvHalf, send::SendHalf};
 use crate::{Code, Method, metadata::MetadataMap};
 
 slotmap::new_key_type! {
@@ -51,6 +51,8 @@ pub(super) struct Call {
     /// On a server, the number that the client gave the method.
     pub(super) method_number: u16,
     pub(super) deadline: Option<Instant>,
+    /// The tag of the client's receives for the response's first attachment, until it has been passed on.
+    pub(super) destination: Option<u32>,
     pub(super) retry: Retry,
     /// How it ended, for the metrics.
     pub(super) code: Code,
@@ -111,7 +113,7 @@ impl Entry {
                 call.deadline = small.deadline;
                 match small.awaits {
                     Awaits::Reply { cost } => {
-                        call.send.window.spend(Charge::Bytes(cost));
+                        call.send.window.spend(cost as usize);
                         small.has_waiter.then(|| call.recv.wait());
                     }
                     Awaits::Handler { method_number } => {
@@ -123,6 +125,7 @@ impl Entry {
             }
             Self::Answered(bytes, cost) => {
                 call.recv.headers = Some(MetadataMap::new());
+                call.recv.window.spend(*cost as usize);
                 call.recv
                     .push(Message::new(std::mem::take(bytes), *cost as usize));
                 call.recv.end = Some(Ok(MetadataMap::new()));
@@ -143,6 +146,7 @@ impl Call {
             method: None,
             method_number: 0,
             deadline: None,
+            destination: None,
             retry: Retry::Never,
             code: Code::Ok,
             send: SendHalf::new(),
@@ -267,6 +271,7 @@ impl Calls {
         if let Some(Entry::Full(mut call)) = self.take(key) {
             debug_assert!(call.state == CallState::Closed);
             (call.is_watched, call.retry, call.code) = (false, Retry::Never, Code::Ok);
+            call.destination = None;
             call.send.reset();
             call.recv.reset();
             self.spare.push(call);

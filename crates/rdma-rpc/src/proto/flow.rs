@@ -1,18 +1,23 @@
 //! Flow control of one direction of one call.
 //!
 //! The receiver allows a window of unread bytes, and gives it back with WINDOW once half of it has
-//! been read. So up to half of it always comes free, and no more can be waited for: a larger
-//! message is announced instead, and sent only when its reader asks for it with GRANT. A granted
-//! message takes nothing from the window.
+//! been read. So up to half of it always comes free, and no more can be waited for.
 //!
-//! A large message may instead be *offered* in its announcement, like an attachment. Taking the
-//! offer then stands for the GRANT. If it is within half the window, the announcement is charged for
-//! it, and the receiver takes it at once.
+//! A larger message is offered as a transfer, and its bytes stay with the sender until the receiver has room. It
+//! counts as its size, up to half the wide window. A record that brings nothing but an offer may go while any of
+//! the window is left. Every other has to fit, so the receiver can fetch up to a window of unread bytes and be
+//! sure that no more will come.
+//!
+//! A window that hides a round trip at full speed is too much to give every stream. So the receiver *widens*
+//! it, once, for a stream whose reader has shown that it can keep up.
+
+use rdma_transport::link::Offer;
 
 use crate::{
     Error,
     wire::{
         frame::{RecordHeader, flag},
+        limits::Limits,
         violation,
     },
 };
@@ -20,96 +25,59 @@ use crate::{
 /// What each message takes from the window beside its bytes, so that empty ones count too.
 const MESSAGE_OVERHEAD: usize = 64;
 
-/// Where a message above half the window stands, with its size.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Large {
-    #[default]
-    None,
-    Announced(u32),
-    Offered(u32),
-    /// With the size that its record has to give, which is 0 for one that was offered.
-    Granted(u32),
-}
-
-/// What a record takes from the window, unless it was granted.
+/// What a record takes from the window, apart from an offered message.
+#[inline(always)]
 pub(super) fn cost(header: &RecordHeader) -> usize {
-    let inline = match header.offer {
-        0 => header.attachment as usize,
-        _ => 0,
-    };
-    match header.has(flag::MESSAGE) {
-        true => MESSAGE_OVERHEAD + header.message as usize + inline,
+    match header.has(flag::MESSAGE | flag::OFFERED) {
+        true => MESSAGE_OVERHEAD + header.message as usize + header.attachment as usize,
         false => 0,
     }
 }
 
-/// What an announcement that offers its message takes from the window.
-fn cost_of_offered(header: &RecordHeader, window: usize) -> usize {
-    let cost = MESSAGE_OVERHEAD + header.message as usize;
-    if cost <= window / 2 { cost } else { 0 }
+/// What a message takes beside that, if it is offered.
+pub(super) fn offered_cost(offer: &Offer, receiver: &Limits) -> usize {
+    offer.size().min(receiver.wide_window / 2)
 }
 
-pub(super) fn must_be_announced(header: &RecordHeader, window: usize) -> bool {
-    cost(header) > window / 2
-}
-
-pub(super) fn largest_unannounced(window: usize) -> usize {
+/// The most bytes of message and attachment that a record can be sure to find room for.
+pub(super) fn largest_in_record(window: usize) -> usize {
     window / 2 - MESSAGE_OVERHEAD
 }
 
+/// One side's view. The limits that its methods take are the receiver's.
 #[derive(Default)]
-pub(super) struct SendWindow {
-    /// Bytes that have been sent and not given back.
+pub(super) struct Window {
+    /// Bytes that the sender has used and not been given back.
     used: usize,
-    large: Large,
+    /// On the receiver, the part of them that has been read, and whether it has given any back.
+    read: usize,
+    has_turned: bool,
+    is_wide: bool,
 }
 
-/// What sending one record does to the window.
-#[derive(Clone, Copy)]
-pub(super) enum Charge {
-    Bytes(u32),
-    Announces(u32),
-    /// With the bytes that it takes.
-    Offers(u32),
-}
+impl Window {
+    #[inline(always)]
+    pub(super) fn size(&self, limits: &Limits) -> usize {
+        match self.is_wide {
+            true => limits.wide_window,
+            false => limits.window,
+        }
+    }
 
-impl SendWindow {
-    /// `None` if the record has to wait.
-    pub(super) fn charge_for(&self, header: &RecordHeader, window: usize) -> Option<Charge> {
+    /// What the record would take, or `None` if it has to wait.
+    #[inline(always)]
+    pub(super) fn charge_for(&self, header: &RecordHeader, limits: &Limits) -> Option<usize> {
         let cost = cost(header);
-        match self.large {
-            Large::None if header.offers_message() => {
-                let cost = cost_of_offered(header, window);
-                (self.used + cost <= window).then_some(Charge::Offers(cost as u32))
-            }
-            Large::None if header.has(flag::ANNOUNCE) => Some(Charge::Announces(header.message)),
-            Large::None => (self.used + cost <= window).then_some(Charge::Bytes(cost as u32)),
-            Large::Announced(_) | Large::Offered(_) => None,
-            Large::Granted(_) => Some(Charge::Bytes(0)),
-        }
+        let fits = match header.has(flag::OFFERED) && header.attachment == 0 {
+            true => self.used < self.size(limits),
+            false => cost == 0 || self.used + cost <= self.size(limits),
+        };
+        let offered = (header.message_offer.as_ref()).map_or(0, |it| offered_cost(it, limits));
+        fits.then_some(cost + offered)
     }
 
-    pub(super) fn spend(&mut self, charge: Charge) {
-        match charge {
-            Charge::Bytes(bytes) => {
-                (self.used, self.large) = (self.used + bytes as usize, Large::None)
-            }
-            Charge::Announces(len) => self.large = Large::Announced(len),
-            Charge::Offers(bytes) => {
-                (self.used, self.large) = (self.used + bytes as usize, Large::Offered(0))
-            }
-        }
-    }
-
-    pub(super) fn has_offered(&self) -> bool {
-        matches!(self.large, Large::Offered(_))
-    }
-
-    /// The peer has asked for all of the offered message, or for no more of it.
-    pub(super) fn on_offer_resolved(&mut self) {
-        if self.has_offered() {
-            self.large = Large::Granted(0);
-        }
+    pub(super) fn spend(&mut self, charge: usize) {
+        self.used += charge;
     }
 
     pub(super) fn on_window(&mut self, bytes: usize) -> Result<(), Error> {
@@ -118,83 +86,36 @@ impl SendWindow {
         Ok(())
     }
 
-    pub(super) fn on_grant(&mut self) -> Result<(), Error> {
-        let Large::Announced(len) = self.large else {
-            return Err(violation("it granted a message that was not announced"));
-        };
-        self.large = Large::Granted(len);
-        Ok(())
-    }
-}
-
-#[derive(Default)]
-pub(super) struct RecvWindow {
-    /// Bytes that the peer has used and not been given back, and the part of them already read.
-    used: usize,
-    read: usize,
-    large: Large,
-}
-
-impl RecvWindow {
     /// Checks that the peer may send this record, and returns what it takes from the window.
     #[inline(always)]
-    pub(super) fn admit(&mut self, header: &RecordHeader, window: usize) -> Result<usize, Error> {
-        let cost = match header.offers_message() {
-            true => cost_of_offered(header, window),
-            false => cost(header),
-        };
-        match self.large {
-            Large::None if self.used + cost <= window => {
-                self.used += cost;
-                Ok(cost)
-            }
-            Large::Granted(len) if header.has(flag::MESSAGE) && header.message == len => {
-                self.large = Large::None;
-                Ok(0)
-            }
-            // A response may fail instead of sending the message that it announced.
-            _ if header.flags == flag::END | flag::STATUS => Ok(0),
-            _ => Err(violation(
-                "it sent a message beyond its window, or not as announced",
-            )),
-        }
+    pub(super) fn admit(&mut self, header: &RecordHeader, limits: &Limits) -> Result<usize, Error> {
+        let cost = self.charge_for(header, limits);
+        let cost = cost.ok_or_else(|| violation("it sent a message beyond its window"))?;
+        self.used += cost;
+        Ok(cost)
+    }
+
+    /// What its unread records have taken.
+    pub(super) fn unread(&self) -> usize {
+        self.used - self.read
     }
 
     /// Returns how many bytes to give back, if it is time to.
-    pub(super) fn on_read(&mut self, cost: usize, window: usize) -> Option<usize> {
+    #[inline(always)]
+    pub(super) fn on_read(&mut self, cost: usize, limits: &Limits) -> Option<usize> {
         self.read += cost;
-        (self.read >= window / 2).then(|| {
-            self.used -= self.read;
+        (self.read >= self.size(limits) / 2).then(|| {
+            (self.used, self.has_turned) = (self.used - self.read, true);
             std::mem::take(&mut self.read)
         })
     }
 
-    pub(super) fn on_announce(&mut self, header: &RecordHeader) {
-        self.large = match header.offers_message() {
-            true => Large::Offered(header.message),
-            false => Large::Announced(header.message),
-        };
+    /// Whether a reader that has to wait now has earned the wide window.
+    pub(super) fn may_widen(&self, limits: &Limits) -> bool {
+        self.has_turned && self.size(limits) < limits.wide_window
     }
 
-    /// The size of the message that waits for a grant.
-    pub(super) fn announced(&self) -> Option<usize> {
-        match self.large {
-            Large::Announced(len) | Large::Offered(len) => Some(len as usize),
-            _ => None,
-        }
-    }
-
-    pub(super) fn expects_large(&self) -> bool {
-        self.large != Large::None
-    }
-
-    /// Returns false if no message waits for a grant.
-    pub(super) fn grant(&mut self) -> bool {
-        self.large = match self.large {
-            Large::Announced(len) => Large::Granted(len),
-            Large::Offered(_) => Large::Granted(0),
-            _ => return false,
-        };
-        true
+    pub(super) fn widen(&mut self) {
+        self.is_wide = true;
     }
 }

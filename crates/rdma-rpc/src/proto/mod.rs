@@ -2,8 +2,8 @@
 //!
 //! It has no lock, waker, clock or task, and does no I/O; only a large message's buffer comes from
 //! the global pool. Its owner, [`conn`](crate::conn), gives a
-//! [`Protocol`] frames, news of bulk transfers, what callers and handlers do, and the time. In
-//! return it writes frames into a [`FrameSink`], and gives [`Event`]s, [`BulkCommand`]s and its next
+//! [`Protocol`] frames, news of transfers, what callers and handlers do, and the time. In
+//! return it writes frames into a [`FrameSink`], and gives [`Event`]s, [`TransferCommand`]s and its next
 //! timeout.
 //!
 //! It never runs a user's code, since its owner holds a lock. Messages come to it encoded, and a value
@@ -12,7 +12,7 @@
 //! Each module here is one part that owns its fields and knows nothing of the whole. Only
 //! [`connection`] ties them together.
 
-mod attachment;
+mod batch;
 mod call_state;
 mod calls;
 mod connection;
@@ -20,6 +20,7 @@ mod flow;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzzing;
 mod methods;
+mod offers;
 mod output;
 mod parts;
 mod record;
@@ -33,13 +34,13 @@ mod stepped;
 mod tests;
 mod timers;
 
-pub(crate) use attachment::{Destination, Ticket};
 pub(crate) use calls::{Key, Retry};
 pub(crate) use connection::{
     Answer, Failure, FrameSink, IncomingCall, Options, Plain, Protocol, Read, Wanted,
 };
-pub(crate) use output::{BulkCommand, Event, Report, Unusable};
-pub(crate) use record::{Record, Terms};
+pub(crate) use offers::Ticket;
+pub(crate) use output::{Ending, Event, Report, Transfer, TransferCommand, Unusable};
+pub(crate) use record::{Purpose, Record, Terms};
 pub(crate) use recv::{Message, ReceivedAttachment};
 pub(crate) use role::Side;
 

@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 
-use rdma_transport::link::Footprint;
+use rdma_transport::link::{Accept, Footprint, Offer};
 
-use super::{Destination, Key, Ticket, parts::Parts};
+use super::{Key, Purpose, Ticket};
 use crate::{
-    Code, Error, Method,
+    Code, Error, Method, Status,
     copies::Copied,
+    memory::{Source, Target},
     receipt::{Delivery, Reporter},
     wire::frame::ControlFrame,
 };
@@ -46,15 +47,53 @@ pub(crate) enum Report {
     Ended(Key, Code),
     TurnedAway(Method, Code),
     AttachmentCopied,
+    /// A transfer of this call has been offered, with its size.
+    Offered(Transfer, Key, Purpose, usize),
+    Resolved(Transfer, Ending),
+}
+
+/// A transfer, by the id of its offer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Transfer {
+    Sent(u32),
+    Received(u32),
+}
+
+/// How a transfer has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Completed,
+    /// By its receiver.
+    Declined,
+    /// By its sender.
+    Withdrawn,
+    /// At its call's deadline, or this side's `offer_timeout`.
+    TimedOut,
+    /// With its connection.
+    Lost,
+}
+
+impl Ending {
+    /// For a transfer whose call has failed with `status`.
+    pub(crate) fn of(status: &Status, otherwise: Self) -> Self {
+        match status.code() {
+            Code::DeadlineExceeded => Self::TimedOut,
+            _ => otherwise,
+        }
+    }
 }
 
 /// A call to make on the link, in order. Each is named after its method there.
-pub(crate) enum BulkCommand {
-    PrepareSend(u64, Parts),
-    SendPiece(u64, usize),
-    CancelSend(u64),
-    ReceiveInto(u64, Vec<usize>, Destination),
-    CancelReceive(u64),
+pub(crate) enum TransferCommand {
+    Prepare(u32, Source, Option<u32>),
+    Discard(u32),
+    Withdraw(u32),
+    WithdrawIfIdle(u32),
+    Accept(Offer, Target, Accept),
+    AcceptExpected(Offer),
+    Decline(u32),
+    Expect(u32, Target),
+    Forget(u32),
 }
 
 #[derive(Default)]
@@ -64,7 +103,7 @@ pub(crate) struct Output {
     readable: Vec<Key>,
     /// Written before anything else. That keeps one for an old call ahead of its id's next OPEN.
     control: VecDeque<ControlFrame>,
-    commands: Vec<BulkCommand>,
+    commands: Vec<TransferCommand>,
     wants_driver: bool,
     wants_reports: bool,
     closed: bool,
@@ -114,7 +153,7 @@ impl Output {
         }
     }
 
-    pub(crate) fn command(&mut self, command: BulkCommand) {
+    pub(crate) fn command(&mut self, command: TransferCommand) {
         match self.closed {
             true => self.discard(command),
             false => self.commands.push(command),
@@ -139,7 +178,7 @@ impl Output {
         self.events.pop_front().or_else(readable)
     }
 
-    pub(crate) fn take_commands(&mut self, into: &mut Vec<BulkCommand>) {
+    pub(crate) fn take_commands(&mut self, into: &mut Vec<TransferCommand>) {
         if !self.commands.is_empty() {
             into.append(&mut self.commands);
         }

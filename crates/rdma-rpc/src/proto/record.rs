@@ -4,13 +4,18 @@
 //! they are [brief](Brief) and are written at once.
 
 use bytes::Bytes;
+use rdma_transport::link::Offer;
 
-use super::{flow::largest_unannounced, parts::Parts};
+use super::{
+    batch::{self, Batch},
+    flow::largest_in_record,
+    parts::Parts,
+};
 use crate::{
     Code, Status,
     admission::{COUNTED_MESSAGE, Guarded},
     body::{Payload, unencodable},
-    memory::BufferPool,
+    memory::{BufferPool, Source},
     metadata::MetadataMap,
     receipt::Reporter,
     user_code,
@@ -24,18 +29,17 @@ use crate::{
 
 /// An attachment of up to this size travels with its message.
 pub(super) const INLINE_ATTACHMENT: usize = 16 << 10;
-/// A message from this size up is encoded into registered memory, and moves like an attachment. It is
-/// the least that has to wait for its reader under the default window.
-pub(super) const LARGE_MESSAGE: usize = (64 << 10) - 63;
-/// Stands for the id of an offer that has not been made.
-const SOME_OFFER: u32 = u32::MAX;
+/// A message from this size up is offered under any window, unless it fits a frame.
+const LARGE_MESSAGE: usize = (64 << 10) - 63;
+/// Nothing of up to this size is offered as a message or a batch, which bounds how many a window holds.
+pub(super) const NEVER_OFFERED: usize = 4 << 10;
 
 /// What the peer will take.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Terms {
     pub(crate) limits: Limits,
     pub(crate) max_frame: usize,
-    /// Whether bulk data can move in place at all.
+    /// Whether transfers can move in place at all.
     pub(crate) in_place: bool,
 }
 
@@ -45,18 +49,30 @@ impl Terms {
         let limits = [
             self.max_frame - MAX_BRIEF_PREFIX,
             self.limits.max_message,
-            largest_unannounced(self.limits.window),
+            largest_in_record(self.limits.window),
             COUNTED_MESSAGE,
         ];
         limits.into_iter().fold(usize::MAX, usize::min)
+    }
+
+    /// Whether a message is offered, with `beside` bytes of an attachment in its record.
+    fn offers(&self, len: usize, beside: usize) -> bool {
+        len + beside > largest_in_record(self.limits.window)
+            || len >= LARGE_MESSAGE && len > self.max_frame
+    }
+
+    /// Whether a message that comes close behind another should join a [batch](super::batch).
+    pub(crate) fn batches(&self, len: usize) -> bool {
+        let most = (LARGE_MESSAGE - 1).min(self.limits.max_message);
+        self.in_place
+            && len > self.largest_brief().max(NEVER_OFFERED)
+            && len <= most.min(largest_in_record(self.limits.window) - batch::PREFIX)
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Record {
     flags: u8,
-    /// The size of the message that it holds or announces.
-    len: u32,
     message: Option<Bytes>,
     /// Whether dropping it may run a user's code.
     is_foreign: bool,
@@ -66,91 +82,164 @@ pub(crate) struct Record {
 #[derive(Default)]
 struct Sections {
     metadata: Bytes,
-    /// The data, or for an offer the sizes of its segments.
     attachment: Parts,
-    attachment_len: usize,
-    /// The id of the offer and the number of sizes, once it is prepared.
-    offer: Option<(u32, u32)>,
-    /// Whether the attachment has a receipt, and its reporter until the offer takes that over.
-    receipt: bool,
-    reporter: Option<Reporter>,
     status: Bytes,
-    /// The size of the message, if that is offered in an announcement and not sent in the record.
-    offered_message: usize,
+    /// By their [`Purpose`].
+    offered: [Option<Offered>; 2],
 }
 
-impl Sections {
-    fn is_offered(&self) -> bool {
-        self.attachment_len > INLINE_ATTACHMENT || self.receipt
-    }
+/// What a transfer is to its record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Message,
+    Attachment,
+}
+
+struct Offered {
+    len: usize,
+    /// Until the link is given it.
+    load: Option<Load>,
+    reporter: Option<Reporter>,
+    guard: Option<Box<dyn Send>>,
+    /// Once the link has prepared it.
+    offer: Option<Offer>,
+}
+
+enum Load {
+    Whole(Source),
+    Batch(Batch),
+}
+
+/// A transfer's bytes, and what has to last as long as they are on offer.
+pub(super) struct Cargo {
+    pub(super) source: Source,
+    pub(super) reporter: Option<Reporter>,
+    pub(super) guard: Option<Box<dyn Send>>,
 }
 
 impl Record {
-    /// A record of one message, with the segments of its attachment.
+    /// A record of one message, with its attachment. One with a receipt is offered whatever its size.
     pub(crate) fn message(
         terms: &Terms,
         payload: Payload,
-        attachment: Option<&[Bytes]>,
+        attachment: Option<(&Source, Option<&Reporter>)>,
     ) -> Result<Self, Status> {
         let (len, limit) = (payload.len(), terms.limits.max_message);
         if len > limit {
             return Err(Status::over_limit("a message", len, "max_message", limit));
         }
-        let mut record = Self {
-            flags: flag::MESSAGE,
-            len: len as u32,
-            is_foreign: payload.is_encoded(),
-            message: Some(encode(payload)?),
-            sections: None,
-        };
-        if let Some(segments) = attachment {
-            record.attach(terms, segments)?;
-        }
-        if len >= LARGE_MESSAGE && len > terms.max_frame {
-            record.sections.get_or_insert_default().offered_message = len;
+        let mut record = Self::default();
+        let beside = attachment.map_or(Ok(0), |(source, reporter)| {
+            record.attach(terms, source, reporter)
+        })?;
+        let is_offered = terms.offers(len, beside);
+        record.is_foreign |= payload.is_encoded() && !is_offered;
+        let message = encode(payload, is_offered)?;
+        match is_offered {
+            true => record.offer(Purpose::Message, Load::Whole(message.into()), None),
+            false => (record.flags, record.message) = (record.flags | flag::MESSAGE, Some(message)),
         }
         Ok(record)
     }
 
-    fn attach(&mut self, terms: &Terms, segments: &[Bytes]) -> Result<(), Status> {
-        let len = segments.iter().map(Bytes::len).sum();
-        let limit = terms.limits.max_attachment;
+    /// A batch with one message, and room for up to `most` bytes in all.
+    pub(crate) fn batch(first: Payload, most: usize) -> Result<Self, Status> {
+        let (mut record, mut batch) = (Self::default(), Batch::new(first.len(), most)?);
+        batch.append(first)?;
+        record.flags = flag::BATCH;
+        record.offer(Purpose::Message, Load::Batch(batch), None);
+        Ok(record)
+    }
+
+    fn open_batch(&mut self) -> Option<&mut Batch> {
+        match &mut self.sections.as_mut()?.offered[Purpose::Message as usize]
+            .as_mut()?
+            .load
+        {
+            Some(Load::Batch(batch)) => Some(batch),
+            _ => None,
+        }
+    }
+
+    pub(super) fn has_room_for(&mut self, len: usize) -> bool {
+        self.open_batch().is_some_and(|it| it.has_room_for(len))
+    }
+
+    /// Adds a message to a batch that has room for it. After an error it is as it was.
+    pub(crate) fn append(&mut self, payload: Payload) -> Result<(), Status> {
+        let batch = self.open_batch().expect("the record is a batch");
+        batch.append(payload)
+    }
+
+    /// Returns how many of its bytes travel in the record.
+    fn attach(
+        &mut self,
+        terms: &Terms,
+        source: &Source,
+        reporter: Option<&Reporter>,
+    ) -> Result<usize, Status> {
+        let (len, limit) = (source.len(), terms.limits.max_attachment);
         if len > limit {
             let what = "an attachment";
             return Err(Status::over_limit(what, len, "max_attachment", limit));
+        } else if len > INLINE_ATTACHMENT || reporter.is_some() {
+            self.offer(
+                Purpose::Attachment,
+                Load::Whole(source.clone()),
+                reporter.cloned(),
+            );
+            return Ok(0);
         }
-        let sections = self.sections.get_or_insert_default();
-        (sections.attachment, sections.attachment_len) = (Parts::new(segments.to_vec()), len);
-        self.flags |= flag::ATTACHMENT;
-        self.is_foreign = true;
-        Ok(())
+        self.sections.get_or_insert_default().attachment = Parts::new(source.to_segments());
+        (self.flags, self.is_foreign) = (self.flags | flag::ATTACHMENT, true);
+        Ok(len)
     }
 
-    /// Has the attachment offered, whatever its size, and its outcome reported.
-    pub(crate) fn ask_for_receipt(&mut self, reporter: Reporter) {
-        let sections = self.sections.get_or_insert_default();
-        (sections.receipt, sections.reporter) = (true, Some(reporter));
+    fn offer(&mut self, purpose: Purpose, load: Load, reporter: Option<Reporter>) {
+        self.flags |= match purpose {
+            Purpose::Message => flag::OFFERED,
+            Purpose::Attachment => flag::ATTACHMENT,
+        };
+        self.sections.get_or_insert_default().offered[purpose as usize] = Some(Offered {
+            len: match &load {
+                Load::Whole(source) => source.len(),
+                Load::Batch(batch) => batch.capacity(),
+            },
+            load: Some(load),
+            reporter,
+            guard: None,
+            offer: None,
+        });
+    }
+
+    fn offered(&self) -> impl Iterator<Item = &Offered> {
+        self.sections
+            .iter()
+            .flat_map(|it| it.offered.iter().flatten())
+    }
+
+    fn message_len(&self) -> usize {
+        self.message.as_ref().map_or(0, Bytes::len)
     }
 
     /// Whether it holds enough for a server to count.
     pub(crate) fn is_large(&self) -> bool {
-        self.len as usize > COUNTED_MESSAGE || self.lacks_offer()
+        self.message_len() > COUNTED_MESSAGE || self.lacks_offer()
     }
 
     /// Ties a guard to each large part, which is dropped when that has left or been given up.
     pub(crate) fn guard<G: Send + 'static>(&mut self, guard_for: impl Fn(usize) -> G) {
-        let tie = |bytes, len| Bytes::from_owner(Guarded(bytes, guard_for(len)));
-        self.is_foreign = true;
-        if self.len as usize > COUNTED_MESSAGE {
-            self.message = self.message.take().map(|it| tie(it, self.len as usize));
+        if let Some(large) = self.message.take_if(|it| it.len() > COUNTED_MESSAGE) {
+            self.is_foreign = true;
+            let guard = guard_for(large.len());
+            self.message = Some(Bytes::from_owner(Guarded(large, guard)));
         }
-        if self.lacks_offer()
-            && let Some(sections) = &mut self.sections
+        for offered in self
+            .sections
+            .iter_mut()
+            .flat_map(|it| it.offered.iter_mut().flatten())
         {
-            let mut segments = std::mem::take(&mut sections.attachment).into_vec();
-            let last = segments.pop();
-            segments.extend(last.map(|last| tie(last, sections.attachment_len)));
-            sections.attachment = Parts::new(segments);
+            offered.guard = Some(Box::new(guard_for(offered.len)));
         }
     }
 
@@ -210,7 +299,7 @@ impl Record {
         }
     }
 
-    /// Whether it can be dropped under the lock.
+    /// Whether it can be dropped under the lock, once it has its offers.
     pub(super) fn is_own(&self) -> bool {
         !self.is_foreign
     }
@@ -218,96 +307,82 @@ impl Record {
     pub(super) fn header(&self) -> RecordHeader {
         let mut header = RecordHeader {
             flags: self.flags,
-            message: self.len,
+            message: self.message_len() as u32,
             ..RecordHeader::default()
         };
         if let Some(sections) = &self.sections {
             header.metadata = sections.metadata.len() as u32;
-            header.attachment = sections.attachment_len as u32;
-            header.receipt = sections.receipt;
-            if sections.is_offered() {
-                (header.offer, header.segments) = sections.offer.unwrap_or((SOME_OFFER, 0));
-            }
+            header.attachment = sections.attachment.len() as u32;
             header.status = sections.status.len() as u32;
+            [header.message_offer, header.attachment_offer] =
+                sections.offered.each_ref().map(|it| it.as_ref()?.offer);
         }
         header
     }
 
-    /// What it counts towards the backlog at which a stream's sender is held up.
+    /// What it counts towards the backlog at which a stream's sender is held up. A batch with room counts little.
     pub(super) fn backlog_cost(&self) -> usize {
-        let sections = self.sections.as_ref();
-        let offered = sections.map_or(0, |it| it.attachment_len + it.offered_message);
-        match self.message {
-            Some(_) => size_of::<Self>() + self.len as usize + offered,
-            None => 0,
+        let beside = self.sections.as_ref().map_or(0, |it| it.attachment.len());
+        let offered: usize = self
+            .offered()
+            .filter(|it| !matches!(&it.load, Some(Load::Batch(it)) if !it.is_full()))
+            .map(|it| it.len)
+            .sum();
+        match self.flags & (flag::MESSAGE | flag::OFFERED) {
+            0 => 0,
+            _ => size_of::<Self>() + self.message_len() + beside + offered,
         }
     }
 
-    pub(super) fn must_offer_message(&self) -> bool {
-        let sections = self.sections.as_ref();
-        sections.is_some_and(|it| it.offered_message > 0)
-    }
-
-    /// Splits off the record that goes ahead of a large message: the headers, its size and, if it
-    /// is to be offered, the message itself in the place of an attachment.
-    pub(super) fn announcement(&mut self) -> Self {
-        let mut ahead = Self {
-            flags: flag::ANNOUNCE | self.flags & flag::METADATA,
-            len: self.len,
-            message: None,
-            is_foreign: self.is_foreign,
-            sections: None,
-        };
-        self.flags &= !flag::METADATA;
-        if let Some(own) = &mut self.sections {
-            let sections = ahead.sections.insert(Box::default());
-            sections.metadata = std::mem::take(&mut own.metadata);
-            if own.offered_message > 0 {
-                sections.attachment =
-                    Parts::new(Vec::from_iter(self.message.replace(Bytes::new())));
-                sections.attachment_len = own.offered_message;
-                ahead.flags |= flag::ATTACHMENT;
-                self.len = 0;
-            }
-        }
-        ahead
-    }
-
-    /// Whether it has an attachment to be offered, and no offer for it yet.
+    /// Whether it has something to be offered, and no offer for it yet.
     pub(super) fn lacks_offer(&self) -> bool {
-        let lacks = |it: &Sections| it.is_offered() && it.offer.is_none();
-        self.sections.as_deref().is_some_and(lacks)
+        self.offered().any(|it| it.offer.is_none())
     }
 
-    pub(super) fn take_attachment(&mut self) -> (Parts, Option<Reporter>) {
-        let sections = self.sections.get_or_insert_default();
-        (
-            std::mem::take(&mut sections.attachment),
-            sections.reporter.take(),
-        )
+    /// Whether it has something for this purpose that has yet to be given to the link.
+    pub(super) fn has_cargo(&self, purpose: Purpose) -> bool {
+        let offered = (self.sections.as_ref()).and_then(|it| it.offered[purpose as usize].as_ref());
+        offered.is_some_and(|it| it.load.is_some())
     }
 
-    /// Puts an offer in the place of the attachment that was taken. With no `sizes`, the peer can
-    /// ask for it only in chunks.
-    pub(super) fn set_offer(&mut self, id: u32, sizes: &[usize]) {
-        let sections = self.sections.get_or_insert_default();
-        sections.offer = Some((id, sizes.len() as u32));
-        if !sizes.is_empty() {
-            let size = |size: &usize| (*size as u32).to_le_bytes();
-            sections.attachment = Parts::new(vec![sizes.iter().flat_map(size).collect()]);
+    pub(super) fn take_cargo(&mut self, purpose: Purpose) -> Option<Cargo> {
+        let offered = self.sections.as_mut()?.offered[purpose as usize].as_mut()?;
+        let source = match offered.load.take()? {
+            Load::Whole(source) => source,
+            Load::Batch(batch) => {
+                // Its backlog cost has to stay as it was.
+                offered.len *= usize::from(batch.is_full());
+                batch.finish().into()
+            }
+        };
+        let (reporter, guard) = (offered.reporter.take(), offered.guard.take());
+        Some(Cargo {
+            source,
+            reporter,
+            guard,
+        })
+    }
+
+    pub(super) fn set_offer(&mut self, purpose: Purpose, offer: Offer) {
+        if let Some(offered) = self
+            .sections
+            .as_mut()
+            .and_then(|it| it.offered[purpose as usize].as_mut())
+        {
+            offered.offer = Some(offer);
         }
     }
 
-    /// Every section, in the order of the wire.
-    pub(super) fn sections(&self) -> impl Iterator<Item = &Bytes> {
+    /// Every section that has bytes, in the order of the wire.
+    pub(super) fn for_each_section<'a>(&'a self, mut each: impl FnMut(&'a [u8])) {
+        let mut give = |section: &'a Bytes| (!section.is_empty()).then(|| each(section));
         let own = self.sections.as_deref();
-        let last = own
-            .into_iter()
-            .flat_map(|it| it.attachment.all().iter().chain([&it.status]));
-        own.map(|it| &it.metadata)
-            .into_iter()
-            .chain(&self.message)
-            .chain(last)
+        own.map(|own| give(&own.metadata));
+        self.message.as_ref().map(&mut give);
+        if let Some(own) = own {
+            own.attachment.all().iter().for_each(|part| _ = give(part));
+            give(&own.status);
+        }
     }
 
     /// The same, for a record that does not fit one frame.
@@ -328,7 +403,6 @@ impl From<Brief<'_>> for Record {
         let header = brief.header();
         let mut record = Self {
             flags: header.flags,
-            len: header.message,
             message: header
                 .has(flag::MESSAGE)
                 .then(|| Bytes::copy_from_slice(brief.message)),
@@ -339,16 +413,14 @@ impl From<Brief<'_>> for Record {
     }
 }
 
-fn encode(payload: Payload) -> Result<Bytes, Status> {
+/// One that `is_offered` goes into registered memory.
+fn encode(payload: Payload, is_offered: bool) -> Result<Bytes, Status> {
     let len = payload.len();
-    let pooled = match len >= LARGE_MESSAGE && !payload.is_encoded() {
-        true => Some(BufferPool::global().writer(len)?),
-        false => None,
-    };
-    let encode = || match pooled {
-        Some(writer) => payload.encode_with(writer),
-        None => payload.into_bytes(),
-    };
-    let encoded = user_code::run("a message's encoder", encode).ok();
+    if is_offered && !payload.is_encoded() {
+        let mut writer = BufferPool::global().writer(len)?;
+        payload.append_to(&mut writer)?;
+        return Ok(writer.finish().freeze());
+    }
+    let encoded = user_code::run("a message's encoder", || payload.into_bytes()).ok();
     encoded.filter(|it| it.len() == len).ok_or_else(unencodable)
 }

@@ -3,31 +3,36 @@
 use std::{collections::VecDeque, time::Instant};
 
 use bytes::{Bytes, BytesMut};
+use rdma_transport::link::Offer;
 
 use super::{
-    Key, Ticket, flow::RecvWindow, output::Output, record::INLINE_ATTACHMENT, send::KEPT_CAPACITY,
+    Key, Ticket,
+    flow::{Window, offered_cost},
+    output::Output,
+    record::INLINE_ATTACHMENT,
+    send::KEPT_CAPACITY,
 };
 use crate::{
     Error, Status,
     metadata::MetadataMap,
-    wire::{frame::RecordHeader, violation},
+    wire::{frame::RecordHeader, limits::Limits, violation},
 };
 
 /// A received message. Nothing in it is a user's, so it can be dropped under the lock.
 pub(crate) struct Message {
     pub(crate) bytes: Bytes,
     pub(crate) attachment: Option<Box<ReceivedAttachment>>,
-    /// What it took from the window.
+    /// What it took from the window. As it is read, 0 marks one that had to be granted.
     pub(super) cost: u32,
-    /// The offer under which its bytes are still on their way, or 0.
-    pub(super) landing: u32,
+    /// The offer that has its bytes until it is read, or 0.
+    pub(super) offer: u32,
 }
 
 pub(crate) enum ReceivedAttachment {
     Data(Bytes),
     Offer {
         ticket: Ticket,
-        len: usize,
+        offer: Offer,
         deadline: Option<Instant>,
     },
 }
@@ -38,7 +43,7 @@ impl Message {
             bytes,
             attachment: None,
             cost: cost as u32,
-            landing: 0,
+            offer: 0,
         }
     }
 
@@ -75,9 +80,10 @@ pub(super) struct RecvHalf {
     /// The trailers of a clean end, or the failure.
     pub(super) end: Option<Result<MetadataMap, Status>>,
     partial: Option<Box<PartialRecord>>,
-    /// An offered message, from its announcement until the record that stands for it.
-    pub(super) offered: Option<Box<Message>>,
-    pub(super) window: RecvWindow,
+    /// The offers of its messages that have yet to be fetched, in order, and what they take from the window.
+    unfetched: VecDeque<Offer>,
+    unfetched_cost: usize,
+    pub(super) window: Window,
     /// A reader waits for [`Event::Readable`](super::Event::Readable).
     has_waiter: bool,
 }
@@ -94,19 +100,20 @@ impl RecvHalf {
     #[inline]
     pub(super) fn reset(&mut self) {
         (self.headers, self.end, self.partial) = (None, None, None);
-        self.window = RecvWindow::default();
+        (self.window, self.unfetched_cost) = (Window::default(), 0);
+        self.unfetched.clear();
         if self.messages.capacity() > KEPT_CAPACITY {
             self.messages.shrink_to(1);
         }
     }
 
     /// Checks that the peer may begin this record, and returns what it takes from the window.
-    pub(super) fn admit(&mut self, header: &RecordHeader, window: usize) -> Result<usize, Error> {
+    pub(super) fn admit(&mut self, header: &RecordHeader, own: &Limits) -> Result<usize, Error> {
         if self.partial.is_some() || self.end.is_some() {
             return Err(out_of_turn());
         }
-        let cost = self.window.admit(header, window)?;
-        if header.offer == 0 && header.attachment as usize > INLINE_ATTACHMENT {
+        let cost = self.window.admit(header, own)?;
+        if header.attachment as usize > INLINE_ATTACHMENT {
             return Err(violation("a large attachment that was not offered first"));
         }
         Ok(cost)
@@ -114,7 +121,7 @@ impl RecvHalf {
 
     /// Whether its next record can be a message that is simply added to those before it.
     pub(super) fn is_in_stream(&self) -> bool {
-        self.partial.is_none() && self.end.is_none() && self.offered.is_none()
+        self.partial.is_none() && self.end.is_none()
     }
 
     /// Begins to put together a record that was admitted at this `cost`. With none, it is skipped.
@@ -158,52 +165,71 @@ impl RecvHalf {
         })
     }
 
-    /// Whether it has no partial record, no offered message and no reader to tell.
+    /// Whether it has no partial record and no reader to tell.
     pub(super) fn is_stopped(&self) -> bool {
-        self.partial.is_none() && self.offered.is_none() && !self.has_waiter
+        self.partial.is_none() && !self.has_waiter
     }
 
-    /// Skips the rest of a partial record. Returns the id of the offer in it, or 0.
-    pub(super) fn stop(&mut self) -> u32 {
-        let partial = self.partial.as_mut();
-        let stopped = partial.and_then(|it| it.bytes.take().map(|_| it.header.offer));
-        stopped.unwrap_or(0)
+    /// Skips the rest of a partial record. Returns its header, unless it was being skipped already.
+    pub(super) fn stop(&mut self) -> Option<RecordHeader> {
+        let partial = self.partial.as_mut()?;
+        partial.bytes.take().map(|_| partial.header)
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, mut message: Message) {
-        if let Some(offered) = self.offered.take() {
-            let attachment = message.attachment;
-            message = Message {
-                attachment,
-                ..*offered
-            };
-        }
+    pub(super) fn push(&mut self, message: Message) {
         self.messages.push_back(message);
     }
 
-    /// Whether the next message to be read has yet to land.
-    pub(super) fn is_landing(&self) -> bool {
-        self.messages.front().is_some_and(|it| it.landing != 0)
+    /// The offer of the next message to be read, if it has one.
+    pub(super) fn next_offer(&self) -> Option<u32> {
+        self.messages
+            .front()
+            .map(|it| it.offer)
+            .filter(|it| *it != 0)
     }
 
-    pub(super) fn on_landed(&mut self, offer: u32, bytes: Bytes) {
-        let mut messages = self.messages.iter_mut().chain(self.offered.as_deref_mut());
-        if let Some(message) = messages.find(|it| it.landing == offer) {
-            (message.bytes, message.landing) = (bytes, 0);
-        }
+    /// The same, if it has yet to be fetched.
+    pub(super) fn next_unfetched(&self) -> Option<Offer> {
+        let offer = self.unfetched.front().copied();
+        offer.filter(|it| Some(it.id()) == self.next_offer())
     }
 
-    /// Takes out the first message that has yet to land, and all behind it.
-    pub(super) fn split_off_landing(&mut self) -> Option<VecDeque<Message>> {
-        let first = self.messages.iter().position(|it| it.landing != 0)?;
+    pub(super) fn push_unfetched(&mut self, offer: Offer, own: &Limits) {
+        self.unfetched_cost += offered_cost(&offer, own);
+        self.unfetched.push_back(offer);
+    }
+
+    pub(super) fn pop_unfetched(&mut self, own: &Limits) -> Option<Offer> {
+        let offer = self.unfetched.pop_front()?;
+        self.unfetched_cost -= offered_cost(&offer, own);
+        Some(offer)
+    }
+
+    pub(super) fn pop_unfetched_if_it_fits(&mut self, own: &Limits) -> Option<Offer> {
+        let (size, window) = (self.unfetched.front()?.size(), self.window.size(own));
+        let here = self.window.unread() - self.unfetched_cost;
+        (size <= window / 2 && here + size <= window).then(|| self.pop_unfetched(own))?
+    }
+
+    /// Takes out the first message whose offer has yet to land, and all behind it.
+    pub(super) fn split_off_landing(
+        &mut self,
+        has_landed: impl Fn(u32) -> bool,
+    ) -> Option<VecDeque<Message>> {
+        let first = (self.messages.iter()).position(|it| it.offer != 0 && !has_landed(it.offer))?;
+        self.unfetched.clear();
+        self.unfetched_cost = 0;
         Some(self.messages.split_off(first))
     }
 
-    /// How many sizes of segments a partial record has room for.
-    pub(super) fn partial_segments(&self) -> usize {
-        let partial = self.partial.as_ref().filter(|it| it.bytes.is_some());
-        partial.map_or(0, |it| it.header.segments as usize)
+    pub(super) fn has_waiter(&self) -> bool {
+        self.has_waiter
+    }
+
+    /// Returns whether a reader waits, who is then told nothing until the next [`wait`](Self::wait).
+    pub(super) fn take_waiter(&mut self) -> bool {
+        std::mem::take(&mut self.has_waiter)
     }
 
     /// Whether a reader waits, and nothing is here or on its way.
@@ -217,8 +243,7 @@ impl RecvHalf {
 
     #[inline(always)]
     pub(super) fn pop_plain(&mut self) -> Option<Message> {
-        let is_plain =
-            |it: &mut Message| it.attachment.is_none() && it.landing == 0 && !it.was_granted();
+        let is_plain = |it: &mut Message| it.attachment.is_none() && it.offer == 0;
         self.messages.pop_front_if(is_plain)
     }
 
@@ -232,7 +257,7 @@ impl RecvHalf {
 
     /// Whether no message is on its way, as far as this side knows.
     pub(super) fn is_between_messages(&self) -> bool {
-        self.partial.is_none() && !self.window.expects_large()
+        self.partial.is_none()
     }
 
     pub(super) fn wait(&mut self) {

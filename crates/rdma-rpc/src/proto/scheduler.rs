@@ -10,26 +10,20 @@ use super::{Key, calls::Calls};
 /// Records overtake chunks, but only so many in a row.
 const RECORDS_PER_CHUNK: u8 = 64;
 
-/// What is being written in chunks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Chunked {
-    Record(Key),
-    Attachment(u32),
-}
-
 pub(super) enum Turn {
     /// The first frame of this call's next record.
     Record(Key),
-    Chunk(Chunked),
+    /// The next frame of the record that it has begun.
+    Chunk(Key),
 }
 
 /// A queue may name what has since been given up, which is passed over when its turn comes.
 #[derive(Default)]
 pub(super) struct Scheduler {
     records: VecDeque<Key>,
-    chunks: VecDeque<Chunked>,
+    chunks: VecDeque<Key>,
     records_since_chunk: u8,
-    /// Calls whose attachment waits for other offers to be taken or refused.
+    /// Calls whose attachment waits because the connection has too many on offer.
     parked: VecDeque<Key>,
 }
 
@@ -46,8 +40,8 @@ impl Scheduler {
         self.records.is_empty() && self.chunks.is_empty()
     }
 
-    pub(super) fn add_chunked(&mut self, chunked: Chunked) {
-        self.chunks.push_back(chunked);
+    pub(super) fn add_chunked(&mut self, key: Key) {
+        self.chunks.push_back(key);
     }
 
     pub(super) fn park(&mut self, key: Key, calls: &Calls) {
@@ -59,8 +53,10 @@ impl Scheduler {
         self.parked.iter().copied().collect()
     }
 
-    pub(super) fn unpark_all(&mut self) {
-        self.records.append(&mut self.parked);
+    /// There is room for one more offer.
+    pub(super) fn unpark(&mut self, calls: &Calls) {
+        let mut parked = std::iter::from_fn(|| self.parked.pop_front());
+        self.records.extend(parked.find(|key| calls.is_live(*key)));
     }
 
     /// It stays the next turn until it is ended, so that nothing is lost when the link is full.

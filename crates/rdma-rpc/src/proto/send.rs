@@ -3,10 +3,8 @@
 use std::collections::VecDeque;
 
 use super::{
-    Event, Key, Record,
-    flow::{SendWindow, must_be_announced},
-    output::Output,
-    parts::Parts,
+    Event, Key, Record, flow::Window, offers::MAX_OFFERS_PER_CALL, output::Output, parts::Parts,
+    record::Purpose,
 };
 
 /// Bytes of a stream's messages that wait to be written before its source is held up.
@@ -25,7 +23,7 @@ pub(super) struct SendHalf {
     queue: VecDeque<Record>,
     backlog: usize,
     unsent: Option<Box<Unsent>>,
-    pub(super) window: SendWindow,
+    pub(super) window: Window,
     /// The queue holds a brief record that the window or the link turned away. The source waits until that has
     /// left, since what it makes meanwhile would have to be copied too.
     is_held_up: bool,
@@ -34,10 +32,12 @@ pub(super) struct SendHalf {
     scheduled: bool,
     /// A sender waits for [`Event::Writable`].
     has_waiter: bool,
-    /// Its attachments that are being prepared, or are offered and not yet taken or refused.
-    attachments: u8,
-    /// The attachment of the next record, which the peer has not heard of.
-    unoffered: Option<u32>,
+    /// Its transfers that are being prepared, or are offered and have not ended, oldest first.
+    offers: VecDeque<u32>,
+    /// How many of those are attachments.
+    attachments: usize,
+    /// Those of the next record, which the peer has not heard of, by their purposes. 0 is none.
+    unoffered: [u32; 2],
 }
 
 impl SendHalf {
@@ -50,21 +50,15 @@ impl SendHalf {
 
     /// Makes it as new, after [`stop`](Self::stop).
     pub(super) fn reset(&mut self) {
-        (self.window, self.scheduled, self.attachments) = (SendWindow::default(), false, 0);
+        (self.window, self.scheduled) = (Window::default(), false);
+        self.attachments = 0;
+        self.offers.clear();
         if self.queue.capacity() > KEPT_CAPACITY {
             self.queue.shrink_to(1);
         }
     }
 
-    #[cold]
-    fn announce(&mut self, record: &mut Record) {
-        self.queue.push_back(record.announcement());
-    }
-
-    pub(super) fn push(&mut self, mut record: Record, window: usize) {
-        if record.must_offer_message() || must_be_announced(&record.header(), window) {
-            self.announce(&mut record);
-        }
+    pub(super) fn push(&mut self, record: Record) {
         self.backlog += record.backlog_cost();
         self.queue.push_back(record);
     }
@@ -77,6 +71,15 @@ impl SendHalf {
         let record = self.queue.pop_front()?;
         self.backlog -= record.backlog_cost();
         self.is_held_up &= !self.queue.is_empty();
+        Some(record)
+    }
+
+    pub(super) fn pop_last_if(
+        &mut self,
+        is_wanted: impl FnOnce(&mut Record) -> bool,
+    ) -> Option<Record> {
+        let record = self.queue.pop_back_if(is_wanted)?;
+        self.backlog -= record.backlog_cost();
         Some(record)
     }
 
@@ -120,33 +123,39 @@ impl SendHalf {
         }
     }
 
-    pub(super) fn attachments(&self) -> u8 {
-        self.attachments
+    pub(super) fn offers(&self) -> impl Iterator<Item = u32> {
+        self.offers.iter().copied()
     }
 
-    pub(super) fn is_preparing_attachment(&self) -> bool {
-        self.unoffered.is_some()
+    /// Whether it may offer one more. The window bounds the number of messages.
+    pub(super) fn may_offer(&self, purpose: Purpose) -> bool {
+        purpose == Purpose::Message || self.attachments < MAX_OFFERS_PER_CALL
     }
 
-    pub(super) fn on_attachment_added(&mut self, id: u32, is_message: bool) {
-        self.attachments += u8::from(!is_message);
-        self.unoffered = Some(id);
+    pub(super) fn on_offer_added(&mut self, id: u32, purpose: Purpose) {
+        self.offers.push_back(id);
+        self.unoffered[purpose as usize] = id;
+        self.attachments += usize::from(purpose == Purpose::Attachment);
     }
 
-    pub(super) fn take_unoffered(&mut self) -> Option<u32> {
-        self.unoffered.take()
+    pub(super) fn on_offer_removed(&mut self, id: u32, purpose: Purpose) {
+        let place = self.offers.iter().position(|own| *own == id);
+        place.and_then(|place| self.offers.remove(place));
+        self.attachments -= usize::from(purpose == Purpose::Attachment);
     }
 
-    pub(super) fn on_attachment_removed(&mut self) {
-        self.attachments -= 1;
+    pub(super) fn take_unoffered(&mut self) -> impl Iterator<Item = u32> + use<> {
+        std::mem::take(&mut self.unoffered)
+            .into_iter()
+            .filter(|id| *id != 0)
     }
 
-    /// Whether [`stop`](Self::stop) has nothing to do, and no attachment is being prepared.
+    /// Whether [`stop`](Self::stop) has nothing to do, and no transfer is being prepared.
     pub(super) fn is_stopped(&self) -> bool {
         self.queue.is_empty()
             && self.unsent.is_none()
             && !self.has_waiter
-            && self.unoffered.is_none()
+            && self.unoffered == [0; 2]
     }
 
     /// Gives up whatever has not been written.

@@ -15,9 +15,11 @@ use crate::admission::excuse;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Timer {
     Deadline(Key),
-    /// An attachment can outlive its call, so it keeps the call's deadline for itself.
-    OutgoingAttachment(u32),
-    IncomingAttachment(u32),
+    /// An offer can outlive its call, so it keeps the call's deadline for itself.
+    OutgoingOffer(u32),
+    IncomingOffer(u32),
+    /// Time to look for attachments of ours that have been on offer for too long.
+    OldOffers,
     /// Time to look for calls whose first record has stopped arriving.
     StalledCalls,
     /// Time to look for calls that wait for attachments which nobody takes.

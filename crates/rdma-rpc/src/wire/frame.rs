@@ -1,18 +1,20 @@
-//! The frames of calls and attachments.
+//! The frames of calls.
 //!
 //! Each begins with a kind, flags, a method number and an id. A *record* is one step of a call:
 //! any of headers, a message, an attachment and the end. Its first frame gives the size of each
 //! section, and MORE frames carry what did not fit.
 
 use bytes::{Buf, BufMut, Bytes};
+use rdma_transport::link::Offer;
 
 use super::violation;
 use crate::{Code, Error, method::is_valid_path};
 
 pub(crate) const HEADER: usize = 8;
 /// The most bytes of a record's first frame before its sections.
-pub(crate) const MAX_PREFIX: usize = HEADER + 8 + 256 + 4 * 3 + ATTACHMENT_FIELDS;
-const ATTACHMENT_FIELDS: usize = 13;
+pub(crate) const MAX_PREFIX: usize = HEADER + 8 + 256 + 4 * 3 + 2 * Offer::SIZE;
+/// In place of an attachment's size: its offer follows.
+const IS_OFFERED: u32 = u32::MAX;
 /// The method number of a call whose name is not to be remembered.
 pub(crate) const UNNUMBERED: u16 = u16::MAX;
 /// Fits the smallest frame.
@@ -24,17 +26,12 @@ pub(crate) mod kind {
     pub(crate) const DATA: u8 = 2;
     pub(crate) const MORE: u8 = 3;
     pub(super) const WINDOW: u8 = 4;
-    pub(super) const GRANT: u8 = 5;
+    pub(super) const DESTINATION: u8 = 5;
     pub(super) const CANCEL: u8 = 6;
     pub(super) const RESET: u8 = 7;
     pub(super) const REFUSED: u8 = 8;
     pub(super) const GOAWAY: u8 = 9;
-    pub(super) const READY: u8 = 10;
-    pub(super) const PULL: u8 = 11;
-    pub(super) const DECLINE: u8 = 12;
-    pub(super) const WITHDRAW: u8 = 13;
-    pub(crate) const CHUNK: u8 = 14;
-    pub(super) const TAKEN: u8 = 15;
+    pub(super) const WIDEN: u8 = 10;
     /// Unknown kinds from here up are skipped.
     pub(super) const FIRST_OPTIONAL: u8 = 0x80;
 }
@@ -45,29 +42,27 @@ pub(crate) mod flag {
     pub(crate) const METADATA: u8 = 4;
     pub(crate) const STATUS: u8 = 8;
     pub(crate) const ATTACHMENT: u8 = 16;
-    /// The next record has a message of the given size, and waits for a GRANT. With ATTACHMENT, the
-    /// message is offered instead, and the next record stands for it.
-    pub(crate) const ANNOUNCE: u8 = 32;
+    /// It has a message, which is offered as a transfer. This excludes MESSAGE.
+    pub(crate) const OFFERED: u8 = 32;
+    /// On OPEN.
     pub(crate) const TIMEOUT: u8 = 64;
+    /// On DATA that has only OFFERED: the transfer is a batch of messages, each after its size.
+    pub(crate) const BATCH: u8 = 64;
     pub(super) const NAME: u8 = 128;
     /// On REFUSED: the call should go to another server.
     pub(super) const DRAINING: u8 = 1;
 }
 
-/// What a record holds. A size is zero unless its flag is set.
+/// What a record holds. A size is that of a section, and is zero if it has none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct RecordHeader {
     pub(crate) flags: u8,
     pub(crate) metadata: u32,
     pub(crate) message: u32,
     pub(crate) attachment: u32,
-    /// The id under which the attachment is offered, or 0 if it is in the record.
-    pub(crate) offer: u32,
-    /// How many segment sizes an offer lists. With none, it can move only in chunks.
-    pub(crate) segments: u32,
-    /// The sender of the offer wants TAKEN once all of it has arrived.
-    pub(crate) receipt: bool,
     pub(crate) status: u32,
+    pub(crate) message_offer: Option<Offer>,
+    pub(crate) attachment_offer: Option<Offer>,
 }
 
 /// What only the first record of a call has.
@@ -96,16 +91,27 @@ pub(crate) enum Verdict {
 /// A small frame that is not held back by windows or by other calls.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum ControlFrame {
-    Window { call: u32, bytes: u32 },
-    Grant { call: u32 },
-    Cancel { call: u32 },
-    Reset { call: u32, reset: Box<Reset> },
+    Window {
+        call: u32,
+        bytes: u32,
+    },
+    /// The call has the wide window from now on.
+    Widen {
+        call: u32,
+    },
+    /// The client has posted receives, under this tag, for the first attachment of the response.
+    Destination {
+        call: u32,
+        tag: u32,
+    },
+    Cancel {
+        call: u32,
+    },
+    Reset {
+        call: u32,
+        reset: Box<Reset>,
+    },
     GoAway,
-    Ready { offer: u32, bytes: u32 },
-    Pull { offer: u32 },
-    Decline { offer: u32 },
-    Withdraw { offer: u32 },
-    Taken { offer: u32 },
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -123,10 +129,6 @@ pub(crate) enum Frame {
     },
     More {
         call: u32,
-        data: Bytes,
-    },
-    Chunk {
-        offer: u32,
         data: Bytes,
     },
     Control(ControlFrame),
@@ -160,36 +162,27 @@ impl RecordHeader {
         self.flags & flags != 0
     }
 
-    /// Whether its offer is of a message, and not of an attachment.
-    pub(crate) fn offers_message(&self) -> bool {
-        self.has(flag::ANNOUNCE) && self.has(flag::ATTACHMENT)
-    }
-
-    /// The bytes of the attachment's section: its data, or the sizes of its segments.
-    pub(crate) fn attachment_section(&self) -> usize {
-        match self.offer {
-            0 => self.attachment as usize,
-            _ => 4 * self.segments as usize,
-        }
+    /// The ids of its offers.
+    pub(crate) fn offers(&self) -> impl Iterator<Item = u32> + use<> {
+        let offers = [self.message_offer, self.attachment_offer];
+        offers.into_iter().flatten().map(|offer| offer.id())
     }
 
     /// The bytes of all sections, which come in the order of the fields here.
     pub(crate) fn body_len(&self) -> u64 {
-        let message = if self.has(flag::MESSAGE) {
-            self.message
-        } else {
-            0
-        };
-        u64::from(self.metadata)
-            + u64::from(message)
-            + self.attachment_section() as u64
-            + u64::from(self.status)
+        let sizes = [self.metadata, self.message, self.attachment, self.status];
+        sizes.into_iter().map(u64::from).sum()
     }
 
     /// The bytes of a record's first frame before its sections.
     #[inline(always)]
     pub(crate) fn prefix_len(&self, opening: Option<&Opening<&str>>) -> usize {
-        let sizes = [flag::MESSAGE | flag::ANNOUNCE, flag::METADATA, flag::STATUS];
+        let sizes = [
+            flag::MESSAGE,
+            flag::METADATA,
+            flag::ATTACHMENT,
+            flag::STATUS,
+        ];
         let sizes: usize = sizes
             .map(|flags| 4 * usize::from(self.has(flags)))
             .iter()
@@ -197,8 +190,9 @@ impl RecordHeader {
         let opening = opening.map_or(0, |opening| {
             opening.timeout_micros.map_or(0, |_| 8) + opening.name.map_or(0, |name| 1 + name.len())
         });
-        let attachment = ATTACHMENT_FIELDS * usize::from(self.has(flag::ATTACHMENT));
-        HEADER + opening + sizes + attachment
+        let offers = usize::from(self.message_offer.is_some())
+            + usize::from(self.attachment_offer.is_some());
+        HEADER + opening + sizes + offers * Offer::SIZE
     }
 
     #[inline(always)]
@@ -222,14 +216,16 @@ impl RecordHeader {
         if self.has(flag::METADATA) {
             put(space, self.metadata.to_le_bytes());
         }
-        if self.has(flag::MESSAGE | flag::ANNOUNCE) {
+        if self.has(flag::MESSAGE) {
             put(space, self.message.to_le_bytes());
+        } else if let Some(offer) = &self.message_offer {
+            put(space, offer.encode());
         }
-        if self.has(flag::ATTACHMENT) {
+        if let Some(offer) = &self.attachment_offer {
+            put(space, IS_OFFERED.to_le_bytes());
+            put(space, offer.encode());
+        } else if self.has(flag::ATTACHMENT) {
             put(space, self.attachment.to_le_bytes());
-            put(space, self.offer.to_le_bytes());
-            put(space, self.segments.to_le_bytes());
-            put(space, [self.receipt.into()]);
         }
         if self.has(flag::STATUS) {
             put(space, self.status.to_le_bytes());
@@ -238,30 +234,28 @@ impl RecordHeader {
 
     #[inline(always)]
     pub(super) fn decode(flags: u8, bytes: &mut &[u8]) -> Option<Self> {
-        let mut size = |wanted: u8| match flags & wanted {
+        let size = |wanted: u8, bytes: &mut &[u8]| match flags & wanted {
             0 => Some(0),
             _ => get(bytes).map(u32::from_le_bytes),
         };
+        // The id 0 stands for no offer.
+        let offer = |bytes: &mut &[u8]| Offer::decode(get(bytes)?).filter(|it| it.id() != 0);
         let mut header = Self {
             flags: flags & !(flag::TIMEOUT | flag::NAME),
-            metadata: size(flag::METADATA)?,
-            message: size(flag::MESSAGE | flag::ANNOUNCE)?,
-            attachment: size(flag::ATTACHMENT)?,
-            offer: size(flag::ATTACHMENT)?,
-            segments: size(flag::ATTACHMENT)?,
+            metadata: size(flag::METADATA, bytes)?,
+            message: size(flag::MESSAGE, bytes)?,
             ..Self::default()
         };
-        if header.has(flag::ATTACHMENT) {
-            header.receipt = get(bytes)? != [0];
+        if header.has(flag::OFFERED) {
+            header.message_offer = Some(offer(bytes)?);
         }
-        if header.has(flag::STATUS) {
-            header.status = u32::from_le_bytes(get(bytes)?);
+        match size(flag::ATTACHMENT, bytes)? {
+            IS_OFFERED => header.attachment_offer = Some(offer(bytes)?),
+            size => header.attachment = size,
         }
-        let senseless = header.has(flag::ANNOUNCE) && header.has(flag::MESSAGE | flag::END)
-            || header.has(flag::ATTACHMENT) && !header.has(flag::MESSAGE | flag::ANNOUNCE)
-            || header.offers_message()
-                && (header.offer == 0 || header.attachment != header.message)
-            || header.receipt && (header.offer == 0 || header.offers_message())
+        header.status = size(flag::STATUS, bytes)?;
+        let senseless = header.has(flag::OFFERED) && header.has(flag::MESSAGE)
+            || header.has(flag::ATTACHMENT) && !header.has(flag::MESSAGE | flag::OFFERED)
             || header.has(flag::STATUS) && !header.has(flag::END)
             || bytes.len() as u64 > header.body_len();
         (!senseless).then_some(header)
@@ -311,7 +305,7 @@ impl Reset {
 impl ControlFrame {
     pub(crate) fn len(&self) -> usize {
         match self {
-            Self::Window { .. } | Self::Ready { .. } => HEADER + 4,
+            Self::Window { .. } | Self::Destination { .. } => HEADER + 4,
             Self::Reset { reset, .. } => HEADER + 1 + reset.text.len(),
             _ => HEADER,
         }
@@ -320,7 +314,8 @@ impl ControlFrame {
     pub(crate) fn encode(&self, mut space: &mut [u8]) {
         let (kind, flags, id) = match *self {
             Self::Window { call, .. } => (kind::WINDOW, 0, call),
-            Self::Grant { call } => (kind::GRANT, 0, call),
+            Self::Destination { call, .. } => (kind::DESTINATION, 0, call),
+            Self::Widen { call } => (kind::WIDEN, 0, call),
             Self::Cancel { call } => (kind::CANCEL, 0, call),
             Self::Reset { call, ref reset } => match reset.verdict {
                 Verdict::MayHaveRun => (kind::RESET, 0, call),
@@ -328,15 +323,12 @@ impl ControlFrame {
                 Verdict::Draining => (kind::REFUSED, flag::DRAINING, call),
             },
             Self::GoAway => (kind::GOAWAY, 0, 0),
-            Self::Ready { offer, .. } => (kind::READY, 0, offer),
-            Self::Pull { offer } => (kind::PULL, 0, offer),
-            Self::Decline { offer } => (kind::DECLINE, 0, offer),
-            Self::Withdraw { offer } => (kind::WITHDRAW, 0, offer),
-            Self::Taken { offer } => (kind::TAKEN, 0, offer),
         };
         space.put_slice(&frame_header(kind, flags, 0, id));
         match self {
-            Self::Window { bytes, .. } | Self::Ready { bytes, .. } => space.put_u32_le(*bytes),
+            Self::Window { bytes: field, .. } | Self::Destination { tag: field, .. } => {
+                space.put_u32_le(*field)
+            }
             Self::Reset { reset, .. } => {
                 space.put_u8(reset.code as u8);
                 space.put_slice(reset.text.as_bytes());
@@ -353,7 +345,11 @@ impl ControlFrame {
                 call: id,
                 bytes: count()?,
             },
-            kind::GRANT => Self::Grant { call: id },
+            kind::DESTINATION => Self::Destination {
+                call: id,
+                tag: count()?,
+            },
+            kind::WIDEN => Self::Widen { call: id },
             kind::CANCEL => Self::Cancel { call: id },
             kind::RESET | kind::REFUSED => {
                 let verdict = match (kind, flags & flag::DRAINING) {
@@ -367,14 +363,6 @@ impl ControlFrame {
                 Self::Reset { call: id, reset }
             }
             kind::GOAWAY => Self::GoAway,
-            kind::READY => Self::Ready {
-                offer: id,
-                bytes: count()?,
-            },
-            kind::PULL => Self::Pull { offer: id },
-            kind::DECLINE => Self::Decline { offer: id },
-            kind::WITHDRAW => Self::Withdraw { offer: id },
-            kind::TAKEN => Self::Taken { offer: id },
             _ => return None,
         })
     }
@@ -402,7 +390,12 @@ impl Frame {
                 })
             }
             kind::DATA => {
-                let header = RecordHeader::decode(flags, &mut rest).ok_or_else(malformed)?;
+                let mut header = RecordHeader::decode(flags, &mut rest).ok_or_else(malformed)?;
+                match flags & flag::BATCH {
+                    0 => {}
+                    _ if header.flags == flag::OFFERED => header.flags |= flag::BATCH,
+                    _ => return Err(malformed()),
+                }
                 data.advance(data.len() - rest.len());
                 Ok(Self::Data {
                     call: id,
@@ -412,10 +405,6 @@ impl Frame {
             }
             kind::MORE => Ok(Self::More {
                 call: id,
-                data: data.split_off(HEADER),
-            }),
-            kind::CHUNK => Ok(Self::Chunk {
-                offer: id,
                 data: data.split_off(HEADER),
             }),
             kind::FIRST_OPTIONAL.. => Ok(Self::Unknown),

@@ -1,6 +1,7 @@
 //! The parsers of a peer's bytes, for fuzzing. What they accept must survive being encoded again.
 
 use bytes::Bytes;
+use rdma_transport::link::Offer;
 
 use super::{
     brief::Brief,
@@ -58,9 +59,18 @@ pub fn parse_frame(input: &[u8]) {
             control.encode(&mut bytes);
             bytes
         }
-        Frame::More { .. } | Frame::Chunk { .. } | Frame::Unknown => return,
+        Frame::More { .. } | Frame::Unknown => return,
     };
     assert_eq!(Frame::decode(again.into()).ok(), Some(frame));
+}
+
+/// An offer of `len` bytes, in pieces of up to 4 KiB.
+pub(crate) fn offer(id: u32, len: usize) -> Offer {
+    let mut bytes = [0; Offer::SIZE];
+    bytes[..4].copy_from_slice(&id.to_le_bytes());
+    bytes[4..12].copy_from_slice(&(len as u64).to_le_bytes());
+    bytes[12..16].copy_from_slice(&4096u32.to_le_bytes());
+    Offer::decode(bytes).expect("it is lawful")
 }
 
 pub(crate) fn encode_record(

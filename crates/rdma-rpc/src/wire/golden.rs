@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{frame::*, limits::Limits, sections::*};
+use super::{frame::*, fuzzing::offer, limits::Limits, sections::*};
 use crate::{Code, Status, metadata::MetadataMap};
 
 fn decode(bytes: &[u8]) -> Frame {
@@ -19,7 +19,7 @@ fn prefix(header: RecordHeader, opening: Option<&Opening<&str>>) -> Vec<u8> {
 
 #[test]
 fn greeting() {
-    let golden = b"CALL\0\x04\0\0\0\0\x02\0\0\0\0\x01\0\0\x01\0\0\0\0\x40";
+    let golden = b"CALL\0\x04\0\0\0\0\x02\0\0\0\x02\0\0\0\0\x01\0\0\x01\0\0\0\0\x40\0\0\0\0";
     assert_eq!(Limits::default().encode(), golden[..]);
     let later = [golden, &b"more fields"[..]].concat();
     assert_eq!(Limits::decode(&later).unwrap(), Limits::default());
@@ -78,23 +78,15 @@ fn data() {
         metadata: 1,
         message: 2,
         attachment: 3,
-        offer: 4,
-        segments: 5,
-        receipt: true,
         status: 6,
-    };
-    let announcement = RecordHeader {
-        flags: flag::ANNOUNCE,
-        message: 1 << 20,
         ..RecordHeader::default()
     };
-    let cases: [(_, &[u8], _); 3] = [
+    let cases: [(_, &[u8], _); 2] = [
         (RecordHeader::default(), b"\x02\0\0\0\x07\0\0\0", 0),
-        (announcement, b"\x02\x20\0\0\x07\0\0\0\0\0\x10\0", 0),
         (
             everything,
-            b"\x02\x1f\0\0\x07\0\0\0\x01\0\0\0\x02\0\0\0\x03\0\0\0\x04\0\0\0\x05\0\0\0\x01\x06\0\0\0",
-            29,
+            b"\x02\x1f\0\0\x07\0\0\0\x01\0\0\0\x02\0\0\0\x03\0\0\0\x06\0\0\0",
+            12,
         ),
     ];
     for (header, golden, body_len) in cases {
@@ -117,47 +109,35 @@ fn data() {
 fn continuations_and_optional_frames() {
     let data = Bytes::from("xy");
     assert_eq!(frame_header(kind::MORE, 0, 0, 7), *b"\x03\0\0\0\x07\0\0\0");
-    assert_eq!(frame_header(kind::CHUNK, 0, 0, 7), *b"\x0e\0\0\0\x07\0\0\0");
     assert_eq!(
         decode(b"\x03\0\0\0\x07\0\0\0xy"),
-        Frame::More {
-            call: 7,
-            data: data.clone()
-        }
-    );
-    assert_eq!(
-        decode(b"\x0e\0\0\0\x07\0\0\0xy"),
-        Frame::Chunk { offer: 7, data }
+        Frame::More { call: 7, data }
     );
     assert_eq!(decode(b"\x80\xff\xff\xff\x07\0\0\0xy"), Frame::Unknown);
 }
 
 #[test]
 fn controls() {
-    let (call, offer, bytes) = (7, 9, 258);
+    let (call, tag, bytes) = (7, 9, 258);
     let reset = |verdict| ControlFrame::Reset {
         call,
         reset: Reset::new(verdict, Code::Unavailable, "no"),
     };
-    let cases: [(_, &[u8]); 12] = [
+    let cases: [(_, &[u8]); 8] = [
         (
             ControlFrame::Window { call, bytes },
             b"\x04\0\0\0\x07\0\0\0\x02\x01\0\0",
         ),
-        (ControlFrame::Grant { call }, b"\x05\0\0\0\x07\0\0\0"),
+        (
+            ControlFrame::Destination { call, tag },
+            b"\x05\0\0\0\x07\0\0\0\x09\0\0\0",
+        ),
         (ControlFrame::Cancel { call }, b"\x06\0\0\0\x07\0\0\0"),
         (reset(Verdict::MayHaveRun), b"\x07\0\0\0\x07\0\0\0\x0eno"),
         (reset(Verdict::Refused), b"\x08\0\0\0\x07\0\0\0\x0eno"),
         (reset(Verdict::Draining), b"\x08\x01\0\0\x07\0\0\0\x0eno"),
+        (ControlFrame::Widen { call }, b"\x0a\0\0\0\x07\0\0\0"),
         (ControlFrame::GoAway, b"\x09\0\0\0\0\0\0\0"),
-        (
-            ControlFrame::Ready { offer, bytes },
-            b"\x0a\0\0\0\x09\0\0\0\x02\x01\0\0",
-        ),
-        (ControlFrame::Pull { offer }, b"\x0b\0\0\0\x09\0\0\0"),
-        (ControlFrame::Decline { offer }, b"\x0c\0\0\0\x09\0\0\0"),
-        (ControlFrame::Taken { offer }, b"\x0f\0\0\0\x09\0\0\0"),
-        (ControlFrame::Withdraw { offer }, b"\x0d\0\0\0\x09\0\0\0"),
     ];
     for (control, golden) in cases {
         let mut encoded = vec![0; control.len()];
@@ -190,28 +170,27 @@ fn metadata_and_status() {
 
 #[test]
 fn offers() {
-    let offered_message = RecordHeader {
-        flags: flag::ANNOUNCE | flag::ATTACHMENT,
-        message: 1 << 20,
-        attachment: 1 << 20,
-        offer: 4,
-        segments: 1,
+    let message = RecordHeader {
+        flags: flag::OFFERED,
+        message_offer: Some(offer(4, 1 << 20)),
         ..RecordHeader::default()
     };
-    let long_list = RecordHeader {
+    let attachment = RecordHeader {
         flags: flag::MESSAGE | flag::ATTACHMENT,
-        message: 0,
-        segments: 1 << 16,
-        ..offered_message
+        attachment_offer: message.message_offer,
+        ..RecordHeader::default()
     };
-    let cases: [(_, &[u8]); 2] = [
+    let batch = RecordHeader {
+        flags: flag::OFFERED | flag::BATCH,
+        ..message
+    };
+    let offer: &[u8] = b"\x04\0\0\0\0\0\x10\0\0\0\0\0\0\x10\0\0\0\0\0\0\0\0\0\0";
+    let cases: [(_, &[u8]); 3] = [
+        (batch, &[b"\x02\x60\0\0\x07\0\0\0", offer].concat()),
+        (message, &[b"\x02\x20\0\0\x07\0\0\0", offer].concat()),
         (
-            offered_message,
-            b"\x02\x30\0\0\x07\0\0\0\0\0\x10\0\0\0\x10\0\x04\0\0\0\x01\0\0\0\0",
-        ),
-        (
-            long_list,
-            b"\x02\x11\0\0\x07\0\0\0\0\0\0\0\0\0\x10\0\x04\0\0\0\0\0\x01\0\0",
+            attachment,
+            &[b"\x02\x11\0\0\x07\0\0\0\0\0\0\0\xff\xff\xff\xff", offer].concat(),
         ),
     ];
     for (header, golden) in cases {

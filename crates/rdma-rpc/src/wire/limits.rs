@@ -13,6 +13,8 @@ pub(crate) struct Limits {
     /// A client's has no meaning.
     pub(crate) max_calls: usize,
     pub(crate) window: usize,
+    /// What a call's window becomes when it is widened.
+    pub(crate) wide_window: usize,
     pub(crate) max_message: usize,
     pub(crate) max_metadata: usize,
     pub(crate) max_attachment: usize,
@@ -23,6 +25,7 @@ impl Default for Limits {
         Self {
             max_calls: 1024,
             window: 128 << 10,
+            wide_window: 128 << 10,
             max_message: 16 << 20,
             max_metadata: 64 << 10,
             max_attachment: 1 << 30,
@@ -34,9 +37,9 @@ impl Limits {
     pub(crate) fn validate(&self) -> Result<(), Error> {
         check_range("max_calls", self.max_calls, 1..=1 << 20)?;
         check_range("window", self.window, 64 << 10..=1 << 30)?;
+        check_range("wide window", self.wide_window, self.window..=1 << 30)?;
         check_range("max_message", self.max_message, 0..=LARGEST)?;
-        check_range("max_metadata", self.max_metadata, 1 << 10..=16 << 20)?;
-        check_range("max_attachment", self.max_attachment, 0..=u32::MAX as usize)
+        check_range("max_metadata", self.max_metadata, 1 << 10..=16 << 20)
     }
 
     pub(crate) fn encode(&self) -> Bytes {
@@ -44,18 +47,19 @@ impl Limits {
         for limit in [
             self.max_calls,
             self.window,
+            self.wide_window,
             self.max_message,
             self.max_metadata,
-            self.max_attachment,
         ] {
             out.put_u32_le(limit as u32);
         }
+        out.put_u64_le(self.max_attachment as u64);
         out.into()
     }
 
     /// Ignores what follows the known fields.
     pub(crate) fn decode(greeting: &[u8]) -> Result<Self, Error> {
-        let Some(mut fields) = greeting.strip_prefix(MAGIC).filter(|rest| rest.len() >= 20) else {
+        let Some(mut fields) = greeting.strip_prefix(MAGIC).filter(|rest| rest.len() >= 28) else {
             let text = "the peer speaks another protocol: it uses rdma-transport, but not rdma-rpc";
             return Err(Error::new(ErrorKind::Protocol, text));
         };
@@ -63,9 +67,10 @@ impl Limits {
         let limits = Self {
             max_calls: next(),
             window: next(),
+            wide_window: next(),
             max_message: next(),
             max_metadata: next(),
-            max_attachment: next(),
+            max_attachment: fields.get_u64_le().try_into().unwrap_or(usize::MAX),
         };
         limits
             .validate()

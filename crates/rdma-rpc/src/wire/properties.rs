@@ -5,32 +5,40 @@ use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
 
 use super::{
     frame::{Frame, Opening, RecordHeader, flag},
-    fuzzing::{encode_record, parse_frame},
+    fuzzing::{encode_record, offer, parse_frame},
 };
 
 /// Any record that a lawful peer could send.
 fn shapes() -> impl Strategy<Value = RecordHeader> {
     let body = prop::sample::select(vec![
         0,
-        flag::ANNOUNCE,
+        flag::OFFERED,
+        flag::OFFERED | flag::ATTACHMENT,
         flag::MESSAGE,
         flag::MESSAGE | flag::ATTACHMENT,
     ]);
     let end = prop::sample::select(vec![0, flag::END, flag::END | flag::STATUS]);
-    let parts = (any::<bool>(), body, end, any::<[u32; 5]>(), 0..140_000u32);
-    parts.prop_map(|(headers, body, end, sizes, segments)| {
-        let end = if body == flag::ANNOUNCE { 0 } else { end };
+    let parts = (
+        any::<[bool; 2]>(),
+        body,
+        end,
+        any::<[u32; 4]>(),
+        1..u32::MAX,
+    );
+    parts.prop_map(|([headers, is_offered], body, end, sizes, id)| {
         let flags = (u8::from(headers) * flag::METADATA) | body | end;
-        let size = |index: usize, wanted: u8| sizes[index] * u32::from(flags & wanted != 0);
+        let size = |index: usize, wanted: u8| sizes[index] / 2 * u32::from(flags & wanted != 0);
+        let offer = |index: usize, wanted: u8| {
+            (flags & wanted != 0).then(|| offer(id, sizes[index] as usize * 3))
+        };
         RecordHeader {
             flags,
             metadata: size(0, flag::METADATA),
-            message: size(1, flag::MESSAGE | flag::ANNOUNCE),
-            attachment: size(2, flag::ATTACHMENT),
-            offer: size(3, flag::ATTACHMENT),
-            segments: segments * u32::from(flags & flag::ATTACHMENT != 0),
-            receipt: size(3, flag::ATTACHMENT) % 2 == 1,
-            status: size(4, flag::STATUS),
+            message: size(1, flag::MESSAGE),
+            attachment: size(2, flag::ATTACHMENT) * u32::from(!is_offered),
+            message_offer: offer(1, flag::OFFERED),
+            attachment_offer: offer(2, flag::ATTACHMENT).filter(|_| is_offered),
+            status: size(3, flag::STATUS),
         }
     })
 }

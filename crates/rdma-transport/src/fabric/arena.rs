@@ -9,7 +9,19 @@ impl Arena {
     /// It fails if a device refuses, or if the locked-memory limit does, against which it counts
     /// once for each device. The registrations never give way to others, so leave room for
     /// connections. A device that appears later registers it on first use.
+    ///
+    /// On any host it refuses a shared mapping of a file on disk, to which no card may write.
     pub async fn register(memory: impl AsMut<[u8]> + Send + 'static) -> Result<Self, Error> {
-        Self::register_with(memory, super::devices()).await
+        Self::writable(memory, super::devices()).await
+    }
+
+    /// The same for memory that is only sent from, such as a shared, read-only mapping of a file. A card
+    /// then reads the page cache itself, which stays pinned. The file must not change meanwhile.
+    ///
+    /// A large private mapping of a file is refused, since Linux would copy all of it.
+    pub async fn register_read_only(
+        memory: impl AsRef<[u8]> + Send + 'static,
+    ) -> Result<Self, Error> {
+        Self::read_only(memory, super::devices()).await
     }
 }

@@ -4,6 +4,8 @@
 //! credits, frames or timeouts; the caller abandons a step by dropping it.
 
 mod arena;
+pub(crate) mod armed_queue;
+pub(crate) mod lifecycle;
 pub(crate) mod sim;
 pub(crate) mod tcp;
 #[cfg(has_verbs)]
@@ -17,12 +19,15 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use futures::future::BoxFuture;
 
 use crate::{
     Address, Config, Error, ErrorKind, Scheme,
-    memory::{Device, Key, Slot, footprint::Footprint},
+    memory::{
+        Device, Slot,
+        footprint::Footprint,
+        layout::{Gather, Scatter},
+    },
 };
 
 /// A CM event or a device event, already acknowledged. Those that need no action, such as
@@ -48,6 +53,8 @@ pub(crate) enum Event {
 pub(crate) struct Depths {
     pub(crate) send: usize,
     pub(crate) receive: usize,
+    /// The most segments of a SEND and of a receive, on a queue pair that carries pieces.
+    pub(crate) segments: Option<(usize, usize)>,
 }
 
 /// The bytes of one SEND, owned by the queue pair until it completes.
@@ -57,17 +64,30 @@ pub(crate) enum Payload {
         slot: Slot,
         len: usize,
     },
-    Shared {
-        bytes: Bytes,
-        key: Key,
-    },
+    Piece(Gather),
 }
 
 impl Payload {
+    /// A packet's bytes. A piece has segments instead.
     pub(crate) fn bytes(&self) -> &[u8] {
         match self {
             Self::Slot { slot, len } => &slot.buffer[..*len],
-            Self::Shared { bytes, .. } => bytes,
+            Self::Piece(_) => &[],
+        }
+    }
+}
+
+/// The memory of one receive, owned by the queue pair until it completes.
+pub(crate) enum Receive {
+    Slot(Slot),
+    Piece(Scatter),
+}
+
+impl Receive {
+    fn into_completion(self, len: usize) -> Completion {
+        match self {
+            Self::Slot(slot) => Completion::Received { slot, len },
+            Self::Piece(_) => Completion::Landed(len),
         }
     }
 }
@@ -78,6 +98,8 @@ pub(crate) enum Completion {
         slot: Slot,
         len: usize,
     },
+    /// A piece of this length has arrived, and the queue pair has let go of its memory.
+    Landed(usize),
     /// An unsignalled SEND is reported, at the latest, with the next signalled one.
     Sent(Payload),
     /// This many inline SENDs, which have no payload to give back.
@@ -93,6 +115,10 @@ pub(crate) enum Routed {}
 #[cfg(not(has_verbs))]
 impl Routed {
     pub(crate) fn owner(&self) -> u32 {
+        match *self {}
+    }
+
+    pub(crate) fn is_spent(&self) -> bool {
         match *self {}
     }
 }
@@ -178,6 +204,14 @@ pub(crate) trait Endpoint: Send {
 
     /// Posts and removes all of `slots`.
     fn post_receives(&mut self, slots: &mut Vec<Slot>) -> Result<(), Error>;
+
+    /// The same for pieces, on a device that has [segments](crate::memory::Limits::segments).
+    fn post_pieces(&mut self, _pieces: &mut Vec<Scatter>) -> Result<(), Error> {
+        Err(Error::new(
+            ErrorKind::Io,
+            "the fabric cannot receive in place",
+        ))
+    }
 
     /// Posts and removes all of `payloads` with one doorbell. Only the last can be signalled.
     /// After an error any of them may have been sent.

@@ -23,6 +23,7 @@ impl Link {
         if let Some(active) = &mut self.active {
             active.route_to(None);
         }
+        self.transfers.route_to(None);
         self.membership = None;
     }
 
@@ -39,6 +40,7 @@ impl Link {
                 turn.defer_and_return(post);
             }
         }
+        self.transfers.must_look |= turn.standstill().is_some();
         self.receive_routed(&Context::from_waker(turn.waker()), turn.routed);
         true
     }

@@ -4,7 +4,7 @@
 //! does nothing unless its owner polls it, from one task, in a loop:
 //!
 //! 1. [`receive`](Link::receive) takes in what has happened. Read it with
-//!    [`next_bulk_event`](Link::next_bulk_event) and [`next_frame`](Link::next_frame).
+//!    [`next_frame`](Link::next_frame) and [`next_transfer_event`](Link::next_transfer_event).
 //! 2. [`reserve_frame`](Link::reserve_frame) and [`commit_frame`](Link::commit_frame) write a frame
 //!    straight into registered memory, and [`flush`](Link::flush) posts what was written.
 //! 3. [`poll_wait`](Link::poll_wait) waits until there may be more to do.
@@ -57,38 +57,34 @@
 //! [`write_frame`](Link::write_frame), and then [`post`](Link::post) or
 //! [`wake_driver`](Link::wake_driver). [`Connection`](crate::Connection) and `rdma-rpc` work so.
 //!
-//! # Bulk transfers
+//! # Transfers
 //!
-//! A transfer moves bytes from the sender's [`Buffer`](crate::memory::Buffer)s into the receiver's, without a copy, on a
-//! second queue pair. It goes in pieces, and a piece may be sent only once its receive is posted.
-//! The link keeps the pieces in order. Your protocol carries the news between the two sides, in
-//! frames of its own design, and names each transfer by an id of its choice:
+//! A transfer moves bytes from the sender's [`Source`](crate::memory::Source) into the receiver's
+//! [`Target`](crate::memory::Target). Your protocol carries the [`Offer`] in a frame of its own, and the
+//! receiver accepts or declines it. The two links do the rest:
 //!
-//! | Sender | Your frame | Receiver |
+//! | Sender | | Receiver |
 //! |---|---|---|
-//! | [`prepare_send`](Link::prepare_send), then [`SendPrepared`](BulkEvent::SendPrepared) | its `sizes` → | [`receive_into`](Link::receive_into) |
-//! | [`send_piece`](Link::send_piece) | ← the size of a piece | each [`Posted`](BulkEvent::Posted), in order |
-//! | | | [`Received`](BulkEvent::Received) |
-//! | [`cancel_send`](Link::cancel_send) | ← no more is wanted | [`cancel_receive`](Link::cancel_receive), then [`ReceiveCancelled`](BulkEvent::ReceiveCancelled) |
+//! | [`prepare`](Link::prepare), then [`Prepared`](TransferEvent::Prepared) | your frame → | [`accept`](Link::accept) or [`decline`](Link::decline) |
+//! | [`Sent`](TransferEvent::Sent) | | [`Received`](TransferEvent::Received) |
+//! | [`withdraw`](Link::withdraw) | | [`Withdrawn`](TransferEvent::Withdrawn), then `decline` |
 //!
-//! A posted receive cannot be taken back, and receives are filled in order. So **every `Posted` must
-//! reach the sender and be answered with `send_piece`**, in order, even for a cancelled transfer.
-//! Otherwise the next transfer's bytes land in this one's buffers.
+//! The bytes move in place on a second queue pair where they can. Small or unregistered segments of a
+//! source are copied on the way, and the others are not touched. With no second queue pair, as on `tcp://`
+//! or with TLS, or with a target that cannot be registered, they go in frames. A transfer that has been
+//! accepted completes by one way or the other, unless it is given up or the link fails.
 //!
-//! Each of the sender's segments takes its own path: small or unregistered ones are copied through
-//! registered memory, and the others are not touched. Either side may find that it cannot move pieces
-//! at all, as on `tcp://`, with TLS or without locked memory. The data then has to go in frames.
+//! Its own frames come among yours, so both sides have to keep reading.
 
 pub(crate) mod active;
-pub(crate) mod armed_queue;
 mod attached;
 mod confirmation;
-pub(crate) mod lifecycle;
+mod driven;
 mod resumption;
 mod transfers;
+mod writer;
 
 use std::{
-    collections::VecDeque,
     fmt,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -98,28 +94,30 @@ use std::{
 use bytes::Bytes;
 use tracing::Span;
 
-use self::{active::ActiveLink, armed_queue::ArmedQueue};
+use self::{active::ActiveLink, driven::Driven, writer::Writer};
 use crate::{
     Config, Error, ErrorKind, Peer,
-    bulk::queue_pair::Opener,
-    fabric::Routed,
+    fabric::{Routed, armed_queue::ArmedQueue},
     memory::Key,
     packet::{recv::Inbox, send::Bounds},
     reactor::{ReactorHandle, Running, member::Membership},
     session::resumable::Resumable,
+    transfer::FrameSink,
     wire::{
         packet::{self, FRAME_HEADER, HEADER, kind},
         session::out_of_turn,
     },
 };
 pub use crate::{
-    bulk::{BulkEvent, CopyReason},
-    memory::footprint::Footprint,
+    id_map::IdMap,
+    memory::{copy_reason::CopyReason, footprint::Footprint},
     reactor::{
         member::{CallerSpin, InStandstill},
         turn::{Driver, Serving, Turn},
     },
     stats::Counters,
+    transfer::{Accept, SendOutcome, TransferEvent},
+    wire::transfer::Offer,
 };
 
 /// A queue pair that has seen ESTABLISHED. Nothing else can become a [`Link`], and nothing but
@@ -136,6 +134,15 @@ pub(crate) struct Established {
     pub(crate) bounds: Bounds,
 }
 
+/// Takes what a link has received: see [`Link::read_all`].
+pub trait Reader {
+    /// As from [`Link::next_frame`].
+    fn on_frame(&mut self, frame: Bytes) -> Result<(), Error>;
+
+    /// As from [`Link::next_transfer_event`].
+    fn on_transfer_event(&mut self, event: TransferEvent);
+}
+
 /// An established connection that its owner drives, as the [module](self) describes.
 ///
 /// Get one from [`Connecting::link`](crate::Connecting::link). Dropping it disconnects at once,
@@ -146,7 +153,7 @@ pub struct Link {
     session: Option<Box<Resumable>>,
     failure: Option<Error>,
     inbox: Inbox,
-    bulk_events: VecDeque<BulkEvent>,
+    transfers: Driven,
     max_frame: usize,
     peer_always_reads: bool,
     peer: Peer,
@@ -172,7 +179,7 @@ impl Link {
             session: None,
             failure: None,
             inbox: Inbox::default(),
-            bulk_events: VecDeque::new(),
+            transfers: Driven::new(counters.clone()),
             peer_always_reads: false,
             peer,
             greeting: Bytes::new(),
@@ -218,12 +225,6 @@ impl Link {
         }
     }
 
-    pub(crate) fn allow_bulk(&mut self, opener: Opener) {
-        if let Some(active) = self.working() {
-            active.bulk.queue_pair.allow(opener);
-        }
-    }
-
     /// Ends a TLS handshake. A frame that is still unread came in the clear, so anyone may have sent it.
     #[cfg(feature = "tls")]
     pub(crate) fn begin_tls(&mut self, records: crate::tls::Records) -> Result<(), Error> {
@@ -244,7 +245,7 @@ impl Link {
             .filter(|_| self.failure.is_none())
     }
 
-    /// Takes in completions, events and timers, and moves bulk transfers on.
+    /// Takes in completions, events and timers, and moves transfers on.
     #[inline]
     pub fn receive(&mut self, cx: &Context<'_>) {
         self.receive_routed(cx, &mut []);
@@ -252,18 +253,17 @@ impl Link {
 
     #[inline]
     fn receive_routed(&mut self, cx: &Context<'_>, routed: &mut [Routed]) {
-        match self.session {
-            Some(_) => self.receive_in_session(cx, routed),
-            None => self.receive_on_connection(cx, routed),
+        if self.session.is_some() {
+            self.take_orders(cx);
         }
-    }
-
-    #[inline]
-    fn receive_on_connection(&mut self, cx: &Context<'_>, routed: &mut [Routed]) {
+        self.receive_transfers(cx, routed);
         if let (Some(active), None) = (&mut self.active, &self.failure)
-            && let Err(error) = active.receive(cx, routed, &mut self.inbox, &mut self.bulk_events)
+            && let Err(error) = active.receive(cx, routed, &mut self.inbox)
         {
             self.fail(error);
+        }
+        if self.transfers.is_overdue {
+            self.write_overdue_transfers();
         }
     }
 
@@ -273,44 +273,73 @@ impl Link {
     /// close has the kind [`Closed`](ErrorKind::Closed).
     #[inline(always)]
     pub fn next_frame(&mut self) -> Result<Option<Bytes>, Error> {
-        match packet::peek_frame(&self.inbox.current) {
-            Some((kind::DATA, len))
-                if FRAME_HEADER + len <= self.inbox.current.len()
-                    && (self.session.as_mut()).is_none_or(|it| it.stream.on_data(len).is_ok()) =>
-            {
-                Ok(Some(packet::take_content(&mut self.inbox.current, len)))
-            }
-            _ if !self.inbox.has_frames() && self.failure.is_none() => Ok(None),
-            _ => self.find_frame(),
+        match self.begin_frame() {
+            Some(len) => Ok(Some(packet::take_content(&mut self.inbox.current, len))),
+            None if self.is_read_out() => Ok(None),
+            None => self.find_frame(),
         }
+    }
+
+    /// Gives `reader` every frame and event that there is, in their order. It ends early with the reader's
+    /// error, or after them all with the link's failure.
+    #[inline(always)]
+    pub fn read_all(&mut self, reader: &mut impl Reader) -> Result<(), Error> {
+        #[inline(never)]
+        fn read_one(link: &mut Link, reader: &mut impl Reader) -> Result<(), Error> {
+            let frame = link.find_frame();
+            while let Some(event) = link.next_transfer_event() {
+                reader.on_transfer_event(event);
+            }
+            frame?.map_or(Ok(()), |frame| reader.on_frame(frame))
+        }
+        loop {
+            match self.begin_frame() {
+                Some(len) => reader.on_frame(packet::take_content(&mut self.inbox.current, len))?,
+                None if self.is_read_out() && !self.transfers.has_events() => return Ok(()),
+                None => read_one(self, reader)?,
+            }
+        }
+    }
+
+    /// The short way, for a frame of the owner's that is at hand: its length. It then has to be taken.
+    #[inline(always)]
+    fn begin_frame(&mut self) -> Option<usize> {
+        let (kind::DATA, len) = packet::peek_frame(&self.inbox.current)? else {
+            return None;
+        };
+        let is_sound = FRAME_HEADER + len <= self.inbox.current.len()
+            && (self.session.as_mut()).is_none_or(|it| it.stream.on_read(kind::DATA, len).is_ok());
+        is_sound.then_some(len)
+    }
+
+    #[inline(always)]
+    fn is_read_out(&self) -> bool {
+        !self.inbox.has_frames() && self.failure.is_none()
     }
 
     #[inline(never)]
     fn find_frame(&mut self) -> Result<Option<Bytes>, Error> {
         loop {
-            match self.next_of_any_kind()? {
-                None => return Ok(None),
-                Some((kind::DATA, content)) => {
-                    let counted = self
-                        .session
-                        .as_mut()
-                        .map(|it| it.stream.on_data(content.len()));
-                    match counted {
-                        Some(Err(error)) => self.abort(error),
-                        _ => return Ok(Some(content)),
+            let next = self.next_of_any_kind();
+            let Some((kind, content)) = next.inspect_err(|_| self.transfers.stir().clear())? else {
+                return Ok(None);
+            };
+            let has_link = self.active.is_some();
+            let outcome = match (kind, self.session.as_mut().map(|it| &mut it.stream)) {
+                (kind::DATA | kind::INVITE..=kind::BYTES, stream) => {
+                    match stream.map_or(Ok(()), |it| it.on_read(kind, content.len())) {
+                        Ok(()) if kind == kind::DATA => return Ok(Some(content)),
+                        Ok(()) => self.transfers.stir().on_frame(kind, &content),
+                        unlawful => unlawful,
                     }
                 }
-                Some((kind::NO_BULK, _)) => {
-                    if let Some(active) = self.working() {
-                        active.bulk.on_peer_failure();
-                    }
+                (kind::BEGIN..=kind::ACK, Some(stream)) => {
+                    stream.on_frame(kind, &content, has_link)
                 }
-                Some((kind::FIRST_OPTIONAL.., _)) => {}
-                Some((kind @ kind::BEGIN..=kind::PIECE, content)) if self.session.is_some() => {
-                    self.on_session_frame(kind, &content);
-                }
-                Some((kind, _)) => self.abort(out_of_turn(kind)),
-            }
+                (kind::FIRST_OPTIONAL.., _) => Ok(()),
+                _ => Err(out_of_turn(kind)),
+            };
+            outcome.unwrap_or_else(|error| self.abort(error));
         }
     }
 
@@ -349,11 +378,13 @@ impl Link {
 
     /// The same with the leftovers of any connection's frames.
     fn reserve(&mut self, min: usize) -> Option<&mut [u8]> {
-        let min = min.min(self.max_frame);
-        if self.session.is_some() {
-            return self.reserve_in_session(min);
-        }
-        self.working()?.outbox.reserve_frame(min)
+        self.writer()?.into_room(min)
+    }
+
+    #[inline]
+    fn writer(&mut self) -> Option<Writer<'_>> {
+        Writer::of(&mut self.active, &mut self.session, self.max_frame)
+            .filter(|_| self.failure.is_none())
     }
 
     /// Makes a frame of the first `len` reserved bytes. Committing more than was reserved fails
@@ -363,10 +394,7 @@ impl Link {
         if let Some(active) = self.working() {
             active.outbox.zero_room();
         }
-        match self.session {
-            Some(_) => self.commit_in_session(len),
-            None => self.commit_as(kind::DATA, len),
-        }
+        self.commit_as(kind::DATA, len);
     }
 
     /// How large a frame can be written now, if that is at least `min`. It is for cutting long data to
@@ -393,19 +421,19 @@ impl Link {
 
     #[inline(never)]
     fn write_in_session(&mut self, parts: &[&[u8]], len: usize) -> bool {
-        let is_written = self
-            .reserve_in_session(len)
-            .map(|space| gather(parts, space))
-            .is_some();
-        if is_written {
-            self.commit_in_session(len);
-        }
-        is_written
+        self.writer().is_some_and(|mut writer| {
+            let is_reserved = writer
+                .reserve(len)
+                .map(|space| gather(parts, space))
+                .is_some();
+            is_reserved && writer.try_commit(kind::DATA, len)
+        })
     }
 
     fn commit_as(&mut self, kind: u8, len: usize) {
-        if let Some(active) = self.working()
-            && !active.outbox.commit_frame(kind, len)
+        if self
+            .writer()
+            .is_some_and(|mut it| !it.try_commit(kind, len))
         {
             self.fail_overcommitted(len);
         }
@@ -442,6 +470,9 @@ impl Link {
     /// Posts the committed frames, and whatever credits and pings are due.
     #[inline(always)]
     pub fn flush(&mut self) {
+        if self.transfers.is_active {
+            self.flush_transfers();
+        }
         if self.session.is_some() {
             self.flush_session();
         }
@@ -456,7 +487,9 @@ impl Link {
     /// at once, as it always does once the link has failed.
     #[inline(always)]
     pub fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if self.bulk_events.is_empty() && self.failure.is_none() {
+        if self.failure.is_none()
+            && !(self.transfers.is_active && self.transfers.poll_wait(cx).is_ready())
+        {
             // A suspended link is woken by its session.
             let waited = self
                 .active
@@ -488,10 +521,13 @@ impl Link {
             if !matches!(error.kind(), ErrorKind::Protocol | ErrorKind::Closed) {
                 error = active.salvage(&mut self.inbox).err().unwrap_or(error);
             }
-            // A transfer that was complete before the end still counts.
-            let _ = active.bulk.reap(&mut self.bulk_events);
-            if let Some(session) = &mut self.session {
-                match session.suspend(error, has_successor, &mut active, &mut self.bulk_events) {
+            self.transfers.detach();
+            if let Some(session) = self
+                .session
+                .as_mut()
+                .filter(|_| !active.inbound.heard_close)
+            {
+                match session.suspend(error, has_successor, self.transfers.pieces()) {
                     // These would follow a RESUME that is now never read.
                     Ok(()) if session.stream.awaits_resume() => {
                         return self.inbox = Inbox::default();
@@ -523,6 +559,7 @@ impl Link {
     async fn close_connection(&mut self, reason: &str, limit: Duration) -> Result<(), Error> {
         let closed = || Error::new(ErrorKind::Closed, "the connection was closed on this side");
         let failure = self.failure.get_or_insert_with(closed);
+        self.transfers.stir().clear();
         self.session.iter_mut().for_each(|session| session.end());
         let Some(mut active) = self.active.take() else {
             return match failure.kind() {

@@ -5,12 +5,10 @@ use std::{mem, task::Context};
 use super::Link;
 use crate::{
     Error, ErrorKind,
-    fabric::Routed,
     session::{
         Session, Successor,
         resumable::{Order, Resumable},
     },
-    wire::packet::kind,
 };
 
 impl Link {
@@ -24,23 +22,8 @@ impl Link {
         self.max_frame = max_frame;
         if let (Some(active), None) = (&mut self.active, &self.failure) {
             active.enter_session(&self.counters);
-            active.bulk.transfers.begin_session();
         }
         self.session = Some(Box::new(session));
-    }
-
-    #[inline(never)]
-    pub(super) fn receive_in_session(&mut self, cx: &Context<'_>, routed: &mut [Routed]) {
-        self.take_orders(cx);
-        self.receive_on_connection(cx, routed);
-        if let (Some(session), Some(active), None) =
-            (&mut self.session, &mut self.active, &self.failure)
-        {
-            let (outbox, transfers) = (&mut active.outbox, &mut active.bulk.transfers);
-            session
-                .stream
-                .on_received(outbox, transfers, &mut self.bulk_events);
-        }
     }
 
     #[inline(never)]
@@ -48,13 +31,14 @@ impl Link {
         if let (Some(session), Some(active), None) =
             (&mut self.session, &mut self.active, &self.failure)
         {
-            session.flush(active, &mut self.bulk_events);
+            session.flush(&mut active.outbox, active.is_dozing);
         }
     }
 
-    fn take_orders(&mut self, cx: &Context<'_>) {
+    #[inline(never)]
+    pub(super) fn take_orders(&mut self, cx: &Context<'_>) {
         if let (Some(session), None) = (&mut self.session, &self.failure)
-            && let Some(order) = session.poll_order(cx, self.active.as_deref_mut())
+            && let Some(order) = session.poll_order(cx, self.active.is_some())
         {
             self.obey(order);
         }
@@ -66,6 +50,7 @@ impl Link {
             Order::Adopt(successor) => self.adopt(*successor),
             Order::End(error) => {
                 self.active = None;
+                self.transfers.detach();
                 self.fail(error);
             }
         }
@@ -73,7 +58,10 @@ impl Link {
 
     /// The old connection goes first, so that nothing more can arrive once the counts are given.
     fn adopt(&mut self, mut successor: Successor) {
-        let new = &mut successor.link;
+        let new: &mut Link = successor
+            .link
+            .downcast_mut()
+            .expect("a successor is a link");
         let mut active = match (new.active.take(), new.failure.take()) {
             (Some(active), None) if new.max_frame >= self.max_frame => active,
             (_, failure) => {
@@ -94,57 +82,12 @@ impl Link {
         active.peer_always_reads = self.peer_always_reads;
         active.enter_session(&self.counters);
         self.reactor = new.reactor.clone();
-        let attached = session.attach(self.active.insert(active), successor);
+        self.active = Some(active);
+        self.transfers.adopt(&mut new.transfers);
+        let attached = session.attach(&self.peer, successor);
         let moved = self.membership.as_mut().map(|it| it.move_to(&self.reactor));
         if let Err(error) = attached.and(moved.unwrap_or(Ok(()))) {
             self.abort(error);
-        }
-    }
-
-    #[inline(never)]
-    pub(super) fn on_session_frame(&mut self, kind: u8, content: &[u8]) {
-        let Some(Resumable { stream, parked, .. }) = self.session.as_deref_mut() else {
-            return;
-        };
-        let outcome = match (&mut self.active, parked) {
-            (Some(active), _) => stream.on_frame(kind, content, &mut active.bulk),
-            (None, Some(transfers)) => stream.on_leftover(kind, content, transfers),
-            (None, None) => Ok(()),
-        };
-        if let Err(error) = outcome {
-            self.abort(error);
-        }
-    }
-
-    #[inline(never)]
-    pub(super) fn reserve_in_session(&mut self, min: usize) -> Option<&mut [u8]> {
-        let (Some(session), Some(active), None) =
-            (&mut self.session, &mut self.active, &self.failure)
-        else {
-            return None;
-        };
-        if !session
-            .stream
-            .make_way(&mut active.outbox, &mut active.bulk.transfers)
-        {
-            return None;
-        }
-        let space = active.outbox.reserve_frame(min)?;
-        let len = space.len().min(self.max_frame);
-        Some(&mut space[..len])
-    }
-
-    #[inline(never)]
-    pub(super) fn commit_in_session(&mut self, len: usize) {
-        let (Some(session), Some(active), None) =
-            (&mut self.session, &mut self.active, &self.failure)
-        else {
-            return;
-        };
-        let was_reserved = len <= self.max_frame && !session.stream.is_behind();
-        match was_reserved && active.outbox.commit_frame(kind::DATA, len) {
-            true => session.stream.on_committed(len, &mut active.outbox),
-            false => self.fail_overcommitted(len),
         }
     }
 }

@@ -1,117 +1,156 @@
-//! A link's methods for bulk transfers.
+//! A link's methods for transfers.
 
-use bytes::Bytes;
+use std::task::Context;
 
-use super::{BulkEvent, Link};
+use super::{Accept, Link, Offer, TransferEvent, writer::Writer};
 use crate::{
     Error,
-    bulk::Transfers,
-    memory::{Buffer, BufferWriter},
+    fabric::Routed,
+    memory::{Source, Target},
+    transfer::{
+        Transfers,
+        lane::{Opener, Opening},
+    },
 };
 
-/// [Bulk transfers](super#bulk-transfers). Sends and receives have separate ids. Once the link has
-/// failed, these drop what they are given.
+/// [Transfers](super#transfers). Each side's have ids of their own. Once the link has failed, these drop
+/// what they are given.
 impl Link {
-    /// Gets `segments` ready to be sent, and answers with [`BulkEvent::SendPrepared`].
+    /// Gets `source` ready to be sent, and answers with [`TransferEvent::Prepared`]. If the peer has said
+    /// that it [expects](Self::expect) this transfer under a `tag`, its first bytes leave at once.
     ///
-    /// It fails if a segment is empty, or if `id` is in use.
-    pub fn prepare_send(&mut self, id: u64, segments: Vec<Bytes>) -> Result<(), Error> {
-        let segments = crate::bulk::contain(segments);
-        self.note_change();
-        self.transfers()
-            .map_or(Ok(()), |it| it.sends.prepare(id, segments))
+    /// It fails if `id` is in use.
+    pub fn prepare(&mut self, id: u32, source: Source, tag: Option<u32>) -> Result<(), Error> {
+        self.live_transfers()
+            .map_or(Ok(()), |it| it.prepare(id, source, tag))
     }
 
-    /// Sends the next `len` bytes of a prepared transfer, for which the peer has posted a receive.
-    /// With its last piece the transfer ends, and its id is free.
+    /// Drops a transfer whose offer the peer will never see. No further event comes for it.
+    pub fn discard(&mut self, id: u32) {
+        self.live_transfers()
+            .into_iter()
+            .for_each(|it| it.discard(id));
+    }
+
+    /// Gives up a transfer that has been offered. [`TransferEvent::Sent`] follows, and the link lets go of
+    /// its source within a second, even if the peer is silent.
+    pub fn withdraw(&mut self, id: u32) {
+        self.live_transfers()
+            .into_iter()
+            .for_each(|it| it.withdraw(id));
+    }
+
+    /// The same, but only if nothing of it has moved since it was prepared or this was last called, and the
+    /// link has been up meanwhile.
+    pub fn withdraw_if_idle(&mut self, id: u32) {
+        self.live_transfers()
+            .into_iter()
+            .for_each(|it| it.withdraw_if_idle(id));
+    }
+
+    /// Receives a transfer into the front of `target`, and answers with [`TransferEvent::Received`].
     ///
-    /// It fails with [`Protocol`](crate::ErrorKind::Protocol) if no lawful peer could have asked for it.
-    pub fn send_piece(&mut self, id: u64, len: usize) -> Result<(), Error> {
-        let piece = self
-            .transfers()
-            .map_or(Ok(None), |it| it.next_piece(id, len))?;
-        let in_place = piece.zip(self.working());
-        in_place.map_or(Ok(()), |(piece, active)| active.bulk.send(piece))
+    /// It fails if the target is too small, or if the offer's id is in use.
+    pub fn accept(&mut self, offer: Offer, target: Target, how: Accept) -> Result<(), Error> {
+        self.live_transfers()
+            .map_or(Ok(()), |it| it.accept(offer, Some(target), how))
     }
 
-    /// Drops what is left of a transfer for which the peer will post no more receives.
-    pub fn cancel_send(&mut self, id: u64) {
-        if let Some(transfers) = self.transfers() {
-            transfers.sends.cancel(id);
-        }
-        if let Some(active) = self.working() {
-            active.bulk.release_staging();
-        }
+    /// Refuses a transfer, or the rest of one that was accepted. No further event comes for it, and the link
+    /// lets go of its target within a second, even if the peer is silent.
+    pub fn decline(&mut self, id: u32) {
+        self.live_transfers()
+            .into_iter()
+            .for_each(|it| it.decline(id));
     }
 
-    /// Receives a transfer that was prepared with these `sizes` into the front of `buffers`. Each
-    /// buffer is dropped when the card has finished with it: see [`Buffer::on_return`].
+    /// Posts receives for a transfer that the peer has yet to offer, which saves a round trip. Tell the peer
+    /// the `tag`, which must differ from all that are in use, in the same flush.
     ///
-    /// It fails if the buffers are too small, if there is no segment or an empty one, or if `id` is
-    /// in use.
-    pub fn receive_into(
-        &mut self,
-        id: u64,
-        sizes: Vec<usize>,
-        buffers: Vec<Buffer>,
-    ) -> Result<(), Error> {
-        self.note_change();
-        self.transfers()
-            .map_or(Ok(()), |it| it.receives.begin(id, sizes, buffers, false))
-    }
-
-    /// The same into the front of a writer, whatever that holds. Once every piece has arrived,
-    /// [`BulkEvent::Received`] has them as a buffer.
-    pub fn receive_with(
-        &mut self,
-        id: u64,
-        sizes: Vec<usize>,
-        writer: BufferWriter,
-    ) -> Result<(), Error> {
-        self.note_change();
-        let buffers = vec![writer.into_unwritten()];
-        self.transfers()
-            .map_or(Ok(()), |it| it.receives.begin(id, sizes, buffers, true))
-    }
-
-    /// Posts no more receives for a transfer, and answers with [`BulkEvent::ReceiveCancelled`].
-    pub fn cancel_receive(&mut self, id: u64) {
-        if let Some(transfers) = self.transfers() {
-            transfers.receives.cancel(id);
-            self.bulk_events
-                .push_back(BulkEvent::ReceiveCancelled { id });
+    /// This is only a hint: the link drops the target if it would gain nothing, so [lend](Target::lend) it.
+    /// Follow it with [`accept_expected`](Self::accept_expected) or [`forget`](Self::forget). Any of its first
+    /// 2 MiB may be written, however short the transfer is.
+    pub fn expect(&mut self, tag: u32, target: Target) {
+        if let Some(transfers) = self.live_transfers() {
+            transfers.expect(tag, target);
         }
     }
 
-    /// The next thing that has happened to a transfer. Read these ahead of frames: a transfer may
-    /// have been completed before the link failed.
+    /// [`accept`](Self::accept) for an offer that is [expected as](Offer::expected_as) one of our tags.
+    ///
+    /// It fails with [`Protocol`](crate::ErrorKind::Protocol) if that tag has no target, or one too small.
+    pub fn accept_expected(&mut self, offer: Offer) -> Result<(), Error> {
+        self.live_transfers()
+            .map_or(Ok(()), |it| it.accept(offer, None, Accept::Anyhow))
+    }
+
+    /// Drops the target of a `tag`, within a second.
+    pub fn forget(&mut self, tag: u32) {
+        self.live_transfers()
+            .into_iter()
+            .for_each(|it| it.forget(tag));
+    }
+
+    /// The next thing that has happened to a transfer. Reading a frame can add to these, and one may have
+    /// happened just before the link failed, so read them after frames too.
     #[inline]
-    pub fn next_bulk_event(&mut self) -> Option<BulkEvent> {
-        self.bulk_events.pop_front()
+    pub fn next_transfer_event(&mut self) -> Option<TransferEvent> {
+        self.transfers.next_event()
     }
 
-    /// Whether no piece is on its way and no event is unread, so that closing would cut none off.
-    pub fn is_bulk_idle(&self) -> bool {
-        let active = self.active.as_ref().filter(|_| self.failure.is_none());
+    /// Whether every event has been read, and the peer has been sent all news of transfers, so that closing
+    /// would cut none of that off.
+    pub fn are_transfers_settled(&self) -> bool {
+        let is_up = self.active.is_some() && self.failure.is_none();
         let is_replaying = self
             .session
             .as_ref()
             .is_some_and(|it| it.stream.is_replaying());
-        self.bulk_events.is_empty()
-            && active.is_none_or(|active| active.bulk.is_idle() && !is_replaying)
+        !is_up || self.transfers.is_settled() && !is_replaying
     }
 
-    fn note_change(&mut self) {
-        if let Some(active) = self.working() {
-            active.bulk.note_change();
+    fn live_transfers(&mut self) -> Option<&mut Transfers> {
+        self.failure.is_none().then(|| self.transfers.stir())
+    }
+
+    pub(crate) fn allow_lanes(&mut self, opener: Opener, first: Opening) {
+        self.transfers.must_look = true;
+        self.transfers.stir().allow_lanes(opener, first);
+    }
+
+    #[inline(always)]
+    pub(super) fn receive_transfers(&mut self, cx: &Context<'_>, routed: &mut [Routed]) {
+        if self.transfers.wants_turn(cx, !routed.is_empty()) {
+            self.take_in_transfers(routed);
         }
     }
 
-    fn transfers(&mut self) -> Option<&mut Transfers> {
-        match &mut self.active {
-            _ if self.failure.is_some() => None,
-            Some(active) => Some(&mut active.bulk.transfers),
-            None => self.session.as_mut()?.parked.as_mut(),
+    #[inline(never)]
+    fn take_in_transfers(&mut self, routed: &mut [Routed]) {
+        if self.failure.is_some() {
+            return;
+        }
+        let place = self.membership.as_ref().map(|it| it.place());
+        match (self.transfers.receive(routed, place), &self.active) {
+            (Ok(true), Some(active)) => active.on_pieces(),
+            (Ok(_), _) => {}
+            (Err(error), _) => self.fail(error),
+        }
+    }
+
+    /// The link has taken in what has come, and its owner is about to write.
+    #[inline(never)]
+    pub(super) fn write_overdue_transfers(&mut self) {
+        let writer = Writer::of(&mut self.active, &mut self.session, self.max_frame);
+        self.transfers
+            .write_overdue(writer.filter(|_| self.failure.is_none()));
+    }
+
+    #[inline(never)]
+    pub(super) fn flush_transfers(&mut self) {
+        if self.failure.is_none() {
+            let writer = Writer::of(&mut self.active, &mut self.session, self.max_frame);
+            self.transfers.flush(writer);
         }
     }
 }

@@ -8,14 +8,15 @@ use std::{
     pin::Pin,
     ptr::NonNull,
     sync::{Arc, Weak},
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
 };
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::{
-    arena::Borrow,
+    Budget,
+    arena::{Borrow, Lender},
     pool::FreeLists,
     region::{Memory, Region},
 };
@@ -45,38 +46,27 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 /// Shared by the pieces of a buffer, to act when the last of them is dropped.
-enum Lease {
+pub(super) enum Lease {
     Region {
         region: Arc<Region>,
         home: Weak<FreeLists>,
     },
     /// The whole buffer, untouched until it is sent back.
-    Loan(Option<(Lent, oneshot::Sender<Lent>)>),
+    Loan(Option<(Buffer, oneshot::Sender<Buffer>)>),
     Arena {
         _borrow: Borrow,
     },
+    /// The buffer is itself the borrow of just its bytes, which saves allocating one for each of thousands of
+    /// pages. It gets a lease of its own before its range changes, or another buffer shares that.
+    Bare(Lender),
 }
 
-/// A whole buffer, while its pieces are out.
-#[derive(Debug)]
-struct Lent {
-    whole: Buffer,
-    /// Nobody has yet seen that it was filled.
-    zero_on_drop: bool,
-}
-
-impl Drop for Lent {
+impl Drop for Buffer {
+    #[inline]
     fn drop(&mut self) {
-        if self.zero_on_drop {
-            self.whole.fill(0);
+        if let Lease::Bare(lender) = &*self.lease {
+            lender.give_back(self.bytes);
         }
-    }
-}
-
-impl Lent {
-    fn into_buffer(mut self) -> Buffer {
-        self.zero_on_drop = false;
-        self.whole.split_to(usize::MAX)
     }
 }
 
@@ -93,20 +83,33 @@ impl Drop for Lease {
                     let _ = lender.send(whole);
                 }
             }
-            Self::Arena { .. } => {}
+            Self::Arena { .. } | Self::Bare(_) => {}
         }
     }
 }
 
 impl Buffer {
-    /// Takes over memory of your own, such as a `Vec<u8>` or a mapping of huge pages.
+    /// Takes over memory of your own, such as a `Vec<u8>` or a mapping of huge pages, and begins to
+    /// register it.
     ///
-    /// All of it is registered with a device, once, when a connection on that device first
-    /// moves a part of it. If the locked-memory limit does not allow that, its bytes are copied
-    /// instead and a warning is logged. `memory` is dropped when the last piece is, perhaps by a
-    /// connection's task, so dropping it should not block.
+    /// All of it is registered in the background with each RDMA device that the process is using, and
+    /// with any other when a connection on that device first moves a part of it. Up to 16 KiB always
+    /// waits for that. If a registration is refused, the bytes are copied instead and a warning is
+    /// logged. To wait for the outcome, and keep the registration for good, use an [`Arena`](super::Arena).
+    ///
+    /// `memory` is dropped when the last piece is, perhaps by a connection's task, so dropping it
+    /// should not block.
     pub fn register(memory: impl AsMut<[u8]> + Send + 'static) -> Self {
+        /// Less is likely to be copied into a packet.
+        const WORTH_REGISTERING: usize = 16 << 10;
         let region = Region::new(Memory::new(Box::new(memory)));
+        if region.len() > WORTH_REGISTERING
+            && let Ok(registered) = region.registered_as()
+        {
+            for device in Budget::process().devices() {
+                let _ = device.poll_key(Waker::noop(), registered.clone());
+            }
+        }
         // SAFETY: the region is new, so no buffer refers to it.
         unsafe { Self::over(region, Weak::new()) }
     }
@@ -120,15 +123,23 @@ impl Buffer {
     }
 
     /// # Safety
-    /// `borrow` must keep `bytes` allocated, and rule out any other way to them.
-    pub(super) unsafe fn borrowed(bytes: NonNull<[u8]>, borrow: Borrow) -> Self {
-        let lease = Arc::new(Lease::Arena { _borrow: borrow });
+    /// `lease` is the bare one of an arena whose books have an exclusive borrow of `bytes`, which nothing else
+    /// stands for.
+    pub(super) unsafe fn borrowed(bytes: NonNull<[u8]>, lease: Arc<Lease>) -> Self {
         Self { bytes, lease }
+    }
+
+    fn own_lease(&mut self) {
+        if let Lease::Bare(lender) = &*self.lease {
+            let _borrow = lender.borrow_of(self.bytes);
+            self.lease = Arc::new(Lease::Arena { _borrow });
+        }
     }
 
     /// Splits off the first `len` bytes, or all of them if there are fewer.
     #[must_use = "the bytes split off are lost if the result is dropped"]
     pub fn split_to(&mut self, len: usize) -> Self {
+        self.own_lease();
         let len = len.min(self.len());
         let (front, back) = self.split_at_mut(len);
         let (front, back) = (NonNull::from(front), NonNull::from(back));
@@ -141,6 +152,7 @@ impl Buffer {
 
     /// Shortens the buffer to `len` bytes, if it is longer.
     pub fn truncate(&mut self, len: usize) {
+        self.own_lease();
         self.bytes = NonNull::slice_from_raw_parts(self.bytes.cast(), len.min(self.bytes.len()));
     }
 
@@ -155,47 +167,23 @@ impl Buffer {
     /// dropped. A connection drops its part only when the card has finished with it, so this is
     /// the way to reuse a buffer after sending it, or after cancelling a transfer.
     pub fn on_return(&mut self) -> Returned {
-        self.lend(false)
-    }
-
-    /// The same for a buffer whose first `len` bytes are about to be received. Await the result once
-    /// they all have been, and drop it if that fails.
-    ///
-    /// A pool's buffer then keeps nothing from before: the rest of it is zeroed, and so is all of it
-    /// if the result is dropped. Your own memory and an arena's are left as they are.
-    pub fn on_filled(&mut self, len: usize) -> Returned {
-        let is_pooled = self.is_pooled();
-        if is_pooled {
-            self.get_mut(len..).unwrap_or_default().fill(0);
-        }
-        self.lend(is_pooled)
-    }
-
-    fn is_pooled(&self) -> bool {
-        match &*self.lease {
-            Lease::Region { home, .. } => !home.ptr_eq(&Weak::new()),
-            Lease::Loan(loan) => loan
-                .as_ref()
-                .is_some_and(|(lent, _)| lent.whole.is_pooled()),
-            Lease::Arena { .. } => false,
-        }
-    }
-
-    fn lend(&mut self, zero_on_drop: bool) -> Returned {
+        self.own_lease();
         let (lender, returned) = oneshot::channel();
         // The alias is unreachable until the loan ends, which is when `self` and its pieces do.
         let whole = Self {
             bytes: self.bytes,
             lease: self.lease.clone(),
         };
-        self.lease = Arc::new(Lease::Loan(Some((
-            Lent {
-                whole,
-                zero_on_drop,
-            },
-            lender,
-        ))));
+        self.lease = Arc::new(Lease::Loan(Some((whole, lender))));
         Returned(returned)
+    }
+
+    pub(super) fn is_pooled(&self) -> bool {
+        match &*self.lease {
+            Lease::Region { home, .. } => !home.ptr_eq(&Weak::new()),
+            Lease::Loan(loan) => loan.as_ref().is_some_and(|(whole, _)| whole.is_pooled()),
+            Lease::Arena { .. } | Lease::Bare(_) => false,
+        }
     }
 
     /// The range, without making a reference to bytes that the card may be writing.
@@ -247,24 +235,14 @@ impl fmt::Debug for Buffer {
 /// A [`Buffer`] on its way back; see [`Buffer::on_return`]. Dropping this releases it as usual.
 #[derive(Debug)]
 #[must_use = "the buffer comes back only through this future"]
-pub struct Returned(oneshot::Receiver<Lent>);
-
-impl Returned {
-    /// The buffer, if it is back.
-    pub(crate) fn now(mut self) -> Option<Buffer> {
-        self.0.try_recv().ok().map(Lent::into_buffer)
-    }
-}
+pub struct Returned(oneshot::Receiver<Buffer>);
 
 impl Future for Returned {
     type Output = Buffer;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Buffer> {
-        Pin::new(&mut self.0).poll(cx).map(|whole| {
-            whole
-                .expect("a loan always ends by sending its buffer")
-                .into_buffer()
-        })
+        let polled = Pin::new(&mut self.0).poll(cx);
+        polled.map(|whole| whole.expect("a loan always ends by sending its buffer"))
     }
 }
 
@@ -292,29 +270,11 @@ mod tests {
     }
 
     #[test]
-    fn a_pools_buffer_that_was_not_filled_comes_back_zeroed_and_other_memory_as_it_was() {
-        let pooled = crate::memory::BufferPool::global().get(64).unwrap();
-        for (mut buffer, expected) in [(pooled, 0), (Buffer::register([0; 64]), 7)] {
-            buffer.fill(7);
-            let returned = buffer.on_return();
-            let filled = buffer.on_filled(32);
-            let posted = buffer.split_to(16);
-            drop((buffer, filled));
-            assert_eq!(
-                *posted, [7; 16],
-                "it was zeroed while a card could write to it"
-            );
-            drop(posted);
-            assert_eq!(*returned.now_or_never().unwrap(), [expected; 64]);
-        }
-    }
-
-    #[test]
     fn a_slice_finds_its_region_only_while_it_lives() {
         let frozen = Buffer::register(vec![0; 100]).freeze();
         let region = Region::containing(&frozen[40..]).unwrap();
         assert_eq!(region.address(), frozen.as_ptr().addr());
-        assert!(Region::containing(&[0; 8]).is_none());
+        assert!(Region::containing(&[0; 8][..]).is_none());
         let weak = Arc::downgrade(&region);
         drop((region, frozen));
         assert!(weak.upgrade().is_none());

@@ -6,7 +6,7 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    task::{Context, Poll, Waker},
+    task::{Poll, Waker},
     time::Duration,
 };
 
@@ -23,6 +23,7 @@ use crate::{
 
 /// Slot memory kept registered for the next connections.
 const MAX_IDLE_SLOT_BYTES: usize = 2 << 20;
+const ROOMY_LIMIT: usize = 256 << 20;
 /// How long a refusal is remembered, and an optional registration is safe from its like.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
 
@@ -34,8 +35,8 @@ pub(crate) struct Limits {
     /// Entries in one completion queue.
     pub(crate) max_completions: usize,
     pub(crate) default_slot_size: usize,
-    /// Whether a second queue pair can move attachments in place.
-    pub(crate) bulk: bool,
+    /// The most segments of a SEND and of a receive, if a second queue pair can move data in place.
+    pub(crate) segments: Option<(usize, usize)>,
     /// A registration locks every page that it touches.
     pub(crate) page_size: usize,
 }
@@ -43,6 +44,8 @@ pub(crate) struct Limits {
 pub(crate) struct Device {
     pub(crate) name: Arc<str>,
     pub(crate) limits: Limits,
+    /// Whether the locked-memory limit, when it was opened, left room for deep queues on many connections.
+    pub(crate) is_roomy: bool,
     budget: Arc<Budget>,
     slot_pool: BufferPool,
     state: Mutex<State>,
@@ -64,6 +67,7 @@ enum Registration {
     },
     Refused {
         at: Instant,
+        reason: CopyReason,
     },
 }
 
@@ -77,6 +81,10 @@ impl Device {
         let device = Arc::new(Self {
             name: name.into(),
             limits,
+            is_roomy: budget
+                .usage()
+                .limit
+                .is_none_or(|limit| limit >= ROOMY_LIMIT),
             budget,
             slot_pool: BufferPool::new(MAX_IDLE_SLOT_BYTES),
             state: Mutex::new(State {
@@ -140,7 +148,7 @@ impl Device {
         size: usize,
     ) -> Result<Vec<Slot>, Error> {
         let (block, _) = self.slot_pool.take(count * size)?;
-        let region = Region::containing(&block).expect("a pool's buffer lies in a region");
+        let region = Region::containing(&*block).expect("a pool's buffer lies in a region");
         let key = self.key_now(&region, purpose)?;
         Ok(Slot::cut(block, &key, size))
     }
@@ -152,7 +160,7 @@ impl Device {
         }
         let now = Instant::now();
         let key = self.register(region, purpose, now)?;
-        self.record(region, Some(key.clone()), now);
+        self.record(region, Ok(key.clone()), now);
         Ok(key)
     }
 
@@ -183,36 +191,42 @@ impl Device {
         self.budget.nothing(Purpose::Queues)
     }
 
-    /// The key that covers `bytes`, registering their region in the background if need be.
-    ///
-    /// If that is refused, `on_refusal` is told the device's name and why.
-    pub(crate) fn poll_key(
+    /// [`poll_key`](Self::poll_key) for the region that `bytes` lie in.
+    pub(crate) fn poll_key_of(
         self: &Arc<Self>,
-        cx: &Context<'_>,
+        waker: &Waker,
         bytes: &[u8],
-        on_refusal: fn(&str, &Error),
     ) -> Poll<Result<Key, CopyReason>> {
         let region = Region::containing(bytes).ok_or(CopyReason::Unregistered)?;
-        let now = Instant::now();
+        self.poll_key(waker, region)
+    }
+
+    /// The key of `region`, which is registered in the background if need be.
+    pub(super) fn poll_key(
+        self: &Arc<Self>,
+        waker: &Waker,
+        region: Arc<Region>,
+    ) -> Poll<Result<Key, CopyReason>> {
         let mut state = lock(&self.state);
         if let Some(key) = state.key(region.address()) {
             return Poll::Ready(Ok(key));
         }
+        let now = Instant::now();
         match state.registrations.get_mut(&region.address()) {
             Some(Registration::UnderWay(wakers)) => {
-                if !wakers.iter().any(|known| known.will_wake(cx.waker())) {
-                    wakers.push(cx.waker().clone());
+                if !wakers.iter().any(|known| known.will_wake(waker)) {
+                    wakers.push(waker.clone());
                 }
                 return Poll::Pending;
             }
-            Some(Registration::Refused { at }) if now - *at < SETTLING_TIME => {
-                return Poll::Ready(Err(CopyReason::RegistrationRefused));
+            Some(Registration::Refused { at, reason }) if now - *at < SETTLING_TIME => {
+                return Poll::Ready(Err(*reason));
             }
             _ => {}
         }
         let registrar = state.registrar.clone();
         let registrar = registrar.ok_or(CopyReason::RegistrationRefused)?;
-        let under_way = Registration::UnderWay(vec![cx.waker().clone()]);
+        let under_way = Registration::UnderWay(vec![waker.clone()]);
         state.registrations.insert(region.address(), under_way);
         drop(state);
         let device = self.clone();
@@ -222,11 +236,14 @@ impl Device {
                 true => Purpose::Required,
                 false => Purpose::Optional,
             };
-            let key = device.register(&region, purpose, now);
-            if let Err(error) = &key {
-                on_refusal(&device.name, error);
-            }
-            device.record(&region, key.ok(), now + started.elapsed());
+            let key = device.register(&region, purpose, now).map_err(|error| {
+                warn_of_copying(&device.name, &error);
+                match region.memory.check_mapping() {
+                    Ok(()) => CopyReason::RegistrationRefused,
+                    Err(_) => CopyReason::FileMapping,
+                }
+            });
+            device.record(&region, key, now + started.elapsed());
         }));
         Poll::Pending
     }
@@ -239,6 +256,7 @@ impl Device {
     }
 
     fn register(&self, region: &Region, purpose: Purpose, now: Instant) -> Result<Key, Error> {
+        region.memory.check_mapping()?;
         let (registrar, page) = (self.registrar()?, self.limits.page_size);
         let bytes = (region.address() % page + region.len()).next_multiple_of(page);
         self.making_room(purpose, now, || {
@@ -285,15 +303,15 @@ impl Device {
         !evicted.is_empty()
     }
 
-    fn record(self: &Arc<Self>, region: &Region, key: Option<Key>, now: Instant) {
+    fn record(self: &Arc<Self>, region: &Region, key: Result<Key, CopyReason>, now: Instant) {
         region.note_device(self);
         let outcome = match key {
-            Some(key) => Registration::Done {
+            Ok(key) => Registration::Done {
                 key,
                 used: now,
                 arenas: region.arenas.clone(),
             },
-            None => Registration::Refused { at: now },
+            Err(reason) => Registration::Refused { at: now, reason },
         };
         let mut state = lock(&self.state);
         if state.registrar.is_some() {
@@ -309,12 +327,22 @@ impl Device {
     }
 }
 
+/// Warns once: under a tight limit this happens with every large buffer.
+fn warn_of_copying(device: &str, error: &Error) {
+    static FIRST: std::sync::Once = std::sync::Once::new();
+    FIRST.call_once(|| tracing::warn!(device, %error, "unregistered buffers will be copied"));
+    tracing::debug!(device, %error, "a buffer could not be registered");
+}
+
 impl State {
     fn key(&mut self, region: usize) -> Option<Key> {
-        let Registration::Done { key, used, .. } = self.registrations.get_mut(&region)? else {
+        let Registration::Done { key, used, arenas } = self.registrations.get_mut(&region)? else {
             return None;
         };
-        *used = Instant::now();
+        // An arena's is not evicted, so it saves the clock.
+        if arenas.load(Relaxed) == 0 {
+            *used = Instant::now();
+        }
         Some(key.clone())
     }
 }
@@ -343,7 +371,7 @@ mod tests {
             max_queue_depth: 16,
             max_completions: 32,
             default_slot_size: 4096,
-            bulk: false,
+            segments: None,
             page_size,
         };
         Device::new("test", limits, budget.clone(), Arc::new(registrar))

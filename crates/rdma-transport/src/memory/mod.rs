@@ -8,21 +8,25 @@
 //! out zeroes, or a [`BufferWriter`] that shows only what has been written to it.
 
 mod arena;
-mod borrows;
 mod budget;
 mod buffer;
 pub(crate) mod copy_reason;
 mod device;
 pub(crate) mod footprint;
-mod pages;
+pub(crate) mod layout;
+#[cfg(all(target_os = "linux", not(miri)))]
+mod mapping;
 mod pool;
 mod region;
 mod registrar;
 mod slot;
 pub(crate) mod slot_pool;
+mod source;
+mod system;
+mod target;
 mod writer;
 
-pub use arena::Arena;
+pub use arena::{Arena, Pages, PagesMut};
 #[cfg(has_verbs)]
 pub(crate) use budget::Charge;
 pub(crate) use budget::{Budget, Purpose};
@@ -32,6 +36,9 @@ pub(crate) use device::{Device, Limits};
 pub use pool::{BufferPool, PoolStats};
 pub(crate) use registrar::{Job, Key, Pinned, Registrar, Unregistered};
 pub(crate) use slot::Slot;
+pub(crate) use source::Cursor;
+pub use source::Source;
+pub use target::{Filled, Lent, Target};
 pub use writer::BufferWriter;
 
 /// The alignment of every buffer from a [`BufferPool`], which suits `O_DIRECT`.

@@ -10,8 +10,8 @@ use std::{
 
 use super::{
     ALIGNMENT, Buffer, BufferWriter,
-    pages::{self, footprint},
     region::Region,
+    system::{self, footprint},
 };
 use crate::{Error, sync::lock};
 
@@ -88,7 +88,7 @@ impl BufferPool {
         let is_reused = reused.is_some();
         let region = match reused {
             Some(region) => region,
-            None => Region::new(pages::allocate(size)?),
+            None => Region::new(system::allocate(size)?),
         };
         let stats = &mut lock(&self.0.state).stats;
         stats.buffers_in_use += 1;

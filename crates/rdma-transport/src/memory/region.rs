@@ -4,35 +4,77 @@
 
 use std::{
     collections::BTreeMap,
+    ops::Range,
     ptr::NonNull,
-    sync::{Arc, Mutex, Weak, atomic::AtomicUsize},
+    sync::{Arc, Mutex, OnceLock, Weak, atomic::AtomicUsize},
 };
 
 use super::Device;
-use crate::{foreign::drop_contained, sync::lock};
+use crate::{Error, ErrorKind, foreign::drop_contained, sync::lock};
 
-type Owner = dyn AsMut<[u8]> + Send;
+type Writable = dyn AsMut<[u8]> + Send;
 
 /// Bytes that stay where they are until this value is dropped.
 ///
-/// It gives no access to them: [`Buffer`](super::Buffer)s share that right out.
+/// It gives no access to them: [`Buffer`](super::Buffer)s and arenas share that right out.
 pub(super) struct Memory {
     bytes: NonNull<[u8]>,
     /// Kept raw, because moving a `Box` would assert that nothing points into it.
-    owner: NonNull<Owner>,
+    owner: NonNull<dyn Send>,
+    pub(super) is_writable: bool,
+    /// Whether a card can pin it, once somebody has asked.
+    verdict: OnceLock<Result<(), Error>>,
 }
 
-// SAFETY: the owner is `Send`, and nothing touches it between `new` and `drop`.
+// SAFETY: the owner is `Send`, and nothing touches it until `drop`.
 unsafe impl Send for Memory {}
 // SAFETY: a shared reference gives out only an address and a length.
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    pub(super) fn new(owner: Box<Owner>) -> Self {
+    /// A user's, which may be any kind of mapping.
+    pub(super) fn new(owner: Box<Writable>) -> Self {
         let mut owner = NonNull::from(Box::leak(owner));
         // SAFETY: the pointer is fresh from a box, and this borrow is the only one until `drop`.
         let bytes = NonNull::from(unsafe { owner.as_mut() }.as_mut());
-        Self { bytes, owner }
+        Self {
+            bytes,
+            owner,
+            is_writable: true,
+            verdict: OnceLock::new(),
+        }
+    }
+
+    /// Anonymous memory of ours.
+    pub(super) fn own(owner: Box<Writable>) -> Self {
+        let memory = Self::new(owner);
+        let _ = memory.verdict.set(Ok(()));
+        memory
+    }
+
+    pub(super) fn read_only(owner: Box<dyn AsRef<[u8]> + Send>) -> Self {
+        let owner = NonNull::from(Box::leak(owner));
+        // SAFETY: the pointer is fresh from a box, and this borrow is the only one until `drop`.
+        let bytes = NonNull::from(unsafe { owner.as_ref() }.as_ref());
+        Self {
+            bytes,
+            owner,
+            is_writable: false,
+            verdict: OnceLock::new(),
+        }
+    }
+
+    pub(super) fn addresses(&self) -> Range<usize> {
+        self.bytes.addr().get()..self.bytes.addr().get() + self.bytes.len()
+    }
+
+    /// Fails if it is a kind of mapping that a card cannot use as it is.
+    pub(super) fn check_mapping(&self) -> Result<(), Error> {
+        #[cfg(all(target_os = "linux", not(miri)))]
+        let check = || super::mapping::check(self.addresses(), self.is_writable);
+        #[cfg(not(all(target_os = "linux", not(miri))))]
+        let check = || Ok(());
+        self.verdict.get_or_init(check).clone()
     }
 
     pub(super) fn bytes(&self) -> NonNull<[u8]> {
@@ -42,7 +84,7 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        // SAFETY: `new` leaked this box, and every buffer that borrowed from it is gone.
+        // SAFETY: its constructor leaked this box, and every buffer that borrowed from it is gone.
         drop_contained(unsafe { Box::from_raw(self.owner.as_ptr()) });
     }
 }
@@ -56,35 +98,50 @@ pub(super) struct Region {
     pub(super) arenas: Arc<AtomicUsize>,
 }
 
-/// Every live region, by its first address.
-static DIRECTORY: Mutex<BTreeMap<usize, Weak<Region>>> = Mutex::new(BTreeMap::new());
+/// Every live region by its first address, with its end. None overlaps another.
+static DIRECTORY: Mutex<BTreeMap<usize, (usize, Weak<Region>)>> = Mutex::new(BTreeMap::new());
 
 impl Region {
+    /// Memory that wraps a buffer is served by that buffer's region, and is not listed itself.
     pub(super) fn new(memory: Memory) -> Arc<Self> {
-        let (start, len) = (memory.bytes.addr().get(), memory.bytes.len());
-        let region = Arc::new(Self {
-            memory: Arc::new(memory),
-            devices: Mutex::default(),
-            arenas: Arc::default(),
-            // Memory that wraps a buffer is served by that buffer's region.
-            listed: len > 0 && Self::covering(start, len).is_none(),
-        });
-        if region.listed {
-            lock(&DIRECTORY).insert(region.address(), Arc::downgrade(&region));
+        let Range { start, end } = memory.addresses();
+        loop {
+            let mut directory = lock(&DIRECTORY);
+            let nearest = directory.range(..end).next_back();
+            let other = nearest.filter(|(_, (other_end, _))| *other_end > start);
+            // Read-only bytes can be shared with a region that is just being dropped.
+            if other.is_some_and(|(_, (_, region))| region.strong_count() == 0) {
+                drop(directory);
+                std::thread::yield_now();
+                continue;
+            }
+            let region = Arc::new(Self {
+                memory: Arc::new(memory),
+                devices: Mutex::default(),
+                arenas: Arc::default(),
+                listed: start < end && other.is_none(),
+            });
+            if region.listed {
+                directory.insert(start, (end, Arc::downgrade(&region)));
+            }
+            return region;
         }
-        region
+    }
+
+    /// The region under which this one's memory is registered: itself, or the one that it lies in.
+    pub(super) fn registered_as(&self) -> Result<Arc<Self>, Error> {
+        Self::containing(self.memory.bytes.as_ptr()).ok_or_else(|| {
+            let text = "the memory overlaps another arena's, and does not lie within it: \
+                        register the whole once, and take slices of that";
+            Error::new(ErrorKind::InvalidInput, text)
+        })
     }
 
     /// The region that holds all of `bytes`, if any does.
-    pub(super) fn containing(bytes: &[u8]) -> Option<Arc<Self>> {
-        Self::covering(bytes.as_ptr().addr(), bytes.len())
-    }
-
-    fn covering(start: usize, len: usize) -> Option<Arc<Self>> {
-        let nearest = lock(&DIRECTORY).range(..=start).next_back()?.1.clone();
-        nearest
-            .upgrade()
-            .filter(|region| start + len <= region.address() + region.len())
+    pub(super) fn containing(bytes: *const [u8]) -> Option<Arc<Self>> {
+        let directory = lock(&DIRECTORY);
+        let (_, (end, region)) = directory.range(..=bytes.addr()).next_back()?;
+        (bytes.addr() + bytes.len() <= *end).then(|| region.upgrade())?
     }
 
     pub(super) fn address(&self) -> usize {
@@ -105,10 +162,11 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         if self.listed {
+            for device in lock(&self.devices).iter().filter_map(Weak::upgrade) {
+                device.forget(self.address());
+            }
+            // Last, since a new region at this address must not find the old registrations.
             lock(&DIRECTORY).remove(&self.address());
-        }
-        for device in lock(&self.devices).iter().filter_map(Weak::upgrade) {
-            device.forget(self.address());
         }
     }
 }

@@ -21,6 +21,11 @@ impl Pinned {
     pub(crate) fn range(&self) -> NonNull<[u8]> {
         self.memory.bytes()
     }
+
+    /// Whether the card may receive into it.
+    pub(crate) fn is_writable(&self) -> bool {
+        self.memory.is_writable
+    }
 }
 
 /// A fabric's way to register memory: its protection domain.

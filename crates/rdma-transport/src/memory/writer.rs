@@ -52,6 +52,11 @@ impl BufferWriter {
         Ok(len)
     }
 
+    /// Forgets all but the first `len` bytes that have been written.
+    pub fn truncate(&mut self, len: usize) {
+        self.written = self.written.min(len);
+    }
+
     /// What has been written.
     pub fn finish(mut self) -> Buffer {
         self.buffer.truncate(self.written);
@@ -59,7 +64,7 @@ impl BufferWriter {
     }
 
     /// All of the memory, for a caller that shows none of it before it is filled.
-    pub(crate) fn into_unwritten(self) -> Buffer {
+    pub(super) fn into_unwritten(self) -> Buffer {
         self.buffer
     }
 }

@@ -13,7 +13,7 @@ use super::{
     member::{InStandstill, Member, driver_panicked},
     prefetch::{self, Prefetch},
     role,
-    turn::{Backlog, Job, Turn},
+    turn::{Backlog, Errand, Job, Turn},
 };
 use crate::{
     Error,
@@ -236,7 +236,7 @@ impl Duties {
     fn remove(&mut self, place: u32) {
         if let Some(member) = self.members.get_mut(place as usize).and_then(Option::take) {
             self.member_count -= 1;
-            let job = Job::Run(Box::new(|| drop(member)));
+            let job = Job::Run(Errand::Drop(Box::new(member)));
             self.backlog.jobs.push_back(job);
         }
     }
@@ -281,6 +281,6 @@ fn drive(
         let driver = member.driver.clone();
         turn.defer(move || driver.stop(driver_panicked()));
     }
-    deferral.end(|value| turn.defer(|| drop(value)));
+    deferral.end(|value| turn.discard(value));
     turn.is_awaited
 }

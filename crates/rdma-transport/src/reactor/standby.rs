@@ -155,7 +155,9 @@ impl Watch {
         for job in jobs {
             if let Job::Run(job) = job {
                 // These threads run even while the runtime does not.
-                reactor.runtime.spawn_blocking(|| run_contained(job));
+                reactor
+                    .runtime
+                    .spawn_blocking(|| run_contained(|| job.run()));
             }
         }
         is_awaited

@@ -294,7 +294,7 @@ fn run(job: Job, reactor: &Reactor, task: u64) -> (usize, bool) {
     let member = match job {
         Job::Serve(member) => member,
         Job::Run(job) => {
-            run_contained(job);
+            run_contained(|| job.run());
             return (1, false);
         }
     };
@@ -341,7 +341,7 @@ fn stop(reactor: &Reactor, mut duties: Held<'_>) {
     }
     for job in backlog.jobs.drain(..) {
         if let Job::Run(job) = job {
-            run_contained(job);
+            run_contained(|| job.run());
         }
     }
     backlog.start_tasks(reactor);

@@ -41,7 +41,21 @@ pub trait Driver: Send + Sync + 'static {
 /// Something that may block, and so is done with the role released.
 pub(super) enum Job {
     Serve(Arc<Member>),
-    Run(Box<dyn FnOnce() + Send>),
+    Run(Errand),
+}
+
+pub(super) enum Errand {
+    Call(Box<dyn FnOnce() + Send>),
+    Drop(Box<dyn Send>),
+}
+
+impl Errand {
+    pub(super) fn run(self) {
+        match self {
+            Self::Call(call) => call(),
+            Self::Drop(value) => drop(value),
+        }
+    }
 }
 
 /// What turns have left for the reactor's task.
@@ -81,7 +95,14 @@ impl<'a> Turn<'a> {
 
     /// Runs `job`, which may block or panic, soon after this turn.
     pub fn defer(&mut self, job: impl FnOnce() + Send + 'static) {
-        self.backlog.jobs.push_back(Job::Run(Box::new(job)));
+        self.backlog
+            .jobs
+            .push_back(Job::Run(Errand::Call(Box::new(job))));
+    }
+
+    /// Drops `value`, which may block or panic, soon after this turn.
+    pub fn discard(&mut self, value: Box<dyn Send>) {
+        self.backlog.jobs.push_back(Job::Run(Errand::Drop(value)));
     }
 
     /// The same, and then gives the link another turn.

@@ -1,4 +1,4 @@
-//! Copies of the DATA frames that the peer has yet to count. No I/O.
+//! Copies of the frames that the peer has yet to count. No I/O.
 //!
 //! They are on the heap, since a slot belongs to one device and the next link may be on another.
 
@@ -81,10 +81,10 @@ impl Log {
         (self.cursor, self.sent) = (self.start, self.first);
     }
 
-    /// The content of the next frame to be sent again.
-    pub(super) fn unsent(&self) -> Option<&[u8]> {
-        let len = self.frame_len(self.cursor)?;
-        Some(&self.bytes[self.cursor..][FRAME_HEADER..len])
+    /// The kind and content of the next frame to be sent again.
+    pub(super) fn unsent(&self) -> Option<(u8, &[u8])> {
+        let (kind, len) = peek_frame(&self.bytes[self.cursor..])?;
+        Some((kind, &self.bytes[self.cursor + FRAME_HEADER..][..len]))
     }
 
     pub(super) fn on_sent_again(&mut self) {
@@ -109,13 +109,13 @@ mod tests {
         log.acknowledge(2).unwrap();
         assert!(log.acknowledge(1).is_err());
         log.rewind();
-        assert_eq!(log.unsent().unwrap(), [2; 2]);
+        assert_eq!(log.unsent().unwrap().1, [2; 2]);
         log.on_sent_again();
         assert!(
             log.acknowledge(4).is_err(),
             "it has not been sent on this link"
         );
         log.acknowledge(3).unwrap();
-        assert_eq!((log.unsent().unwrap(), log.len()), (&[3; 3][..], 7 + 8));
+        assert_eq!((log.unsent().unwrap().1, log.len()), (&[3; 3][..], 7 + 8));
     }
 }

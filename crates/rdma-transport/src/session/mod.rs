@@ -1,23 +1,22 @@
 //! Links that outlive their connections. Not a stable API.
 //!
-//! A [`Link`] that has a session does not fail when its connection breaks. It is *suspended*: it
+//! A [`Link`](crate::link::Link) that has a session does not fail when its connection breaks. It is *suspended*: it
 //! gives no room for frames, and keeps those that the peer may not have. The client then dials again,
 //! by any path to the same server, and both links go on where they stopped. Each frame arrives once
-//! and in order, and bulk transfers go on from their last whole piece.
+//! and in order, and transfers go on from their last whole piece.
 //!
 //! A client begins with [`Session::connect`], and calls [`Session::resume`] whenever the session is
 //! suspended. A server accepts through [`Sessions`]. Both must read every frame as it comes, even
 //! while they have no room to write, since the session's own frames come among them. They drop the
 //! link once it fails. A close, a broken rule, or a suspension that lasts too long fails the link for good.
 
-mod client;
-mod handshake;
 mod log;
 mod registry;
 pub(crate) mod resumable;
-mod stream;
+pub(crate) mod stream;
 
 use std::{
+    any::Any,
     fmt,
     panic::{RefUnwindSafe, UnwindSafe},
     sync::{
@@ -33,15 +32,11 @@ use tokio::{
     time::Instant,
 };
 
+pub(crate) use self::registry::Entry;
 pub use self::registry::Sessions;
-use crate::{
-    Error, Peer,
-    link::Link,
-    sync::lock,
-    wire::{Token, session::Counts},
-};
+use crate::{Error, Peer, sync::lock, wire::Token};
 
-/// Watches and steers a link's session from any task. Get it from [`Link::session`].
+/// Watches and steers a link's session from any task. Get it from [`Link::session`](crate::link::Link::session).
 #[derive(Clone)]
 pub struct Session(Arc<Shared>);
 
@@ -78,11 +73,12 @@ struct Inner {
 
 /// A new link that has joined a session, on its way to the task that drives the old one.
 pub(crate) struct Successor {
-    pub(crate) link: Link,
-    attempt: u64,
+    /// The `Link`, which lies above this folder.
+    pub(crate) link: Box<dyn Any + Send>,
+    pub(crate) attempt: u64,
     /// On a client: what the server's RESUME said, and who waits to hear how this ends.
-    counts: Option<Counts>,
-    outcome: Option<oneshot::Sender<Result<(), Error>>>,
+    pub(crate) count: Option<u64>,
+    pub(crate) outcome: Option<oneshot::Sender<Result<(), Error>>>,
 }
 
 impl Successor {
@@ -104,12 +100,12 @@ pub enum SessionState {
 }
 
 impl Session {
-    fn new(secret: Token, link: &Link) -> Self {
+    pub(crate) fn new(secret: Token, peer: &Peer) -> Self {
         Self(Arc::new(Shared {
             secret,
             inner: Mutex::new(Inner {
                 state: SessionState::Active,
-                peer: link.peer().clone(),
+                peer: peer.clone(),
                 since: Instant::now(),
                 downtime: Duration::ZERO,
                 attempt: 0,
@@ -126,7 +122,7 @@ impl Session {
     }
 
     /// Gives `successor` back if it comes too late.
-    fn hand_over(&self, successor: Box<Successor>) -> Result<(), Box<Successor>> {
+    pub(crate) fn hand_over(&self, successor: Box<Successor>) -> Result<(), Box<Successor>> {
         let mut inner = self.lock();
         if successor.attempt <= inner.attempt || matches!(inner.state, SessionState::Ended) {
             return Err(successor);
@@ -177,9 +173,29 @@ impl Session {
         }
     }
 
-    /// The bytes of frames and pieces that this side holds in case they have to be sent again.
+    /// The bytes of frames that this side holds in case they have to be sent again.
     pub fn kept_bytes(&self) -> usize {
         self.0.kept_bytes.load(Relaxed)
+    }
+
+    pub(crate) fn secret(&self) -> Token {
+        self.0.secret
+    }
+
+    pub(crate) fn on_failed_attempt(&self, error: &Error) {
+        self.lock().last_failure = Some(error.clone());
+    }
+
+    /// Waits for a client's last JOIN to end, and begins the next.
+    pub(crate) async fn begin_join(&self) -> Join<'_> {
+        let mut attempts = self.0.attempts.lock().await;
+        *attempts += 1;
+        let mut inner = self.lock();
+        inner.is_moving = matches!(inner.state, SessionState::Active);
+        Join {
+            session: self,
+            attempt: attempts,
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, Inner> {
@@ -190,6 +206,18 @@ impl Session {
         let result = change(&mut self.lock());
         self.0.changes.notify_waiters();
         result
+    }
+}
+
+/// A client's JOIN, until it is dropped.
+pub(crate) struct Join<'a> {
+    session: &'a Session,
+    pub(crate) attempt: tokio::sync::MutexGuard<'a, u64>,
+}
+
+impl Drop for Join<'_> {
+    fn drop(&mut self) {
+        self.session.update(|inner| inner.is_moving = false);
     }
 }
 

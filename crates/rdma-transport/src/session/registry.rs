@@ -7,17 +7,8 @@ use std::{
     time::Duration,
 };
 
-use super::{Session, Successor, handshake};
-use crate::{
-    Error, ErrorKind, Incoming,
-    link::Link,
-    setup::exchange,
-    sync::lock,
-    wire::{
-        Token,
-        session::{SessionFrame, Terms, out_of_turn},
-    },
-};
+use super::Session;
+use crate::{Error, ErrorKind, Peer, sync::lock, wire::Token};
 
 /// The sessions of a server, over all its listeners. Clones share them.
 #[derive(Clone)]
@@ -38,7 +29,7 @@ struct Books {
 }
 
 /// A session's place in the registry, until it is dropped.
-pub(super) struct Entry {
+pub(crate) struct Entry {
     registry: Arc<Registry>,
     secret: Token,
     /// What it counts for while it is suspended.
@@ -58,57 +49,16 @@ impl Sessions {
         }))
     }
 
-    /// Like [`Incoming::accept`], but the link has a session if the client asks for one.
-    ///
-    /// It gives `None` if the client has resumed an earlier session, whose link has taken the
-    /// connection over.
-    pub async fn accept(&self, incoming: Incoming) -> Result<Option<Link>, Error> {
-        let (is_resuming, config) = (incoming.is_resuming(), incoming.config().clone());
-        let allows = !self.0.max_time.is_zero();
-        let then = async |mut link: Link, wants_session: bool| {
-            let frame = match (wants_session, is_resuming) {
-                (false, false) => return Ok(Some(link)),
-                (false, true) => return Err(turn_away(link).await),
-                (true, _) => handshake::hear(&mut link).await?,
-            };
-            match frame {
-                SessionFrame::Begin(asked) if !is_resuming => {
-                    let terms = Terms {
-                        max_frame: handshake::agree_on_frames(asked, &link, &config)?,
-                        hold: asked.hold.min(self.0.max_time),
-                    };
-                    let (session, entry) = self.register(&link)?;
-                    handshake::say(&mut link, SessionFrame::Begun(terms, entry.secret)).await?;
-                    handshake::begin(
-                        &mut link,
-                        session,
-                        terms.max_frame,
-                        terms.hold,
-                        Some(entry),
-                        &config,
-                    );
-                    Ok(Some(link))
-                }
-                SessionFrame::Join { attempt, secret } if is_resuming => {
-                    match self.join(link, attempt, &secret) {
-                        Ok(()) => Ok(None),
-                        Err(mut link) => {
-                            handshake::say(&mut link, SessionFrame::Unknown).await?;
-                            Err(turn_away(*link).await)
-                        }
-                    }
-                }
-                _ => Err(out_of_turn(frame.kind())),
-            }
-        };
-        incoming.accept_then(allows, then).await
+    /// How long it holds a suspended session.
+    pub(crate) fn max_time(&self) -> Duration {
+        self.0.max_time
     }
 
-    fn register(&self, link: &Link) -> Result<(Session, Entry), Error> {
+    pub(crate) fn register(&self, peer: &Peer) -> Result<(Session, Entry), Error> {
         let mut secret = Token::default();
         getrandom::fill(&mut secret)
             .map_err(|error| Error::new(ErrorKind::Io, format!("cannot draw a secret: {error}")))?;
-        let session = Session::new(secret, link);
+        let session = Session::new(secret, peer);
         lock(&self.0.books)
             .by_secret
             .insert(secret, session.clone());
@@ -123,34 +73,9 @@ impl Sessions {
         ))
     }
 
-    /// Gives the link back, with the session untouched, unless the secret and the attempt are good,
-    /// and the client is who the link's owner takes it for.
-    fn join(&self, link: Link, attempt: u64, secret: &Token) -> Result<(), Box<Link>> {
-        let Some(session) = lock(&self.0.books).by_secret.get(secret).cloned() else {
-            return Err(Box::new(link));
-        };
-        if session.peer().chain != link.peer().chain {
-            tracing::warn!(parent: link.span(), "a client knew a session's secret, but showed another certificate");
-            return Err(Box::new(link));
-        }
-        let (counts, outcome) = (None, None);
-        let successor = Successor {
-            link,
-            attempt,
-            counts,
-            outcome,
-        };
-        session
-            .hand_over(Box::new(successor))
-            .map_err(|refused| Box::new(refused.link))
+    pub(crate) fn find(&self, secret: &Token) -> Option<Session> {
+        lock(&self.0.books).by_secret.get(secret).cloned()
     }
-}
-
-/// Waits for the client to have heard what it was told.
-async fn turn_away(mut link: Link) -> Error {
-    let _ = link.close("", exchange::FAREWELL).await;
-    let text = "the client asked to resume a session that this server does not have";
-    Error::new(ErrorKind::SessionUnknown, text)
 }
 
 impl Entry {

@@ -8,11 +8,9 @@
 //! ```
 
 use std::{
-    collections::VecDeque,
-    mem,
     pin::Pin,
     sync::{Arc, atomic::Ordering::Relaxed},
-    task::{Context, Poll},
+    task::Context,
     time::Duration,
 };
 
@@ -23,12 +21,7 @@ use tokio::{
 use tracing::Span;
 
 use super::{Session, SessionState, Successor, registry::Entry, stream::Stream};
-use crate::{
-    Error, ErrorKind,
-    bulk::{BulkEvent, Transfers},
-    link::{Counters, active::ActiveLink},
-    wake_flag::WakeFlag,
-};
+use crate::{Error, ErrorKind, Peer, packet::send::Outbox, stats::Counters, wake_flag::WakeFlag};
 
 /// A session gives up after this many links in a row have each failed within [`BRIEF`], with
 /// nothing delivered. Its time limit would never end that, since each resumption starts it afresh.
@@ -38,8 +31,6 @@ const BRIEF: Duration = Duration::from_secs(60);
 pub(crate) struct Resumable {
     pub(crate) session: Session,
     pub(crate) stream: Stream,
-    /// The transfers, while there is no connection to hold them.
-    pub(crate) parked: Option<Transfers>,
     /// From the loss of a connection until the session is live again.
     outage: Option<Outage>,
     keep: Duration,
@@ -55,8 +46,6 @@ pub(crate) struct Resumable {
 struct Outage {
     cause: Error,
     expiry: Pin<Box<Sleep>>,
-    /// Whether the old queue pairs have given back the buffers that were posted to them.
-    has_buffers: bool,
     /// Tells a client's [`Session::resume`] how the link that it brought has fared.
     outcome: Option<oneshot::Sender<Result<(), Error>>>,
 }
@@ -68,39 +57,35 @@ pub(crate) enum Order {
 }
 
 impl Resumable {
-    pub(super) fn new(
+    pub(crate) fn new(
         session: Session,
         stream: Stream,
         keep: Duration,
         entry: Option<Entry>,
-        link: &crate::link::Link,
+        counters: &Arc<Counters>,
+        span: &Span,
     ) -> Self {
         Self {
             session,
             stream,
-            parked: None,
             outage: None,
             keep,
             standstill: (0, 0),
             entry,
             flag: WakeFlag::new(),
-            counters: link.counters().clone(),
-            span: link.span().clone(),
+            counters: counters.clone(),
+            span: span.clone(),
         }
     }
 
     #[inline]
-    pub(crate) fn poll_order(
-        &mut self,
-        cx: &Context<'_>,
-        active: Option<&mut ActiveLink>,
-    ) -> Option<Order> {
+    pub(crate) fn poll_order(&mut self, cx: &Context<'_>, has_link: bool) -> Option<Order> {
         let waker = self.flag.take(cx)?;
-        self.attend(&mut Context::from_waker(&waker), active)
+        self.attend(&mut Context::from_waker(&waker), has_link)
     }
 
     #[cold]
-    fn attend(&mut self, cx: &mut Context<'_>, active: Option<&mut ActiveLink>) -> Option<Order> {
+    fn attend(&mut self, cx: &mut Context<'_>, has_link: bool) -> Option<Order> {
         let mut inner = self.session.lock();
         inner.link.clone_from(cx.waker());
         let (successor, stopped) = (inner.successor.take(), inner.stopped.clone());
@@ -111,7 +96,7 @@ impl Resumable {
             return Some(Order::Adopt(successor));
         }
         let outage = self.outage.as_mut()?;
-        let why = match stopped.filter(|_| active.is_none()) {
+        let why = match stopped.filter(|_| !has_link) {
             Some(reason) => format!("it cannot be resumed: {reason}"),
             None if outage.expiry.as_mut().poll(cx).is_ready() => {
                 let last = last_failure.map(|error| format!(": {error}"));
@@ -121,34 +106,25 @@ impl Resumable {
                     last.unwrap_or_default()
                 )
             }
-            None => {
-                let transfers = active.map(|active| &mut active.bulk.transfers);
-                outage.has_buffers =
-                    transfers.is_some_and(|it| it.poll_buffers_returned(cx) == Poll::Ready(()));
-                return None;
-            }
+            None => return None,
         };
         Some(Order::End(and(&outage.cause, &why)))
     }
 
-    /// Takes the transfers of a connection that has failed, unless the session has to end with it.
+    /// Outlives a connection that has failed, unless the session has to end with it. `pieces` counts what
+    /// has ever moved beside the frames.
     #[cold]
     pub(crate) fn suspend(
         &mut self,
         error: Error,
         has_successor: bool,
-        active: &mut ActiveLink,
-        events: &mut VecDeque<BulkEvent>,
+        pieces: u64,
     ) -> Result<(), Error> {
-        if active.inbound.heard_close
-            || matches!(error.kind(), ErrorKind::Protocol | ErrorKind::InvalidInput)
-        {
+        if matches!(error.kind(), ErrorKind::Protocol | ErrorKind::InvalidInput) {
             return Err(error);
         }
-        let transfers = self.parked.insert(mem::take(&mut active.bulk.transfers));
-        transfers.detach(events);
         if let Some(entry) = self.entry.as_mut().filter(|_| !has_successor) {
-            let bytes = self.stream.kept_bytes() + transfers.kept_bytes();
+            let bytes = self.stream.kept_bytes();
             entry.suspend(bytes).map_err(|why| and(&error, &why))?;
         }
         self.flag.raise();
@@ -159,7 +135,7 @@ impl Resumable {
             return Ok(());
         }
         let (progress, age) = (
-            self.stream.progress(transfers),
+            self.stream.progress() + pieces,
             self.session.lock().since.elapsed(),
         );
         self.standstill = match self.standstill {
@@ -186,56 +162,48 @@ impl Resumable {
         self.outage = Some(Outage {
             cause: error,
             expiry: Box::pin(sleep(self.keep)),
-            has_buffers: false,
             outcome: None,
         });
         Ok(())
     }
 
     /// Moves a suspended session onto a new connection.
-    pub(crate) fn attach(
-        &mut self,
-        active: &mut ActiveLink,
-        successor: Successor,
-    ) -> Result<(), Error> {
-        active.bulk.transfers = self.parked.take().unwrap_or_default();
-        active.bulk.note_change();
+    pub(crate) fn attach(&mut self, peer: &Peer, successor: Successor) -> Result<(), Error> {
         self.stream.on_new_link();
-        self.session.lock().peer = successor.link.peer().clone();
+        self.session.lock().peer = peer.clone();
         if let Some(outage) = &mut self.outage {
-            (outage.has_buffers, outage.outcome) = (false, successor.outcome);
+            outage.outcome = successor.outcome;
         }
-        let on_resume = |counts| self.stream.on_resume(counts, &mut active.bulk.transfers);
-        successor.counts.map_or(Ok(()), on_resume)
+        successor
+            .count
+            .map_or(Ok(()), |count| self.stream.on_resume(count))
     }
 
     #[inline]
-    pub(crate) fn flush(&mut self, active: &mut ActiveLink, events: &mut VecDeque<BulkEvent>) {
-        if self.outage.is_some() && !self.rejoin(active) {
+    pub(crate) fn flush(&mut self, outbox: &mut Outbox, is_idle: bool) {
+        if self.outage.is_some() && !self.rejoin(outbox) {
             return;
         }
         let was_replaying = self.stream.is_replaying();
-        self.stream
-            .flush(&mut active.outbox, &mut active.bulk, events);
+        self.stream.flush(outbox);
+        outbox.awaits_ack = self.stream.is_full();
         if was_replaying && !self.stream.is_replaying() {
             // The owner may be waiting for this to close.
             self.flag.raise();
         }
-        if active.is_dozing {
+        if is_idle {
             self.stream.shrink();
         }
-        let kept = self.stream.kept_bytes() + active.bulk.transfers.kept_bytes();
-        self.session.0.kept_bytes.store(kept, Relaxed);
+        self.session
+            .0
+            .kept_bytes
+            .store(self.stream.kept_bytes(), Relaxed);
     }
 
     /// Returns whether the session is live again.
     #[cold]
-    fn rejoin(&mut self, active: &mut ActiveLink) -> bool {
-        // PIECE frames may follow our RESUME at once, and need their buffers.
-        if self.outage.as_ref().is_some_and(|it| it.has_buffers) {
-            self.stream
-                .tell_of_resumption(&mut active.outbox, &active.bulk.transfers);
-        }
+    fn rejoin(&mut self, outbox: &mut Outbox) -> bool {
+        self.stream.tell_of_resumption(outbox);
         let Some(outage) = self.outage.take_if(|_| self.stream.is_joined()) else {
             return false;
         };
@@ -263,7 +231,7 @@ impl Resumable {
 
     /// Releases all that the session holds, and its secret.
     pub(crate) fn end(&mut self) {
-        (self.parked, self.outage, self.entry) = (None, None, None);
+        (self.outage, self.entry) = (None, None);
         self.session.0.kept_bytes.store(0, Relaxed);
         self.session.update(|inner| {
             inner.state = SessionState::Ended;

@@ -1,23 +1,17 @@
 //! The one stream of frames that a session's links carry in turn. No I/O, clock or lock.
 //!
-//! Each side counts the DATA frames that it has *read* and the pieces that it has filled, and keeps
-//! what it has sent until the peer's count covers it. A new link begins with both counts, and then
-//! each side sends what the other lacks, ahead of anything new. What had arrived on the old link and
-//! was not read is discarded, so that it comes only once.
-//!
-//! The link's owner may hold a lock while it reads and writes frames, so only [`Stream::flush`]
-//! drops a user's buffer.
-
-use std::collections::VecDeque;
+//! Each side counts the frames that it has *read*, and keeps those that it has sent until the peer's
+//! count covers them. A new link begins with both counts, and then each side sends what the other lacks,
+//! ahead of anything new. What had arrived on the old link and was not read is discarded, so that it
+//! comes only once. Frames that speak of [one link alone](kind::outlives_link) are neither counted nor kept.
 
 use super::log::Log;
 use crate::{
     Error,
-    bulk::{Bulk, BulkEvent, Transfers},
     packet::send::Outbox,
     wire::{
         packet::{FRAME_HEADER, kind},
-        session::{Counts, SessionFrame, out_of_turn},
+        session::{SessionFrame, out_of_turn},
     },
 };
 
@@ -26,9 +20,25 @@ const ACK_WITH_FRAMES: usize = 1 << 10;
 /// Once this much has, it leaves by itself.
 const ACK_ALONE: usize = 32 << 10;
 /// No side stops sending with less than this kept, so that the peer's ACK is sure to be due.
-pub(super) const MIN_LOG: usize = 256 << 10;
-/// A PIECE frame is not squeezed into less.
-const MIN_PIECE_FRAME: usize = 256;
+pub(crate) const MIN_LOG: usize = 256 << 10;
+
+/// What a stream needs of a link's outbox.
+pub(crate) trait Outlet {
+    /// Returns false if there is no room.
+    fn write(&mut self, kind: u8, content: &[u8]) -> bool;
+    fn has_frames(&self) -> bool;
+}
+
+impl Outlet for Outbox {
+    fn write(&mut self, kind: u8, content: &[u8]) -> bool {
+        let space = self.append_frame(kind, content.len());
+        space.map(|space| space.copy_from_slice(content)).is_some()
+    }
+
+    fn has_frames(&self) -> bool {
+        Outbox::has_frames(self)
+    }
+}
 
 pub(crate) struct Stream {
     log: Log,
@@ -36,28 +46,23 @@ pub(crate) struct Stream {
     frames_read: u64,
     /// Since the last count that was sent.
     bytes_read: usize,
-    pieces_told: u64,
     /// Which of the two RESUMEs have yet to pass on this link.
     must_tell: bool,
     must_hear: bool,
     /// Something has to be written ahead of any new frame.
-    is_behind: bool,
-    /// The last flush had PIECE frames to write, and no room for one.
-    piece_is_overdue: bool,
+    is_replaying: bool,
 }
 
 impl Stream {
-    pub(super) fn new(max_log: usize) -> Self {
+    pub(crate) fn new(max_log: usize) -> Self {
         Self {
             log: Log::default(),
             max_log,
             frames_read: 0,
             bytes_read: 0,
-            pieces_told: 0,
             must_tell: false,
             must_hear: false,
-            is_behind: false,
-            piece_is_overdue: false,
+            is_replaying: false,
         }
     }
 
@@ -65,25 +70,22 @@ impl Stream {
         self.log.len()
     }
 
-    /// Grows whenever anything is known to have arrived, in either direction.
-    pub(super) fn progress(&self, transfers: &Transfers) -> u64 {
-        self.frames_read
-            + self.log.acknowledged()
-            + transfers.pieces_filled()
-            + transfers.pieces_confirmed()
+    /// Grows whenever a frame is known to have arrived, in either direction.
+    pub(super) fn progress(&self) -> u64 {
+        self.frames_read + self.log.acknowledged()
     }
 
     pub(super) fn is_joined(&self) -> bool {
         !self.must_tell && !self.must_hear
     }
 
-    pub(crate) fn is_behind(&self) -> bool {
-        self.is_behind
+    /// Whether frames that were committed may have yet to be written to this link.
+    pub(crate) fn is_replaying(&self) -> bool {
+        self.is_replaying
     }
 
-    /// Whether frames that were committed have yet to be written to this link.
-    pub(crate) fn is_replaying(&self) -> bool {
-        self.is_behind && (!self.is_joined() || self.log.unsent().is_some())
+    pub(super) fn is_full(&self) -> bool {
+        self.log.len() >= self.max_log
     }
 
     pub(crate) fn awaits_resume(&self) -> bool {
@@ -91,173 +93,99 @@ impl Stream {
     }
 
     pub(super) fn on_new_link(&mut self) {
-        (self.must_tell, self.must_hear, self.is_behind) = (true, true, true);
+        (self.must_tell, self.must_hear, self.is_replaying) = (true, true, true);
     }
 
-    /// A DATA frame is about to be handed to the link's owner.
-    pub(crate) fn on_data(&mut self, len: usize) -> Result<(), Error> {
+    /// A frame of the owner's or of a transfer is about to be acted on.
+    #[inline]
+    pub(crate) fn on_read(&mut self, kind: u8, len: usize) -> Result<(), Error> {
         if self.must_hear {
-            return Err(out_of_turn(kind::DATA));
+            return Err(out_of_turn(kind));
+        } else if kind::outlives_link(kind) {
+            self.frames_read += 1;
+            self.bytes_read += FRAME_HEADER + len;
         }
-        self.frames_read += 1;
-        self.bytes_read += FRAME_HEADER + len;
         Ok(())
     }
 
+    /// Takes in one of the session's own frames. Of those that a lost link left behind, only an ACK holds.
     pub(crate) fn on_frame(
         &mut self,
         kind: u8,
         content: &[u8],
-        bulk: &mut Bulk,
-    ) -> Result<(), Error> {
-        if kind == kind::PIECE && self.is_joined() {
-            return bulk.transfers.on_piece(content);
-        }
-        match SessionFrame::decode(kind, content)? {
-            SessionFrame::Resume(counts) if self.must_hear => {
-                self.on_resume(counts, &mut bulk.transfers)
-            }
-            _ if !self.is_joined() => Err(out_of_turn(kind)),
-            SessionFrame::Resume(_) => Err(out_of_turn(kind)),
-            SessionFrame::Ack(counts) => self.on_ack(counts, &mut bulk.transfers),
-            frame => {
-                bulk.note_change();
-                bulk.transfers.on_frame(frame)
-            }
-        }
-    }
-
-    /// For a frame that a lost link left behind. Only an ACK still holds, and it has to be taken,
-    /// since the DATA frames behind it may ask for pieces in place of those that it counts.
-    pub(crate) fn on_leftover(
-        &mut self,
-        kind: u8,
-        content: &[u8],
-        transfers: &mut Transfers,
+        has_link: bool,
     ) -> Result<(), Error> {
         match SessionFrame::decode(kind, content) {
-            Ok(SessionFrame::Ack(counts)) => self.on_ack(counts, transfers),
-            _ => Ok(()),
+            Ok(SessionFrame::Ack(count)) if self.is_joined() || !has_link => {
+                self.log.acknowledge(count)
+            }
+            _ if !has_link => Ok(()),
+            Ok(SessionFrame::Resume(count)) if self.must_hear => self.on_resume(count),
+            other => other.and(Err(out_of_turn(kind))),
         }
     }
 
-    fn on_ack(&mut self, counts: Counts, transfers: &mut Transfers) -> Result<(), Error> {
-        self.log.acknowledge(counts.frames)?;
-        transfers.on_frame(SessionFrame::Ack(counts))
-    }
-
-    pub(super) fn on_resume(
-        &mut self,
-        counts: Counts,
-        transfers: &mut Transfers,
-    ) -> Result<(), Error> {
+    pub(super) fn on_resume(&mut self, count: u64) -> Result<(), Error> {
         self.must_hear = false;
-        self.log.acknowledge(counts.frames)?;
+        self.log.acknowledge(count)?;
         self.log.rewind();
-        transfers.on_frame(SessionFrame::Resume(counts))
-    }
-
-    /// The link has taken in its completions, and the owner is about to write.
-    pub(crate) fn on_received(
-        &mut self,
-        outbox: &mut Outbox,
-        transfers: &mut Transfers,
-        events: &mut VecDeque<BulkEvent>,
-    ) {
-        self.is_behind |=
-            transfers.pieces_filled() != self.pieces_told || transfers.untold().is_some();
-        // The owner's frames go first, and must not keep pieces waiting for ever.
-        if self.piece_is_overdue && self.is_joined() {
-            self.piece_is_overdue =
-                transfers.has_piece_frames() && !write_piece(outbox, transfers, events);
-        }
+        Ok(())
     }
 
     /// Whether a new frame may be written. It writes what has to go first.
-    pub(crate) fn make_way(&mut self, outbox: &mut Outbox, transfers: &mut Transfers) -> bool {
-        (!self.is_behind || self.catch_up(outbox, transfers)) && self.log.len() < self.max_log
+    pub(crate) fn make_way(&mut self, outlet: &mut impl Outlet) -> bool {
+        (!self.is_replaying || self.catch_up(outlet)) && !self.is_full()
     }
 
-    /// A DATA frame of `len` bytes is the last in the outbox.
+    /// A frame that outlives its link has been written, with this header and content.
     #[inline]
-    pub(crate) fn on_committed(&mut self, len: usize, outbox: &mut Outbox) {
-        self.log.push(outbox.last_committed(FRAME_HEADER + len));
+    pub(crate) fn on_written(&mut self, frame: &[u8]) {
+        self.log.push(frame);
     }
 
     #[cold]
-    fn catch_up(&mut self, outbox: &mut Outbox, transfers: &mut Transfers) -> bool {
+    fn catch_up(&mut self, outlet: &mut impl Outlet) -> bool {
         if !self.is_joined() {
             return false;
         }
-        let has_filled = transfers.pieces_filled() != self.pieces_told;
-        if has_filled && !self.tell(SessionFrame::Ack, outbox, transfers) {
-            return false;
-        }
-        while let Some(frame) = transfers.untold() {
-            if !write(frame, outbox) {
+        while let Some((kind, content)) = self.log.unsent() {
+            if !outlet.write(kind, content) {
                 return false;
             }
-            transfers.on_told();
-        }
-        while let Some(content) = self.log.unsent() {
-            let Some(space) = outbox.reserve_frame(content.len()) else {
-                return false;
-            };
-            space[..content.len()].copy_from_slice(content);
-            outbox.commit_frame(kind::DATA, content.len());
             self.log.on_sent_again();
         }
-        self.is_behind = false;
+        self.is_replaying = false;
         true
     }
 
-    /// Writes this side's counts, if there is room.
+    /// Writes this side's count, if there is room.
     #[inline(never)]
-    fn tell(
-        &mut self,
-        frame: fn(Counts) -> SessionFrame,
-        outbox: &mut Outbox,
-        transfers: &Transfers,
-    ) -> bool {
-        let (frames, pieces) = (self.frames_read, transfers.pieces_filled());
-        let is_written = write(frame(Counts { frames, pieces }), outbox);
+    fn tell(&mut self, frame: fn(u64) -> SessionFrame, outlet: &mut impl Outlet) -> bool {
+        let mut space = [0; SessionFrame::LONGEST];
+        let (kind, len) = frame(self.frames_read).encode(&mut space);
+        let is_written = outlet.write(kind, &space[..len]);
         if is_written {
-            (self.bytes_read, self.pieces_told) = (0, pieces);
+            self.bytes_read = 0;
         }
         is_written
     }
 
     /// Writes RESUME, if that is still to do.
-    pub(super) fn tell_of_resumption(&mut self, outbox: &mut Outbox, transfers: &Transfers) {
-        self.must_tell = self.must_tell && !self.tell(SessionFrame::Resume, outbox, transfers);
+    pub(super) fn tell_of_resumption(&mut self, outlet: &mut impl Outlet) {
+        self.must_tell = self.must_tell && !self.tell(SessionFrame::Resume, outlet);
     }
 
-    /// Writes all that is due besides the owner's frames.
-    pub(super) fn flush(
-        &mut self,
-        outbox: &mut Outbox,
-        bulk: &mut Bulk,
-        events: &mut VecDeque<BulkEvent>,
-    ) {
-        if bulk.transfers.settle(events) {
-            bulk.note_change();
-            self.is_behind = true;
-        }
-        let transfers = &mut bulk.transfers;
+    /// Writes all that is due besides new frames.
+    pub(super) fn flush(&mut self, outlet: &mut impl Outlet) {
         // Ahead of frames that are sent again, which may themselves have to wait.
         if self.bytes_read >= ACK_WITH_FRAMES
-            && (self.bytes_read >= ACK_ALONE || outbox.has_frames())
+            && (self.bytes_read >= ACK_ALONE || outlet.has_frames())
         {
-            self.tell(SessionFrame::Ack, outbox, transfers);
+            self.tell(SessionFrame::Ack, outlet);
         }
-        if self.is_behind {
-            self.catch_up(outbox, transfers);
+        if self.is_replaying {
+            self.catch_up(outlet);
         }
-        if transfers.has_piece_frames() {
-            self.piece_is_overdue = !write_piece(outbox, transfers, events);
-            while write_piece(outbox, transfers, events) {}
-        }
-        outbox.awaits_ack = self.log.len() >= self.max_log;
     }
 
     pub(super) fn shrink(&mut self) {
@@ -265,26 +193,137 @@ impl Stream {
     }
 }
 
-/// Returns false if it has to wait for room.
-fn write(frame: SessionFrame, outbox: &mut Outbox) -> bool {
-    let written = outbox
-        .reserve_frame(SessionFrame::LONGEST)
-        .map(|space| frame.encode(space));
-    written.is_some_and(|(kind, len)| outbox.commit_frame(kind, len))
-}
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
 
-/// Returns false if there is none, or no room.
-#[cold]
-fn write_piece(
-    outbox: &mut Outbox,
-    transfers: &mut Transfers,
-    events: &mut VecDeque<BulkEvent>,
-) -> bool {
-    let space = transfers
-        .has_piece_frames()
-        .then(|| outbox.reserve_frame(MIN_PIECE_FRAME));
-    let len = space
-        .flatten()
-        .map(|space| transfers.fill_piece_frame(space, events));
-    len.is_some_and(|len| outbox.commit_frame(kind::PIECE, len))
+    use super::*;
+    use crate::wire::packet::frame_header;
+
+    /// One side, with what it has sent and the peer has yet to read.
+    struct End {
+        stream: Stream,
+        wire: Wire,
+        sent: u32,
+        read: u32,
+    }
+
+    #[derive(Default)]
+    struct Wire(VecDeque<(u8, Vec<u8>)>);
+
+    impl Outlet for Wire {
+        fn write(&mut self, kind: u8, content: &[u8]) -> bool {
+            (self.0.len() < 8)
+                .then(|| self.0.push_back((kind, content.to_vec())))
+                .is_some()
+        }
+
+        fn has_frames(&self) -> bool {
+            !self.0.is_empty()
+        }
+    }
+
+    impl End {
+        fn new() -> Self {
+            let (stream, wire) = (Stream::new(MIN_LOG), Wire::default());
+            Self {
+                stream,
+                wire,
+                sent: 0,
+                read: 0,
+            }
+        }
+
+        /// Writes a frame that holds its own number, if it may.
+        fn send(&mut self, kind: u8) {
+            let content = self.sent.to_le_bytes().repeat(2000);
+            if self.stream.make_way(&mut self.wire)
+                && self.wire.write(kind, &content)
+                && kind::outlives_link(kind)
+            {
+                self.stream
+                    .on_written(&[&frame_header(kind, content.len())[..], &content].concat());
+                self.sent += 1;
+            }
+        }
+
+        fn flush(&mut self) {
+            self.stream.tell_of_resumption(&mut self.wire);
+            if self.stream.is_joined() {
+                self.stream.flush(&mut self.wire);
+            }
+        }
+
+        fn read(&mut self, peer: &mut Self) {
+            match peer.wire.0.pop_front() {
+                Some((kind @ kind::BEGIN..=kind::ACK, content)) => {
+                    self.flush();
+                    self.stream.on_frame(kind, &content, true).unwrap();
+                }
+                Some((kind, content)) => {
+                    self.stream.on_read(kind, content.len()).unwrap();
+                    if kind::outlives_link(kind) {
+                        assert_eq!(content[..4], self.read.to_le_bytes());
+                        self.read += 1;
+                    }
+                }
+                None => {}
+            }
+        }
+    }
+
+    #[test]
+    fn each_frame_is_read_once_and_in_order_wherever_links_are_cut() {
+        for seed in 0..50 {
+            let rng = &mut fastrand::Rng::with_seed(seed);
+            let [a, b] = &mut [End::new(), End::new()];
+            for _ in 0..3000 {
+                let (own, peer) = if rng.bool() {
+                    (&mut *a, &mut *b)
+                } else {
+                    (&mut *b, &mut *a)
+                };
+                match rng.u8(..100) {
+                    0 => [own, peer].into_iter().for_each(|end| {
+                        end.wire.0.clear();
+                        end.stream.on_new_link();
+                    }),
+                    1..35 => own.send(rng.choice([kind::DATA, kind::BYTES, kind::INVITE]).unwrap()),
+                    35..55 => own.flush(),
+                    _ => own.read(peer),
+                }
+                assert!(a.stream.kept_bytes() < MIN_LOG + 8004);
+            }
+            for _ in 0..200 {
+                a.flush();
+                b.flush();
+                a.read(b);
+                b.read(a);
+            }
+            assert!((a.read, b.read) == (b.sent, a.sent) && a.read > 100);
+            assert!(a.stream.kept_bytes().max(b.stream.kept_bytes()) < ACK_ALONE);
+        }
+    }
+
+    #[test]
+    fn a_full_log_takes_no_frame_until_the_peer_has_counted() {
+        let [a, b] = &mut [End::new(), End::new()];
+        for _ in 0..100 {
+            a.send(kind::DATA);
+            b.read(a);
+        }
+        assert!(a.stream.is_full() && a.sent == 33);
+        b.flush();
+        a.read(b);
+        assert_eq!(a.stream.kept_bytes(), 0);
+    }
+
+    #[test]
+    fn nothing_may_come_ahead_of_resume() {
+        let mut end = End::new();
+        end.stream.on_new_link();
+        assert!(end.stream.on_read(kind::DATA, 1).is_err());
+        assert!(end.stream.on_frame(kind::ACK, &[0; 8], true).is_err());
+        assert!(!end.stream.make_way(&mut end.wire));
+    }
 }

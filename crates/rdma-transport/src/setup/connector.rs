@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use tracing::Instrument;
 
 use super::{
-    Connecting, bulk, connect_limit, exchange,
+    Connecting, connect_limit, exchange,
     handshake::{Prepared, established},
-    within,
+    lane, within,
 };
 use crate::{
     Address, Config, Error, ErrorKind, Peer, RejectReason, Scheme, ToAddress, fabric,
@@ -174,7 +174,7 @@ async fn connect(
     let parts = within(limit, complaint, reach).await?;
     let device = parts.queue.endpoint.device().clone();
     let peer = Peer::of(&*parts.queue.endpoint, address.clone());
-    let site = bulk::Site::of(&parts);
+    let site = lane::Site::of(&parts);
     let mut link = Link::new(parts, peer, config);
     if let Some(tls) = &config.tls_client {
         let complaint = "the server did not finish the TLS handshake";
@@ -182,7 +182,7 @@ async fn connect(
         within(config.handshake_timeout, complaint, handshake).await?;
     }
     let mut own = Greeting {
-        bulk: device.limits.bulk && !config.has_tls(),
+        bulk: device.limits.segments.is_some() && !config.has_tls(),
         probe: (config.proves_path || purpose == Purpose::Join) && address.scheme() != Scheme::Tcp,
         resume: purpose != Purpose::Plain,
         token: Token::default(),
@@ -196,12 +196,8 @@ async fn connect(
         exchange::prove_path(&mut link, config.handshake_timeout).await?;
     }
     if own.bulk && theirs.bulk {
-        link.allow_bulk(bulk::connect(
-            address.clone(),
-            config.clone(),
-            site,
-            theirs.token,
-        ));
+        let (opener, first) = lane::dialler(address.clone(), config.clone(), site, theirs.token);
+        link.allow_lanes(opener, first);
     }
     Ok((link, has_session))
 }

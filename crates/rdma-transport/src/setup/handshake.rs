@@ -8,8 +8,8 @@ use std::{
 use crate::{
     Config, Error, ErrorKind,
     config::SLOTS,
-    fabric::{Depths, Endpoint},
-    link::{Established, armed_queue::ArmedQueue, lifecycle},
+    fabric::{Depths, Endpoint, armed_queue::ArmedQueue, lifecycle},
+    link::Established,
     memory::Key,
     packet::{credits::MIN_RECEIVES, send::Bounds},
     reactor::ReactorHandle,
@@ -44,6 +44,7 @@ impl Prepared {
         }
         let (packet, slot_size) = config.packet_and_slot(limits.default_slot_size);
         let depths = Depths {
+            segments: None,
             receive: slots,
             send: (2 * slots)
                 .min(limits.max_queue_depth)

@@ -7,10 +7,9 @@ use tokio::time::sleep;
 use tracing::Instrument;
 
 use super::{
-    Connecting,
-    bulk::{Issuer, Site, Tokens},
-    exchange,
+    Connecting, exchange,
     handshake::{Prepared, established},
+    lane::{Issuer, Site, Tokens},
     within,
 };
 use crate::{
@@ -251,8 +250,11 @@ impl Incoming {
         if let Some(tls) = &self.config.tls_server {
             Box::pin(tls.handshake(&mut link)).await?;
         }
-        let bulk = device.limits.bulk && !self.config.has_tls();
-        let issued = bulk.then(|| self.issuer.issue(socket, site, ack_exponent, &self.config));
+        let bulk = device.limits.segments.is_some() && !self.config.has_tls();
+        let issued = bulk.then(|| {
+            self.issuer
+                .inviter(socket, site, ack_exponent, &self.config)
+        });
         let (token, opener) = issued.flatten().unzip();
         let mut own = Greeting {
             bulk: opener.is_some(),
@@ -266,9 +268,9 @@ impl Incoming {
             exchange::send_probe(&mut link).await?;
         }
         if theirs.bulk
-            && let Some(opener) = opener
+            && let Some((opener, first)) = opener
         {
-            link.allow_bulk(opener);
+            link.allow_lanes(opener, first);
         }
         Ok((link, own.resume))
     }

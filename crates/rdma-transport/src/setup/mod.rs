@@ -1,11 +1,12 @@
 //! Making connections: from an address to a [`Link`] that has exchanged greetings.
 
-mod bulk;
 mod connect_limit;
 mod connector;
 pub(crate) mod exchange;
 mod handshake;
+mod lane;
 mod listener;
+mod session;
 #[cfg(feature = "tls")]
 mod tls;
 
@@ -17,7 +18,6 @@ use std::{
 };
 
 pub use connector::Connector;
-pub(crate) use connector::Purpose;
 use futures::future::BoxFuture;
 #[cfg(feature = "testing")]
 pub(crate) use handshake::established;

@@ -15,5 +15,6 @@ pub use crate::{
         faults::{Faults, Hardware, Incident, Order, Step},
         table::Id,
     },
+    transfer::lane::lose_lane_after,
     wire::Side,
 };

@@ -2,7 +2,13 @@
 
 use bytes::Bytes;
 
-use crate::wire::{greeting::Greeting, packet, private_data::PrivateData, session::SessionFrame};
+use crate::wire::{
+    greeting::Greeting,
+    packet,
+    private_data::PrivateData,
+    session::SessionFrame,
+    transfer::{Offer, TransferFrame},
+};
 
 /// Reads `input` as CM private data, and as a greeting.
 pub fn parse_handshake(input: &[u8]) {
@@ -26,6 +32,17 @@ pub fn parse_packet(input: &[u8], mut each_frame: impl FnMut(&[u8])) {
             let mut space = [0; SessionFrame::LONGEST];
             let (kind, len) = frame.encode(&mut space);
             assert!(SessionFrame::decode(kind, &space[..len]).ok() == Some(frame));
+        }
+        if let Ok(frame) = TransferFrame::decode(kind, &content) {
+            let mut space = vec![0; frame.len()];
+            frame.encode(&mut space);
+            assert_eq!(TransferFrame::decode(kind, &space).ok(), Some(frame));
+        }
+        if let Some((bytes, offer)) = content
+            .first_chunk()
+            .and_then(|it| Some((it, Offer::decode(*it)?)))
+        {
+            assert_eq!(offer.encode(), *bytes);
         }
         again.extend(packet::frame_header(kind, content.len()));
         again.extend(content);

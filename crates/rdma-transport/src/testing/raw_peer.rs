@@ -4,8 +4,7 @@ use std::{collections::VecDeque, fmt, future::poll_fn, task::Poll};
 
 use crate::{
     Address, Config, Error,
-    fabric::{self, Completion, Depths, Payload},
-    link::armed_queue::ArmedQueue,
+    fabric::{self, Completion, Depths, Payload, armed_queue::ArmedQueue},
     setup::established,
     wire::Side,
 };
@@ -40,6 +39,7 @@ impl RawPeer {
         let mut slots = endpoint.device().slots(SLOTS, SLOT_SIZE)?;
         endpoint.create_queue_pair(
             Depths {
+                segments: None,
                 send: 1,
                 receive: SLOTS,
             },
@@ -78,6 +78,7 @@ impl RawPeer {
                 let mut reposts = Vec::new();
                 for completion in self.queue.completions.drain(..) {
                     match completion {
+                        Completion::Landed(_) => unreachable!("it posts only slots"),
                         Completion::Sent(_) => self.unsent -= 1,
                         Completion::SentInline(count) => self.unsent -= count,
                         Completion::Received { slot, len } => {

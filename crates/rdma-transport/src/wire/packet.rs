@@ -23,20 +23,26 @@ pub(crate) mod kind {
     pub(crate) const DATA: u8 = 0;
     pub(crate) const HELLO: u8 = 1;
     pub(crate) const SETTINGS: u8 = 2;
-    /// The connector could not open the second queue pair.
-    pub(crate) const NO_BULK: u8 = 3;
-    /// This one and those up to `PIECE` belong to sessions. All but `PIECE` are a
-    /// [`SessionFrame`](crate::wire::session::SessionFrame).
+    /// This one and those up to `ACK` are a [`SessionFrame`](crate::wire::session::SessionFrame).
     pub(crate) const BEGIN: u8 = 4;
-    /// The next bytes of the pieces that were asked for.
-    pub(crate) const PIECE: u8 = 12;
+    pub(crate) const ACK: u8 = 9;
     /// The next bytes of a TLS handshake. With none, the server says that it has succeeded.
     #[cfg(feature = "tls")]
     pub(crate) const TLS: u8 = 13;
+    /// This one and those below `BYTES` are a [`TransferFrame`](crate::wire::transfer::TransferFrame).
+    pub(crate) const INVITE: u8 = 16;
+    pub(crate) const ASK: u8 = 21;
+    /// A transfer's id, and its next bytes.
+    pub(crate) const BYTES: u8 = 25;
     /// Unknown kinds from here up are skipped.
     pub(crate) const FIRST_OPTIONAL: u8 = 0x80;
     /// Fills a packet, to show that the path carries one.
     pub(crate) const PROBE: u8 = 0x80;
+
+    /// Whether a session counts it and sends it again. The others speak of one link alone.
+    pub(crate) fn outlives_link(kind: u8) -> bool {
+        matches!(kind, DATA | ASK..=BYTES)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,8 +121,7 @@ mod tests {
         assert_eq!(frame_header(kind::DATA, 0x03_0201), [1, 2, 3, 0]);
         assert_eq!(frame_header(kind::HELLO, 20), [20, 0, 0, 1]);
         assert_eq!(frame_header(kind::SETTINGS, 20), [20, 0, 0, 2]);
-        assert_eq!(frame_header(kind::NO_BULK, 0), [0, 0, 0, 3]);
-        assert_eq!(frame_header(kind::PIECE, 5), [5, 0, 0, 12]);
+        assert_eq!(frame_header(kind::BYTES, 5), [5, 0, 0, 25]);
         #[cfg(feature = "tls")]
         assert_eq!(frame_header(kind::TLS, 0), [0, 0, 0, 13]);
         assert_eq!(frame_header(kind::PROBE, 8184), [0xf8, 0x1f, 0, 0x80]);

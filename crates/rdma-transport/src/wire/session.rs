@@ -7,13 +7,6 @@ use bytes::{Buf, BufMut, TryGetError};
 use super::Token;
 use crate::Error;
 
-/// How much of a session's traffic one side has taken in, over all its links.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Counts {
-    pub(crate) frames: u64,
-    pub(crate) pieces: u64,
-}
-
 /// What a client asks of a session, and a server grants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Terms {
@@ -33,14 +26,10 @@ pub(crate) enum SessionFrame {
         secret: Token,
     },
     Unknown,
-    Resume(Counts),
-    Ack(Counts),
-    /// Whether this side could send its pieces on the new link's second queue pair.
-    Sender {
-        in_place: bool,
-    },
-    /// Pieces that are asked for from here on go on the second queue pair.
-    Place,
+    /// With how many frames this side has read, over all its links.
+    Resume(u64),
+    /// With the same count.
+    Ack(u64),
 }
 
 impl SessionFrame {
@@ -55,17 +44,13 @@ impl SessionFrame {
             space.put_u32_le(terms.hold.as_millis().try_into().unwrap_or(u32::MAX));
         }
         match self {
-            Self::Begin(_) | Self::Unknown | Self::Place => {}
+            Self::Begin(_) | Self::Unknown => {}
             Self::Begun(_, secret) => space.put_slice(&secret),
             Self::Join { attempt, secret } => {
                 space.put_u64_le(attempt);
                 space.put_slice(&secret);
             }
-            Self::Resume(counts) | Self::Ack(counts) => {
-                space.put_u64_le(counts.frames);
-                space.put_u64_le(counts.pieces);
-            }
-            Self::Sender { in_place } => space.put_u8(in_place.into()),
+            Self::Resume(count) | Self::Ack(count) => space.put_u64_le(count),
         }
         (self.kind(), room - space.len())
     }
@@ -78,38 +63,26 @@ impl SessionFrame {
             Self::Unknown => 7,
             Self::Resume(_) => 8,
             Self::Ack(_) => 9,
-            Self::Sender { .. } => 10,
-            Self::Place => 11,
         }
     }
 
     /// Ignores what follows the known fields.
     pub(crate) fn decode(kind: u8, content: &[u8]) -> Result<Self, Error> {
-        match Self::read(kind, content) {
-            Ok(Some(frame)) => Ok(frame),
-            Ok(None) => Err(out_of_turn(kind)),
-            Err(_) => Err(Error::protocol(format_args!(
-                "a transport frame of kind {kind} is cut short"
-            ))),
-        }
+        judge(kind, Self::read(kind, content))
     }
 
     fn read(kind: u8, mut content: &[u8]) -> Result<Option<Self>, TryGetError> {
         let content = &mut content;
         Ok(Some(match kind {
             4 => Self::Begin(read_terms(content)?),
-            5 => Self::Begun(read_terms(content)?, read_secret(content)?),
+            5 => Self::Begun(read_terms(content)?, read_token(content)?),
             6 => Self::Join {
                 attempt: content.try_get_u64_le()?,
-                secret: read_secret(content)?,
+                secret: read_token(content)?,
             },
             7 => Self::Unknown,
-            8 => Self::Resume(read_counts(content)?),
-            9 => Self::Ack(read_counts(content)?),
-            10 => Self::Sender {
-                in_place: content.try_get_u8()? != 0,
-            },
-            11 => Self::Place,
+            8 => Self::Resume(content.try_get_u64_le()?),
+            9 => Self::Ack(content.try_get_u64_le()?),
             _ => return Ok(None),
         }))
     }
@@ -122,16 +95,19 @@ fn read_terms(content: &mut &[u8]) -> Result<Terms, TryGetError> {
     })
 }
 
-fn read_secret(content: &mut &[u8]) -> Result<Token, TryGetError> {
-    let mut secret = Token::default();
-    content.try_copy_to_slice(&mut secret).map(|()| secret)
+pub(super) fn read_token(content: &mut &[u8]) -> Result<Token, TryGetError> {
+    let mut token = Token::default();
+    content.try_copy_to_slice(&mut token).map(|()| token)
 }
 
-fn read_counts(content: &mut &[u8]) -> Result<Counts, TryGetError> {
-    Ok(Counts {
-        frames: content.try_get_u64_le()?,
-        pieces: content.try_get_u64_le()?,
-    })
+/// The frame that was read, unless its kind is unknown or it is cut short.
+pub(super) fn judge<T>(kind: u8, read: Result<Option<T>, TryGetError>) -> Result<T, Error> {
+    match read {
+        Ok(frame) => frame.ok_or_else(|| out_of_turn(kind)),
+        Err(_) => Err(Error::protocol(format_args!(
+            "a transport frame of kind {kind} is cut short"
+        ))),
+    }
 }
 
 #[cold]
@@ -150,11 +126,7 @@ mod tests {
             max_frame: 8184,
             hold: Duration::from_secs(60),
         };
-        let counts = Counts {
-            frames: 0x0102,
-            pieces: 3,
-        };
-        let golden: [(SessionFrame, u8, &[u8]); 8] = [
+        let golden: [(SessionFrame, u8, &[u8]); 6] = [
             (Begin(terms), 4, b"\xf8\x1f\0\0\x60\xea\0\0"),
             (
                 Begun(terms, secret),
@@ -167,10 +139,8 @@ mod tests {
                 b"\x02\0\0\0\0\0\0\x000123456789abcdef",
             ),
             (Unknown, 7, b""),
-            (Resume(counts), 8, b"\x02\x01\0\0\0\0\0\0\x03\0\0\0\0\0\0\0"),
-            (Ack(counts), 9, b"\x02\x01\0\0\0\0\0\0\x03\0\0\0\0\0\0\0"),
-            (Sender { in_place: true }, 10, b"\x01"),
-            (Place, 11, b""),
+            (Resume(0x0102), 8, b"\x02\x01\0\0\0\0\0\0"),
+            (Ack(3), 9, b"\x03\0\0\0\0\0\0\0"),
         ];
         for (frame, kind, bytes) in golden {
             let mut space = [0; SessionFrame::LONGEST];

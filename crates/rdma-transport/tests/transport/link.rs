@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use rdma_transport::{
     Config, ErrorKind, Listener,
-    link::{BulkEvent, Link},
+    link::{Accept, Link, Offer, TransferEvent},
     memory::{Buffer, BufferPool},
     on_every_fabric,
     testing::{Fabric, Sim, pattern},
@@ -30,7 +30,7 @@ async fn links(fabric: &Fabric) -> (Link, Link) {
 }
 
 /// Drives both links until `wanted` has an event.
-async fn next_event(wanted: &mut Link, other: &mut Link) -> BulkEvent {
+async fn next_event(wanted: &mut Link, other: &mut Link) -> TransferEvent {
     poll_fn(|cx| {
         loop {
             for link in [&mut *wanted, other] {
@@ -38,7 +38,7 @@ async fn next_event(wanted: &mut Link, other: &mut Link) -> BulkEvent {
                 assert_eq!(link.next_frame().unwrap(), None);
                 link.flush();
             }
-            if let Some(event) = wanted.next_bulk_event() {
+            if let Some(event) = wanted.next_transfer_event() {
                 return Poll::Ready(event);
             }
             if other.poll_wait(cx).is_pending() {
@@ -55,41 +55,50 @@ fn registered(data: &[u8]) -> Buffer {
     buffer
 }
 
-async fn a_transfer_after_a_cancelled_one_gets_its_own_bytes(fabric: Fabric) {
-    const LEN: usize = 3 << 19;
-    let (mut sender, mut receiver) = links(&fabric).await;
-    for id in [1, 2] {
-        let data = registered(&pattern(id, LEN)).freeze();
-        sender.prepare_send(id, vec![data]).unwrap();
-        let event = next_event(&mut sender, &mut receiver).await;
-        let BulkEvent::SendPrepared { sizes, .. } = event else {
-            panic!("{event:?}");
-        };
-        assert_eq!(sizes.is_empty(), matches!(fabric, Fabric::Tcp));
+async fn offer(sender: &mut Link, receiver: &mut Link, id: u32, len: usize) -> Offer {
+    let data = registered(&pattern(id.into(), len));
+    sender.prepare(id, data.into(), None).unwrap();
+    match next_event(sender, receiver).await {
+        TransferEvent::Prepared { offer, .. } => offer,
+        event => panic!("{event:?}"),
     }
-    let mut buffers = [(); 2].map(|()| registered(&vec![0; LEN]));
-    let returned = buffers[1].on_return();
-    let [first, second] = buffers;
-    receiver.receive_into(1, vec![LEN], vec![first]).unwrap();
-    let mut second = Some(second);
+}
+
+/// Receives into a writer with room to spare.
+async fn receive(receiver: &mut Link, sender: &mut Link, offer: Offer) {
+    let writer = BufferPool::global().writer(2 * offer.size()).unwrap();
+    receiver
+        .accept(offer, writer.into(), Accept::Anyhow)
+        .unwrap();
     loop {
-        match next_event(&mut receiver, &mut sender).await {
-            BulkEvent::Posted { id, len, .. } => {
-                sender.send_piece(id, len).unwrap();
-                if let Some(second) = second.take() {
-                    receiver.cancel_receive(1);
-                    receiver.receive_into(2, vec![LEN], vec![second]).unwrap();
-                }
-            }
-            BulkEvent::ReceiveCancelled { id: 1, .. } => sender.cancel_send(1),
-            BulkEvent::Received { id: 2, .. } => break,
-            BulkEvent::NotInPlace { id: 1, buffers, .. } if matches!(fabric, Fabric::Tcp) => {
-                return assert_eq!(buffers[0].len(), LEN);
+        match next_event(receiver, sender).await {
+            TransferEvent::ReceivingInFrames { .. } => {}
+            TransferEvent::Received { id, outcome, .. } if id == offer.id() => {
+                let buffer = Buffer::try_from(outcome.unwrap()).unwrap();
+                return assert!(buffer[..] == pattern(id.into(), offer.size()));
             }
             event => panic!("{event:?}"),
         }
     }
-    assert!(returned.await[..] == pattern(2, LEN));
+}
+
+async fn a_transfer_after_a_cancelled_one_gets_its_own_bytes(fabric: Fabric) {
+    const LEN: usize = 3 << 19;
+    let (mut sender, mut receiver) = links(&fabric).await;
+    let mut offers = Vec::new();
+    for id in 1..=3 {
+        offers.push(offer(&mut sender, &mut receiver, id, LEN).await);
+    }
+    receive(&mut receiver, &mut sender, offers[0]).await;
+    let mut buffer = registered(&vec![0; LEN]);
+    let returned = buffer.on_return();
+    receiver
+        .accept(offers[1], vec![buffer].into(), Accept::Anyhow)
+        .unwrap();
+    receiver.flush();
+    receiver.decline(2);
+    receive(&mut receiver, &mut sender, offers[2]).await;
+    returned.await;
 }
 
 async fn a_frame_that_is_not_written_holds_nothing_of_another_connection(fabric: Fabric) {
@@ -109,20 +118,10 @@ async fn a_frame_that_is_not_written_holds_nothing_of_another_connection(fabric:
 
 /// Moves one transfer, which opens the second queue pair.
 pub(crate) async fn transfer_once(mut listener: Listener, mut sender: Link, mut receiver: Link) {
-    const LEN: usize = 100_000;
     tokio::spawn(async move { drop(listener.accept().await) });
-    let data = registered(&pattern(1, LEN)).freeze();
-    sender.prepare_send(1, vec![data.clone()]).unwrap();
-    next_event(&mut sender, &mut receiver).await;
-    let writer = BufferPool::global().writer(2 * LEN).unwrap();
-    receiver.receive_with(1, vec![LEN], writer).unwrap();
-    loop {
-        match next_event(&mut receiver, &mut sender).await {
-            BulkEvent::Posted { id, len, .. } => sender.send_piece(id, len).unwrap(),
-            BulkEvent::Received { buffer, .. } => return assert!(buffer.unwrap()[..] == data),
-            event => panic!("{event:?}"),
-        }
-    }
+    let offer = offer(&mut sender, &mut receiver, 1, 100_000).await;
+    receive(&mut receiver, &mut sender, offer).await;
+    assert_eq!(receiver.counters().snapshot().direct_bytes, 100_000);
 }
 
 #[tokio::test]
@@ -132,57 +131,21 @@ async fn a_writer_comes_back_with_what_was_received_and_no_more() {
     transfer_once(listener, client, server).await;
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_short_piece_is_never_made_up_for_by_the_next() {
-    const LEN: usize = 100_000;
-    for seed in 0..20 {
-        let sim = Sim::new();
-        let (mut sender, mut receiver) = links(&Fabric::Sim(sim.clone())).await;
-        for id in [1, 2] {
-            let data = registered(&pattern(id, LEN)).freeze();
-            sender.prepare_send(id, vec![data]).unwrap();
-            next_event(&mut sender, &mut receiver).await;
-            let writer = BufferPool::global().writer(LEN).unwrap();
-            receiver.receive_with(id, vec![LEN], writer).unwrap();
-            next_event(&mut receiver, &mut sender).await;
-        }
-        // The two completions may then be polled apart.
-        sim.faults(|faults| faults.shuffle = Some(fastrand::Rng::with_seed(seed)));
-        sender.send_piece(1, 1).unwrap();
-        sender.send_piece(2, LEN).unwrap();
-        sender.flush();
-        let error = poll_fn(|cx| {
-            loop {
-                receiver.receive(cx);
-                let event = receiver.next_bulk_event();
-                assert!(event.is_none(), "{event:?}");
-                match receiver.next_frame() {
-                    Err(error) => return Poll::Ready(error),
-                    Ok(_) => ready!(receiver.poll_wait(cx)),
-                }
-            }
-        });
-        assert_says(&error.await, "a piece of 1 B where 100000 B were asked for");
-    }
-}
-
 #[tokio::test]
 async fn misuse_gets_a_named_error() {
-    let (mut link, _peer) = links(&Fabric::Sim(Sim::new())).await;
-    let buffer = || vec![registered(&[0; 10])];
-    link.prepare_send(1, vec![Bytes::from("x")]).unwrap();
-    link.receive_into(1, vec![10], buffer()).unwrap();
+    let (mut link, mut peer) = links(&Fabric::Sim(Sim::new())).await;
+    let first = offer(&mut peer, &mut link, 1, 10).await;
+    let second = offer(&mut peer, &mut link, 2, 11).await;
+    let target = || vec![registered(&[0; 10])].into();
+    link.accept(first, target(), Accept::Anyhow).unwrap();
     let refusals = [
-        (link.prepare_send(1, vec![Bytes::from("x")]), "already"),
-        (link.prepare_send(2, vec![Bytes::new()]), "empty"),
-        (link.send_piece(1, usize::MAX), "does not have"),
-        (link.send_piece(u64::MAX, 1), "does not have"),
-        (link.receive_into(1, vec![10], buffer()), "already"),
-        (link.receive_into(2, Vec::new(), buffer()), "no segment"),
+        (peer.prepare(1, Bytes::from("x").into(), None), "already"),
+        (link.accept(first, target(), Accept::Anyhow), "already"),
         (
-            link.receive_into(2, vec![usize::MAX; 2], buffer()),
+            link.accept(second, target(), Accept::Anyhow),
             "does not fit",
         ),
+        (link.accept_expected(second), "not posted for it"),
     ];
     for (outcome, part) in refusals {
         assert_says(&outcome.unwrap_err(), part);

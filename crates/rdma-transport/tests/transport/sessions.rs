@@ -166,7 +166,7 @@ async fn a_wrong_replayed_or_stale_secret_joins_nothing_and_disturbs_nothing() {
     let (address, _first, secret, session, driven, _server) = begin_a_session().await;
     let (mut second, answer) = Liar::join(&address, 5, &secret).await;
     assert_eq!(answer, RESUME);
-    second.say(RESUME, &[0; 16]).await;
+    second.say(RESUME, &[0; 8]).await;
     tokio::time::sleep(Duration::from_secs(1)).await;
     let (peer, mut wrong) = (session.peer(), secret.clone());
     wrong[15] ^= 1;
@@ -182,16 +182,14 @@ async fn a_wrong_replayed_or_stale_secret_joins_nothing_and_disturbs_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn a_false_count_or_a_frame_out_of_turn_ends_the_session_for_good() {
-    let counts = |frames: u64, pieces: u64| [frames.to_le_bytes(), pieces.to_le_bytes()].concat();
+    let count = |frames: u64| frames.to_le_bytes().to_vec();
     let lies = [
-        (ACK, counts(1, 0), "it counts 1 frames"),
-        (ACK, counts(0, 1), "it counts 1 pieces"),
-        (ACK, vec![0; 15], "cut short"),
-        (RESUME, counts(0, 0), "kind 8"),
+        (ACK, count(1), "it counts 1 frames"),
+        (ACK, vec![0; 7], "cut short"),
+        (RESUME, count(0), "kind 8"),
         (BEGIN, vec![9; 8], "kind 4"),
         (10, vec![1], "kind 10"),
-        (11, vec![], "kind 11"),
-        (12, vec![1], "a piece that was not asked for"),
+        (22, vec![1, 0, 0, 0], "confirmed transfer 1"),
     ];
     for (kind, content, complaint) in lies {
         let (address, mut liar, secret, _, driven, _server) = begin_a_session().await;

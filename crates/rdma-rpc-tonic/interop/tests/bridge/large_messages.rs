@@ -45,7 +45,7 @@ async fn unread_replies_stay_within_a_share_and_come_when_they_are_read() {
         tokio::time::sleep(Duration::from_millis(100)).await;
         assert!(held() <= MOST_HELD, "{method}: {}", held());
 
-        let read = unread.into_iter().map(async |response| {
+        let read = unread.into_iter().map(|response| async move {
             let reply = response.await?.into_unary().await?.into_inner();
             assert!(reply.ends_with(&answer(SIZE).payload));
             Ok::<_, rdma_rpc::Status>(())

@@ -123,11 +123,7 @@ impl Protocol {
         let CallState::Open { id } = call.state else {
             return false;
         };
-        let Some(charge) = call
-            .send
-            .window
-            .charge_for(&brief.header(), self.peer.window)
-        else {
+        let Some(charge) = call.send.window.charge_for(&brief.header(), &self.peer) else {
             call.send.hold_up();
             return false;
         };
@@ -172,7 +168,7 @@ fn write_any(sink: &mut impl FrameSink, parts: &[&[u8]; 3]) -> bool {
 /// Reading.
 impl Protocol {
     /// Gives the frame back if it has to go the long way.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_brief(
         &mut self,
         mut frame: Bytes,
@@ -223,7 +219,7 @@ impl Protocol {
                 {
                     return Err(frame);
                 }
-                let Ok(cost) = call.recv.window.admit(&header, self.own.window) else {
+                let Ok(cost) = call.recv.window.admit(&header, &self.own) else {
                     return Err(frame);
                 };
                 frame.advance(prefix);

@@ -4,7 +4,7 @@ use super::{Phase, Protocol};
 use crate::{
     Error, ErrorKind, RejectReason, Status,
     proto::{
-        Event, Retry, Side, Unusable,
+        Ending, Event, Retry, Side, Unusable,
         call_state::CallState,
         role::{Client, Role},
         timers::Timers,
@@ -58,15 +58,22 @@ impl Protocol {
         let status = status.caused_by(cause.clone());
         self.phase = Phase::Closed(status.clone());
         self.output.close();
-        for key in self.incoming.calls_with_messages() {
+        let offers = self.incoming.ids();
+        let awaiting = Vec::from_iter(
+            offers
+                .iter()
+                .filter_map(|id| self.incoming.call_that_awaits(*id)),
+        );
+        for id in offers {
+            (self.incoming).abandon(id, Ending::Lost, &mut self.timers, &mut self.output);
+        }
+        for key in awaiting {
             self.fail_landing_messages(key, &status, Retry::IfIdempotent);
         }
         self.fail_calls(&status, |state| state != CallState::Closed);
-        for id in self.outgoing.ids_where(|_| true) {
-            self.remove_outgoing(id);
+        for id in self.outgoing.ids() {
+            self.remove_outgoing(id, Ending::Lost);
         }
-        self.incoming
-            .abandon_all(&mut self.timers, &mut self.output);
         self.timers = Timers::default();
         self.report_unusable(cause.clone());
     }

@@ -16,11 +16,15 @@ use crate::{
         call_state::CallState,
         calls::{Awaits, Call, Entry},
         deadline_passed,
+        flow::largest_in_record,
         output::Output,
         role::Role,
         timers::Timer,
     },
-    wire::frame::{ControlFrame, Verdict},
+    wire::{
+        frame::{ControlFrame, Verdict},
+        limits::Limits,
+    },
 };
 
 /// How a response begins.
@@ -43,7 +47,7 @@ pub(crate) enum Read {
     Message(Message),
     End(Result<MetadataMap, Status>),
     /// A message of this size waits for a [`grant`](Protocol::grant).
-    Announced(usize),
+    Ungranted(usize),
     /// A message is on its way.
     Arriving,
     Nothing,
@@ -99,18 +103,24 @@ impl Protocol {
     pub(crate) fn answer(&mut self, key: Key, streaming: bool) -> Option<Answer> {
         let call = self.calls.get(key).expect("a call is kept for its owner");
         let recv = &mut call.recv;
-        let (unread, announced) = (recv.unread(), recv.window.announced().is_some());
-        let is_landing = recv.is_landing();
+        let is_batch = recv
+            .next_offer()
+            .is_some_and(|id| self.incoming.is_batch(id));
+        let unread = recv.unread() + usize::from(is_batch);
+        let is_landing = recv
+            .next_offer()
+            .is_some_and(|id| !self.incoming.has_landed(id));
         let answer = match &mut recv.end {
             None | Some(Ok(_)) if is_landing && !streaming => {
                 recv.wait();
+                self.grant(key);
                 return None;
             }
             Some(Ok(trailers)) if unread == 1 && !is_landing => {
                 let headers = recv.headers.take().unwrap_or_default();
                 let any = !headers.is_empty() || !trailers.is_empty();
                 let metadata = any.then(|| Box::new((headers, mem::take(trailers))));
-                Answer::Whole(recv.pop()?, metadata)
+                Answer::Whole(self.pop_message(key)?, metadata)
             }
             Some(Err(status)) if !streaming || recv.headers.is_none() => {
                 let (mut status, retry) = (status.clone(), call.retry);
@@ -119,18 +129,12 @@ impl Protocol {
                 Answer::Failed(Failure { status, retry })
             }
             // A second message to a unary call could fill the window, so it too is handed over.
-            end if end.is_some()
-                || streaming && recv.headers.is_some()
-                || unread + usize::from(announced) > 1 =>
-            {
+            end if end.is_some() || streaming && recv.headers.is_some() || unread > 1 => {
                 let headers = recv.headers.replace(MetadataMap::new());
                 return Some(Answer::Stream(headers.unwrap_or_default()));
             }
             _ => {
                 recv.wait();
-                if announced {
-                    self.grant(key);
-                }
                 return None;
             }
         };
@@ -145,7 +149,7 @@ impl Protocol {
             return Plain::Other;
         };
         if let Some(message) = call.recv.pop_plain() {
-            give_back_window(call, message.cost, self.own.window, &mut self.output);
+            give_back_window(call, message.cost, &self.own, &mut self.output);
             Plain::Message(message.bytes)
         } else if call.recv.unread() == 0
             && call.recv.end.is_none()
@@ -158,44 +162,32 @@ impl Protocol {
         }
     }
 
+    /// Another, for a message of a batch that is not its last.
+    pub(crate) fn read_batched(&mut self, key: Key) -> Option<Bytes> {
+        let id = self.calls.get(key)?.recv.next_offer()?;
+        self.incoming.read_within_batch(id)
+    }
+
     pub(crate) fn read(&mut self, key: Key) -> Read {
-        let Some(call) = self.calls.get(key) else {
+        if let Some(message) = self.pop_message(key) {
+            return Read::Message(message);
+        }
+        self.widen_if_starved(key);
+        let Some(recv) = self.calls.get(key).map(|call| &mut call.recv) else {
             let over = || Status::cancelled("the call is over, so its request cannot be read");
             return Read::End(Err(self.loss().unwrap_or_else(over)));
         };
-        let recv = &mut call.recv;
-        if recv.is_landing() {
-            recv.wait();
-            return Read::Arriving;
-        } else if let Some(message) = recv.pop() {
-            give_back_window(call, message.cost, self.own.window, &mut self.output);
-            return Read::Message(message);
-        }
+        let is_landing = recv.unread() > 0;
         match &mut recv.end {
-            Some(Ok(trailers)) => return Read::End(Ok(mem::take(trailers))),
-            Some(Err(status)) => return Read::End(Err(status.clone())),
-            None => recv.wait(),
+            Some(Ok(trailers)) if !is_landing => return Read::End(Ok(mem::take(trailers))),
+            Some(Err(status)) if !is_landing => return Read::End(Err(status.clone())),
+            _ => recv.wait(),
         }
-        match recv.window.announced() {
-            Some(len) => Read::Announced(len),
-            None if recv.is_between_messages() => Read::Nothing,
+        match recv.next_unfetched() {
+            Some(offer) => Read::Ungranted(offer.size()),
+            None if !is_landing && recv.is_between_messages() => Read::Nothing,
             None => Read::Arriving,
         }
-    }
-
-    /// Lets the announced message come. Returns false if the call no longer has one.
-    pub(crate) fn grant(&mut self, key: Key) -> bool {
-        if let Some(call) = self.calls.get(key)
-            && let CallState::Open { id } = call.state
-            && call.recv.window.grant()
-        {
-            match call.recv.offered.as_ref().map(|it| it.landing) {
-                Some(offer) => self.fetch_message(key, offer),
-                None => self.output.send(ControlFrame::Grant { call: id }),
-            }
-            return true;
-        }
-        false
     }
 
     /// Queues a record of a stream. Returns whether there is room for another.
@@ -204,11 +196,19 @@ impl Protocol {
             self.output.discard(record);
             return false;
         };
-        call.send.push(record, self.peer.window);
+        call.send.push(record);
         let has_room = call.send.has_room();
         self.schedule(key);
         self.output.want_driver();
         has_room
+    }
+
+    /// Takes back a stream's last record, if that is a batch with room for a message of `len`. Or else says how
+    /// large a new batch may be.
+    pub(crate) fn reopen_batch(&mut self, key: Key, len: usize) -> Result<Record, usize> {
+        let call = self.calls.live(key).ok_or(0_usize)?;
+        let most = largest_in_record(call.send.window.size(&self.peer));
+        call.send.pop_last_if(|it| it.has_room_for(len)).ok_or(most)
     }
 
     /// Queues the last record of a response, and releases the call.
@@ -218,7 +218,7 @@ impl Protocol {
             return self.release(key);
         };
         (call.has_owner, call.code) = (false, code);
-        call.send.push(record, self.peer.window);
+        call.send.push(record);
         if call.send.schedule() {
             self.scheduler.add_record(key);
         }
@@ -293,9 +293,9 @@ impl Protocol {
 
 /// A message of this `cost` has been read.
 #[inline(always)]
-fn give_back_window(call: &mut Call, cost: u32, window: usize, output: &mut Output) {
-    if let (CallState::Open { id }, None) = (call.state, &call.recv.end)
-        && let Some(bytes) = call.recv.window.on_read(cost as usize, window)
+pub(super) fn give_back_window(call: &mut Call, cost: u32, own: &Limits, output: &mut Output) {
+    if let Some(bytes) = call.recv.window.on_read(cost as usize, own)
+        && let (CallState::Open { id }, None) = (call.state, &call.recv.end)
     {
         let bytes = bytes as u32;
         output.send(ControlFrame::Window { call: id, bytes });

@@ -1,16 +1,16 @@
 //! The parts of the state machine, tied together. This file has a call's life from its beginning to
 //! being forgotten.
 
-mod attachments;
 mod brief;
 mod ending;
 mod handles;
 mod offered_messages;
+mod offers;
 mod receive;
 mod timeouts;
 mod transmit;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub(crate) use self::{
     handles::{Answer, Failure, Plain, Read, Wanted},
@@ -20,10 +20,11 @@ pub(crate) use self::{
 use rdma_transport::link::Footprint;
 
 use super::{
-    BulkCommand, Event, Key, Message, ReceivedAttachment, Record, Report, Retry, Side, Terms,
-    attachment::{IncomingAttachments, OutgoingAttachments},
+    Ending, Event, Key, Message, ReceivedAttachment, Record, Report, Retry, Side, Terms,
+    TransferCommand,
     call_state::CallState,
     calls::{Call, Calls, Entry},
+    offers::{IncomingOffers, OutgoingOffers},
     output::Output,
     role::{Client, Role, Server},
     scheduler::Scheduler,
@@ -32,7 +33,6 @@ use super::{
 use crate::{
     Code, Method, Status,
     admission::CallQuota,
-    copies::Copied,
     wire::{
         frame::{ControlFrame, Reset, Verdict},
         limits::Limits,
@@ -48,12 +48,24 @@ enum Phase {
 }
 
 /// This side's settings.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Options {
     pub(crate) limits: Limits,
     pub(crate) require_zero_copy: bool,
     /// A client's, which only the shell acts on.
     pub(crate) silent_in_standstill: bool,
+    pub(crate) offer_timeout: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            limits: Limits::default(),
+            require_zero_copy: false,
+            silent_in_standstill: false,
+            offer_timeout: Duration::from_secs(15 * 60),
+        }
+    }
 }
 
 /// One side of one connection.
@@ -63,12 +75,15 @@ pub(crate) struct Protocol {
     own: Limits,
     peer: Limits,
     require_zero_copy: bool,
-    /// Whether the timer for stalled offers is set.
+    offer_timeout: Duration,
+    /// Whether the timers for stalled offers and for old ones are set.
     checks_offers: bool,
+    watches_ages: bool,
+    last_tag: u32,
     calls: Calls,
     scheduler: Scheduler,
-    outgoing: OutgoingAttachments,
-    incoming: IncomingAttachments,
+    outgoing: OutgoingOffers,
+    incoming: IncomingOffers,
     timers: Timers,
     output: Output,
     failures: u64,
@@ -86,10 +101,6 @@ pub(crate) struct Counts {
 impl Protocol {
     /// A server's side if it has a `quota`, and otherwise a client's.
     pub(crate) fn new(own: Options, peer: &Terms, quota: Option<CallQuota>, reports: bool) -> Self {
-        let unlisted = match peer.in_place {
-            true => Copied::Peer,
-            false => Copied::NoQueuePair,
-        };
         Self {
             role: match quota {
                 Some(quota) => Role::Server(Server::new(quota)),
@@ -99,11 +110,14 @@ impl Protocol {
             own: own.limits,
             peer: peer.limits,
             require_zero_copy: own.require_zero_copy,
+            offer_timeout: own.offer_timeout,
             checks_offers: false,
+            watches_ages: false,
+            last_tag: 0,
             calls: Calls::default(),
             scheduler: Scheduler::default(),
-            outgoing: OutgoingAttachments::default(),
-            incoming: IncomingAttachments::new(own.require_zero_copy, unlisted),
+            outgoing: OutgoingOffers::default(),
+            incoming: IncomingOffers::new(own.require_zero_copy),
             timers: Timers::default(),
             output: Output::new(reports),
             failures: 0,
@@ -118,7 +132,7 @@ impl Protocol {
         self.output.next_event()
     }
 
-    pub(crate) fn take_bulk_commands(&mut self, into: &mut Vec<BulkCommand>) {
+    pub(crate) fn take_transfer_commands(&mut self, into: &mut Vec<TransferCommand>) {
         self.output.take_commands(into);
     }
 
@@ -138,7 +152,7 @@ impl Protocol {
         }
     }
 
-    pub(crate) fn has_bulk_commands(&self) -> bool {
+    pub(crate) fn has_transfer_commands(&self) -> bool {
         self.output.backlog().1 > 0
     }
 
@@ -190,7 +204,7 @@ impl Protocol {
             calls_begun: self.calls.begun(),
             calls: self.calls.len(),
             attachments: self.outgoing.len() + self.incoming.len(),
-            unread_bytes: unread.sum(),
+            unread_bytes: unread.sum::<usize>() + self.incoming.unread_bytes(),
         }
     }
 
@@ -227,7 +241,7 @@ impl Protocol {
         let state = id.map_or(CallState::Waiting, |id| CallState::Queued { id });
         let mut call = self.blank(state, method, deadline);
         call.has_owner = true;
-        call.send.push(record, self.peer.window);
+        call.send.push(record);
         let key = self.begin(Entry::Full(call), method, deadline);
         match (id, &mut self.role) {
             (None, Role::Client(client)) => client.ids.wait(key, &self.calls),
@@ -261,6 +275,7 @@ impl Protocol {
         };
         self.output.want_driver();
         call.code = status.code();
+        let why = Ending::of(&status, Ending::Withdrawn);
         call.recv.end = Some(Err(status.ran(call.state.is_known_to_peer())));
         let Some(id) = call.state.fail() else {
             return self.close_call(key);
@@ -270,7 +285,7 @@ impl Protocol {
         match self.role.side() {
             Side::Client => {
                 // A server's offers stand, since the client may have their messages.
-                self.withdraw_attachments_of(key);
+                self.withdraw_offers_of(key, why);
                 self.output.send(ControlFrame::Cancel { call: id });
             }
             Side::Server => self.reset_unless_owned(key, verdict),
@@ -297,13 +312,11 @@ impl Protocol {
         call.send.stop(key, &mut self.output);
         call.recv.notify(key, &mut self.output);
         let (unoffered, unseen) = (call.send.take_unoffered(), call.recv.stop());
-        if let Some(offered) = call.recv.offered.take() {
-            self.give_up_message(&offered);
+        for id in unoffered {
+            self.output.command(TransferCommand::Discard(id));
+            self.remove_outgoing(id, Ending::Withdrawn);
         }
-        if let Some(id) = unoffered {
-            self.remove_outgoing(id);
-        }
-        self.decline_unseen(unseen);
+        unseen.inspect(|header| self.decline_unseen(header));
     }
 
     /// Ends a call's time on the wire. What it has received stays, until its owner lets go.
@@ -388,8 +401,12 @@ impl Protocol {
 
     /// Refuses whatever of a message, and of its attachment, has not arrived.
     fn give_up_message(&mut self, message: &Message) {
-        self.incoming
-            .abandon(message.landing, &mut self.timers, &mut self.output);
+        (self.incoming).remove(
+            message.offer,
+            Ending::Declined,
+            &mut self.timers,
+            &mut self.output,
+        );
         if let Some(ReceivedAttachment::Offer { ticket, .. }) = message.attachment.as_deref() {
             self.release_attachment(*ticket);
         }

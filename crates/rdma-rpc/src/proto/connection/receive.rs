@@ -7,16 +7,18 @@ use std::{
 };
 
 use bytes::Bytes;
+use rdma_transport::link::Offer;
 
 use super::Protocol;
 use crate::{
     Error, Method, Status,
     metadata::MetadataMap,
     proto::{
-        Key, Message, ReceivedAttachment, Report, Retry, Side,
-        attachment::MAX_OFFERS,
+        Key, Message, ReceivedAttachment, Report, Retry, Side, Ticket,
         call_state::CallState,
         calls::{Call, Entry},
+        offers::MAX_OFFERS,
+        record::Purpose,
         recv::Assembled,
         role::Role,
     },
@@ -28,11 +30,6 @@ use crate::{
         violation,
     },
 };
-
-/// A list of this many segments takes too little memory to be worth counting while it arrives.
-const SHORT_LIST: u32 = 1024;
-/// Ample room for the READY frames that a link can have outstanding.
-const PIECE_FRAMES: usize = 16 << 10;
 
 /// A call whose first record is whole, for the server to hand to its service. It owns the call.
 pub(crate) struct IncomingCall {
@@ -50,7 +47,7 @@ pub(super) type NewCalls = VecDeque<IncomingCall>;
 
 impl Protocol {
     /// Takes in one frame. A server's new calls are added to `new_calls`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn handle_frame(
         &mut self,
         frame: Bytes,
@@ -88,35 +85,24 @@ impl Protocol {
                 let key = self.find(call)?;
                 return key.map_or(Ok(()), |key| self.on_more(key, &data, new_calls));
             }
-            Frame::Chunk { offer, data } => {
-                self.incoming.on_chunk(offer, &data, &mut self.output)?;
-                self.land_message(offer);
-                return Ok(());
-            }
             Frame::Control(frame) => return self.on_control_frame(frame),
             Frame::Unknown => return Ok(()),
         };
         let Some((key, call)) = key.and_then(|key| Some((key, self.calls.get(key)?))) else {
-            self.decline_unseen(header.offer);
+            self.decline_unseen(&header);
             return Ok(());
         };
         if call.state.is_over() {
             call.recv.begin_partial(&header, None)?;
-            self.decline_unseen(header.offer);
+            self.decline_unseen(&header);
             return self.on_more(key, &data, new_calls);
         }
-        let cost = call.recv.admit(&header, self.own.window)?;
-        if header.offer != 0 {
+        let cost = call.recv.admit(&header, &self.own)?;
+        if header.attachment_offer.is_some() {
             self.check_offers(&now);
         }
         if header.body_len() == data.len() as u64 {
             return self.on_record(key, &header, cost, data, new_calls);
-        } else if header.segments > SHORT_LIST {
-            let arriving = self.calls.entries().map(|entry| match entry {
-                Entry::Full(call) => call.recv.partial_segments(),
-                _ => 0,
-            });
-            self.incoming.check_list(header.segments, arriving.sum())?;
         }
         if let Some(call) = self.calls.get(key) {
             call.recv.begin_partial(&header, Some(cost))?;
@@ -129,8 +115,7 @@ impl Protocol {
     pub(crate) fn check_backlog(&self) -> Result<(), Error> {
         // A lawful peer's limits leave it no way to be owed this many.
         let (owed, _) = self.output.backlog();
-        let offers = 2 * MAX_OFFERS + PIECE_FRAMES;
-        if owed > 0 && owed > 16 * self.calls.ids_used() + offers + 4 * self.own.max_calls {
+        if owed > 0 && owed > 16 * self.calls.ids_used() + MAX_OFFERS + 4 * self.own.max_calls {
             return Err(violation("it keeps asking, and does not read the answers"));
         }
         Ok(())
@@ -239,7 +224,7 @@ impl Protocol {
                 Ok(decoded) => metadata = decoded,
                 Err(status) => {
                     self.abort(key, status);
-                    self.decline_unseen(header.offer);
+                    self.decline_unseen(header);
                     self.on_skipped(key, header);
                     return Ok(());
                 }
@@ -252,26 +237,38 @@ impl Protocol {
                 end = decode_status(apart(section), limit);
             }
             if header.has(flag::ATTACHMENT) {
-                let section = bytes.split_off(bytes.len() - header.attachment_section());
-                let (deadline, timers) = (self.calls.deadline(key), &mut self.timers);
-                attachment = Some(Box::new(match header.offer {
-                    0 => ReceivedAttachment::Data(apart(section)),
-                    _ => self
-                        .incoming
-                        .on_offer(key, header, section, deadline, timers)?,
+                let section = bytes.split_off(bytes.len() - header.attachment as usize);
+                attachment = Some(Box::new(match header.attachment_offer {
+                    None => ReceivedAttachment::Data(apart(section)),
+                    Some(offer) => ReceivedAttachment::Offer {
+                        ticket: self.on_offer(key, offer, Purpose::Attachment)?,
+                        offer,
+                        deadline: self.calls.deadline(key),
+                    },
                 }));
             }
             bytes = apart(bytes);
         }
+        if let Some(offer) = header.message_offer {
+            self.on_offer(key, offer, Purpose::Message)?;
+            if header.has(flag::BATCH) {
+                self.incoming.mark_as_batch(offer.id());
+            }
+        }
         let Some(call) = self.calls.get(key) else {
             return Ok(());
         };
-        let mut message = header.has(flag::MESSAGE).then_some(Message {
-            bytes,
-            attachment,
-            cost: cost as u32,
-            landing: 0,
-        });
+        if let Some(offer) = header.message_offer {
+            call.recv.push_unfetched(offer, &self.own);
+        }
+        let mut message = header
+            .has(flag::MESSAGE | flag::OFFERED)
+            .then_some(Message {
+                bytes,
+                attachment,
+                cost: cost as u32,
+                offer: header.message_offer.map_or(0, |it| it.id()),
+            });
         if let Some(method) = call.method.take() {
             call.state.open();
             call.has_owner = true;
@@ -281,10 +278,10 @@ impl Protocol {
                 method_number: call.method_number,
                 deadline: call.deadline,
                 metadata,
-                whole: message.take_if(|_| header.has(flag::END)),
+                whole: message.take_if(|it| it.offer == 0 && header.has(flag::END)),
             });
         } else if call.recv.headers.is_none()
-            && (end.is_ok() || header.has(flag::METADATA | flag::MESSAGE))
+            && (end.is_ok() || header.has(flag::METADATA | flag::MESSAGE | flag::OFFERED))
         {
             // A response that fails at once has no headers.
             call.recv.headers = Some(metadata);
@@ -292,23 +289,32 @@ impl Protocol {
         if let Some(message) = message {
             call.recv.push(message);
         }
-        if header.has(flag::ANNOUNCE) {
-            call.recv.window.on_announce(header);
-        }
-        call.recv.notify(key, &mut self.output);
-        if header.offers_message() {
-            self.on_message_offered(key, header.offer, cost);
-        } else if header.has(flag::END) {
+        let ends = header.has(flag::END);
+        if ends {
             if let Err(status) = &end {
                 call.code = status.code();
             }
             call.recv.end = Some(end);
-            if let Role::Client(client) = &mut self.role {
-                client.answered = true;
-                self.close_call(key);
-            }
+        }
+        let is_on_its_way = header.has(flag::OFFERED) && self.on_message_offered(key);
+        let sleeps_on = self.calls.get(key).is_some_and(|call| {
+            let sleeps_on = is_on_its_way && call.recv.take_waiter();
+            call.recv.notify(key, &mut self.output);
+            sleeps_on
+        });
+        if let (Role::Client(client), true) = (&mut self.role, ends) {
+            client.answered = true;
+            self.close_call(key);
+        }
+        if let Some(call) = sleeps_on.then(|| self.calls.get(key)).flatten() {
+            call.recv.wait();
         }
         Ok(())
+    }
+
+    fn on_offer(&mut self, key: Key, offer: Offer, purpose: Purpose) -> Result<Ticket, Error> {
+        let call = (key, self.calls.deadline(key));
+        (self.incoming).add(offer, call, purpose, &mut self.timers, &mut self.output)
     }
 
     fn on_control_frame(&mut self, frame: ControlFrame) -> Result<(), Error> {
@@ -319,10 +325,15 @@ impl Protocol {
                     self.schedule(key);
                 }
             }
-            (ControlFrame::Grant { call }, _) => {
+            (ControlFrame::Widen { call }, _) => {
                 if let Some((key, call)) = self.find_call(call)? {
-                    call.send.window.on_grant()?;
+                    call.send.window.widen();
                     self.schedule(key);
+                }
+            }
+            (ControlFrame::Destination { call, tag }, Role::Server(_)) => {
+                if let Some((_, call)) = self.find_call(call)? {
+                    call.destination = Some(tag);
                 }
             }
             (ControlFrame::Cancel { call }, Role::Server(server)) => {
@@ -335,17 +346,7 @@ impl Protocol {
                 self.on_reset(call, *reset)?
             }
             (ControlFrame::GoAway, Role::Client(_)) => self.on_go_away(),
-            (ControlFrame::Ready { offer, bytes }, _) => self.on_ready(offer, bytes as usize)?,
-            (ControlFrame::Pull { offer }, _) => self.on_pull(offer)?,
-            (ControlFrame::Decline { offer }, _) => self.on_decline(offer),
-            (ControlFrame::Taken { offer }, _) => self.on_taken(offer)?,
-            (ControlFrame::Withdraw { offer }, _) => self.on_withdraw(offer),
-            (
-                ControlFrame::Cancel { .. } | ControlFrame::Reset { .. } | ControlFrame::GoAway,
-                _,
-            ) => {
-                return Err(violation("a frame that only the other side may send"));
-            }
+            _ => return Err(violation("a frame that only the other side may send")),
         }
         Ok(())
     }
@@ -385,23 +386,41 @@ pub(super) fn apart(section: Bytes, size: usize) -> Bytes {
 
 /// Goes by the announced sizes, before any memory is taken.
 fn check_limits(own: &Limits, header: &RecordHeader) -> Result<(), Status> {
-    let check = |what, size: u32, setting, limit| match size as usize > limit {
-        true => Err(Status::over_limit(what, size as usize, setting, limit)),
+    let check = |what, size: usize, setting, limit| match size > limit {
+        true => Err(Status::over_limit(what, size, setting, limit)),
         false => Ok(()),
     };
-    check("a message", header.message, "max_message", own.max_message)?;
+    let size = |section: u32, offer: Option<Offer>| offer.map_or(section as usize, |it| it.size());
+    let message = size(header.message, header.message_offer);
+    match header.has(flag::BATCH) {
+        true => check(
+            "a batch of messages",
+            message,
+            "window",
+            own.wide_window / 2,
+        )?,
+        false => check("a message", message, "max_message", own.max_message)?,
+    }
     if header.has(flag::METADATA | flag::STATUS | flag::ATTACHMENT) {
         check(
             "metadata",
-            header.metadata,
+            header.metadata as usize,
             "max_metadata",
             own.max_metadata,
         )?;
-        check("a status", header.status, "max_metadata", own.max_metadata)?;
-        if !header.offers_message() {
-            let (what, size) = ("an attachment", header.attachment);
-            check(what, size, "max_attachment", own.max_attachment)?;
-        }
+        check(
+            "a status",
+            header.status as usize,
+            "max_metadata",
+            own.max_metadata,
+        )?;
+        let attachment = size(header.attachment, header.attachment_offer);
+        check(
+            "an attachment",
+            attachment,
+            "max_attachment",
+            own.max_attachment,
+        )?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::Protocol;
 use crate::{
     Status,
-    proto::{call_state::CallState, deadline_passed, role::Role, timers::Timer},
+    proto::{Ending, call_state::CallState, deadline_passed, role::Role, timers::Timer},
     wire::frame::Verdict,
 };
 
@@ -30,8 +30,14 @@ impl Protocol {
             }
             match timer {
                 Timer::Deadline(key) => self.abort(key, deadline_passed()),
-                Timer::OutgoingAttachment(id) => self.outgoing.withdraw(id, &mut self.output),
-                Timer::IncomingAttachment(id) => self.on_offer_lapsed(id, deadline_passed()),
+                Timer::OutgoingOffer(id) => {
+                    self.outgoing
+                        .withdraw(id, Ending::TimedOut, &mut self.output)
+                }
+                Timer::IncomingOffer(id) => {
+                    self.on_offer_lapsed(id, Ending::TimedOut, deadline_passed())
+                }
+                Timer::OldOffers => self.expire_old_offers(now),
                 Timer::StalledOffers => self.fail_stalled_offers(now),
                 Timer::StalledCalls => self.refuse_stalled_calls(now),
             }

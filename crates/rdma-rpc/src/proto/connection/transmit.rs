@@ -2,17 +2,15 @@
 
 use std::time::Instant;
 
+use smallvec::SmallVec;
+
 use super::Protocol;
 use crate::{
     Status,
-    proto::{
-        Key, Side, deadline_passed,
-        parts::Parts,
-        role::Role,
-        scheduler::{Chunked, Turn},
-        send::Unsent,
+    proto::{Key, Side, deadline_passed, parts::Parts, role::Role, scheduler::Turn, send::Unsent},
+    wire::frame::{
+        ControlFrame, HEADER, MAX_CONTROL_FRAME, MAX_PREFIX, Opening, flag, frame_header, kind,
     },
-    wire::frame::{HEADER, MAX_CONTROL_FRAME, MAX_PREFIX, Opening, flag, frame_header, kind},
 };
 
 /// Less room than this is not worth a chunk's header.
@@ -59,18 +57,15 @@ impl Protocol {
                 self.scheduler.end_record_turn();
                 ends.inspect(|ends| self.on_record_written(key, *ends));
             }
-            Some(Turn::Chunk(chunked)) => {
-                let has_more = match chunked {
-                    Chunked::Record(key) => self.continue_record(key, sink)?,
-                    Chunked::Attachment(id) => self.continue_attachment(id, sink)?,
-                };
+            Some(Turn::Chunk(key)) => {
+                let has_more = self.continue_record(key, sink)?;
                 self.scheduler.end_chunk_turn(has_more);
             }
         }
         Ok(true)
     }
 
-    /// Begins a call's next record, unless that has to wait for the peer or for its attachment. If all
+    /// Begins a call's next record, unless that has to wait for the peer or for its offers. If all
     /// of it was written, returns whether it was the call's last.
     fn begin_record(
         &mut self,
@@ -86,12 +81,12 @@ impl Protocol {
             return Ok(None);
         };
         let (header, lacks_offer) = (record.header(), record.lacks_offer());
-        let Some(charge) = call.send.window.charge_for(&header, self.peer.window) else {
+        let Some(charge) = call.send.window.charge_for(&header, &self.peer) else {
             call.send.unschedule();
             return Ok(None);
         };
         if lacks_offer {
-            self.prepare_attachment(key, now);
+            self.prepare_offers(key, now);
             return Ok(None);
         }
         let mut opening = None;
@@ -122,8 +117,10 @@ impl Protocol {
         let room = sink.frame_room(if fits { len } else { prefix.len() + MIN_CHUNK });
         let (room, record) = (room.ok_or(Full)?, call.send.pop().unwrap_or_default());
         if fits {
-            let sections = record.sections().map(|section| &section[..]);
-            sink.write_frame(&Vec::from_iter([&*prefix].into_iter().chain(sections)));
+            let mut parts = SmallVec::<[&[u8]; 4]>::from_slice(&[prefix]);
+            record.for_each_section(|section| parts.push(section));
+            sink.write_frame(&parts);
+            drop(parts);
             if !record.is_own() {
                 self.output.discard(record);
             }
@@ -131,7 +128,7 @@ impl Protocol {
             let mut parts = record.into_parts();
             write_part(sink, room, prefix, &mut parts);
             *call.send.unsent() = Some(Box::new(Unsent { parts, ends }));
-            self.scheduler.add_chunked(Chunked::Record(key));
+            self.scheduler.add_chunked(key);
         }
 
         call.state.open();
@@ -144,9 +141,15 @@ impl Protocol {
         if !ends {
             call.send.notify_if_drained(key, &mut self.output);
         }
-        if let Some(id) = call.send.take_unoffered() {
-            self.outgoing
-                .on_offered(id, call.deadline, &mut self.timers);
+        if let Some(tag) = call
+            .destination
+            .take_if(|_| self.role.side() == Side::Client)
+        {
+            self.output
+                .send(ControlFrame::Destination { call: id, tag });
+        }
+        for id in call.send.take_unoffered() {
+            (self.outgoing).on_offered(id, call.deadline, &mut self.timers, &mut self.output);
         }
         Ok(fits.then_some(ends))
     }
@@ -170,26 +173,19 @@ impl Protocol {
         let (Some(id), Some(unsent)) = (call.state.id(), call.send.unsent()) else {
             return Ok(false);
         };
-        write_chunk(sink, kind::MORE, id, &mut unsent.parts)?;
+        let room = sink.frame_room(HEADER + MIN_CHUNK).ok_or(Full)?;
+        write_part(
+            sink,
+            room,
+            &frame_header(kind::MORE, 0, 0, id),
+            &mut unsent.parts,
+        );
         let Some(done) = call.send.unsent().take_if(|unsent| unsent.parts.is_read()) else {
             return Ok(true);
         };
         self.on_record_written(key, done.ends);
         self.output.discard(done);
         Ok(false)
-    }
-
-    /// Writes a CHUNK frame. Returns whether another is needed.
-    fn continue_attachment(&mut self, id: u32, sink: &mut impl FrameSink) -> Result<bool, Full> {
-        let Some(parts) = self.outgoing.pulled(id) else {
-            return Ok(false);
-        };
-        write_chunk(sink, kind::CHUNK, id, parts)?;
-        let has_more = !parts.is_read();
-        if !has_more {
-            self.on_all_sent(id);
-        }
-        Ok(has_more)
     }
 }
 
@@ -208,17 +204,6 @@ pub(super) fn time_left(
         0 => Err(deadline_passed()),
         micros => Ok(Some(micros)),
     }
-}
-
-fn write_chunk(
-    sink: &mut impl FrameSink,
-    kind: u8,
-    id: u32,
-    parts: &mut Parts,
-) -> Result<(), Full> {
-    let room = sink.frame_room(HEADER + MIN_CHUNK).ok_or(Full)?;
-    write_part(sink, room, &frame_header(kind, 0, 0, id), parts);
-    Ok(())
 }
 
 /// Fills the `room` that the sink has just said it has.

@@ -1,20 +1,16 @@
-//! A client and a server whose every step an input chooses: what their users do, when frames and
-//! pieces move, when time passes, and perhaps what is done to the frames on the way.
+//! A client and a server whose every step an input chooses: what their users do, when frames
+//! move, when time passes, and perhaps what is done to the frames on the way.
 //!
 //! Nothing may panic, and nothing may be left once the users have let go. If no frame is tampered
 //! with, no side may find fault with the other, and every byte must be right.
 
-mod link;
 mod user;
 
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use self::{
-    link::{Link, Misuse},
-    user::{LARGEST, User},
-};
+use self::user::{LARGEST, User};
 use super::{Options, stepped::End};
 use crate::{Error, ErrorKind, wire::limits::Limits};
 
@@ -41,7 +37,6 @@ impl Script<'_> {
 
 struct Party {
     end: End,
-    link: Link,
     user: User,
 }
 
@@ -73,12 +68,6 @@ pub fn run_protocol(input: &[u8]) -> usize {
     story.parties.iter().map(|party| party.user.received).sum()
 }
 
-impl From<Misuse> for Error {
-    fn from(misuse: Misuse) -> Self {
-        Self::new(ErrorKind::Protocol, misuse.0)
-    }
-}
-
 impl Story {
     fn begin(script: &mut Script<'_>) -> Self {
         let bits = script.byte();
@@ -86,6 +75,7 @@ impl Story {
         let limits = Limits {
             max_calls: script.pick([1, 3, 100]),
             window: script.pick([64 << 10, 4 * LARGEST]),
+            wide_window: 4 * LARGEST,
             max_message: LARGEST,
             max_attachment: LARGEST,
             ..Limits::default()
@@ -100,7 +90,6 @@ impl Story {
         );
         let party = |end, is_client| Party {
             end,
-            link: Link::default(),
             user: User::new(terms, is_client, is_honest),
         };
         Self {
@@ -132,16 +121,15 @@ impl Story {
             0..52 => own.user.use_call(&mut own.end, script, now),
             52..64 => own.user.use_offer(proto, script, now),
             64..72 => {
-                _ = own
-                    .link
-                    .run_commands(proto, in_place && script.byte() % 8 != 7)?
+                own.end.link.has_no_lane = !in_place || script.byte() % 8 == 7;
+                own.end.link.is_registering = script.byte() % 4 == 3;
+                own.end.run_commands()?;
             }
             72..80 => {
                 own.end.wire.capacity = frames.len() + usize::from(script.byte() % 8);
-                own.end.write(now);
+                proto.transmit(&mut own.end.wire, || now);
             }
-            80..88 => _ = self.pass_frame(is_client)?,
-            88..92 => _ = self.pass_piece(is_client)?,
+            80..92 => _ = self.pass_frame(is_client)?,
             92..96 if !is_honest => tamper(frames, script),
             92..124 => _ = self.pass_all(is_client)?,
             124 | 125 => {
@@ -174,26 +162,13 @@ impl Story {
             .map(|()| true)
     }
 
-    /// Returns whether there was one.
-    fn pass_piece(&mut self, from_client: bool) -> Result<bool, Error> {
-        let is_closed = self.is_closed;
-        let (own, peer) = self.sides(from_client);
-        let Some(piece) = own.link.pieces.pop_front().filter(|_| !is_closed) else {
-            return Ok(false);
-        };
-        peer.link.land(&mut peer.end.proto, &piece)?;
-        Ok(true)
-    }
-
     /// Moves everything that one side has to send. Returns whether there was anything.
     fn pass_all(&mut self, from_client: bool) -> Result<bool, Error> {
-        let (now, in_place) = (self.now, self.in_place);
+        let now = self.now;
         let (own, _) = self.sides(from_client);
-        let mut any = own.link.run_commands(&mut own.end.proto, in_place)?;
-        own.end.wire.capacity = usize::MAX;
-        own.end.write(now);
-        any |= own.link.run_commands(&mut own.end.proto, in_place)?;
-        while self.pass_frame(from_client)? | self.pass_piece(from_client)? {
+        (own.end.wire.capacity, own.end.link.is_registering) = (usize::MAX, false);
+        let mut any = own.end.write(now)?;
+        while self.pass_frame(from_client)? {
             any = true;
         }
         Ok(any)
@@ -214,7 +189,7 @@ impl Story {
     fn close(&mut self) {
         self.is_closed = true;
         for party in &mut self.parties {
-            party.end.proto.close(&Error::new(ErrorKind::Closed, ""));
+            party.end.close(&Error::new(ErrorKind::Closed, ""));
         }
     }
 

@@ -6,17 +6,17 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::FutureExt;
 
 use super::Script;
 use crate::{
     Code, Status,
-    memory::{Buffer, Returned},
+    memory::{Buffer, Source},
     proto::{
-        Answer, Destination, IncomingCall, Key, Message, Plain, Protocol, Read, ReceivedAttachment,
-        Record, Terms, Ticket, Wanted,
+        Answer, IncomingCall, Key, Message, Plain, Protocol, Read, ReceivedAttachment, Record,
+        Terms, Ticket, Wanted,
         stepped::{End, Wire},
     },
+    receipt::Reporter,
     wire::brief::Brief,
 };
 
@@ -47,8 +47,8 @@ pub(super) struct User {
     /// False if frames are tampered with, when any content may come.
     trusts_peer: bool,
     calls: Vec<Handle>,
-    /// Each offer's size, and the way back for its buffer once it has been taken.
-    offers: Vec<(Ticket, usize, Option<Returned>)>,
+    /// Each offer's size, and whether it has been taken.
+    offers: Vec<(Ticket, usize, bool)>,
     /// Messages and attachments that arrived whole.
     pub(super) received: usize,
 }
@@ -67,17 +67,12 @@ impl User {
 
     fn record(&self, script: &mut Script<'_>) -> Record {
         let (message, attached) = (data(script.pick(MESSAGES)), data(script.pick(ATTACHMENTS)));
-        let segments = [
-            attached.slice(..attached.len() / 3),
-            attached.slice(attached.len() / 3..),
-        ];
-        let segments = (!attached.is_empty()).then_some(&segments[..]);
-        let record = Record::message(&self.terms, message.into(), segments);
-        let mut record = record.expect("it is within the limits");
-        if segments.is_some() && script.flag() {
-            record.ask_for_receipt(Default::default());
-        }
-        record
+        let cut = attached.len() / 3;
+        let source = Source::from(vec![attached.slice(..cut), attached.slice(cut..)]);
+        let reporter = script.flag().then(Reporter::default);
+        let attachment = (!source.is_empty()).then_some((&source, reporter.as_ref()));
+        let record = Record::message(&self.terms, message.into(), attachment);
+        record.expect("it is within the limits")
     }
 
     fn check(&mut self, bytes: &[u8]) {
@@ -92,8 +87,8 @@ impl User {
         self.check(&message.bytes);
         match message.attachment.map(|attachment| *attachment) {
             Some(ReceivedAttachment::Data(bytes)) => self.check(&bytes),
-            Some(ReceivedAttachment::Offer { ticket, len, .. }) => {
-                self.offers.push((ticket, len, None))
+            Some(ReceivedAttachment::Offer { ticket, offer, .. }) => {
+                self.offers.push((ticket, offer.size(), false))
             }
             None => {}
         }
@@ -188,7 +183,7 @@ impl User {
         }
         match proto.read(call.key) {
             Read::Message(message) => self.open(message),
-            Read::Announced(_) => _ = proto.grant(call.key),
+            Read::Ungranted(_) => _ = proto.grant(call.key),
             Read::End(_) | Read::Arriving | Read::Nothing => {}
         }
         true
@@ -219,6 +214,15 @@ impl User {
                 false => _ = proto.send_brief(key, brief, wire),
             }
             return self.is_client || !ends;
+        }
+        let batched = data(script.pick([8000, 9000, 20_000]));
+        if has_message && !ends && self.terms.batches(batched.len()) && script.flag() {
+            let record = match proto.reopen_batch(key, batched.len()) {
+                Ok(mut record) => record.append(batched.into()).map(|()| record),
+                Err(most) => Record::batch(batched.into(), most),
+            };
+            proto.send(key, record.expect("it is encoded"));
+            return true;
         }
         let mut record = match has_message {
             true => self.record(script),
@@ -253,19 +257,19 @@ impl User {
         let Some(index) = script.index(self.offers.len()) else {
             return;
         };
-        let (ticket, len, returned) = self.offers.swap_remove(index);
-        match (proto.attachment_outcome(ticket, None, || now), returned) {
-            (None, None) if script.byte() % 8 != 7 => {
-                let mut buffer = Buffer::register(vec![0; len]);
-                self.offers.push((ticket, len, Some(buffer.on_return())));
-                let halves = vec![buffer.split_to(len / 2), buffer];
-                return proto.take_attachment(ticket, Destination::new(halves));
+        let (ticket, len, is_taken) = self.offers.swap_remove(index);
+        match proto.attachment_outcome(ticket, None, || now) {
+            None if script.byte() % 8 != 7 => {
+                if !is_taken {
+                    let mut buffer = Buffer::register(vec![0; len]);
+                    let halves = vec![buffer.split_to(len / 2), buffer];
+                    proto.take_attachment(ticket, Some(halves.into()));
+                }
+                return self.offers.push((ticket, len, true));
             }
-            (None, returned @ Some(_)) if script.byte() % 8 != 7 => {
-                return self.offers.push((ticket, len, returned));
-            }
-            (Some(Ok(_)), Some(returned)) => {
-                self.check(&returned.now_or_never().expect("a filled buffer comes back"));
+            Some(Ok(filled)) => {
+                let halves: Vec<Buffer> = filled.try_into().expect("it comes back as it was given");
+                self.check(&[&halves[0][..], &halves[1]].concat());
             }
             _ => {}
         }

@@ -32,7 +32,7 @@ fn a_unary_call_takes_one_frame_each_way_and_wakes_only_who_waits() {
 fn a_method_is_named_only_once() {
     let mut pair = Pair::new();
     let calls = [pair.unary(0), pair.unary(0)];
-    pair.client.write(pair.now);
+    pair.client.write(pair.now).unwrap();
     let sizes: Vec<_> = pair.client.wire.frames.iter().map(Bytes::len).collect();
     assert_eq!(sizes, [12 + 1 + "/t.T/M".len(), 12]);
     pair.up();
@@ -95,7 +95,7 @@ fn a_reply_that_crosses_a_cancel_ends_the_call() {
         let mut pair = Pair::new();
         let (call, handler) = pair.stream(None);
         pair.respond(handler, len);
-        pair.server.write(pair.now);
+        pair.server.write(pair.now).unwrap();
         pair.client.proto.release(call);
         assert_eq!(pair.up(), ["CANCEL"]);
         assert!(!pair.down().contains(&"RESET"));
@@ -272,7 +272,7 @@ fn frames_that_no_state_allows_end_the_connection() {
         pair.client.read(frame("DATA", 0, b""), now),
         "unknown call 0",
     );
-    pair.client.write(now);
+    pair.client.write(now).unwrap();
     let open = pair.client.wire.frames[0].clone();
     pair.up();
     assert_violation(pair.server.read(open.clone(), now), "twice");

@@ -1,12 +1,11 @@
 //! Windows, grants, the backlog and whose turn it is.
 
 use super::*;
-use crate::Status;
 
 const WINDOW: usize = 64 << 10;
 
 fn narrow() -> Pair {
-    Pair::with(|limits| limits.window = WINDOW)
+    Pair::with(|limits| (limits.window, limits.wide_window) = (WINDOW, WINDOW))
 }
 
 #[test]
@@ -41,44 +40,21 @@ fn empty_messages_fill_the_window_too() {
 fn a_message_over_half_the_window_waits_for_its_reader() {
     let mut pair = narrow();
     let (call, handler) = pair.stream(None);
-    let largest = WINDOW / 2 - 64;
+    let largest = WINDOW / 2;
     pair.client.proto.send(call, pair.record(largest));
     pair.client.proto.send(call, pair.record(largest + 1));
-    pair.up();
+    pair.settle();
     assert!(!pair.server.message(handler).was_granted());
-    assert!(matches!(pair.server.proto.read(handler), Read::Announced(len) if len == largest + 1));
+    assert!(matches!(pair.server.proto.read(handler), Read::Ungranted(len) if len == largest + 1));
     assert_eq!(pair.down(), ["WINDOW"]);
-    assert!(pair.up().is_empty());
 
     assert!(pair.server.proto.grant(handler) && !pair.server.proto.grant(handler));
     assert!(matches!(pair.server.proto.read(handler), Read::Arriving));
-    assert_eq!(pair.down(), ["GRANT"]);
+    assert_eq!(pair.down(), ["ASK"]);
     pair.up();
     let message = pair.server.message(handler);
     assert!(message.was_granted() && message.bytes == data(largest + 1));
     assert!(matches!(pair.server.proto.read(handler), Read::Nothing));
-}
-
-#[test]
-fn a_large_reply_is_granted_when_its_caller_looks_and_may_fail_instead() {
-    for fails in [false, true] {
-        let mut pair = narrow();
-        let (call, handler) = pair.stream(None);
-        pair.respond(handler, WINDOW / 2);
-        assert_eq!(pair.down(), ["DATA"]);
-        assert!(pair.up().is_empty());
-        assert!(pair.client.proto.answer(call, false).is_none());
-        assert_eq!(pair.up(), ["GRANT"]);
-        if fails {
-            pair.server.proto.abort(handler, Status::internal(""));
-        }
-        pair.down();
-        match fails {
-            true => assert_eq!(pair.failure(call), (Code::Internal, true, Retry::Never)),
-            false => assert_eq!(pair.reply(call).bytes, data(WINDOW / 2)),
-        }
-        pair.assert_idle();
-    }
 }
 
 #[test]
@@ -131,12 +107,8 @@ fn a_peer_that_ignores_flow_control_ends_the_connection() {
     let ((call, _), now) = (pair.stream(None), pair.now);
     let window = frame("WINDOW", 0, &1_u32.to_le_bytes());
     assert_violation(pair.client.read(window, now), "more window than was used");
-    assert_violation(
-        pair.client.read(frame("GRANT", 0, b""), now),
-        "not announced",
-    );
     pair.client.proto.send(call, pair.record(WINDOW / 16 - 64));
-    pair.client.write(now);
+    pair.client.write(now).unwrap();
     let sixteenth = pair.client.wire.frames[0].clone();
     for _ in 0..16 {
         pair.server.read(sixteenth.clone(), now).unwrap();

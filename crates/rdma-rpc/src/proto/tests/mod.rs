@@ -1,6 +1,7 @@
 //! A client and a server, stepped against each other on a virtual clock, with no runtime.
 
 mod attachments;
+mod batches;
 mod calls;
 mod flow;
 mod offered_messages;
@@ -11,23 +12,36 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::{
-    stepped::{End, MAX_FRAME},
+    stepped::{ASK, End, MAX_FRAME},
     *,
 };
 use crate::{Code, Error, wire::limits::Limits};
 
 const SECOND: Duration = Duration::from_secs(1);
-const KINDS: [&str; 16] = [
-    "", "OPEN", "DATA", "MORE", "WINDOW", "GRANT", "CANCEL", "RESET", "REFUSED", "GOAWAY", "READY",
-    "PULL", "DECLINE", "WITHDRAW", "CHUNK", "TAKEN",
+const KINDS: [&str; 11] = [
+    "",
+    "OPEN",
+    "DATA",
+    "MORE",
+    "WINDOW",
+    "DESTINATION",
+    "CANCEL",
+    "RESET",
+    "REFUSED",
+    "GOAWAY",
+    "WIDEN",
 ];
+const LINK_KINDS: [&str; 5] = ["ASK", "BYTES", "DONE", "DECLINE", "WITHDRAW"];
 
 impl End {
     /// Writes what it can, hands it to `peer`, and returns the kinds of the frames.
     fn deliver(&mut self, peer: &mut Self, now: Instant) -> Vec<&'static str> {
-        self.write(now);
+        self.write(now).unwrap();
         let deliver = |frame: Bytes| {
-            let kind = KINDS[usize::from(frame[0])];
+            let kind = match frame[0].checked_sub(ASK) {
+                Some(kind) => LINK_KINDS[usize::from(kind)],
+                None => KINDS[usize::from(frame[0])],
+            };
             peer.read(frame, now).unwrap();
             kind
         };
@@ -55,24 +69,16 @@ impl End {
         self.events().into_iter().filter_map(name).collect()
     }
 
-    fn commands(&mut self) -> Vec<BulkCommand> {
-        let mut commands = Vec::new();
-        self.proto.take_bulk_commands(&mut commands);
-        commands
-    }
-
-    /// Plays the link's part in each PrepareSend. Returns whether there was any.
-    fn prepare(&mut self, in_place: bool) -> bool {
-        let mut any = false;
-        for command in self.commands() {
-            if let BulkCommand::PrepareSend(id, parts) = command {
-                let sizes = parts.all().iter().map(Bytes::len).filter(|_| in_place);
-                self.proto
-                    .on_send_prepared(id, &Vec::from_iter(sizes), None);
-                any = true;
-            }
-        }
-        any
+    /// How each transfer has ended since the events were last read.
+    fn endings(&mut self) -> Vec<Ending> {
+        let ending = |event| match event {
+            Event::Report(report) => match *report {
+                Report::Resolved(_, ending) => Some(ending),
+                _ => None,
+            },
+            _ => None,
+        };
+        self.events().into_iter().filter_map(ending).collect()
     }
 
     #[track_caller]
@@ -104,6 +110,7 @@ impl Pair {
     fn build(change: impl FnOnce(&mut Options)) -> Self {
         let mut options = Options::default();
         change(&mut options);
+        options.limits.wide_window = options.limits.wide_window.max(options.limits.window);
         let ([client, server], terms) = End::pair(options, true);
         Self {
             client,
@@ -119,6 +126,11 @@ impl Pair {
 
     fn down(&mut self) -> Vec<&'static str> {
         self.server.deliver(&mut self.client, self.now)
+    }
+
+    /// Moves frames until neither side has any.
+    fn settle(&mut self) {
+        while !self.up().is_empty() | !self.down().is_empty() {}
     }
 
     fn advance(&mut self, time: Duration) {

@@ -17,8 +17,11 @@ use super::{
 };
 use crate::{
     Error,
-    fabric::{Completion, Depths, Endpoint, Event, Payload, SharedCompletions},
-    memory::{Device, Slot},
+    fabric::{Completion, Depths, Endpoint, Event, Payload, Receive, SharedCompletions},
+    memory::{
+        Device, Slot,
+        layout::{Scatter, Segments},
+    },
     sync::lock,
     wire::Side,
 };
@@ -27,6 +30,8 @@ use crate::{
 const CONNECT_DATA: usize = 56;
 const ACCEPT_DATA: usize = 196;
 const REJECT_DATA: usize = 148;
+
+const UNREGISTERED: &str = "the use of memory that is not registered for it";
 
 pub(super) struct SimEndpoint {
     network: Arc<Network>,
@@ -112,6 +117,31 @@ impl SimEndpoint {
         });
     }
 
+    /// One that is refused is dropped outside the lock.
+    fn post(&self, receive: Receive) -> Result<(), Error> {
+        let state = &mut *self.state();
+        let end = state.end(self.id);
+        end.receives_outstanding += 1;
+        let Some(depths) = end
+            .depths
+            .filter(|it| end.receives_outstanding <= it.receive)
+        else {
+            return Err(state.violation("a receive on a full receive queue"));
+        };
+        let most = depths.segments.map_or(0, |it| it.1);
+        let fault = match &receive {
+            Receive::Piece(piece) => check_list(piece.segments(), most, end.generation, true),
+            Receive::Slot(slot) => {
+                (!covers(&slot.key, end.generation, &*slot.buffer, true)).then_some(UNREGISTERED)
+            }
+        };
+        if let Some(fault) = fault {
+            return Err(state.violation(fault));
+        }
+        end.receives.push_back(receive);
+        Ok(())
+    }
+
     /// Checks one SEND, and puts it on the wire.
     fn enqueue(&self, state: &mut State, send: Send) -> Result<(), Error> {
         let end = state.end(self.id);
@@ -121,19 +151,22 @@ impl SimEndpoint {
             self.delay_next_send(state, delay);
         }
         let end = state.end(self.id);
-        let registered = send.payload.as_ref().is_none_or(|payload| {
-            let (Payload::Slot {
-                slot: Slot { key, .. },
-                ..
+        let most = end.depths.and_then(|it| it.segments).map_or(0, |it| it.0);
+        let fault = match &send.payload {
+            None => None,
+            Some(Payload::Piece(piece)) => {
+                check_list(piece.segments(), most, end.generation, false)
             }
-            | Payload::Shared { key, .. }) = payload;
-            covers(key, end.generation, payload.bytes())
-        });
+            Some(Payload::Slot { slot, len }) => {
+                (!covers(&slot.key, end.generation, &slot.buffer[..*len], false))
+                    .then_some(UNREGISTERED)
+            }
+        };
         let offence = match end.depths {
             _ if !end.saw_established => "a send before ESTABLISHED",
             _ if end.side == Side::Passive && !end.has_received => "a passive side sending first",
             _ if send.len == 0 => "a send of zero length",
-            _ if !registered => "a send from memory that is not registered",
+            _ if fault.is_some() => fault.unwrap_or_default(),
             Some(depths) if end.sends_outstanding < depths.send => {
                 if breaks {
                     end.fail("RETRY_EXC_ERR");
@@ -147,6 +180,24 @@ impl SimEndpoint {
         };
         Err(state.violation(offence))
     }
+}
+
+/// What is wrong with a piece's segments, of which there may be `most`.
+fn check_list(
+    segments: Segments<'_>,
+    most: usize,
+    generation: u64,
+    for_writing: bool,
+) -> Option<&'static str> {
+    let is_covered = |(key, group): (_, Segments<'_>)| {
+        group
+            .ranges()
+            .all(|bytes| covers(key, generation, bytes, for_writing))
+    };
+    if !segments.by_key().all(is_covered) {
+        return Some(UNREGISTERED);
+    }
+    (segments.ranges().count() > most).then_some("more segments than the queue pair has")
 }
 
 impl Endpoint for SimEndpoint {
@@ -173,6 +224,9 @@ impl Endpoint for SimEndpoint {
         // With each queue held to its depth, a CQ of their sum cannot overflow.
         if depths.send + depths.receive > self.device.limits.max_completions
             || depths.send.max(depths.receive) > self.device.limits.max_queue_depth
+            || depths
+                .segments
+                .is_some_and(|it| Some(it) != self.device.limits.segments)
         {
             return Err(state.violation("queues larger than the device allows"));
         }
@@ -254,24 +308,17 @@ impl Endpoint for SimEndpoint {
     }
 
     fn post_receives(&mut self, slots: &mut Vec<Slot>) -> Result<(), Error> {
-        let state = &mut *self.state();
-        state.faults.pass(Step::PostReceive)?;
-        let end = state.end(self.id);
-        end.receives_outstanding += slots.len();
-        if end
-            .depths
-            .is_none_or(|depths| end.receives_outstanding > depths.receive)
-        {
-            return Err(state.violation("a receive on a full receive queue"));
-        }
-        if !slots
-            .iter()
-            .all(|slot| covers(&slot.key, end.generation, &slot.buffer))
-        {
-            return Err(state.violation("a receive into memory that is not registered"));
-        }
-        end.receives.extend(slots.drain(..));
-        Ok(())
+        self.state().faults.pass(Step::PostReceive)?;
+        slots
+            .drain(..)
+            .try_for_each(|it| self.post(Receive::Slot(it)))
+    }
+
+    fn post_pieces(&mut self, pieces: &mut Vec<Scatter>) -> Result<(), Error> {
+        self.state().faults.pass(Step::PostReceive)?;
+        pieces
+            .drain(..)
+            .try_for_each(|it| self.post(Receive::Piece(it)))
     }
 
     fn post_sends(&mut self, payloads: &mut Vec<Payload>, signal: bool) -> Result<(), Error> {
@@ -279,7 +326,10 @@ impl Endpoint for SimEndpoint {
         let count = payloads.len();
         for (number, payload) in (1..).zip(payloads.drain(..)) {
             let send = Send {
-                len: payload.bytes().len(),
+                len: match &payload {
+                    Payload::Piece(piece) => piece.len(),
+                    Payload::Slot { len, .. } => *len,
+                },
                 payload: Some(payload),
                 signal: signal && number == count,
             };
@@ -311,7 +361,9 @@ impl Endpoint for SimEndpoint {
                 break;
             };
             match completion {
-                Completion::Received { .. } => end.receives_outstanding -= 1,
+                Completion::Received { .. } | Completion::Landed(_) => {
+                    end.receives_outstanding -= 1
+                }
                 Completion::Sent(_) => end.sends_outstanding -= 1,
                 Completion::SentInline(count) => end.sends_outstanding -= count,
             }

@@ -14,7 +14,7 @@ pub struct Faults {
     pub delay: Option<Duration>,
     /// SENDs arrive, but their completions are held back.
     pub hold_send_completions: bool,
-    /// SENDs from users' own buffers, on the second queue pair, do not arrive.
+    /// The pieces of transfers, on the second queue pair, do not arrive.
     pub hold_pieces: bool,
     /// A HELLO is overlooked until another SEND follows it, as can happen on siw.
     pub overlook_hello: bool,
@@ -113,6 +113,8 @@ pub struct Hardware {
     pub inline: usize,
     /// Whether a connection can have a second queue pair.
     pub bulk: bool,
+    /// Segments in one SEND, and in one receive.
+    pub segments: (usize, usize),
 }
 
 impl Default for Hardware {
@@ -122,6 +124,7 @@ impl Default for Hardware {
             max_completions: 1 << 15,
             inline: 256,
             bulk: true,
+            segments: (30, 30),
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Each name is a network of its own, with one device. Whatever a real card might punish is
 //! refused here and recorded: a send before ESTABLISHED, a passive side that sends first, a send
-//! with no receive posted or of zero length, a full queue, and memory that is not registered.
+//! with no receive posted or of zero length, a full queue, too many segments, and memory that is not registered.
 
 // Only tests break the network, so without them some of it lies unused.
 #![cfg_attr(not(feature = "testing"), allow(dead_code, unreachable_pub))]
@@ -69,7 +69,7 @@ impl Network {
             max_queue_depth: state.hardware.max_queue_depth,
             max_completions: state.hardware.max_completions,
             default_slot_size: DEFAULT_SLOT_SIZE,
-            bulk: state.hardware.bulk,
+            segments: Some(state.hardware.segments).filter(|_| state.hardware.bulk),
             // Where the allocator puts a buffer must not change how a seed runs.
             page_size: 1,
         };
@@ -104,7 +104,7 @@ struct SimRegistrar {
 struct SimKey {
     range: Range<usize>,
     generation: u64,
-    _pinned: Pinned,
+    pinned: Pinned,
 }
 
 impl Registrar for SimRegistrar {
@@ -116,16 +116,17 @@ impl Registrar for SimRegistrar {
         Ok(Arc::new(SimKey {
             range: start..start + pinned.range().len(),
             generation: self.generation,
-            _pinned: pinned,
+            pinned,
         }))
     }
 }
 
-/// Whether `key` is of this generation of the device, and covers `bytes`.
-fn covers(key: &Key, generation: u64, bytes: &[u8]) -> bool {
-    let start = bytes.as_ptr().addr();
+/// Whether `key` is of this generation of the device, covers `bytes`, and allows their use.
+fn covers(key: &Key, generation: u64, bytes: *const [u8], for_writing: bool) -> bool {
+    let start = bytes.addr();
     key.downcast_ref::<SimKey>().is_some_and(|key| {
         key.generation == generation
+            && (key.pinned.is_writable() || !for_writing)
             && key.range.start <= start
             && start + bytes.len() <= key.range.end
     })

@@ -2,10 +2,13 @@
 
 use std::{
     collections::VecDeque,
+    io::Read,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::Arc,
     task::Waker,
 };
+
+use bytes::BufMut;
 
 use super::{
     faults::{Faults, Hardware, Incident, Order},
@@ -13,8 +16,8 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    fabric::{Completion, Depths, Event, Payload},
-    memory::{Device, Slot},
+    fabric::{Completion, Depths, Event, Payload, Receive},
+    memory::Device,
     wire::Side,
 };
 
@@ -65,7 +68,7 @@ pub(crate) struct End {
     pub(super) has_received: bool,
     /// In the error state: nothing more is sent or received.
     pub(super) broken: bool,
-    pub(super) receives: VecDeque<Slot>,
+    pub(super) receives: VecDeque<Receive>,
     pub(super) receives_outstanding: usize,
     pub(super) on_the_wire: VecDeque<Send>,
     /// How many of the last SENDs on the wire are still being delayed.
@@ -251,7 +254,7 @@ impl State {
         let held = faults.partition
             || faults.hold_towards.is_some_and(|side| side != from.side)
             || faults.overlook_hello && from.side == Side::Active && from.sends_posted == 1;
-        let is_piece = |send: &Send| matches!(send.payload, Some(Payload::Shared { .. }));
+        let is_piece = |send: &Send| matches!(send.payload, Some(Payload::Piece(_)));
         while !held
             && !from.broken
             && from.on_the_wire.len() > from.delayed
@@ -318,8 +321,12 @@ fn land(
     violations: &mut Vec<String>,
     meddler: &mut Option<Meddler>,
 ) {
-    let len = send.len;
-    let Some(mut slot) = to.receives.pop_front_if(|slot| slot.buffer.len() >= len) else {
+    let (len, is_watched) = (send.len, meddler.is_some());
+    let fits = |receive: &mut Receive| match receive {
+        Receive::Slot(slot) => slot.buffer.len() >= len,
+        Receive::Piece(piece) => piece.len() >= len,
+    };
+    let Some(mut receive) = to.receives.pop_front_if(fits) else {
         if to.receives.is_empty() {
             violations.push("a send with no receive posted".to_owned());
             return from.fail("RNR_RETRY_EXC_ERR");
@@ -327,14 +334,28 @@ fn land(
         to.fail("LOC_LEN_ERR");
         return from.fail("REM_INV_REQ_ERR");
     };
-    let target = &mut slot.buffer[..len];
-    match &send.payload {
-        Some(payload) => target.copy_from_slice(payload.bytes()),
-        None => std::io::Read::read_exact(&mut from.inline, target).expect("the bytes were kept"),
-    }
-    if let Some(meddler) = meddler {
-        meddler(target);
+    let mut write = |target: &mut [u8]| {
+        match &send.payload {
+            Some(Payload::Piece(piece)) => {
+                let mut rest = &mut *target;
+                piece.chunks().for_each(|chunk| rest.put_slice(chunk));
+            }
+            Some(packet) => target.copy_from_slice(packet.bytes()),
+            None => from.inline.read_exact(target).expect("the bytes were kept"),
+        }
+        meddler.iter_mut().for_each(|meddler| meddler(target));
+    };
+    match (&mut receive, &send.payload) {
+        (Receive::Slot(slot), _) => write(&mut slot.buffer[..len]),
+        (Receive::Piece(space), Some(Payload::Piece(piece))) if !is_watched => {
+            space.fill(piece.chunks());
+        }
+        (Receive::Piece(space), _) => {
+            let mut bytes = vec![0; len];
+            write(&mut bytes);
+            space.fill([&bytes[..]].into_iter());
+        }
     }
     to.has_received = true;
-    to.complete(Ok(Completion::Received { slot, len }));
+    to.complete(Ok(receive.into_completion(len)));
 }

@@ -43,7 +43,7 @@ static DEVICE: LazyLock<Arc<Device>> = LazyLock::new(|| {
         max_queue_depth: 1 << 16,
         max_completions: 1 << 17,
         default_slot_size: 64 << 10,
-        bulk: false,
+        segments: None,
         page_size: 1,
     };
     Device::new("tcp", limits, Arc::default(), Arc::new(Unregistered))

@@ -10,10 +10,13 @@ use super::errors::convert;
 use crate::{
     Error, ErrorKind,
     config::DEFAULT_SLOT_SIZE,
-    fabric::Payload,
-    memory::{Budget, Device, Job, Key, Limits, Pinned, Registrar, Slot},
+    fabric::{Payload, Receive},
+    memory::{Budget, Device, Job, Key, Limits, Pinned, Registrar, layout::Segments},
     sync::{lock, offloaded},
 };
+
+/// With more, an entry of a card's send queue would outgrow 512 B.
+const MAX_SEGMENTS: usize = 30;
 
 /// Kept between connections, so that registrations stay warm.
 static DOMAINS: Mutex<Vec<Domain>> = Mutex::new(Vec::new());
@@ -42,7 +45,10 @@ impl Domain {
             max_queue_depth: card.limits().max_queue_depth,
             max_completions: card.limits().max_completions,
             default_slot_size: DEFAULT_SLOT_SIZE,
-            bulk: true,
+            segments: Some((
+                card.max_send_list().min(MAX_SEGMENTS),
+                card.limits().max_segments.min(MAX_SEGMENTS),
+            )),
             // SAFETY: the call takes an integer.
             page_size: unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize,
         };
@@ -72,7 +78,11 @@ pub(super) fn retire_removed() {
 
 impl Registrar for ProtectionDomain {
     fn register(&self, pinned: Pinned) -> Result<Key, Error> {
-        let region = ProtectionDomain::register(self, pinned, rdma::LocalAccess::ReadWrite);
+        let access = match pinned.is_writable() {
+            true => rdma::LocalAccess::ReadWrite,
+            false => rdma::LocalAccess::Read,
+        };
+        let region = ProtectionDomain::register(self, pinned, access);
         Ok(Arc::new(region.map_err(convert)?))
     }
 
@@ -103,7 +113,7 @@ unsafe impl rdma::StableMemory for Pinned {
     }
 }
 
-// SAFETY: a `Buffer` and a `Bytes` point to bytes outside themselves, which nothing else can change.
+// SAFETY: a `Buffer` points to bytes outside itself, which nothing else can change.
 unsafe impl rdma::SendBuffer for Payload {
     #[inline]
     fn bytes(&self) -> &[u8] {
@@ -112,9 +122,44 @@ unsafe impl rdma::SendBuffer for Payload {
 }
 
 // SAFETY: a `Buffer` points to bytes outside itself, and is the only way to them.
-unsafe impl rdma::RecvBuffer for Slot {
+unsafe impl rdma::RecvBuffer for Receive {
     #[inline]
     fn space(&mut self) -> *mut [u8] {
-        self.buffer.as_raw().as_ptr()
+        match self {
+            Self::Slot(slot) => slot.buffer.as_raw().as_ptr(),
+            Self::Piece(_) => &mut [],
+        }
+    }
+}
+
+#[inline(always)]
+fn add_to(list: &mut rdma::List<'_>, segments: Segments<'_>) -> rdma::Result<()> {
+    segments.by_key().try_for_each(|(key, group)| {
+        let region = key
+            .downcast_ref()
+            .expect("a piece's keys are of its device");
+        list.add(region, group.ranges().map(|range| range.cast_const()))
+    })
+}
+
+// SAFETY: `Gather::segments` promises that they stay allocated, unchanged and registered.
+unsafe impl rdma::SendList for Payload {
+    #[inline(always)]
+    fn list(&self, list: &mut rdma::List<'_>) -> rdma::Result<()> {
+        match self {
+            Self::Piece(piece) => add_to(list, piece.segments()),
+            Self::Slot { .. } => Ok(()),
+        }
+    }
+}
+
+// SAFETY: `Scatter::segments` promises that they stay allocated and registered, and are its alone.
+unsafe impl rdma::RecvList for Receive {
+    #[inline(always)]
+    fn list(&self, list: &mut rdma::List<'_>) -> rdma::Result<()> {
+        match self {
+            Self::Piece(piece) => add_to(list, piece.segments()),
+            Self::Slot(_) => Ok(()),
+        }
     }
 }

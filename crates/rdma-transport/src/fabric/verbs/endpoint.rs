@@ -22,19 +22,19 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    fabric::{Completion, Depths, Endpoint, Event, Payload, Routed, SharedCompletions},
-    memory::{Charge, Device, Key, Slot, footprint::Footprint},
+    fabric::{Completion, Depths, Endpoint, Event, Payload, Receive, Routed, SharedCompletions},
+    memory::{Charge, Device, Key, Slot, footprint::Footprint, layout::Scatter},
 };
 
 /// Devices that allow less grant less.
 const WANTED_INLINE: usize = 256;
 
-pub(super) type QueuePair = rdma::QueuePair<Payload, Slot>;
+pub(super) type QueuePair = rdma::QueuePair<Payload, Receive>;
 
 enum Stage {
     Resolved(rdma::Route),
     Requested(rdma::Request),
-    Connected(Box<rdma::Connection<Payload, Slot>>),
+    Connected(Box<rdma::Connection<Payload, Receive>>),
     /// Connecting or accepting has used the id up.
     Spent,
 }
@@ -177,8 +177,11 @@ impl Endpoint for VerbsEndpoint {
     ) -> Result<usize, Error> {
         let config = rdma::QueueConfig::new()
             .send_depth(depths.send)
-            .recv_depth(depths.receive)
-            .inline(WANTED_INLINE);
+            .recv_depth(depths.receive);
+        let config = match depths.segments {
+            Some((send, receive)) => config.lists(send, receive).inline(0),
+            None => config.inline(WANTED_INLINE),
+        };
         let Domain { protection, device } = &self.domain;
         let shared = shared.and_then(|it| (it as &dyn Any).downcast_ref::<VerbsCompletions>());
         let create = || QueuePair::new(protection, &config).map_err(convert);
@@ -310,7 +313,17 @@ impl Endpoint for VerbsEndpoint {
                     &other
                 }
             };
-            queue_pair.push_recv(0, [(slot, region)]).map_err(convert)?;
+            let pushed = queue_pair.push_recv(0, [(Receive::Slot(slot), region)]);
+            pushed.map_err(convert)?;
+        }
+        queue_pair.post().map_err(failed_post)
+    }
+
+    fn post_pieces(&mut self, pieces: &mut Vec<Scatter>) -> Result<(), Error> {
+        let pieces = pieces.drain(..).map(Receive::Piece);
+        let queue_pair = self.queue_pair()?;
+        for piece in pieces {
+            queue_pair.push_recv_list(0, piece).map_err(convert)?;
         }
         queue_pair.post().map_err(failed_post)
     }
@@ -319,14 +332,15 @@ impl Endpoint for VerbsEndpoint {
         let mut payloads = payloads.drain(..);
         let queue_pair = self.queue_pair()?;
         while let Some(payload) = payloads.next() {
-            let region = region(match &payload {
-                Payload::Slot { slot, .. } => &slot.key,
-                Payload::Shared { key, .. } => key,
-            })?;
             let signal = signal_if(signal && payloads.len() == 0);
-            queue_pair
-                .push_send(0, [(payload, &region)], signal)
-                .map_err(convert)?;
+            let pushed = match &payload {
+                Payload::Slot { slot, .. } => {
+                    let region = region(&slot.key)?;
+                    queue_pair.push_send(0, [(payload, &region)], signal)
+                }
+                Payload::Piece(_) => queue_pair.push_send_list(0, payload, signal),
+            };
+            pushed.map_err(convert)?;
         }
         queue_pair.post().map_err(failed_post)
     }
@@ -348,9 +362,7 @@ impl Endpoint for VerbsEndpoint {
                 }
                 rdma::Completion::Received(mut done) => {
                     let len = done.result().map_err(failed_completion)?;
-                    if let Some(slot) = done.next() {
-                        completions.push(Completion::Received { slot, len });
-                    }
+                    completions.extend(done.next().map(|it| it.into_completion(len)));
                 }
                 _ => {}
             }
@@ -376,7 +388,11 @@ impl Endpoint for VerbsEndpoint {
         routed: &mut Routed,
         read: &mut dyn FnMut(&[u8]),
     ) -> Result<bool, Error> {
-        let read = |slot: &Slot, len| read(&slot.buffer[..len]);
+        let read = |receive: &Receive, len| {
+            if let Receive::Slot(slot) = receive {
+                read(&slot.buffer[..len]);
+            }
+        };
         self.queue_pair()?
             .read_and_repost(routed, read)
             .map_err(failed_post)

@@ -14,8 +14,6 @@ impl ActiveLink {
     /// Sends the last packet, and waits for the peer to hang up, which shows that it arrived.
     pub(in crate::link) async fn say_goodbye(&mut self, reason: &str) -> Result<(), Error> {
         self.keepalive = None;
-        // The last frames may ask for pieces whose receives no flush has posted.
-        self.bulk.queue_pair.post_receives()?;
         let mut unread = Inbox::default();
         let mut said = false;
         let error = std::future::poll_fn(|cx| -> Poll<Result<(), Error>> {

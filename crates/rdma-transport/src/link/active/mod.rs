@@ -1,8 +1,8 @@
 //! The part of a link that holds device resources, and is dropped as soon as the link fails.
 //!
 //! Teardown never waits for the card to flush its queues, since requests posted after an error may
-//! never complete. Dropping this destroys the queue pairs, and only then are the buffers that were
-//! posted to them released. What had already arrived is first moved into the link's inbox, which
+//! never complete. Dropping this destroys the queue pair, and only then are the slots that were
+//! posted to it released. What had already arrived is first moved into the link's inbox, which
 //! holds no device resource, so that its owner can still read it.
 
 mod goodbye;
@@ -10,7 +10,6 @@ mod idle;
 mod inbound;
 
 use std::{
-    collections::VecDeque,
     mem,
     sync::Arc,
     task::{Context, Poll, Waker},
@@ -19,13 +18,11 @@ use std::{
 use self::inbound::Inbound;
 use super::{
     Established,
-    armed_queue::ArmedQueue,
     confirmation::{Confirmation, Step},
 };
 use crate::{
     Config, Error,
-    bulk::{Bulk, BulkEvent},
-    fabric::{Completion, Routed},
+    fabric::{Completion, Routed, armed_queue::ArmedQueue},
     memory::footprint::Footprint,
     packet::{
         credits::Credits,
@@ -37,13 +34,12 @@ use crate::{
     reactor::{ReactorHandle, ticker::Ticks},
     stats::Counters,
     wake_flag::WakeFlag,
-    wire::packet::{self, kind},
+    wire::packet,
 };
 
 pub(crate) struct ActiveLink {
     queue: ArmedQueue,
     pub(crate) outbox: Outbox,
-    pub(crate) bulk: Bulk,
     pub(crate) inbound: Inbound,
     flag: WakeFlag,
     /// The place on the reactor that its completions are routed to.
@@ -59,7 +55,7 @@ pub(crate) struct ActiveLink {
     pub(crate) is_dozing: bool,
     pub(in crate::link) peer_always_reads: bool,
     counters: Arc<Counters>,
-    /// Last, so that the reactor outlasts the queue pairs' use of it.
+    /// Last, so that the reactor outlasts the queue pair's use of it.
     reactor: ReactorHandle,
 }
 
@@ -69,7 +65,6 @@ impl ActiveLink {
         config: &Config,
         counters: Arc<Counters>,
     ) -> Self {
-        let device = parts.queue.endpoint.device().clone();
         let keepalive = config
             .keepalive
             .map(|(interval, timeout)| Keepalive::new(interval, timeout));
@@ -77,7 +72,6 @@ impl ActiveLink {
         Self {
             posts_unattended: parts.queue.endpoint.posts_unattended(),
             queue: parts.queue,
-            bulk: Bulk::new(device, counters.clone()),
             outbox: Outbox::new(
                 Credits::new(parts.own_receives, parts.peer_receives),
                 parts.bounds,
@@ -102,7 +96,6 @@ impl ActiveLink {
     pub(in crate::link) fn enter_session(&mut self, counters: &Arc<Counters>) {
         self.counters = counters.clone();
         self.outbox.counters = counters.clone();
-        self.bulk.queue_pair.counters = counters.clone();
         self.queue.endpoint.watch_path();
         self.flag.raise();
     }
@@ -163,23 +156,18 @@ impl ActiveLink {
         cx: &Context<'_>,
         routed: &mut [Routed],
         inbox: &mut Inbox,
-        events: &mut VecDeque<BulkEvent>,
     ) -> Result<(), Error> {
         self.is_routed_turn = !routed.is_empty();
         if !self.is_routed_turn {
-            return self.receive_anything(cx, inbox, events);
+            return self.receive_anything(cx, inbox);
         }
         for completion in routed {
-            if !self.read_in_place(completion, inbox)? {
+            if !completion.is_spent() && !self.read_in_place(completion, inbox)? {
                 self.queue.endpoint.complete(completion);
                 self.reap(inbox)?;
             }
         }
-        self.post_receives()?;
-        if self.bulk.is_busy() {
-            self.bulk.advance(cx, events)?;
-        }
-        Ok(())
+        self.post_receives()
     }
 
     /// Returns false if the completion is not simply the next packet, in a slot that stays.
@@ -213,21 +201,13 @@ impl ActiveLink {
     }
 
     #[inline(never)]
-    fn receive_anything(
-        &mut self,
-        cx: &Context<'_>,
-        inbox: &mut Inbox,
-        events: &mut VecDeque<BulkEvent>,
-    ) -> Result<(), Error> {
+    fn receive_anything(&mut self, cx: &Context<'_>, inbox: &mut Inbox) -> Result<(), Error> {
         let rare_sources = self.flag.take(cx);
         if let Some(waker) = &rare_sources {
             self.poll_events(waker)?;
         }
         self.reap(inbox)?;
         self.post_receives()?;
-        if self.bulk.is_busy() {
-            self.bulk.advance(cx, events)?;
-        }
         match rare_sources {
             Some(_) => self.on_ticks(inbox),
             None => Ok(()),
@@ -258,7 +238,6 @@ impl ActiveLink {
             return Err(error);
         }
         self.post_failure.take().map_or(Ok(()), Err)?;
-        self.bulk.queue_pair.poll_events(cx)?;
         self.ticks.set_waker(waker);
         Ok(())
     }
@@ -282,6 +261,7 @@ impl ActiveLink {
             match completion {
                 Completion::Sent(payload) => self.outbox.on_sent(payload),
                 Completion::SentInline(count) => self.outbox.on_sent_inline(count),
+                Completion::Landed(_) => unreachable!("it posts only slots"),
                 Completion::Received { slot, len } => {
                     let bytes = &slot.buffer[..len];
                     self.inbound
@@ -317,21 +297,15 @@ impl ActiveLink {
     #[inline(always)]
     pub(in crate::link) fn flush(&mut self) -> Result<(), Error> {
         self.inbound.confirmation.on_turn_ended();
-        if self.bulk.queue_pair.needs_polling || self.bulk.queue_pair.failure_untold {
-            self.attend_to_bulk_queue_pair();
+        match self.outbox.has_news() {
+            true => self.flush_frames(),
+            false => Ok(()),
         }
-        // A frame may tell the peer of a receive, so receives are posted first.
-        let has_pieces = self.bulk.is_busy();
-        if has_pieces {
-            self.bulk.queue_pair.post_receives()?;
-        }
-        if self.outbox.has_news() {
-            self.flush_frames()?;
-        }
-        if has_pieces {
-            self.bulk.queue_pair.post_sends()?;
-        }
-        Ok(())
+    }
+
+    /// Pieces have moved, so more are worth spinning for.
+    pub(in crate::link) fn on_pieces(&self) {
+        self.reactor.on_sent();
     }
 
     #[inline(never)]
@@ -362,24 +336,10 @@ impl ActiveLink {
         !self.outbox.waits_for_slot() && !self.queue.endpoint.needs_turn()
     }
 
-    #[cold]
-    fn attend_to_bulk_queue_pair(&mut self) {
-        let queue_pair = &mut self.bulk.queue_pair;
-        if mem::take(&mut queue_pair.needs_polling) {
-            self.flag.raise();
-        }
-        if queue_pair.failure_untold && self.outbox.reserve_frame(0).is_some() {
-            queue_pair.failure_untold = !self.outbox.commit_frame(kind::NO_BULK, 0);
-        }
-    }
-
     /// Ready when there are completions to handle.
     #[inline]
     pub(in crate::link) fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        if self.bulk.has_news() || self.outbox.poll_slot(cx).is_ready() {
-            return Poll::Ready(Ok(()));
-        }
-        if self.bulk.is_busy() && self.bulk.queue_pair.poll_completions(cx)?.is_ready() {
+        if self.outbox.poll_slot(cx).is_ready() {
             return Poll::Ready(Ok(()));
         }
         if self.is_routed_turn || self.queue.endpoint.is_quiet(cx) {

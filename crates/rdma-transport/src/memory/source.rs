@@ -1,0 +1,176 @@
+//! The bytes that a transfer sends.
+
+use std::{fmt, mem, sync::Arc};
+
+use bytes::Bytes;
+
+use super::{Buffer, Pages};
+use crate::foreign::drop_contained;
+
+/// What a [transfer](crate::link#transfers) sends: segments, or a list of an arena's pages. Clones
+/// share it.
+#[derive(Clone)]
+pub struct Source(Arc<Content>);
+
+struct Content {
+    list: List,
+    len: usize,
+}
+
+enum List {
+    One(Bytes),
+    Many(Segments),
+    Pages(Pages),
+}
+
+/// None is empty.
+struct Segments(Vec<Bytes>);
+
+/// A place in a list of segments. It makes reading one from front to back cost no search.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cursor {
+    /// The number of bytes before it.
+    pub(crate) position: usize,
+    pub(super) index: usize,
+    pub(super) offset: usize,
+}
+
+impl Cursor {
+    /// Goes on by `len` bytes, which lie within the present segment of `segment_len`.
+    #[inline]
+    pub(super) fn step(&mut self, len: usize, segment_len: usize) {
+        (self.position, self.offset) = (self.position + len, self.offset + len);
+        if self.offset == segment_len {
+            (self.index, self.offset) = (self.index + 1, 0);
+        }
+    }
+
+    /// Goes to `position`, which is within the list whose segments have these lengths.
+    #[inline]
+    pub(super) fn seek(&mut self, position: usize, len_of: impl Fn(usize) -> usize) {
+        if position < self.position {
+            *self = Self::default();
+        }
+        while self.position < position {
+            let len = len_of(self.index);
+            self.step((len - self.offset).min(position - self.position), len);
+        }
+    }
+}
+
+impl Source {
+    fn new(list: List, len: usize) -> Self {
+        Self(Arc::new(Content { list, len }))
+    }
+
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether the size is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Its bytes as segments of their own. Pages are copied, and the others shared.
+    pub fn to_segments(&self) -> Vec<Bytes> {
+        match &self.0.list {
+            List::One(bytes) => vec![bytes.clone()],
+            List::Many(segments) => segments.0.clone(),
+            List::Pages(pages) => vec![Vec::from_iter(pages.iter()).concat().into()],
+        }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        match &self.0.list {
+            List::One(bytes) => usize::from(!bytes.is_empty()),
+            List::Many(segments) => segments.0.len(),
+            List::Pages(pages) => pages.count(),
+        }
+    }
+
+    /// It is empty past the last.
+    #[inline]
+    pub(super) fn segment(&self, index: usize) -> &[u8] {
+        let segment = match &self.0.list {
+            List::One(bytes) => (index == 0).then_some(&bytes[..]),
+            List::Many(segments) => segments.0.get(index).map(|it| &it[..]),
+            List::Pages(pages) => pages.get(index),
+        };
+        segment.unwrap_or_default()
+    }
+
+    pub(super) fn as_pages(&self) -> Option<&Pages> {
+        match &self.0.list {
+            List::Pages(pages) => Some(pages),
+            _ => None,
+        }
+    }
+
+    pub(super) fn owner(&self) -> Arc<dyn Send + Sync> {
+        self.0.clone()
+    }
+
+    /// Fills `space` with the bytes from `position` on, of which there are enough.
+    pub(crate) fn read(&self, cursor: &mut Cursor, position: usize, mut space: &mut [u8]) {
+        assert!(position + space.len() <= self.len());
+        cursor.seek(position, |index| self.segment(index).len());
+        while !space.is_empty() {
+            let segment = self.segment(cursor.index);
+            let len = space.len().min(segment.len() - cursor.offset);
+            let front;
+            (front, space) = space.split_at_mut(len);
+            front.copy_from_slice(&segment[cursor.offset..][..len]);
+            cursor.step(len, segment.len());
+        }
+    }
+}
+
+impl Drop for Content {
+    /// The last clone may be a queue pair's, and the segments' owners are a user's code.
+    fn drop(&mut self) {
+        drop_contained(mem::replace(&mut self.list, List::One(Bytes::new())));
+    }
+}
+
+impl Drop for Segments {
+    /// One by one, since a second panic while a `Vec` unwinds would abort the process.
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(drop_contained);
+    }
+}
+
+impl From<Bytes> for Source {
+    fn from(bytes: Bytes) -> Self {
+        let len = bytes.len();
+        Self::new(List::One(bytes), len)
+    }
+}
+
+impl From<Buffer> for Source {
+    fn from(buffer: Buffer) -> Self {
+        buffer.freeze().into()
+    }
+}
+
+impl From<Vec<Bytes>> for Source {
+    fn from(mut segments: Vec<Bytes>) -> Self {
+        segments.retain(|segment| !segment.is_empty());
+        let len = segments.iter().map(Bytes::len).sum();
+        Self::new(List::Many(Segments(segments)), len)
+    }
+}
+
+impl From<Pages> for Source {
+    fn from(pages: Pages) -> Self {
+        let len = pages.len();
+        Self::new(List::Pages(pages), len)
+    }
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Source({} B)", self.len())
+    }
+}
