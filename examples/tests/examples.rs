@@ -366,3 +366,36 @@ async fn prometheus_or_any_recorder_may_call_back_and_panic() {
     assert_eq!(channel.stats().connections_made, 1);
     assert!(CALLS_COUNTED.load(Relaxed) >= 10);
 }
+
+#[cfg(feature = "metrics")]
+#[tokio::test(start_paused = true)]
+async fn prometheus_shows_waits_for_memory_and_evictions() {
+    use std::time::Duration;
+
+    use bytes::Bytes;
+    use rdma_rpc::{Channel, Request, Response, Server, Status, raw, test_util::Network};
+
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _on_this_thread = metrics::set_default_local_recorder(&recorder);
+    let network = Network::new();
+    let read = tower::service_fn(async |_: Request<Bytes>| {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        Ok::<_, Status>(Response::new(Bytes::new()).with_attachment(Bytes::from(vec![0; 100_000])))
+    });
+    let server = Server::builder()
+        .memory_budget(300_000)
+        .fallback_service(raw::Unary::new(read));
+    tokio::spawn(server.bind(network.address()).await.unwrap().serve());
+    let client = raw::Client::new(Channel::connect(network.address()).await.unwrap());
+    let read = || client.unary("/a/Read", Bytes::new());
+    let _unread = futures::future::join_all([(); 6].map(|()| read())).await;
+    read().await.unwrap_err();
+
+    let text = recorder.handle().render();
+    for line in [
+        r#"rdma_rpc_memory_wait_seconds_count{memory="replies",outcome="refused"} 1"#,
+        r#"rdma_rpc_evictions_total{memory="replies"} 2"#,
+    ] {
+        assert!(text.contains(line), "{text}");
+    }
+}

@@ -28,6 +28,7 @@ limits_tests=(
   a_filter_and_a_connection_limit_give_their_reasons
   a_server_that_allows_no_session_or_has_no_room_gives_the_usual_errors
   a_wait_for_memory_that_never_comes_free_ends_with_an_error
+  a_thousand_clients_that_never_read_stay_within_the_ceiling
   too_little_locked_memory_is_explained_and_spares_existing_connections
   # Windows, credits, pings and the other rules of the wire
   each_offence_of_

@@ -30,6 +30,8 @@ fn main() -> Outcome {
         ("elsewhere", &leaf(&["elsewhere.test"], ServerAuth)?, &ca),
         ("expired", &expired, &ca),
         ("client", &client, &ca),
+        ("client+renewed", &client, &ca),
+        ("client+renamed", &leaf(&["client.test"], ClientAuth)?, &ca),
         ("colleague", &client, &ca),
         ("impostor", &server, &other_ca),
         ("stranger", &client, &other_ca),
@@ -68,14 +70,15 @@ fn authority(name: &str, parent: Option<&Authority>) -> Outcome<Authority> {
     issue(name, params, KeyPair::generate()?, parent)
 }
 
-/// Writes `NAME.pem` and `NAME.key`. With no issuer, the certificate signs itself.
+/// Writes `NAME.pem` and `NAME.key`. The subject is `NAME` up to any `+`. With no issuer, the certificate signs itself.
 fn issue(
     name: &str,
     mut params: CertificateParams,
     key: KeyPair,
     issuer: Option<&Authority>,
 ) -> Outcome<Authority> {
-    params.distinguished_name.push(DnType::CommonName, name);
+    let subject = name.split_once('+').map_or(name, |(subject, _)| subject);
+    params.distinguished_name.push(DnType::CommonName, subject);
     let certificate = match issuer {
         Some(issuer) => params.signed_by(&key, issuer)?,
         None => params.self_signed(&key)?,

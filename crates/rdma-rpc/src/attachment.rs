@@ -104,10 +104,14 @@ impl Attachment {
             Place::WithSender(offer) => offer.reserve().await?,
             Place::Here(_) => None,
         };
+        let mut buffer = self.receive_uncounted().await?;
+        permit.into_iter().for_each(|it| it.keep_with(&mut buffer));
+        Ok(buffer)
+    }
+
+    async fn receive_uncounted(self) -> Result<Buffer, Status> {
         let writer = BufferPool::global().writer(self.len())?;
-        let filled = self.fill(writer.into()).await?;
-        permit.into_iter().for_each(|permit| permit.keep());
-        as_given(filled)
+        as_given(self.fill(writer.into()).await?)
     }
 
     /// Fills `segments` in order, and returns them.
@@ -219,17 +223,21 @@ impl Attachment {
             .is_some_and(|attachment| attachment.source().is_none())
     }
 
-    /// Makes `attachment` ready to be sent on.
-    pub(crate) async fn bring_here(attachment: &mut Option<Self>) -> Result<(), Status> {
+    /// Makes `attachment` ready to be sent on. If a budget `has_room` for it already, it asks for no more.
+    pub(crate) async fn bring_here(
+        attachment: &mut Option<Self>,
+        has_room: bool,
+    ) -> Result<(), Status> {
         if Self::is_away(attachment)
             && let Some(mut away) = attachment.take()
         {
             // Its receipt is for the next receiver, and not for us.
             let reporter = away.0.reporter.take();
-            attachment
-                .insert(Box::pin(away.receive()).await?.into())
-                .0
-                .reporter = reporter;
+            let data = match has_room {
+                true => Box::pin(away.receive_uncounted()).await?,
+                false => Box::pin(away.receive()).await?,
+            };
+            attachment.insert(data.into()).0.reporter = reporter;
         }
         Ok(())
     }

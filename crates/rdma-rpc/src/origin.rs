@@ -8,7 +8,12 @@ use std::{fmt, mem, sync::Arc};
 
 use tokio::time::Instant;
 
-use crate::{Peer, conn::Connection, proto::Key};
+use crate::{
+    Peer,
+    admission::{Account, MethodTag},
+    conn::Connection,
+    proto::Key,
+};
 
 /// The marks are in each variant, where they take no space beside the tag.
 #[derive(Clone)]
@@ -44,6 +49,24 @@ impl Origin {
             Self::Native(_, connection, _) => Some(&connection.peer),
             #[cfg(feature = "grpc")]
             Self::Grpc(_, caller) => Some(caller.peer()),
+        }
+    }
+
+    pub(crate) fn is_served(&self) -> bool {
+        !matches!(self, Self::Local(_))
+    }
+
+    /// The account that a reply to its call counts against, and how that call is known there.
+    pub(crate) fn reply_account(&self) -> Option<(Arc<Account>, Key, MethodTag)> {
+        match self {
+            Self::Local(_) => None,
+            Self::Native(_, connection, call) => Some((
+                connection.replies()?.clone(),
+                *call,
+                connection.method_of(*call),
+            )),
+            #[cfg(feature = "grpc")]
+            Self::Grpc(_, caller) => Some(caller.reply_account()),
         }
     }
 

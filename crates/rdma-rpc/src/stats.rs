@@ -7,7 +7,7 @@ use std::{
 
 pub use rdma_transport::Stats as TransportStats;
 
-use crate::{Copies, Peer, conn::Connection, sync::lock};
+use crate::{Copies, Error, ErrorKind, Peer, conn::Connection, sync::lock};
 
 /// What a channel or a server has done since it was made.
 #[derive(Clone, Debug, Default)]
@@ -47,7 +47,10 @@ pub struct ConnectionStats {
     pub active_attachments: usize,
     /// Bytes of messages that have arrived and wait to be read.
     pub unread_bytes: usize,
-    /// On a server, the bytes of large replies and their attachments that have yet to leave.
+    /// On a server, the bytes of large requests that count against its
+    /// [`memory_budget`](crate::Server::memory_budget).
+    pub request_bytes: usize,
+    /// The same for large replies that have yet to leave. An arena's memory does not count.
     pub reply_bytes: usize,
     /// Attachments and large messages that did not move in place.
     pub copies: Copies,
@@ -85,6 +88,20 @@ impl ConnectionRegistry {
 
     pub(crate) fn note(&self, change: impl FnOnce(&mut Stats)) {
         change(&mut lock(&self.0).past);
+    }
+
+    /// Ends the oldest suspended session that has no call, if there is one. One whose last reply may not have
+    /// arrived goes only if no other can.
+    pub(crate) fn end_an_idle_session(&self) -> bool {
+        let reason = || {
+            let text = "it was suspended and idle, and another client needed its place";
+            Error::new(ErrorKind::Disconnected, text)
+        };
+        let open = Vec::from_iter(lock(&self.0).open.values().cloned());
+        let suspended = || open.iter().filter(|it| it.is_suspended());
+        let is_confirmed =
+            |it: &&Arc<Connection>| it.session.as_ref().is_some_and(|it| it.kept_bytes() == 0);
+        (suspended().filter(is_confirmed).chain(suspended())).any(|it| it.terminate_if_idle(reason))
     }
 
     pub(crate) fn snapshot(&self) -> Stats {

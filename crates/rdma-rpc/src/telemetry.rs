@@ -11,6 +11,7 @@ use rdma_transport::link::Counters;
 
 use crate::{
     Code, Error, Method,
+    admission::Direction,
     proto::{Ending, Purpose, Report, Side, Transfer},
 };
 
@@ -140,6 +141,7 @@ fn record_transfer(
         Ending::Declined => "declined",
         Ending::Withdrawn => "withdrawn",
         Ending::TimedOut => "timed_out",
+        Ending::Evicted => "evicted",
         Ending::Lost => "lost",
     };
     let labels = vec![
@@ -282,4 +284,30 @@ pub(crate) fn copied(reason: &'static str) {
 pub(crate) fn fallback(kind: &'static str) {
     #[cfg(feature = "metrics")]
     record(|| metrics::counter!("rdma_rpc_fallbacks_total", "kind" => kind).increment(1));
+}
+
+#[cfg(feature = "metrics")]
+fn memory_label(direction: Direction) -> &'static str {
+    match direction {
+        Direction::Requests => "requests",
+        Direction::Replies => "replies",
+    }
+}
+
+/// A wait for room in a server's budget has ended.
+pub(crate) fn memory_wait(direction: Direction, time: Duration, is_granted: bool) {
+    #[cfg(feature = "metrics")]
+    record(|| {
+        let outcome = if is_granted { "granted" } else { "refused" };
+        let labels = [("memory", memory_label(direction)), ("outcome", outcome)];
+        metrics::histogram!("rdma_rpc_memory_wait_seconds", &labels).record(time);
+    });
+}
+
+pub(crate) fn evicted(direction: Direction, calls: usize) {
+    #[cfg(feature = "metrics")]
+    record(|| {
+        metrics::counter!("rdma_rpc_evictions_total", "memory" => memory_label(direction))
+            .increment(calls as u64);
+    });
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use rdma_rpc::{Channel, Server};
+use rdma_rpc::{Channel, Server, channel::ChannelState};
 use rdma_rpc_examples::{
     Hello, Outcome, address, hello,
     pb::{greeter_client::GreeterClient, greeter_server::GreeterServer},
@@ -23,6 +23,10 @@ async fn greet() -> Outcome {
             println!("stopping the server dead, and starting another");
             serving.abort();
             let _ = serving.await;
+            // Its connections end a moment later, each on its own task.
+            channel
+                .wait_for(|state| !matches!(state, ChannelState::Ready(_)))
+                .await;
             serving = tokio::spawn(server().bind(&address).await?.serve());
         }
         let started = Instant::now();

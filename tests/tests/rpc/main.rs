@@ -4,6 +4,7 @@ mod attachment_faults;
 mod attachments;
 mod blocking;
 mod broken_peers;
+mod bystanders;
 mod clusters;
 mod conformance;
 mod deadlines;
@@ -25,6 +26,7 @@ mod reconnect;
 mod resumption;
 mod runtimes;
 mod segments;
+mod sessions;
 mod shutdown;
 mod streams;
 mod threads;
@@ -50,6 +52,19 @@ where
         server.bind(fabric.address()).await.unwrap(),
         &Probe::default(),
     )
+}
+
+/// The same on a simulated network, with the settings of `server`.
+async fn serve_on<F>(
+    sim: &Sim,
+    server: Server,
+    handler: impl Fn(Request<Body>) -> F + Clone + Send + Sync + 'static,
+) -> Rig
+where
+    F: Future<Output = Result<Response<Body>, Status>> + Send + 'static,
+{
+    let server = as_run(server).fallback_service(tower::service_fn(handler));
+    Rig::serve(server.bind(sim.address()).await.unwrap(), &Probe::default())
 }
 
 /// An address for one more server, since a simulated network has room for only one.

@@ -1,24 +1,33 @@
 //! A server's budgets: overload waits or is refused, fairly, and never deadlocks.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use bytes::Bytes;
 
 use futures::{
     StreamExt, TryStreamExt,
     future::{join_all, try_join_all},
     stream,
 };
-use rdma_rpc::{Attached, Attachment, Body, Code, Request, Response, Server, Status, body::Part};
+use rdma_rpc::{
+    Attached, Attachment, Body, Channel, Code, Request, Response, Server, Status, body::Part, raw,
+};
 use rdma_rpc_tests::{
     Client, Probe, Rig, assert_fails, echoed, order,
-    pb::{Fate, Order},
+    pb::{Fate, Order, probe_server::ProbeServer},
     settle,
 };
 use rdma_transport::{
     on_every_fabric,
-    testing::{Fabric, Sim, pattern},
+    testing::{Fabric, Sim, eventually, pattern},
 };
 use tokio::time::{Instant, sleep};
 use tower::ServiceExt;
+
+use crate::serve_on;
 
 const MIB: usize = 1 << 20;
 
@@ -100,7 +109,7 @@ async fn a_greedy_connection_leaves_calls_for_a_newcomer() {
 async fn a_greedy_connection_leaves_memory_for_a_newcomer() {
     let rig = Rig::start_with(
         &Sim::new().address(),
-        Server::builder().memory_budget(17 * MIB),
+        Server::builder().memory_budget(10 * MIB),
     )
     .await;
     let (greedy, _) = rig.connect().await;
@@ -114,7 +123,7 @@ async fn a_greedy_connection_leaves_memory_for_a_newcomer() {
     }));
     let (outcomes, ()) = tokio::join!(flood, async {
         settle().await;
-        assert_eq!(rig.record.running(), 4, "a quarter of the budget");
+        assert_eq!(rig.record.running(), 4, "two fifths of the budget");
         echoed(&newcomer, 100, 4 * MIB).await;
         echoed(&greedy, 101, 100).await;
         assert_eq!(started.elapsed().as_millis(), 1);
@@ -126,10 +135,11 @@ async fn a_greedy_connection_leaves_memory_for_a_newcomer() {
 async fn a_wait_for_memory_that_never_comes_free_ends_with_an_error() {
     let rig = Rig::start_with(&Sim::new().address(), Server::builder().memory_budget(MIB)).await;
     let (client, channel) = rig.connect().await;
-    let holder = client.run(Order {
+    let hanging = |id| Order {
         fate: Fate::Hang.into(),
-        ..order(1, 2 * MIB)
-    });
+        ..order(id, MIB / 4)
+    };
+    let holder = join_all([1, 5].map(|id| client.run(hanging(id))));
     let others = async {
         settle().await;
         let started = Instant::now();
@@ -141,8 +151,12 @@ async fn a_wait_for_memory_that_never_comes_free_ends_with_an_error() {
             Code::ResourceExhausted,
             "memory_budget limit of 1048576 B",
         );
-        assert_fails(attachment, Code::ResourceExhausted, "no room for 1048576 B");
-        assert_eq!(started.elapsed(), Duration::from_secs(30));
+        assert_fails(
+            attachment,
+            Code::ResourceExhausted,
+            "requests that handlers hold",
+        );
+        assert_eq!(started.elapsed().as_secs(), 30);
     };
     tokio::select! { _ = holder => unreachable!(), () = others => {} }
     echoed(&client, 4, 2 * MIB).await;
@@ -183,22 +197,225 @@ async fn a_unary_request_counts_until_its_late_end_but_an_idle_stream_does_not()
     let rig = Rig::start_with(&Sim::new().address(), server).await;
     let (client, channel) = rig.connect().await;
 
-    let idle = stream::iter([order(1, MIB)]).chain(stream::pending());
-    let mut replies = client.chat(idle).await.unwrap().into_inner();
-    replies.message().await.unwrap();
+    let mut idle = Vec::new();
+    for id in [1, 5] {
+        let orders = stream::iter([order(id, MIB)]).chain(stream::pending());
+        idle.push(client.chat(orders).await.unwrap().into_inner());
+        idle.last_mut().unwrap().message().await.unwrap();
+    }
+    assert_eq!(rig.handle.stats().connections[0].request_bytes, 0);
     let started = Instant::now();
 
-    let message = Body::from_message(Order {
-        delay_ms: 2000,
-        ..order(2, MIB)
-    });
-    let late_end = stream::once(sleep(Duration::from_secs(5))).filter_map(async |()| None);
-    let request = Request::new(Body::from_stream(message.chain(late_end)));
-    let slow = channel.oneshot(request.with_method("/probe.v1.Probe/Run"));
+    let slow = join_all([2, 4].map(|id| {
+        let message = Body::from_message(Order {
+            delay_ms: 2000,
+            ..order(id, MIB)
+        });
+        let late_end = stream::once(sleep(Duration::from_secs(5))).filter_map(async |()| None);
+        let request = Request::new(Body::from_stream(message.chain(late_end)));
+        channel
+            .clone()
+            .oneshot(request.with_method("/probe.v1.Probe/Run"))
+    }));
     let (slow, ()) = tokio::join!(slow, async {
         settle().await;
         echoed(&client, 3, MIB).await;
         assert_eq!(started.elapsed().as_secs(), 7, "its end and its handler");
     });
-    slow.unwrap();
+    assert!(slow.iter().all(Result::is_ok));
+}
+
+fn put(len: usize) -> Request<Bytes> {
+    Request::new(Bytes::new()).with_attachment(Bytes::from(vec![7; len]))
+}
+
+fn done() -> Result<Response<Body>, Status> {
+    Ok(Response::new(Bytes::new().into()))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_of_uploads_that_keeps_moving_never_times_out() {
+    for clients in [1, 50] {
+        let disk = Arc::new(tokio::sync::Mutex::new(()));
+        let rig = serve_on(
+            &Sim::new(),
+            Server::builder().memory_budget(MIB),
+            move |mut request| {
+                let disk = disk.clone();
+                async move {
+                    let _data = request.take_attachment().unwrap().receive().await?;
+                    let _turn = disk.lock().await;
+                    sleep(Duration::from_secs(10)).await;
+                    done()
+                }
+            },
+        )
+        .await;
+        let channels = join_all((0..clients).map(|_| rig.connect())).await;
+        let clients = Vec::from_iter(channels.into_iter().map(|it| raw::Client::new(it.1)));
+        let puts = (0..50).map(|n| clients[n % clients.len()].unary("/t.T/Put", put(MIB / 8)));
+        let (outcome, ()) = tokio::join!(try_join_all(puts), async {
+            settle().await;
+            let held: usize = rig
+                .handle
+                .stats()
+                .connections
+                .iter()
+                .map(|it| it.request_bytes)
+                .sum();
+            assert!((MIB / 3..=MIB + MIB / 8).contains(&held), "{held} B");
+        });
+        outcome.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn handlers_that_hold_memory_can_call_on_even_over_their_callers_connection() {
+    for shares_connection in [false, true] {
+        let replica = Arc::new(OnceLock::<raw::Client<Channel>>::new());
+        let own = replica.clone();
+        let rig = serve_on(
+            &Sim::new(),
+            Server::builder().memory_budget(4 * MIB),
+            move |mut request| {
+                let own = own.clone();
+                async move {
+                    let _data = request.take_attachment().unwrap().receive().await?;
+                    if request.method().name() == "Put" {
+                        sleep(Duration::from_millis(10)).await;
+                        own.get().unwrap().unary("/t.T/Copy", put(MIB / 16)).await?;
+                    }
+                    done()
+                }
+            },
+        )
+        .await;
+        let channels = join_all((0..20).map(|_| rig.connect())).await;
+        let clients = Vec::from_iter(channels.into_iter().map(|it| raw::Client::new(it.1)));
+        replica.set(clients[0].clone()).unwrap();
+        let (writers, began) = (&clients[usize::from(!shares_connection)..], Instant::now());
+        let puts = writers
+            .iter()
+            .flat_map(|it| (0..10).map(|_| it.unary("/t.T/Put", put(MIB / 16))));
+        try_join_all(puts).await.unwrap();
+        assert!(began.elapsed() < Duration::from_secs(2));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_wait_for_each_others_ids_end_with_an_error_that_names_the_limit() {
+    let own = Arc::new(OnceLock::<raw::Client<Channel>>::new());
+    let nested = own.clone();
+    let rig = serve_on(&Sim::new(), Server::builder().max_calls(4), move |_| {
+        let own = nested.clone();
+        async move {
+            own.get()
+                .unwrap()
+                .unary("/t.T/Walk", Bytes::new())
+                .await
+                .and(done())
+        }
+    })
+    .await;
+    let client = own.get_or_init({
+        let channel = rig.connect().await.1;
+        || raw::Client::new(channel)
+    });
+    let walk = tokio::time::timeout(
+        Duration::from_secs(61),
+        client.unary("/t.T/Walk", Bytes::new()),
+    );
+    assert_fails(
+        walk.await.unwrap(),
+        Code::ResourceExhausted,
+        "max_calls limit of 4",
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_counts_only_while_its_handler_may_have_it() {
+    let rig = serve_on(&Sim::new(), Server::builder(), async |request| {
+        let mut request = request.into_unary().await?;
+        let data = match request.take_attachment() {
+            Some(attachment) => Some(attachment.receive().await?.freeze().slice(..1)),
+            None => None,
+        };
+        let kept = data.filter(|_| request.method().name() == "Keep");
+        if request.method().name() == "Wait" {
+            sleep(Duration::from_secs(60)).await;
+        }
+        let events = stream::pending().inspect(move |_| _ = &kept);
+        Ok(Response::new(Body::from_stream(events)))
+    })
+    .await;
+    let (client, mut calls) = (raw::Client::new(rig.connect().await.1), Vec::new());
+    let message = || Request::new(Bytes::from(vec![7; MIB]));
+    for (path, request, held) in [
+        ("/t.T/Drop", message(), 0),
+        ("/t.T/Drop", put(MIB), 0),
+        ("/t.T/Wait", put(MIB), 0),
+        ("/t.T/Keep", put(MIB), MIB),
+        // A stub's handler has a decoded copy.
+        ("/t.T/Wait", message(), 2 * MIB),
+    ] {
+        let client = client.clone();
+        calls.push(tokio::spawn(
+            async move { client.unary(path, request).await },
+        ));
+        settle().await;
+        assert_eq!(
+            rig.handle.stats().connections[0].request_bytes,
+            held,
+            "{path}"
+        );
+    }
+    calls.iter().for_each(|call| call.abort());
+    settle().await;
+    assert_eq!(rig.handle.stats().connections[0].request_bytes, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn uploads_that_stop_arriving_give_way() {
+    let (sims, probe) = ([Sim::new(), Sim::new()], Probe::default());
+    let server = Server::builder()
+        .memory_budget(MIB)
+        .add_service(ProbeServer::new(probe.clone()));
+    let rig = Rig::serve(
+        server
+            .bind_all(sims.iter().map(Sim::address))
+            .await
+            .unwrap(),
+        &probe,
+    );
+    let paused =
+        join_all((0..12).map(|_| rig.builder().resume(Duration::from_secs(60)).connect())).await;
+    sims[0].faults(|faults| faults.delay = Some(Duration::from_millis(10)));
+    let upload = |(id, channel): (u64, Result<Channel, _>)| {
+        let request = Request::new(order(id, 1)).with_attachment(pattern(id, MIB / 4));
+        tokio::spawn(async move { Client::new(channel.unwrap()).run(request).await })
+    };
+    let uploads = Vec::from_iter((1..).zip(paused).map(upload));
+    eventually("they have all the room", || rig.record.running() == 12).await;
+    sims[0].faults(|faults| faults.partition = true);
+
+    let bystander = Client::new(Channel::connect(sims[1].address()).await.unwrap());
+    let began = Instant::now();
+    echoed(&bystander, 100, MIB / 4).await;
+    assert!(
+        (2..15).contains(&began.elapsed().as_secs()),
+        "{:?}",
+        began.elapsed()
+    );
+    sims[0].faults(|faults| (faults.partition, faults.delay) = (false, None));
+    let failures = Vec::from_iter(
+        try_join_all(uploads)
+            .await
+            .unwrap()
+            .into_iter()
+            .filter(Result::is_err),
+    );
+    assert!(!failures.is_empty());
+    for failure in failures {
+        assert_fails(failure, Code::ResourceExhausted, "had stopped arriving");
+    }
 }

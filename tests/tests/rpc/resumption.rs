@@ -24,7 +24,7 @@ use tokio::{
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
 
-async fn connect(builder: ChannelBuilder) -> (Client, Channel) {
+pub(crate) async fn connect(builder: ChannelBuilder) -> (Client, Channel) {
     let channel = builder.connect().await.unwrap();
     (Client::new(channel.clone()), channel)
 }
@@ -44,7 +44,7 @@ pub(crate) async fn serve_on_two() -> ([Sim; 2], Rig) {
     (sims, Rig::serve(server.unwrap(), &probe))
 }
 
-async fn begin(
+pub(crate) async fn begin(
     client: &Client,
     request: Request<Order>,
 ) -> JoinHandle<Result<Response<Order>, Status>> {
@@ -54,7 +54,7 @@ async fn begin(
     call
 }
 
-fn hanging(id: u64) -> Request<Order> {
+pub(crate) fn hanging(id: u64) -> Request<Order> {
     Request::new(Order {
         fate: Fate::Hang.into(),
         ..order(id, 10)
@@ -62,14 +62,14 @@ fn hanging(id: u64) -> Request<Order> {
 }
 
 /// Both sides know at once, and cannot reach each other.
-async fn cut_off(sim: &Sim) {
+pub(crate) async fn cut_off(sim: &Sim) {
     sim.faults(|faults| faults.partition = true);
     sim.inflict(Side::Active, Incident::Disconnected);
     sim.inflict(Side::Passive, Incident::Disconnected);
     settle().await;
 }
 
-fn heal(sim: &Sim) {
+pub(crate) fn heal(sim: &Sim) {
     sim.faults(|faults| faults.partition = false);
 }
 
@@ -247,7 +247,7 @@ async fn a_suspension_is_no_stall_and_no_wait_for_memory() {
 }
 
 /// Returns when a little of it has arrived.
-async fn begin_large_attachment(client: &Client, sim: &Sim) -> JoinHandle<()> {
+pub(crate) async fn begin_large_attachment(client: &Client, sim: &Sim) -> JoinHandle<()> {
     const SIZE: usize = 24 << 20;
     let mut buffer = BufferPool::global().get(SIZE).unwrap();
     buffer.copy_from_slice(&pattern(7, SIZE));
@@ -325,12 +325,15 @@ async fn a_client_that_keeps_changing_links_does_not_put_a_wait_for_memory_off()
         start(Server::builder().memory_budget(100_000), MINUTE).await;
     let large = |id| {
         hanging(id).map(|hanging| Order {
-            data: pattern(id, 200_000),
+            data: pattern(id, 70_000),
             ..hanging
         })
     };
-    let (_holder, waiter) = (
-        begin(&client, large(1)).await,
+    let (_holders, waiter) = (
+        [
+            begin(&client, large(1)).await,
+            begin(&client, large(3)).await,
+        ],
         begin(&client, large(2)).await,
     );
     for _ in 0..4 {

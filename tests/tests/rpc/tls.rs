@@ -1,6 +1,12 @@
 //! Channels and servers with TLS: bulk data, fallbacks, resumption and refusals.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::future::join_all;
@@ -8,7 +14,16 @@ use rdma_rpc::{
     Body, Channel, Code, ErrorKind, Request, Response, Scheme, Server, Status,
     channel::{ChannelBuilder, ChannelState, Endpoints},
     raw,
+    tls::{
+        ClientTlsConfig, ServerTlsConfig,
+        rustls::{
+            self,
+            pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+            sign::CertifiedKey,
+        },
+    },
 };
+use rdma_rpc_test_certificates::read;
 use rdma_rpc_tests::{
     Client, Probe, Rig, assert_fails, echoed, order,
     pb::{Order, probe_server::ProbeServer},
@@ -233,4 +248,128 @@ async fn a_path_that_loses_large_packets_is_named_as_such() {
         let error = builder.connect().await.unwrap_err();
         assert!(error.to_string().contains("MTU"), "{error}");
     }
+}
+
+/// Gives its keys in turn, and then the last for good. Each use takes `delay`, as with a key service.
+#[derive(Debug)]
+struct Keys {
+    keys: Vec<Arc<CertifiedKey>>,
+    uses: AtomicUsize,
+    delay: Duration,
+}
+
+impl Keys {
+    fn new(names: &[&str], delay: Duration) -> Arc<Self> {
+        let key = |name| {
+            let chain = CertificateDer::from_pem_slice(&read(&format!("{name}.pem"))).unwrap();
+            let key = PrivateKeyDer::from_pem_slice(&read(&format!("{name}.key"))).unwrap();
+            Arc::new(CertifiedKey::from_der(vec![chain], key, &provider()).unwrap())
+        };
+        let (keys, uses) = (names.iter().map(key).collect(), AtomicUsize::new(0));
+        Arc::new(Self { keys, uses, delay })
+    }
+
+    fn next(&self) -> Option<Arc<CertifiedKey>> {
+        std::thread::sleep(self.delay);
+        self.keys
+            .get(self.uses.fetch_add(1, SeqCst))
+            .or(self.keys.last())
+            .cloned()
+    }
+}
+
+impl rustls::client::ResolvesClientCert for Keys {
+    fn resolve(&self, _: &[&[u8]], _: &[rustls::SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        self.next()
+    }
+
+    fn has_certs(&self) -> bool {
+        true
+    }
+}
+
+impl rustls::server::ResolvesServerCert for Keys {
+    fn resolve(&self, _: rustls::server::ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.next()
+    }
+}
+
+#[expect(deprecated, reason = "it is the provider that the library uses")]
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_renewed_certificate_resumes_its_session_and_no_other_does() {
+    for (second, resumes) in [
+        ("client+renewed", true),
+        ("client+renamed", false),
+        ("colleague", false),
+        ("stranger", false),
+    ] {
+        let sim = Sim::new();
+        let rig = Rig::start_with(&sim.address(), server()).await;
+        let mut roots = rustls::RootCertStore::empty();
+        roots
+            .add(CertificateDer::from_pem_slice(&read("ca.pem")).unwrap())
+            .unwrap();
+        let config = rustls::ClientConfig::builder_with_provider(provider());
+        let config = config
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots);
+        let config =
+            config.with_client_cert_resolver(Keys::new(&["client", second], Duration::ZERO));
+        let config = ClientTlsConfig::from_rustls(config).domain_name("server.test");
+        let builder = rig
+            .builder()
+            .tls_config(config)
+            .unwrap()
+            .resume(Duration::from_secs(60));
+        let client = Client::new(builder.connect().await.unwrap());
+        let (reply, ()) = tokio::join!(
+            client.run(Order {
+                delay_ms: 100,
+                ..order(1, 0)
+            }),
+            async {
+                settle().await;
+                sim.inflict(Side::Active, Incident::Disconnected);
+            }
+        );
+        assert_eq!(reply.is_ok(), resumes, "{second}: {reply:?}");
+    }
+}
+
+/// The handshakes together take four times as long as one may wait.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_storm_of_handshakes_does_not_collapse() {
+    let keys = Keys::new(&["server"], Duration::from_millis(50));
+    let config = rustls::ServerConfig::builder_with_provider(provider());
+    let config = config
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth();
+    let config = ServerTlsConfig::from_rustls(config.with_cert_resolver(keys.clone()));
+    let patience = Duration::from_millis(500);
+    let server = Server::builder()
+        .handshake_timeout(patience)
+        .tls_config(config)
+        .unwrap();
+    let rig = Rig::start_with(&Fabric::Tcp.address(), server).await;
+    let count = 40 * (std::thread::available_parallelism().unwrap().get() / 2).clamp(2, 8);
+    let builder = builder(&rig, "client")
+        .handshake_timeout(patience)
+        .backoff(patience / 25, patience / 25);
+    let channel = builder.connections(count).lazy();
+    channel.wait_for(|_| true).await;
+    eventually("all are connected", || {
+        channel.stats().connections.len() == count
+    })
+    .await;
+    let uses = keys.uses.load(SeqCst);
+    assert!(
+        uses < 2 * count,
+        "{uses} uses of the key for {count} connections"
+    );
 }

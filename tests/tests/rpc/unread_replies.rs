@@ -9,14 +9,14 @@ use futures::{
     stream,
 };
 use rdma_rpc::{Body, Channel, Code, Request, Response, Server, Status, channel::ResponseFuture};
-use rdma_rpc_tests::{Rig, assert_fails, order, pb::Order, settle};
+use rdma_rpc_tests::{Probe, Rig, as_run, assert_fails, order, pb::Order, settle};
 use rdma_transport::testing::{Sim, eventually, pattern};
 use tokio::time::{Instant, sleep};
 use tower::Service;
 
 const REPLY: usize = 100_000;
 /// A connection's share holds five replies.
-const BUDGET: usize = 4 * 5 * REPLY;
+const BUDGET: usize = 5 * REPLY * 5 / 2;
 
 async fn start() -> Rig {
     let server = Server::builder().memory_budget(BUDGET);
@@ -31,12 +31,12 @@ fn large(id: u64) -> Order {
 }
 
 /// The call leaves at once, and its reply is not asked for until this is awaited.
-fn ask(channel: &Channel, method: &'static str, order: Order) -> ResponseFuture {
+pub(crate) fn ask(channel: &Channel, method: &'static str, order: Order) -> ResponseFuture {
     let request = Request::new(Body::from_message(order)).with_method(method);
     channel.clone().call(request)
 }
 
-async fn read(response: ResponseFuture) -> Result<Response<bytes::Bytes>, Status> {
+pub(crate) async fn read(response: ResponseFuture) -> Result<Response<bytes::Bytes>, Status> {
     let mut response = response.await?.into_unary().await?;
     if let Some(attachment) = response.take_attachment() {
         attachment.receive().await?;
@@ -98,21 +98,15 @@ async fn so_they_do_when_handlers_are_tasks() {
 #[tokio::test(start_paused = true)]
 async fn a_call_that_waits_for_room_in_vain_has_not_run() {
     let rig = start().await;
-    let mut hoards = Vec::new();
-    for id in 1..=5 {
-        let (client, channel) = rig.connect().await;
-        let run = |_| ask(&channel, "/probe.v1.Probe/Run", large(0));
-        hoards.extend((0..5).map(run));
-        settle().await;
-        let started = Instant::now();
-        let text = "memory_budget limit of 2000000 B";
-        let status = assert_fails(client.run(large(id)).await, Code::ResourceExhausted, text);
-        assert!(!status.may_have_run() && rig.record.runs(id) == 0);
-        assert!(started.elapsed() <= Duration::from_secs(30));
-    }
-    assert_eq!(replies_held(&rig), 20, "four connections fill the budget");
-    drop(hoards);
-    rig.connect().await.0.run(large(9)).await.unwrap();
+    let (client, channel) = rig.connect().await;
+    let hoard = [(); 5].map(|()| ask(&channel, "/probe.v1.Probe/Run", large(0)));
+    settle().await;
+    let (started, text) = (Instant::now(), "memory_budget limit of 1250000 B");
+    let status = assert_fails(client.run(large(1)).await, Code::ResourceExhausted, text);
+    assert!(!status.may_have_run() && rig.record.runs(1) == 0);
+    assert_eq!(started.elapsed().as_secs(), 30);
+    try_join_all(hoard.map(read)).await.unwrap();
+    client.run(large(2)).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
@@ -147,9 +141,10 @@ async fn open_streams_are_not_polled_while_the_share_is_full() {
         sender.close_channel();
         settle().await;
     }
-    // Two streams run ahead by three replies each, and fill it.
-    assert_eq!(replies_held(&rig), 6);
-    // Each is read to its end before the next, so it must keep its place.
+    // The first runs ahead as far as half of the share, and two more give one reply each.
+    assert_eq!(replies_held(&rig), 5);
+    // A reader that waits is served, although the earlier ones never free anything meanwhile.
+    chats.reverse();
     for (_, replies) in chats {
         assert_eq!(replies.try_collect::<Vec<_>>().await.unwrap().len(), 3);
     }
@@ -197,6 +192,134 @@ async fn gathering_a_stream_past_its_limit_on_offers_is_an_error_that_names_it()
                 Code::ResourceExhausted,
                 "limit of 16 attachments",
             )),
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn streams_that_are_read_in_turn_run_ahead_by_bytes_and_may_wait_for_ever() {
+    let server = Server::builder().memory_budget(100 * REPLY);
+    let rig = Rig::start_with(&Sim::new().address(), server).await;
+    let (client, mut shards) = (rig.connect().await.0, Vec::new());
+    for id in 1..=20 {
+        let wanted = Order {
+            count: 20,
+            attachment_size: REPLY as u32,
+            ..order(100 * id, 0)
+        };
+        shards.push(client.download(wanted).await.unwrap().into_inner());
+        settle().await;
+    }
+    sleep(Duration::from_secs(600)).await;
+    for mut shard in shards.into_iter().rev() {
+        let mut count = 0;
+        while let Some(item) = shard.message_with_attachment().await.unwrap() {
+            assert!(
+                item.attachment.unwrap().receive().await.unwrap()[..]
+                    == pattern(item.message.id, REPLY)
+            );
+            count += 1;
+        }
+        assert_eq!(count, 20);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_that_gathers_a_streams_attachments_is_served_beyond_its_share() {
+    let rig = start().await;
+    let wanted = Order {
+        count: 10,
+        attachment_size: REPLY as u32,
+        ..order(1, 0)
+    };
+    let mut replies = rig
+        .connect()
+        .await
+        .0
+        .download(wanted)
+        .await
+        .unwrap()
+        .into_inner();
+    let mut attachments = Vec::new();
+    while let Some(item) = replies.message_with_attachment().await.unwrap() {
+        attachments.push(item.attachment.unwrap().receive());
+    }
+    assert_eq!(try_join_all(attachments).await.unwrap().len(), 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_third_of_the_budget_can_be_gathered_before_any_is_taken() {
+    let server = Server::builder().memory_budget(90 * REPLY);
+    let rig = Rig::start_with(&Sim::new().address(), server).await;
+    let client = rig.connect().await.0;
+    let wanted = |id| Order {
+        attachment_size: REPLY as u32,
+        ..order(id, 0)
+    };
+    for mut reply in try_join_all((1..=30).map(|id| client.run(wanted(id))))
+        .await
+        .unwrap()
+    {
+        reply.take_attachment().unwrap().receive().await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn replies_that_are_yet_to_be_encoded_wait_for_room() {
+    let rig = start().await;
+    let channel = rig.connect().await.1;
+    let late = |id| Order {
+        delay_ms: 10,
+        ..large(id)
+    };
+    let unread = Vec::from_iter((1..=50).map(|id| ask(&channel, "/probe.v1.Probe/Run", late(id))));
+    sleep(Duration::from_millis(20)).await;
+    for response in unread {
+        assert!(replies_held(&rig) <= 6, "{}", replies_held(&rig));
+        read(response).await.unwrap();
+        sleep(Duration::from_millis(500)).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_proxy_fetches_no_reply_of_any_shape_before_it_has_room() {
+    let attached = |id| Order {
+        attachment_size: REPLY as u32,
+        ..order(id, 0)
+    };
+    let streamed = |id| Order {
+        count: 1,
+        ..large(id)
+    };
+    for (method, wanted) in [
+        ("/probe.v1.Probe/Run", large as fn(u64) -> Order),
+        ("/probe.v1.Probe/Run", attached),
+        ("/probe.v1.Probe/Download", streamed),
+    ] {
+        let backend = Rig::start(&Sim::new().address()).await;
+        let onward = backend.connect().await.1;
+        let proxy = as_run(Server::builder())
+            .memory_budget(BUDGET)
+            .fallback_service(onward.clone());
+        let proxy = Rig::serve(
+            proxy.bind(Sim::new().address()).await.unwrap(),
+            &Probe::default(),
+        );
+        let channel = proxy.connect().await.1;
+        let late = |id| Order {
+            delay_ms: 10,
+            ..wanted(id)
+        };
+        let unread = Vec::from_iter((1..=50).map(|id| ask(&channel, method, late(id))));
+        for (taken, response) in unread.into_iter().enumerate() {
+            sleep(Duration::from_secs(3)).await;
+            let counts = onward.stats().transport;
+            let fetched = (counts.direct_bytes + counts.copied_bytes) as usize / REPLY;
+            assert!(
+                fetched <= taken + 6,
+                "{method}: {fetched} fetched, and {taken} taken"
+            );
+            read(response).await.unwrap();
         }
     }
 }

@@ -316,8 +316,9 @@ impl Plan {
         })
     }
 
-    /// `calm` means that no connection may have been lost.
-    pub(crate) fn judge(&self, outcome: &Outcome, record: &Record, calm: bool) {
+    /// `calm` means that no connection may have been lost, and `may_pay` that its own may have stood still while
+    /// the server was out of memory.
+    pub(crate) fn judge(&self, outcome: &Outcome, record: &Record, calm: bool, may_pay: bool) {
         let completed = matches!(outcome, Ok(true));
         let may_have_run = outcome.as_ref().err().is_none_or(Status::may_have_run);
         let most = match self.shape {
@@ -344,8 +345,7 @@ impl Plan {
             Code::Internal => self.panic != Panic::Nowhere,
             Code::DeadlineExceeded => self.timeout.is_some(),
             Code::Unavailable => !calm,
-            // A stalled transfer can hold a small budget for longer than others wait.
-            Code::ResourceExhausted => !calm,
+            Code::ResourceExhausted => may_pay && status.message().contains("so it dropped this"),
             _ => false,
         };
         assert!(explained, "{self:?} ended in {status:?}");

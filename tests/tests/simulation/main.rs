@@ -4,6 +4,7 @@
 
 mod calls;
 mod chaos;
+mod crowd;
 mod meddling;
 mod memory;
 mod resumption;
@@ -71,4 +72,5 @@ fn every_promise_holds_for_every_seed() {
     run_every_seed("faults", world::live);
     run_every_seed("tampering", tampering::live);
     run_every_seed("resumption", resumption::live);
+    run_every_seed("crowd", crowd::live);
 }

@@ -6,13 +6,13 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use rdma_rpc::{Code, Server, Stats, channel::ChannelState};
+use rdma_rpc::{Server, Stats, channel::ChannelState};
 use rdma_rpc_tests::Rig;
 use rdma_transport::testing::{Resources, Side, Sim};
 use tokio::time::sleep;
 
 use crate::{
-    calls::{LARGEST, Plan},
+    calls::Plan,
     chaos::{heal, pause, strike},
     memory::Memory,
     world::{self, WINDOW, World, pick},
@@ -140,10 +140,12 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     sleep(Duration::from_secs(100)).await;
     let mut trace = Vec::new();
     for (plan, (outcome, at)) in plans.iter().zip(outcomes) {
-        // One suspended session can hold all of a small budget, for longer than another waits.
-        let found_no_room = site.world.budget < 2 * LARGEST
-            && matches!(&outcome, Err(status) if status.code() == Code::ResourceExhausted);
-        plan.judge(&outcome, &site.world.probe.0, !harsh && !found_no_room);
+        plan.judge(
+            &outcome,
+            &site.world.probe.0,
+            !harsh,
+            site.world.is_short_of_memory(),
+        );
         trace.push(world::describe(outcome, at));
     }
     for channel in &channels {

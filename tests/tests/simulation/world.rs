@@ -101,6 +101,10 @@ impl World {
         }
     }
 
+    pub(crate) fn is_short_of_memory(&self) -> bool {
+        self.budget < 2 * LARGEST
+    }
+
     pub(crate) fn client_window(&self) -> usize {
         if self.widens { 1 << 20 } else { WINDOW }
     }
@@ -161,7 +165,12 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
     sleep(Duration::from_secs(30)).await;
     let mut trace = Vec::new();
     for (plan, (outcome, at)) in plans.iter().zip(outcomes) {
-        plan.judge(&outcome, &world.probe.0, calm);
+        plan.judge(
+            &outcome,
+            &world.probe.0,
+            calm,
+            !calm && world.is_short_of_memory(),
+        );
         trace.push(describe(outcome, at));
     }
     for (channel, width) in channels.iter().zip(&widths) {
@@ -205,7 +214,7 @@ async fn hoard_replies(world: &World, server: &Rig, rng: &mut Rng) {
     };
     sleep(Duration::from_secs(1)).await;
     // A share, or two larger replies.
-    let most = (world.budget / 4).max(2 * (len + 16));
+    let most = (world.budget * 2 / 5).max(2 * (len + 16));
     assert!(
         (len..=most).contains(&held()),
         "{} B of replies are held",

@@ -5,7 +5,12 @@ use std::{fmt, panic::resume_unwind, sync::Arc};
 use bytes::{BufMut, Bytes};
 
 use super::scratch::{SMALL, Scratch};
-use crate::{Status, admission::Reservation, memory::BufferWriter, user_code};
+use crate::{
+    Status,
+    admission::{COUNTED_MESSAGE, Held},
+    memory::BufferWriter,
+    user_code,
+};
 
 /// One message: bytes, or a protobuf message. A large one is encoded only when it is sent, and its
 /// clones share it.
@@ -18,8 +23,8 @@ enum Content {
     /// Encoded at once, which mostly saves an allocation.
     Small(Scratch),
     Shared(Arc<dyn Encode>, usize),
-    /// A large request, which keeps its room in the server's budget until it is taken out.
-    Counted(Box<(Bytes, Arc<Reservation>)>),
+    /// A large message from a peer, which keeps its room in the server's budget until it is taken out.
+    Counted(Box<(Bytes, Arc<Held>)>),
 }
 
 pub(crate) trait Encode: Send + Sync {
@@ -137,6 +142,21 @@ impl Payload {
         self.0.encoded().is_ok()
     }
 
+    /// Whether a server should have room for a copy of it, before it makes one.
+    pub(crate) fn needs_room(&self) -> bool {
+        self.0
+            .encoded()
+            .is_err_and(|(_, len)| len > COUNTED_MESSAGE)
+    }
+
+    /// Its room in a server's budget, if it has any.
+    pub(crate) fn room(&self) -> Option<Arc<Held>> {
+        match &self.0 {
+            Content::Counted(counted) => Some(counted.1.clone()),
+            _ => None,
+        }
+    }
+
     /// Lends its bytes, if there is one, to `read`. It is for those that fit a frame.
     #[inline]
     pub(crate) fn with_encoded<T>(
@@ -165,8 +185,8 @@ impl Payload {
         true
     }
 
-    pub(crate) fn counted(self, reservation: Arc<Reservation>) -> Self {
-        Self(Content::Counted(Box::new((self.into_bytes(), reservation))))
+    pub(crate) fn counted(self, room: Arc<Held>) -> Self {
+        Self(Content::Counted(Box::new((self.into_bytes(), room))))
     }
 }
 

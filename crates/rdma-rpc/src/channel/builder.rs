@@ -236,6 +236,7 @@ impl ChannelBuilder {
         if let Some(time) = self.resume {
             check_range("resume", time, Duration::from_millis(10)..=longest)?;
         }
+        let has_source = self.source.is_some();
         let mut main = self.source.into_iter().fold(config.clone(), Config::source);
         if self.fallback.is_some() {
             main = main.prove_path();
@@ -243,7 +244,8 @@ impl ChannelBuilder {
         Ok(Plan {
             connector: Connector::new(main),
             resume: self.resume,
-            fallback_connector: Connector::new(config),
+            plain_connector: Connector::new(config),
+            has_source,
             options: self.settings.options,
             target: self.target?,
             fallback: self.fallback.transpose()?,

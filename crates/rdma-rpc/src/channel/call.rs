@@ -21,7 +21,7 @@ use crate::{
     codegen::Reply,
     conn::RecvStream,
     proto::{Failure, Retry, Side},
-    request::until,
+    request::{Head, until},
     sync::lock,
     telemetry,
 };
@@ -180,7 +180,10 @@ impl Outgoing {
     ) -> Poll<Result<Response<Body>, Failure>> {
         match ready!(reader.poll_small_reply(cx)) {
             Some(reply) => Poll::Ready(Ok(Response::new(reply.into()))),
-            None => reader.poll_full_response(cx, self.request.method().is_server_streaming()),
+            None => {
+                let Head { method, origin, .. } = &self.request.head;
+                reader.poll_full_response(cx, method.is_server_streaming(), origin)
+            }
         }
     }
 
@@ -220,7 +223,7 @@ impl Outgoing {
         let mut connect_by = Instant::now() + policy.connect_timeout;
         let head = &mut self.request.head;
         if Attachment::is_away(&head.attachment) {
-            let bring = Attachment::bring_here(&mut head.attachment);
+            let bring = Attachment::bring_here(&mut head.attachment, false);
             let brought = until(head.deadline, "while its attachment arrived", bring).await;
             brought.map_err(|status| status.ran(false))?;
         }

@@ -3,6 +3,7 @@
 mod backoff;
 mod builder;
 mod call;
+mod dial;
 mod picker;
 mod probation;
 mod resolve;

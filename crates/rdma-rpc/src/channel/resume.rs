@@ -3,42 +3,48 @@
 //! The main address and the fallback are tried side by side, each with its own backoff, so that an
 //! attempt which hangs on one does not hold up the other. The task lasts as long as the session,
 //! which may outlive its subchannel to finish its calls.
+//!
+//! An address that denies the session, and has never carried it, is another server's and is up. The connection
+//! then steps aside, so that new calls go there while its own wait for their server.
 
 use std::{
     future::pending,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
-use futures::{StreamExt, stream::FuturesUnordered};
-use rdma_transport::session::{Session, SessionState, next_network_change};
+use rdma_transport::{
+    first_to_connect,
+    session::{Session, SessionState},
+};
 use tokio::{
-    sync::Notify,
+    sync::{Notify, oneshot},
     time::{Instant, sleep, timeout},
 };
 
 use super::{
-    Dns,
     backoff::Backoff,
+    dial::{HEALTHY_AGE, Retries, Route},
     picker::{Picker, Tier},
-    probation::Probation,
-    resolve::{AnyResolver, no_endpoints, resolve_fully},
-    subchannel::HEALTHY_AGE,
-    supervisor::{Plan, note_fallback},
+    supervisor::note_fallback,
 };
-use crate::{Address, Error, ErrorKind, sync::lock};
+use crate::{Address, Error, ErrorKind, conn::Connection, sync::lock};
 
 /// How long an address has to itself before the next, or the fallback, is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
 
 pub(super) struct Resumer {
-    plan: Arc<Plan>,
     picker: Arc<Picker>,
+    connection: Weak<Connection>,
     session: Session,
     /// The tier that the session began on.
     home: Tier,
-    /// Where the main tier's addresses come from.
-    main: (Arc<dyn AnyResolver>, Address),
+    main: Route,
+    /// If the channel balances, all its servers. Some may be this one, at other addresses.
+    others: Option<Route>,
     progress: Mutex<Progress>,
     changes: Notify,
 }
@@ -49,6 +55,10 @@ struct Progress {
     tier: Tier,
     /// The addresses that have carried the session, and so are known to be its server's.
     used: Vec<(Tier, Address)>,
+    /// Those of a balancing channel that have turned out to be other servers', since it last had a link.
+    strangers: Vec<Address>,
+    /// Tells the subchannel of a server that can take new calls.
+    on_other_server: Option<oneshot::Sender<Address>>,
     /// Whether each tier has failed since the session last had a link.
     has_failed: [bool; 2],
     /// When the latest link came, and how long after that the next may. Links that keep breaking
@@ -60,30 +70,39 @@ struct Progress {
 
 impl Resumer {
     pub(super) fn new(
-        plan: Arc<Plan>,
+        route: &Route,
         picker: Arc<Picker>,
+        connection: &Arc<Connection>,
         session: Session,
-        home: Tier,
-        main: (Arc<dyn AnyResolver>, Address),
+        on_other_server: oneshot::Sender<Address>,
     ) -> Self {
+        let (plan, home) = (&route.plan, route.tier);
+        let is_balanced = plan.refresh.is_some() && home == Tier::Main;
         let progress = Mutex::new(Progress {
             links: 0,
             tier: home,
             used: vec![(home, session.peer().address().clone())],
+            strangers: Vec::new(),
+            // A balancing channel has connections to the other servers already.
+            on_other_server: Some(on_other_server).filter(|_| !is_balanced),
             has_failed: [false; 2],
             linked_at: Instant::now(),
             pause: Duration::ZERO,
             pauses: plan.backoff,
         });
-        let changes = Notify::new();
         Self {
-            plan,
             picker,
+            connection: Arc::downgrade(connection),
             session,
             home,
-            main,
+            main: if is_balanced {
+                route.clone()
+            } else {
+                Route::main(plan)
+            },
+            others: is_balanced.then(|| Route::main(plan)),
             progress,
-            changes,
+            changes: Notify::new(),
         }
     }
 
@@ -112,14 +131,14 @@ impl Resumer {
     }
 
     async fn use_main(&self) {
-        let (mut backoff, mut probation) = (self.plan.backoff, Probation::default());
+        let mut retries = self.main.retries();
         let mut connected_at = (self.home == Tier::Main).then(Instant::now);
         loop {
             if let Some(since) = connected_at.take() {
                 self.until(|state, _| is_suspended(state)).await;
-                backoff.reset();
+                retries.backoff.reset();
                 if let SessionState::Suspended(cause) = self.session.state() {
-                    self.stay_away(&mut probation, &cause, Some(since.elapsed()))
+                    self.stay_away(&mut retries, &cause, Some(since.elapsed()))
                         .await;
                 }
             }
@@ -131,28 +150,25 @@ impl Resumer {
                     _ = self.picker.main_tier(|up, _| up) => {}
                 }
             }
-            let network_change = next_network_change();
-            let Err(error) = self.try_tier(Tier::Main).await else {
+            retries.begin_attempt();
+            let Err(error) = self.try_route(&self.main).await else {
                 connected_at = Some(Instant::now());
                 continue;
             };
-            self.stay_away(&mut probation, &error, None).await;
+            self.stay_away(&mut retries, &error, None).await;
             let was_active = !is_suspended(&self.session.state());
             tokio::select! {
                 biased;
-                () = network_change => backoff.reset(),
-                () = self.until(|state, _| was_active && is_suspended(state)) => backoff.reset(),
-                () = sleep(backoff.next_delay()) => {}
+                () = self.until(|state, _| was_active && is_suspended(state)) => retries.backoff.reset(),
+                () = retries.back_off() => {}
             }
         }
     }
 
     /// Waits out the main tier's penalty, unless the fallback fails too.
-    async fn stay_away(&self, probation: &mut Probation, cause: &Error, age: Option<Duration>) {
-        if self.plan.fallback.is_some()
-            && let penalty = probation.penalty(cause, age)
-            && !penalty.is_zero()
-        {
+    async fn stay_away(&self, retries: &mut Retries, cause: &Error, age: Option<Duration>) {
+        let penalty = retries.penalty(cause, age);
+        if !penalty.is_zero() {
             self.update(|progress| progress.has_failed[Tier::Main as usize] = true);
             let is_needed = self.until(|_, progress| progress.has_failed[Tier::Fallback as usize]);
             let _ = timeout(penalty, is_needed).await;
@@ -160,21 +176,23 @@ impl Resumer {
     }
 
     async fn use_fallback(&self) {
-        let Some(address) = &self.plan.fallback else {
+        let plan = &self.main.plan;
+        let Some(address) = &plan.fallback else {
             return pending().await;
         };
+        let route = Route::to(plan, Tier::Fallback, address);
         loop {
             self.until(|state, _| is_suspended(state)).await;
             let links = lock(&self.progress).links;
             let attempts = async {
                 let has_lost_its_turn = self.until(|_, it| it.has_failed[Tier::Main as usize]);
                 let _ = timeout(HEAD_START, has_lost_its_turn).await;
-                let (mut backoff, from) = (self.plan.backoff, lock(&self.progress).tier);
-                while self.try_tier(Tier::Fallback).await.is_err() {
-                    let _ = timeout(backoff.next_delay(), next_network_change()).await;
+                let (mut retries, from) = (route.retries(), lock(&self.progress).tier);
+                while self.try_route(&route).await.is_err() {
+                    retries.back_off().await;
                 }
                 if from == Tier::Main {
-                    note_fallback(&self.plan, &self.picker, address);
+                    note_fallback(plan, &self.picker, address);
                 }
             };
             // Looked at first, or an attempt that is waiting for its turn would take the session away.
@@ -183,7 +201,8 @@ impl Resumer {
         }
     }
 
-    async fn try_tier(&self, tier: Tier) -> Result<(), Error> {
+    async fn try_route(&self, route: &Route) -> Result<(), Error> {
+        let tier = route.tier;
         let pause = {
             let progress = lock(&self.progress);
             progress.pause.saturating_sub(progress.linked_at.elapsed())
@@ -191,11 +210,12 @@ impl Resumer {
         if !pause.is_zero() {
             sleep(pause).await;
         }
-        let outcome = self.try_addresses(tier).await;
+        let outcome = self.try_addresses(route).await;
         self.update(|progress| match &outcome {
             Ok(address) => {
                 (progress.tier, progress.has_failed) = (tier, [false; 2]);
                 progress.links += 1;
+                progress.strangers.clear();
                 if progress.linked_at.elapsed() >= HEALTHY_AGE {
                     progress.pauses.reset();
                 }
@@ -211,35 +231,49 @@ impl Resumer {
             .inspect_err(|error| tracing::debug!(%error, "cannot resume yet"))
     }
 
-    async fn try_addresses(&self, tier: Tier) -> Result<Address, Error> {
-        let connector = self.plan.connector(tier);
-        let attempt =
-            async |address: Address| (self.session.resume(connector, &address).await, address);
-        let mut waiting = self.addresses(tier).await?.into_iter();
-        let (mut running, mut failure, mut all_deny_it) = (FuturesUnordered::new(), None, true);
-        loop {
-            running.extend(waiting.next().map(attempt));
-            let ended = tokio::select! {
-                biased;
-                ended = running.next() => ended,
-                () = sleep(HEAD_START), if waiting.len() > 0 => continue,
-            };
-            match ended {
-                Some((Ok(()), address)) => return Ok(address),
-                Some((Err(error), address)) => {
-                    let denies_it = error.kind() == ErrorKind::SessionUnknown;
-                    all_deny_it &= denies_it;
-                    let is_its_server = lock(&self.progress).used.contains(&(tier, address));
-                    self.give_up_if(is_its_server && denies_it, &error);
-                    failure = Some(error);
-                }
-                None => {
-                    let error = failure.unwrap_or_else(no_endpoints);
-                    self.give_up_if(all_deny_it && tier == self.home, &error);
-                    return Err(error);
-                }
+    async fn try_addresses(&self, route: &Route) -> Result<Address, Error> {
+        let addresses = self.addresses(route).await?;
+        let (count, denials) = (addresses.len(), &AtomicUsize::new(0));
+        let attempt = |address: Address| async move {
+            let outcome = route.resume(&self.session, &address).await;
+            if let Err(error) = &outcome {
+                denials.fetch_add(
+                    usize::from(error.kind() == ErrorKind::SessionUnknown),
+                    Relaxed,
+                );
+                self.on_failure(route.tier, &address, error);
             }
+            outcome.map(|()| address)
+        };
+        let outcome = first_to_connect(addresses, HEAD_START, attempt).await;
+        outcome.inspect_err(|error| {
+            self.give_up_if(
+                denials.load(Relaxed) == count && route.tier == self.home,
+                error,
+            );
+        })
+    }
+
+    fn on_failure(&self, tier: Tier, address: &Address, error: &Error) {
+        let mut progress = lock(&self.progress);
+        let is_its_server = progress.used.contains(&(tier, address.clone()));
+        let is_denied = error.kind() == ErrorKind::SessionUnknown;
+        // Each of a balancing channel's servers may have a certificate for its own name.
+        if !is_its_server && (is_denied || error.kind() == ErrorKind::Tls) && self.others.is_some()
+        {
+            progress.strangers.push(address.clone());
         }
+        let is_other_server = is_denied && !is_its_server && tier == self.home;
+        if let SessionState::Suspended(cause) = self.session.state()
+            && let Some(subchannel) = progress.on_other_server.take_if(|_| is_other_server)
+            && let Some(connection) = self.connection.upgrade()
+        {
+            drop(progress);
+            let _ = subchannel.send(address.clone());
+            return connection.step_aside(cause);
+        }
+        drop(progress);
+        self.give_up_if(is_its_server && is_denied, error);
     }
 
     /// An address that the session has never used may be another server's, whose word means nothing.
@@ -249,22 +283,29 @@ impl Resumer {
         }
     }
 
-    /// The fault that cut the link may have cut the resolver off too.
-    async fn addresses(&self, tier: Tier) -> Result<Vec<Address>, Error> {
-        let lookup = match (tier, &self.plan.fallback) {
-            (Tier::Fallback, Some(address)) => resolve_fully(Arc::new(Dns), address.clone()),
-            _ => resolve_fully(self.main.0.clone(), self.main.1.clone()),
-        };
-        self.plan.in_time(lookup).await.or_else(|error| {
+    async fn addresses(&self, route: &Route) -> Result<Vec<Address>, Error> {
+        let (used, strangers) = {
             let progress = lock(&self.progress);
-            let used = progress.used.iter().filter(|(own, _)| *own == tier);
-            let used: Vec<_> = used.map(|(_, address)| address.clone()).collect();
-            if used.is_empty() {
-                Err(error)
-            } else {
-                Ok(used)
-            }
-        })
+            let used = progress.used.iter().filter(|(tier, _)| *tier == route.tier);
+            (
+                Vec::from_iter(used.map(|(_, it)| it.clone())),
+                progress.strangers.clone(),
+            )
+        };
+        let mut addresses = match route.plan.in_time(route.addresses(used.clone())).await {
+            // The fault that cut the link may have cut the resolver off too.
+            Err(_) if !used.is_empty() => used,
+            found => found?,
+        };
+        // To ask every server costs each a handshake, which only calls are worth.
+        let has_calls = self.connection.upgrade().is_some_and(|it| it.is_in_use());
+        if let (Some(others), Tier::Main, true) = (&self.others, route.tier, has_calls) {
+            let mut more =
+                (route.plan.in_time(others.addresses(Vec::new())).await).unwrap_or_default();
+            more.retain(|it| !addresses.contains(it) && !strangers.contains(it));
+            addresses.extend(more);
+        }
+        Ok(addresses)
     }
 }
 

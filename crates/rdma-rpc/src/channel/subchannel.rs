@@ -2,16 +2,17 @@
 
 use std::{future::pending, sync::Arc, time::Duration};
 
-use rdma_transport::session::{Session, SessionState};
-use tokio::time::{Instant, sleep, timeout};
+use rdma_transport::session::SessionState;
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout},
+};
 use tracing::Instrument;
 
 use super::{
-    picker::{Subchannel, Tier},
-    probation::Probation,
-    resolve::{AnyResolver, resolve_fully},
+    dial::{HEALTHY_AGE, Route},
+    picker::Subchannel,
     resume::Resumer,
-    supervisor::Plan,
 };
 use crate::{
     Address, Error, ErrorKind, RejectReason,
@@ -21,19 +22,8 @@ use crate::{
     user_code::run_async,
 };
 
-/// A connection that saw no call through has proved healthy when it has lasted this long.
-pub(super) const HEALTHY_AGE: Duration = Duration::from_secs(10);
-
-pub(super) async fn keep_connected(
-    plan: Arc<Plan>,
-    resolver: Arc<dyn AnyResolver>,
-    target: Address,
-    subchannel: Subchannel,
-) {
-    let keep = run_async(
-        "the channel's task",
-        keep_trying(plan, resolver, target, &subchannel),
-    );
+pub(super) async fn keep_connected(route: Route, subchannel: Subchannel) {
+    let keep = run_async("the channel's task", keep_trying(&route, &subchannel));
     // Only a runtime without timers gets here. The channel then says so, and does not just wait.
     if let Err(text) = keep.await {
         subchannel.failed(Error::new(ErrorKind::InvalidInput, text), true);
@@ -41,24 +31,20 @@ pub(super) async fn keep_connected(
     pending().await
 }
 
-async fn keep_trying(
-    plan: Arc<Plan>,
-    resolver: Arc<dyn AnyResolver>,
-    target: Address,
-    subchannel: &Subchannel,
-) {
-    let mut backoff = plan.backoff;
-    let mut probation = Probation::default();
-    let mut reported = None;
+async fn keep_trying(route: &Route, subchannel: &Subchannel) {
+    let (mut retries, target) = (route.retries(), &route.target);
+    let (mut reported, mut preferred) = (None, None);
     loop {
         subchannel.connecting();
+        retries.begin_attempt();
         let mut lasting = false;
-        let attempt = use_one_connection(&plan, &resolver, &target, subchannel);
+        let attempt = use_one_connection(route, &mut preferred, subchannel);
         let outcome = run_async("an attempt to connect", attempt).await;
         let (cause, healthy, age) =
             match outcome.unwrap_or_else(|text| Err(Error::new(ErrorKind::Io, text))) {
                 Ok((Unusable { cause, answered }, age)) => {
                     reported = None;
+                    retries.begin_attempt();
                     (cause, answered || age >= HEALTHY_AGE, Some(age))
                 }
                 Err(error) => {
@@ -77,21 +63,18 @@ async fn keep_trying(
                     }
                     lasting = is_lasting(&error);
                     if lasting {
-                        backoff.slow_down();
+                        retries.backoff.slow_down();
                     }
                     (error, false, None)
                 }
             };
         telemetry::reconnect(&cause);
-        let penalty = match (subchannel.tier, &plan.fallback) {
-            (Tier::Main, Some(_)) => probation.penalty(&cause, age),
-            _ => Duration::ZERO,
-        };
-        if healthy && penalty.is_zero() {
-            backoff.reset();
+        let penalty = retries.penalty(&cause, age);
+        if (healthy || preferred.is_some()) && penalty.is_zero() {
+            retries.backoff.reset();
         } else {
             subchannel.failed(cause, lasting);
-            sleep(backoff.next_delay()).await;
+            retries.back_off().await;
             let _ = timeout(penalty, subchannel.picker.fallback_has_failed()).await;
         }
     }
@@ -111,36 +94,22 @@ fn is_lasting(error: &Error) -> bool {
 }
 
 /// Connects, and returns when that connection takes no more calls: why, and how long it had
-/// lasted. It may outlive this, to finish the calls that it has.
+/// lasted. It may outlive this, to finish the calls that it has. If it has found another server for new calls,
+/// that is then `preferred`.
 async fn use_one_connection(
-    plan: &Arc<Plan>,
-    resolver: &Arc<dyn AnyResolver>,
-    target: &Address,
+    route: &Route,
+    preferred: &mut Option<Address>,
     subchannel: &Subchannel,
 ) -> Result<(Unusable, Duration), Error> {
-    let lookup = resolve_fully(resolver.clone(), target.clone());
-    let connector = plan.connector(subchannel.tier);
-    let mut link = match plan.resume {
-        Some(keep) => Box::pin(Session::connect(connector, lookup, keep)).await?,
-        None => connector.connect_resolved(lookup).link().await?,
-    };
-    let connection = Connection::open(&mut link, plan.options, None).await?;
+    let mut link = route.connect(preferred.take()).await?;
+    let connection = Connection::open(&mut link, route.plan.options, None).await?;
     tracing::info!(parent: link.span(), device = link.peer().device(), "connected");
     let (since, unusable) = (Instant::now(), connection.unusable());
     let registration = subchannel.picker.registry.register(&connection);
+    let (on_other_server, mut other_server) = oneshot::channel();
     if let Some(session) = connection.session.clone() {
-        let main = match subchannel.tier {
-            Tier::Main => (resolver.clone(), target.clone()),
-            Tier::Fallback => (plan.resolver.clone(), plan.target.clone()),
-        };
-        let stopper = session.clone();
-        let resumer = Resumer::new(
-            plan.clone(),
-            subchannel.picker.clone(),
-            session,
-            subchannel.tier,
-            main,
-        );
+        let (stopper, picker) = (session.clone(), subchannel.picker.clone());
+        let resumer = Resumer::new(route, picker, &connection, session, on_other_server);
         let resume = async move {
             if let Err(text) = run_async("the session's task", resumer.run()).await {
                 stopper.stop(Error::new(ErrorKind::Io, text));
@@ -157,8 +126,9 @@ async fn use_one_connection(
     };
     let unusable =
         unusable.map_err(|_| Error::new(ErrorKind::Closed, "the runtime is shutting down"))?;
-    // A server that drains has freed its addresses, so nothing could be resumed.
-    if let Some(session) = &connection.session {
+    *preferred = other_server.try_recv().ok();
+    // Otherwise its server is draining, and has freed its addresses, so nothing could be resumed.
+    if let (Some(session), None) = (&connection.session, &preferred) {
         session.stop(unusable.cause.clone());
     }
     Ok((unusable, since.elapsed()))

@@ -15,8 +15,8 @@ use tokio::{
 };
 
 use super::{
-    Dns,
     backoff::Backoff,
+    dial::Route,
     picker::{Picker, Subchannel, Supervision, Tier},
     resolve::{AnyResolver, no_endpoints},
     subchannel::keep_connected,
@@ -30,7 +30,9 @@ const MIN_REFRESH: Duration = Duration::from_secs(1);
 
 pub(super) struct Plan {
     pub(super) connector: Connector,
-    pub(super) fallback_connector: Connector,
+    /// With no `source`.
+    pub(super) plain_connector: Connector,
+    pub(super) has_source: bool,
     pub(super) resume: Option<Duration>,
     pub(super) options: Options,
     pub(super) target: Address,
@@ -44,13 +46,6 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn connector(&self, tier: Tier) -> &Connector {
-        match tier {
-            Tier::Main => &self.connector,
-            Tier::Fallback => &self.fallback_connector,
-        }
-    }
-
     /// A resolver's answer, unless it takes too long.
     pub(super) async fn in_time(
         &self,
@@ -67,8 +62,7 @@ pub(super) async fn run(plan: Arc<Plan>, supervision: Supervision) {
     let picker = &supervision.0;
     let main = async {
         let Some(refresh) = plan.refresh else {
-            let _subchannels =
-                start_subchannels(&plan, picker, Tier::Main, &plan.resolver, &plan.target);
+            let _subchannels = start_subchannels(picker, Route::main(&plan));
             return pending().await;
         };
         follow_resolver(&plan, picker, refresh).await
@@ -82,22 +76,14 @@ pub(super) async fn run(plan: Arc<Plan>, supervision: Supervision) {
 }
 
 /// The tasks that keep the connections to one address. Dropping them drains the connections.
-fn start_subchannels(
-    plan: &Arc<Plan>,
-    picker: &Arc<Picker>,
-    tier: Tier,
-    resolver: &Arc<dyn AnyResolver>,
-    address: &Address,
-) -> JoinSet<()> {
-    let subchannels: Vec<_> = (0..plan.connections).map(|_| picker.join(tier)).collect();
-    let keep =
-        |subchannel| keep_connected(plan.clone(), resolver.clone(), address.clone(), subchannel);
+fn start_subchannels(picker: &Arc<Picker>, route: Route) -> JoinSet<()> {
+    let subchannels = Vec::from_iter((0..route.plan.connections).map(|_| picker.join(route.tier)));
+    let keep = |subchannel| keep_connected(route.clone(), subchannel);
     subchannels.into_iter().map(keep).collect()
 }
 
 /// Keeps connections to just the servers that the resolver gives.
 async fn follow_resolver(plan: &Arc<Plan>, picker: &Arc<Picker>, refresh: Duration) {
-    let dns: Arc<dyn AnyResolver> = Arc::new(Dns);
     let mut servers = BTreeMap::new();
     let mut known = Vec::new();
     let mut backoff = plan.backoff;
@@ -111,7 +97,7 @@ async fn follow_resolver(plan: &Arc<Plan>, picker: &Arc<Picker>, refresh: Durati
             Ok(addresses) => {
                 let wanted: BTreeSet<_> = addresses.iter().collect();
                 for &address in &wanted {
-                    let start = || start_subchannels(plan, picker, Tier::Main, &dns, address);
+                    let start = || start_subchannels(picker, Route::to(plan, Tier::Main, address));
                     servers.entry(address.clone()).or_insert_with(start);
                 }
                 servers.retain(|address, _| wanted.contains(address));
@@ -148,7 +134,6 @@ async fn follow_resolver(plan: &Arc<Plan>, picker: &Arc<Picker>, refresh: Durati
 
 /// Keeps connections to the fallback for as long as the main tier has none.
 async fn use_fallback(plan: &Arc<Plan>, picker: &Arc<Picker>, address: &Address) {
-    let dns: Arc<dyn AnyResolver> = Arc::new(Dns);
     let mut failures = 0;
     loop {
         let outcome = picker.main_tier(move |up, now| up || now > failures);
@@ -157,11 +142,8 @@ async fn use_fallback(plan: &Arc<Plan>, picker: &Arc<Picker>, address: &Address)
         if picker.main_tier(|up, _| up).now_or_never().is_none() {
             note_fallback(plan, picker, address);
             subchannels = Some(start_subchannels(
-                plan,
                 picker,
-                Tier::Fallback,
-                &dns,
-                address,
+                Route::to(plan, Tier::Fallback, address),
             ));
         }
         failures = picker.main_tier(|up, _| up).await;

@@ -16,8 +16,8 @@ use tracing::Level;
 
 use super::{Channel, ResponseFuture};
 use crate::{
-    Body, Request, Response, RpcService, Status, body::Scratch, conn::RecvStream, raw,
-    request::Head, streaming::decode,
+    Body, Request, Response, RpcService, Status, body::Scratch, conn::RecvStream, origin::Origin,
+    raw, request::Head, streaming::decode,
 };
 
 /// A larger message would seldom fit a frame, and would then be encoded twice.
@@ -91,7 +91,7 @@ impl<T: RpcService, M: Message + 'static, R: Message + Default> Future for Unary
                         break Response::new(reply);
                     }
                     match (
-                        ready!(reader.poll_full_response(cx, false)),
+                        ready!(reader.poll_full_response(cx, false, &Origin::default())),
                         client.channel(),
                     ) {
                         (Ok(Response { message, extras }), _) => match message.into_single() {

@@ -86,8 +86,7 @@ impl Driver for Attached {
         state.link.iter_mut().for_each(|it| it.trace(footprint));
         state.proto.trace(footprint);
         if let Some(memory) = &self.0.memory {
-            footprint.add(&memory.replies);
-            footprint.add(&*memory.replies);
+            memory.replies.trace(footprint);
             state.queue.trace(footprint);
         }
     }
@@ -203,6 +202,7 @@ impl State {
         for call in self.queue.calls.drain(..) {
             self.proto.release(call.key);
         }
+        self.queue.stop_waiting(&mut self.proto);
         self.timer = None;
         let lifetime = self.rare.on_end.take();
         || drop(lifetime.map(|it| it.send(cause)))
@@ -268,7 +268,7 @@ fn run_commands(
         match command {
             TransferCommand::Prepare(id, source, tag) => link.prepare(id, source, tag)?,
             TransferCommand::Discard(id) => link.discard(id),
-            TransferCommand::Withdraw(id) => link.withdraw(id),
+            TransferCommand::Withdraw(id, reason) => link.withdraw(id, reason),
             TransferCommand::WithdrawIfIdle(id) => link.withdraw_if_idle(id),
             TransferCommand::Accept(offer, target, how) => link.accept(offer, target, how)?,
             TransferCommand::AcceptExpected(offer) => link.accept_expected(offer)?,

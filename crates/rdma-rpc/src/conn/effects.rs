@@ -83,7 +83,7 @@ impl Connection {
     fn effect_of(&self, event: Event, State { rare, .. }: &mut State) -> Option<Effect> {
         Some(match event {
             Event::Readable(_) | Event::Writable(_) | Event::AttachmentSettled(_) => return None,
-            Event::Forgotten(key) => Effect::Discard(Box::new(rare.permits.remove(&key)?)),
+            Event::Finished(key) => Effect::Discard(Box::new(rare.permits.remove(&key)?)),
             Event::Delivered(reporter, delivery) => Effect::Report(reporter, delivery),
             Event::Discard(value) => Effect::Discard(value),
             Event::Copied(reason) => {

@@ -2,12 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rdma_transport::link::{InStandstill, Link};
+use rdma_transport::{
+    Process,
+    link::{InStandstill, Link},
+};
 use tokio::sync::oneshot;
 use tracing::Instrument;
 
 use super::{Connection, driver::Attached};
-use crate::{Error, ErrorKind, erased::BoxService, stats::Registration, user_code};
+use crate::{Error, ErrorKind, erased::BoxService, proto::Side, stats::Registration, user_code};
 
 /// How long to wait for the peer to hear our last frame.
 pub(super) const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -16,6 +19,7 @@ pub(super) const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 pub(crate) struct Lifetime {
     connection: Arc<Connection>,
     ended: oneshot::Receiver<Error>,
+    process: Process,
     _registration: Registration,
 }
 
@@ -42,6 +46,7 @@ impl Lifetime {
         Self {
             connection,
             ended,
+            process: Process::current(),
             _registration: registration,
         }
     }
@@ -75,12 +80,22 @@ fn stopped() -> Error {
 
 impl Drop for Lifetime {
     fn drop(&mut self) {
-        let Self { connection, .. } = self;
+        let Self {
+            connection,
+            process,
+            ..
+        } = self;
         let (link, services) = connection.with(|state| {
             drop(state.end(stopped()));
             (state.link.take(), state.queue.close())
         });
-        drop(link);
+        // A server would keep the session for a client that cannot return. A forked child's is its parent's.
+        let is_own_session = connection.session.is_some()
+            && connection.side() == Side::Client
+            && process.is_current();
+        link.filter(|_| is_own_session)
+            .into_iter()
+            .for_each(Link::hang_up);
         services.into_iter().for_each(user_code::discard);
         let report = connection.with(|state| state.meter.update(&connection.counters, true));
         report.into_iter().for_each(|report| report());

@@ -8,13 +8,12 @@ use std::{
     time::Duration,
 };
 
-use futures::future::BoxFuture;
 use rdma_transport::link::Footprint;
 
 use super::pace::{Pace, Placement};
 use crate::{
     Status,
-    admission::ReplyShare,
+    admission::{Account, Claim, Held, MethodTag, Need},
     erased::BoxService,
     proto::{self, IncomingCall},
     wire::frame::{UNNUMBERED, Verdict},
@@ -34,9 +33,8 @@ pub(super) struct CallQueue {
     paces: Vec<Pace>,
     starting: usize,
     failures_seen: u64,
-    /// How many calls, at the front, wait for room for their replies.
-    held_up: usize,
-    room: Option<BoxFuture<'static, Result<(), Status>>>,
+    /// The wait of the calls that have no room for their replies.
+    room: Option<Held>,
 }
 
 pub(super) struct Instance {
@@ -68,7 +66,6 @@ impl CallQueue {
 
     #[cold]
     fn refuse_unwanted(&mut self, proto: &mut proto::Protocol) {
-        (self.held_up, self.room) = (0, None);
         for call in mem::take(&mut self.calls) {
             let verdict = match proto.is_draining() {
                 true => Verdict::Draining,
@@ -81,6 +78,9 @@ impl CallQueue {
             let status = Status::unavailable("the server is shutting down");
             proto.refuse(call, status, verdict);
         }
+        if self.calls.is_empty() {
+            self.stop_waiting(proto);
+        }
     }
 
     /// The next call that may start.
@@ -89,15 +89,12 @@ impl CallQueue {
         &mut self,
         cx: &mut Context<'_>,
         proto: &mut proto::Protocol,
-        replies: Option<&Arc<ReplyShare>>,
+        replies: Option<&Arc<Account>>,
     ) -> Option<IncomingCall> {
         if self.calls.is_empty() || self.starting >= MAX_STARTING {
             return None;
-        } else if let Some(share) = replies.filter(|it| it.is_full()) {
-            return self.pop_while_full(cx, proto, share.clone());
-        }
-        if self.room.is_some() {
-            (self.held_up, self.room) = (0, None);
+        } else if let Some(account) = replies.filter(|it| it.may_be_full() || self.room.is_some()) {
+            return self.pop_while_full(cx, proto, account);
         }
         self.calls.pop_front()
     }
@@ -107,28 +104,40 @@ impl CallQueue {
         &mut self,
         cx: &mut Context<'_>,
         proto: &mut proto::Protocol,
-        share: Arc<ReplyShare>,
+        account: &Arc<Account>,
     ) -> Option<IncomingCall> {
-        let is_large = |call: &&IncomingCall| share.is_large(Some(&call.method));
-        self.held_up = self.held_up.min(self.calls.len());
-        self.held_up += self
-            .calls
-            .range(self.held_up..)
-            .take_while(is_large)
-            .count();
-        let wait = || Box::pin(async move { share.wait_while(|| share.is_full()).await }) as _;
-        if self.held_up == 0 {
-            self.room = None;
-        } else if let Poll::Ready(outcome) = self.room.get_or_insert_with(wait).as_mut().poll(cx) {
-            let held_up = mem::take(&mut self.held_up);
-            self.room = None;
-            if let Err(status) = outcome {
-                for call in self.calls.drain(..held_up) {
-                    proto.refuse(call, status.clone(), Verdict::Refused);
-                }
+        let claim = |call: &IncomingCall| {
+            let method = match call.method_number {
+                UNNUMBERED => MethodTag::default(),
+                _ => MethodTag::of(&call.method),
+            };
+            Claim::new(call.key, method, 0, Need::Start)
+        };
+        if let Some(place) = account.first_with_room(self.calls.iter().map(claim)) {
+            if place == 0 {
+                self.stop_waiting(proto);
             }
+            return self.calls.remove(place);
         }
-        self.calls.remove(self.held_up)
+        let room = (self.room).get_or_insert_with(|| account.claim(claim(&self.calls[0])));
+        let Poll::Ready(outcome) = room.poll_granted(cx) else {
+            return None;
+        };
+        self.stop_waiting(proto);
+        match outcome {
+            // Another has taken the room. This claim is given up after the lock, and the next turn makes a new one.
+            Ok(()) => cx.waker().wake_by_ref(),
+            Err(status) => (self.calls.drain(..))
+                .for_each(|call| proto.refuse(call, status.clone(), Verdict::Refused)),
+        }
+        None
+    }
+
+    pub(super) fn stop_waiting(&mut self, proto: &mut proto::Protocol) {
+        self.room
+            .take()
+            .into_iter()
+            .for_each(|it| proto.discard(it));
     }
 
     /// Takes back a call that the service was not ready for.
@@ -137,7 +146,7 @@ impl CallQueue {
             let status = Status::cancelled("the call is over");
             return proto.refuse(call, status, Verdict::Refused);
         }
-        self.calls.insert(self.held_up.min(self.calls.len()), call);
+        self.calls.push_front(call);
     }
 
     fn pace(&mut self, method_number: u16) -> &mut Pace {
@@ -180,7 +189,7 @@ impl CallQueue {
 
     /// Returns the services, which are the user's to drop.
     pub(super) fn close(&mut self) -> Vec<Instance> {
-        (self.is_closed, self.room) = (true, None);
+        self.is_closed = true;
         mem::take(&mut self.services)
     }
 }

@@ -17,9 +17,11 @@ use super::{
 };
 use crate::{
     Attachment, Body, Request, Response, Status,
+    admission::{Account, Claim, Held, Need},
     body::{Part, Payload, Source},
     destination::Named,
-    proto::{Answer, Failure, Key, Plain, Read, Record},
+    origin::Origin,
+    proto::{Answer, Failure, Key, Plain, Read, Record, Retry},
     request::Head,
     wire::brief::Brief,
 };
@@ -41,8 +43,17 @@ pub(crate) struct RecvStream {
 #[derive(Default)]
 struct Waits {
     permit: Option<BoxFuture<'static, Result<Option<MemoryPermit>, Status>>>,
+    forwarded: Option<Forwarded>,
     /// Set from the first poll of a wait until its end.
     spin: Option<Spin>,
+}
+
+/// A response to a request that a server has passed on. Its large messages count as replies of that server's.
+struct Forwarded {
+    account: Arc<Account>,
+    claim: Claim,
+    /// For the next message.
+    room: Option<Held>,
 }
 
 enum Spin {
@@ -58,6 +69,9 @@ impl RecvStream {
         connection: Arc<Connection>,
         Request { message, head }: &Request<Body>,
     ) -> Result<Result<Self, Arc<Connection>>, Status> {
+        if head.origin.is_served() {
+            connection.lock().proto.leave_grants_to_readers();
+        }
         let (terms, payload) = (&connection.terms, message.as_single());
         let metadata = head.metadata.encoded(terms.limits.max_metadata)?;
         let len = metadata.len() + payload.map_or(0, Payload::len);
@@ -143,11 +157,18 @@ impl RecvStream {
         &mut self,
         cx: &mut Context<'_>,
         streaming: bool,
+        origin: &Origin,
     ) -> Poll<Result<Response<Body>, Failure>> {
         let key = self.key;
         let answer = self.connection.with(|state| {
-            let answer = state.proto.answer(key, streaming);
-            if answer.is_none() {
+            let answer = match state.proto.answer(key, streaming) {
+                Some(Answer::Ungranted(_)) if !origin.is_served() => {
+                    state.proto.grant(key);
+                    state.proto.answer(key, streaming)
+                }
+                answer => answer,
+            };
+            if matches!(answer, None | Some(Answer::Ungranted(_))) {
                 wait(state, key, cx, &mut self.waits);
             }
             answer
@@ -155,10 +176,23 @@ impl RecvStream {
         let Some(answer) = answer else {
             return self.wait(cx);
         };
+        if let Answer::Ungranted(_) | Answer::Stream(_) = answer
+            && origin.is_served()
+        {
+            self.count_against(origin);
+        }
+        if let Answer::Ungranted(len) = answer {
+            if let Poll::Ready(Err(status)) = self.poll_grant(cx, len) {
+                let (status, retry) = (status.ran(true), Retry::Never);
+                return Poll::Ready(Err(Failure { status, retry }));
+            }
+            return self.wait(cx);
+        }
         self.owns_call = false;
         Poll::Ready(match answer {
             Answer::Whole(message, metadata) => {
                 let (payload, attachment) = offered::open(message, &self.connection, key);
+                let payload = self.take_room().into_iter().fold(payload, Payload::counted);
                 let response = Response::new(payload.into());
                 let mut response = attachment
                     .into_iter()
@@ -170,13 +204,37 @@ impl RecvStream {
                 Ok(response)
             }
             Answer::Stream(headers) => {
-                let rest = Self::new(self.connection.clone(), key, true);
+                let mut rest = Self::new(self.connection.clone(), key, true);
+                self.end_wait();
+                rest.waits = self.waits.take();
                 let mut response = Response::new(Body::from_source(rest));
                 *response.metadata_mut() = headers;
                 Ok(response)
             }
             Answer::Failed(failure) => Err(failure),
+            Answer::Ungranted(_) => unreachable!("it has been seen to"),
         })
+    }
+
+    fn count_against(&mut self, origin: &Origin) {
+        let forwarded = &mut self.waits.get_or_insert_default().forwarded;
+        if let (None, Some((account, call, method))) = (&forwarded, origin.reply_account()) {
+            let (claim, room) = (Claim::new(call, method, 0, Need::Fetch), None);
+            *forwarded = Some(Forwarded {
+                account,
+                claim,
+                room,
+            });
+        }
+    }
+
+    /// The room that a forwarded message has landed in.
+    fn take_room(&mut self) -> Option<Arc<Held>> {
+        let forwarded = self.waits.as_mut()?.forwarded.as_mut()?;
+        let room = forwarded.room.take()?;
+        // The server's own stream is polled again only as its reader allows.
+        forwarded.claim.is_awaited = true;
+        Some(Arc::new(room))
     }
 
     /// The task has been registered as the call's reader, so any news wakes it.
@@ -204,7 +262,17 @@ impl RecvStream {
     /// Grants a large message, on a server once the budget has room for it.
     fn poll_grant(&mut self, cx: &mut Context<'_>, len: usize) -> Poll<Result<(), Status>> {
         let (connection, key) = (&self.connection, self.key);
-        let waiting = &mut self.waits.get_or_insert_default().permit;
+        let waits = self.waits.get_or_insert_default();
+        if let Some(Forwarded {
+            account,
+            claim,
+            room,
+        }) = &mut waits.forwarded
+        {
+            let room = room.get_or_insert_with(|| account.claim(Claim { len, ..*claim }));
+            ready!(room.poll_granted(cx))?;
+        }
+        let waiting = &mut waits.permit;
         let acquire = || Box::pin(MemoryPermit::acquire(connection.clone(), key, len)) as _;
         let permit = ready!(waiting.get_or_insert_with(acquire).as_mut().poll(cx));
         *waiting = None;
@@ -228,7 +296,7 @@ fn start_brief(state: &mut State, head: &Head, brief: Brief<'_>) -> Option<Key> 
         state.on_written(state.proto.in_flight() == 1);
         return Some(key);
     }
-    state.proto.start(method, deadline, brief.into())
+    state.proto.start(method, deadline, brief.into(), now)
 }
 
 #[inline(never)]
@@ -247,7 +315,7 @@ fn start_in_record(
     let named = head.extensions.get::<Named>().filter(|_| terms.in_place);
     let target = named.and_then(Named::lend);
     let (key, tag) = connection.with(|state| {
-        let key = state.proto.start(&head.method, deadline, record);
+        let key = state.proto.start(&head.method, deadline, record, now);
         (key, target.map(|target| state.proto.expect(key, target)))
     });
     if let (Some(named), Some(_)) = (named, tag) {
@@ -300,18 +368,18 @@ impl Source for RecvStream {
         // A peer that keeps the inbox full must not keep other tasks from running.
         let turn = ready!(tokio::task::coop::poll_proceed(cx));
         let item = loop {
-            let mut reservation = None;
+            let (mut room, mut was_granted) = (None, false);
             let read = this.connection.with(|state| {
                 let read = state.proto.read(key);
                 match &read {
                     Read::Message(message) if message.was_granted() => {
-                        reservation = state.reservation(key);
+                        (room, was_granted) = (state.room_of_message(key), true);
                     }
                     Read::Message(_) | Read::End(_) => {}
                     Read::Ungranted(_) | Read::Arriving => state.wait_to_read(key, cx),
                     Read::Nothing => {
                         wait(state, key, cx, &mut this.waits);
-                        state.release_unshared_reservation(key);
+                        state.on_reader_idle(key);
                     }
                 }
                 read
@@ -319,7 +387,8 @@ impl Source for RecvStream {
             match read {
                 Read::Message(message) => {
                     let (payload, attachment) = offered::open(message, &this.connection, key);
-                    let payload = reservation.into_iter().fold(payload, Payload::counted);
+                    let room = room.or_else(|| was_granted.then(|| this.take_room())?);
+                    let payload = room.into_iter().fold(payload, Payload::counted);
                     break Some(Ok(Part::Message(payload, attachment)));
                 }
                 Read::End(Ok(trailers)) if trailers.is_empty() => break None,

@@ -6,13 +6,13 @@ use std::{
     ops::Deref,
     pin::pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use super::{Connection, shared::State};
 use crate::{
-    Attachment, Body, Code, Method, Response, Status,
-    admission::ReplyAccount,
+    Attachment, Body, Code, Response, Status,
+    admission::{Claim, MethodTag, Need, ReplyStream},
     body::{Part, Payload, Poured},
     metadata::MetadataMap,
     proto::{Key, Record, Side, Wanted},
@@ -63,6 +63,9 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
             let outcome = state.proto.check_send(self.key, wanted);
             if outcome.is_none() {
                 state.wait_to_write(self.key, cx);
+                if let Wanted::Room | Wanted::Asked = wanted {
+                    state.on_response_held_up(self.key);
+                }
             }
             outcome.map_or(Poll::Pending, Poll::Ready)
         })
@@ -122,33 +125,54 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
     }
 
     /// Queues a message with a large size or an attachment. Returns whether there is room for another.
-    async fn push_bulky<M: Fn() -> Option<Option<Method>>>(
+    async fn push_bulky(
         &self,
-        mut payload: Payload,
+        payload: Payload,
         mut attachment: Option<Attachment>,
-        account: &mut ReplyAccount<'_, M>,
+        account: &mut ReplyStream<'_, impl Fn() -> MethodTag>,
     ) -> Result<bool, Status> {
-        if Attachment::is_away(&attachment) && payload.is_encoded() {
-            // A message that is passed on gives up its room before asking for more.
-            payload = payload.into_bytes().into();
+        let (payload, room) = match (account.is_on_server(), payload.room()) {
+            // A request that is passed on gives up its room before asking for more.
+            (false, Some(_)) if Attachment::is_away(&attachment) => {
+                (payload.into_bytes().into(), None)
+            }
+            (_, room) => (payload, room),
+        };
+        let away = attachment
+            .as_ref()
+            .and_then(Attachment::as_offer)
+            .map(|it| it.len());
+        let unencoded = payload.needs_room().then(|| payload.len());
+        let mut more = None;
+        if let Some(need) = away
+            .and(Some(Need::Fetch))
+            .or(unencoded.and(Some(Need::Encode)))
+        {
+            if self.connection.replies().is_some_and(|it| it.may_be_full()) {
+                (self.connection).with(|state| state.on_response_held_up(self.key));
+            }
+            // With room for its message, it could otherwise wait for itself.
+            account.is_asked |= room.is_some();
+            more = account
+                .make_room(away.unwrap_or(0) + unencoded.unwrap_or(0), need)
+                .await?;
         }
-        Attachment::bring_here(&mut attachment).await?;
+        Attachment::bring_here(&mut attachment, account.is_on_server()).await?;
         let mut record = Attachment::record(&self.connection.terms, payload, &attachment)?;
-        let has_attachment = attachment.map(drop).is_some();
-        if let Some(held) = account.on_message(record.is_large(), has_attachment) {
-            record.guard(|bytes| held.hold(bytes));
+        if account.is_on_server() {
+            record.count(|len, address| account.keep(len, address));
         }
+        drop((attachment, room, more));
         Ok(self.push(record))
     }
 
     /// The same for a message that joins a batch. That is out of the queue while the message is encoded.
     #[inline(never)]
-    fn push_in_batch<M: Fn() -> Option<Option<Method>>>(
+    fn push_in_batch(
         &self,
         payload: Payload,
-        account: &mut ReplyAccount<'_, M>,
+        account: &mut ReplyStream<'_, impl Fn() -> MethodTag>,
     ) -> Result<bool, Status> {
-        let held = account.on_message(true, false);
         let reopened =
             (self.connection).with(|state| state.proto.reopen_batch(self.key, payload.len()));
         match reopened {
@@ -159,38 +183,44 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
             }
             Err(most) => {
                 let mut record = Record::batch(payload, most)?;
-                held.inspect(|held| record.guard(|bytes| held.hold(bytes)));
+                record.count(|len, address| account.keep(len, address));
                 Ok(self.push(record))
             }
         }
     }
 
-    fn account(&self) -> ReplyAccount<'_, impl Fn() -> Option<Option<Method>>> {
-        let method = || self.connection.with(|state| state.proto.method(self.key));
-        ReplyAccount::new(self.connection.replies(), method)
-    }
-
     /// Sends every message of `body`, and returns its trailers.
     async fn pump(&self, mut body: Body) -> Result<MetadataMap, Status> {
-        let (mut trailers, mut account) = (MetadataMap::new(), self.account());
+        let method = || self.connection.method_of(self.key);
+        let mut account = ReplyStream::new(self.connection.replies(), self.key, method);
+        let mut trailers = MetadataMap::new();
         let (limit, mut is_first) = (self.connection.largest_brief, false);
-        let mut has_begun = false;
+        let (mut has_begun, mut is_new) = (false, true);
         loop {
-            let (mut has_room, mut left) = (true, POUR);
-            let poured = account.next(|cx, account| {
+            let (mut has_room, mut left, mut is_paused) = (true, POUR, false);
+            let poured = poll_fn(|cx| {
+                // What a handler has ready as it returns may be in memory already.
+                if !mem::take(&mut is_new) && account.must_pause(cx) {
+                    if !mem::replace(&mut is_paused, true) {
+                        self.connection.with(|state| state.proto.pause(self.key));
+                    }
+                    if !ready!(self.poll_until(cx, Wanted::Asked)) {
+                        return Poll::Ready(Err(Status::cancelled("the call is over")));
+                    }
+                    account.is_asked = true;
+                }
                 let mut outlet = |message: &[u8]| {
-                    account.on_message(false, false);
                     (has_room, left) = (
                         self.push_message(message, mem::take(&mut is_first)),
                         left - 1,
                     );
-                    has_room && left > 0 && account.is_carefree()
+                    has_room && left > 0
                 };
                 let poured = body.pour(cx, limit, &mut outlet);
                 if poured.is_pending() {
                     (is_first, left) = (true, POUR);
                 }
-                poured
+                poured.map(Ok)
             });
             match poured.await? {
                 Poured::Enough => {}
@@ -198,7 +228,6 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
                     None => return Ok(trailers),
                     Some(Part::Trailers(more)) => trailers.merge(more),
                     Some(Part::Message(payload, None)) if payload.len() <= limit => {
-                        account.on_message(false, false);
                         let push = |it: Option<&[u8]>| {
                             self.push_message(it.unwrap_or_default(), mem::take(&mut is_first))
                         };
@@ -220,6 +249,7 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
                     }
                 },
             }
+            account.is_asked = false;
             if !has_room && !poll_fn(|cx| self.poll_until(cx, Wanted::Room)).await {
                 return Err(Status::cancelled("the call is over"));
             }
@@ -264,6 +294,10 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
                 return Some(response);
             }
             Ok(Response { message, extras }) => match message.into_single() {
+                Ok(payload) if payload.needs_room() && !self.has_room_to_encode() => {
+                    let message = payload.into();
+                    return Some(Response { message, extras });
+                }
                 Ok(payload) => self.respond_with(payload, extras),
                 Err(message) => return Some(Response { message, extras }),
             },
@@ -273,6 +307,20 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
             self.fail(status);
         }
         None
+    }
+
+    #[inline(never)]
+    fn has_room_to_encode(&self) -> bool {
+        let claim = || {
+            Claim::new(
+                self.key,
+                self.connection.method_of(self.key),
+                0,
+                Need::Encode,
+            )
+        };
+        let account = self.connection.replies().filter(|it| it.may_be_full());
+        account.is_none_or(|it| it.first_with_room([claim()]).is_some())
     }
 
     #[inline]
@@ -308,15 +356,16 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
             &self.connection.terms,
             extras.map(|it| *it).unwrap_or_default(),
         );
+        let room = payload.room();
         let mut record = Attachment::record(terms, payload, &extras.attachment)?;
         record.set_headers(terms, &extras.metadata)?;
         record.set_trailers(terms, extras.trailers)?;
         drop(extras.attachment);
-        if record.is_large()
-            && let Some(held) = self.account().on_message(true, false)
-        {
-            record.guard(|bytes| held.hold(bytes));
-        }
+        record.count(|len, address| {
+            let (method, need) = (self.connection.method_of(self.key), Need::Keep { address });
+            Some((self.connection.replies()?).claim(Claim::new(self.key, method, len, need)))
+        });
+        drop(room);
         self.finish(record, Code::Ok);
         Ok(())
     }
@@ -328,6 +377,7 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
             let mut extras = response.extras.map(|it| *it).unwrap_or_default();
             let headers = extras.metadata.encoded(terms.limits.max_metadata)?;
             let headers = Brief::new(headers, None, false);
+            self.connection.with(|state| state.on_answered(self.key));
             match headers.metadata.len() <= self.connection.largest_brief {
                 true => self.push_bare(headers.metadata, false),
                 false => self.push(headers.into()),

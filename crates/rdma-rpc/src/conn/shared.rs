@@ -28,7 +28,7 @@ use tracing::Span;
 use super::{driver::Timer, lifetime::CLOSE_TIMEOUT, permit::CallPermits, queue::CallQueue};
 use crate::{
     ConnectionStats, Copies, Error, Peer,
-    admission::{CallQuota, MemoryShare, ReplyShare},
+    admission::{Account, Accounts, CallQuota, MethodTag},
     copies::can_move_in_place,
     proto::{self, Key, Options, Terms, Ticket, TransferCommand, Unusable},
     sync::lock,
@@ -41,8 +41,8 @@ pub(crate) struct Connection {
     pub(crate) terms: Terms,
     pub(super) largest_brief: usize,
     pub(super) silent_in_standstill: bool,
-    /// A server's share of its memory budget. A client has none.
-    pub(super) memory: Option<Arc<MemoryShare>>,
+    /// A server's accounts in its memory budget. A client has none.
+    pub(super) memory: Option<Accounts>,
     /// The calls in flight, for balancing without the lock. Whoever unlocks brings it up to date.
     load: AtomicUsize,
     pub(super) span: Span,
@@ -109,7 +109,7 @@ impl Connection {
     pub(crate) async fn open(
         link: &mut Link,
         own: Options,
-        share: Option<(CallQuota, Arc<MemoryShare>)>,
+        share: Option<(CallQuota, Accounts)>,
     ) -> Result<Arc<Self>, Error> {
         let limits = match Limits::decode(link.peer_greeting()) {
             Ok(limits) => limits,
@@ -136,7 +136,7 @@ impl Connection {
             meter: ConnectionMeter::default(),
             rare: Box::default(),
         };
-        Ok(Arc::new(Self {
+        let connection = Arc::new(Self {
             state: Mutex::new(state),
             silent_in_standstill: own.silent_in_standstill,
             largest_brief: terms.largest_brief(),
@@ -147,7 +147,11 @@ impl Connection {
             span: link.span().clone(),
             load: AtomicUsize::new(0),
             counters: link.counters().clone(),
-        }))
+        });
+        if let Some(accounts) = &connection.memory {
+            accounts.belong_to(Arc::<Self>::downgrade(&connection));
+        }
+        Ok(connection)
     }
 
     #[inline]
@@ -197,8 +201,21 @@ impl Connection {
         self.load.load(Relaxed)
     }
 
-    pub(crate) fn replies(&self) -> Option<&Arc<ReplyShare>> {
+    pub(crate) fn replies(&self) -> Option<&Arc<Account>> {
         self.memory.as_ref().map(|memory| &memory.replies)
+    }
+
+    pub(crate) fn method_of(&self, call: Key) -> MethodTag {
+        self.with(|state| state.method_of(call))
+    }
+
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.lock().proto.is_in_use()
+    }
+
+    pub(crate) fn is_suspended(&self) -> bool {
+        let state = self.session.as_ref().map(Session::state);
+        matches!(state, Some(SessionState::Suspended(_)))
     }
 
     /// On a client: resolves when the connection takes no more calls.
@@ -221,6 +238,24 @@ impl Connection {
         });
     }
 
+    /// The same, but only if it has no call and is not ending already. Returns whether it did.
+    pub(crate) fn terminate_if_idle(&self, reason: impl FnOnce() -> Error) -> bool {
+        self.with(|state| {
+            let is_idle =
+                !state.proto.is_in_use() && state.ending.is_none() && state.rare.on_end.is_some();
+            if is_idle {
+                state.ending = Some(reason());
+                state.ask_for_turn();
+            }
+            is_idle
+        })
+    }
+
+    /// On a client: drains, and sends the calls that have not left to another connection.
+    pub(crate) fn step_aside(&self, cause: Error) {
+        self.with(|state| state.proto.step_aside(cause));
+    }
+
     pub(crate) fn tighten_deadline(&self, call: Key, deadline: Instant) {
         self.with(|state| state.proto.tighten_deadline(call, deadline, now()));
     }
@@ -232,13 +267,13 @@ impl Connection {
         let session = self.session.as_ref();
         ConnectionStats {
             peer: self.current_peer(),
-            is_suspended: session
-                .is_some_and(|it| matches!(it.state(), SessionState::Suspended(_))),
+            is_suspended: self.is_suspended(),
             kept_bytes: session.map_or(0, Session::kept_bytes),
             calls: counts.calls_begun,
             active_calls: counts.calls,
             active_attachments: counts.attachments,
             unread_bytes: counts.unread_bytes,
+            request_bytes: self.memory.as_ref().map_or(0, |it| it.requests.bytes()),
             reply_bytes: self.replies().map_or(0, |replies| replies.bytes()),
             copies,
             transport: self.counters.snapshot(),
@@ -247,6 +282,13 @@ impl Connection {
 }
 
 impl State {
+    pub(super) fn method_of(&mut self, call: Key) -> MethodTag {
+        self.proto
+            .method(call)
+            .map(MethodTag::of)
+            .unwrap_or_default()
+    }
+
     pub(super) fn ask_for_turn(&self) {
         self.link.iter().for_each(Link::wake_driver);
     }

@@ -67,7 +67,7 @@ impl Pair {
                 listener.accept().await.accept().link().await
             },)
             .unwrap();
-        let share = Budget::new(1000, 1 << 20).share(None);
+        let share = Budget::new(1000, 1 << 20).share();
         let client = Connection::open(&mut near, settings.options, None)
             .await
             .unwrap();
@@ -111,7 +111,7 @@ impl Pair {
 }
 
 async fn outcome(mut call: RecvStream) -> Result<Response<Body>, Failure> {
-    poll_fn(|cx| call.poll_full_response(cx, false)).await
+    poll_fn(|cx| call.poll_full_response(cx, false, &Default::default())).await
 }
 
 fn poll(call: &mut RecvStream, wakes: &Arc<Wakes>) -> Poll<bool> {

@@ -3,27 +3,22 @@
 //! It runs in a task of its own. hyper polls a response only while the client has room for it, and a
 //! deadline has to end the handler regardless.
 
-use std::{
-    future::{pending, poll_fn},
-    sync::Arc,
-};
+use std::{future::poll_fn, pin::pin, sync::Arc};
 
 use futures::future::{Either, ready};
 use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 use hyper::body::Incoming;
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep_until},
-};
+use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::{
-    GrpcConnection,
+    Caller, GrpcConnection,
     request::{self, Reading},
     response::{self, Responder, ResponseBody},
 };
 use crate::{
-    Body, Code, Extensions, Method, Peer, Request, Status,
+    Body, Code, Extensions, Method, Request, Status,
+    admission::Need,
     erased::BoxService,
     http_mapping::{Encoding, headers, timeout},
     method::is_valid_path,
@@ -35,43 +30,12 @@ use crate::{
     user_code,
 };
 
-/// What a request knows of its call.
-pub(crate) struct Caller {
-    connection: Arc<GrpcConnection>,
-    deadline: watch::Sender<Option<Instant>>,
-}
-
 /// A call counts against `max_total_calls` until its handler has gone and its response has left.
 pub(super) struct Admission(Arc<GrpcConnection>);
 
 impl Drop for Admission {
     fn drop(&mut self) {
         lock(&self.0.quota).end_call();
-    }
-}
-
-impl Caller {
-    pub(crate) fn peer(&self) -> &Peer {
-        &self.connection.peer
-    }
-
-    pub(crate) fn tighten_deadline(&self, deadline: Instant) {
-        (self.deadline)
-            .send_modify(|known| *known = Some(known.map_or(deadline, |it| it.min(deadline))));
-    }
-
-    async fn deadline_passed(&self) {
-        let mut deadlines = self.deadline.subscribe();
-        loop {
-            let deadline = *deadlines.borrow_and_update();
-            let passed =
-                deadline.map_or(Either::Left(pending()), |it| Either::Right(sleep_until(it)));
-            tokio::select! {
-                biased;
-                () = passed => return,
-                _ = deadlines.changed() => {}
-            }
-        }
     }
 }
 
@@ -132,11 +96,8 @@ fn translate(
     let deadline = timeout::read(&head.headers)?
         .filter(is_finite)
         .map(|it| Instant::now() + it);
-    let (message, reading) = request::body(connection.clone(), body, Encoding::of(&head.headers)?);
-    let caller = Arc::new(Caller {
-        connection: connection.clone(),
-        deadline: watch::Sender::new(deadline),
-    });
+    let caller = Caller::new(connection, &method, deadline);
+    let (message, reading) = request::body(caller.clone(), body, Encoding::of(&head.headers)?);
     let head = Head {
         method,
         deadline,
@@ -158,16 +119,28 @@ async fn run(
     let (method, began) = (request.method().clone(), Instant::now());
     let (replies, abandoned) = (&caller.connection.memory.replies, responder.abandoned());
     let serve = async {
-        let must_wait = || replies.is_full() && replies.is_large(Some(&method));
-        replies.wait_while(must_wait).await?;
-        poll_fn(|cx| service.poll_ready(cx)).await?;
-        let response = service.call(request).await?;
-        responder.send(response, replies, &method).await
+        let mut turn = match replies.may_be_full() {
+            true => Some(
+                replies
+                    .claim(caller.claim(0, Need::Start))
+                    .granted()
+                    .await?,
+            ),
+            false => None,
+        };
+        let mut handler = pin!(async {
+            poll_fn(|cx| service.poll_ready(cx)).await?;
+            let response = service.call(request).await?;
+            reading.release();
+            responder.send(response, &caller, &reading).await
+        });
+        // A reply that is given at once is counted before the next call has its turn.
+        poll_fn(|cx| (handler.as_mut().poll(cx), turn.take()).0).await
     };
     let outcome = tokio::select! {
         biased;
         () = abandoned => Err(Status::cancelled("the client gave the call up")),
-        () = caller.deadline_passed() => Err(Status::deadline_exceeded("the deadline passed on the server")),
+        status = caller.cut_short() => Err(status),
         served = user_code::run_async("a layer or a handler", serve) => {
             served.unwrap_or_else(|_| Err(response::cut_short()))
         }

@@ -1,26 +1,29 @@
 //! Ordinary gRPC on HTTP/2, served by the same services and within the same limits as native calls.
 
 mod call;
+mod caller;
 mod request;
 mod response;
 
 use std::{
     convert::Infallible,
     pin::pin,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak, atomic::AtomicU64},
 };
 
 use futures::FutureExt;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rdma_transport::grpc::Incoming;
+use slotmap::SlotMap;
 use tracing::Instrument;
 
-pub(crate) use self::call::Caller;
+pub(crate) use self::caller::Caller;
 use crate::{
     Peer,
-    admission::{Budget, CallQuota, MemoryShare},
+    admission::{Accounts, Budget, CallQuota},
     erased::BoxService,
+    proto::Key,
     server::ServerHandle,
     stats::ConnectionRegistry,
     user_code,
@@ -41,7 +44,10 @@ struct GrpcConnection {
     peer: Peer,
     limits: Limits,
     quota: Mutex<CallQuota>,
-    memory: Arc<MemoryShare>,
+    memory: Accounts,
+    calls: Mutex<SlotMap<Key, Weak<Caller>>>,
+    /// Of the messages of all its calls.
+    bytes_moved: AtomicU64,
     registry: Arc<ConnectionRegistry>,
 }
 
@@ -62,14 +68,17 @@ pub(crate) async fn serve_connection(
         },
     };
     handle.registry.note(|stats| stats.connections_made += 1);
-    let (quota, memory) = budget.share(None);
+    let (quota, memory) = budget.share();
     let connection = Arc::new(GrpcConnection {
         peer,
         limits,
         quota: Mutex::new(quota),
         memory,
+        calls: Mutex::default(),
+        bytes_moved: AtomicU64::new(0),
         registry: handle.registry.clone(),
     });
+    (connection.memory).belong_to(Arc::<GrpcConnection>::downgrade(&connection));
     let span = tracing::info_span!("connection", side = "server", peer = %address);
     let calls = hyper::service::service_fn(move |request| {
         let service = user_code::run("a layer", || service.duplicate());

@@ -3,7 +3,7 @@
 use std::{
     future::poll_fn,
     pin::Pin,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex, Weak, atomic::Ordering::Relaxed},
 };
 
 use bytes::Bytes;
@@ -12,43 +12,46 @@ use http_body::Body as _;
 use hyper::body::Incoming;
 use tokio::sync::oneshot;
 
-use super::GrpcConnection;
+use super::Caller;
 use crate::{
     Body, Status,
-    admission::Reservation,
+    admission::{Direction, Held, Need},
     body::{Part, Payload},
     http_mapping::{Deframer, Encoding, Framed},
     sync::lock,
 };
 
 /// The room in the budget for the last large message.
-type Kept = Mutex<Option<Arc<Reservation>>>;
+type Kept = Mutex<Option<Arc<Held>>>;
 
 /// Dropping it frees the request's room in the budget, and fails the request if that has not ended.
 /// A task that a handler gave it to would otherwise take half an upload for a whole one.
 pub(super) struct Reading {
-    _kept: Arc<Kept>,
+    kept: Arc<Kept>,
     _running: oneshot::Sender<()>,
 }
 
+impl Reading {
+    /// Frees the room of the last message, as [a native call](crate::conn) does once it has answered that.
+    pub(super) fn release(&self) {
+        let _room = lock(&self.kept).take();
+    }
+}
+
 struct Reader {
-    connection: Arc<GrpcConnection>,
+    caller: Arc<Caller>,
     body: Incoming,
     encoding: Encoding,
     deframer: Deframer,
     kept: Weak<Kept>,
     /// That of the message which is being read.
-    reservation: Option<Reservation>,
+    reservation: Option<Held>,
 }
 
-pub(super) fn body(
-    connection: Arc<GrpcConnection>,
-    body: Incoming,
-    encoding: Encoding,
-) -> (Body, Reading) {
+pub(super) fn body(caller: Arc<Caller>, body: Incoming, encoding: Encoding) -> (Body, Reading) {
     let (kept, (running, over)) = (Arc::default(), oneshot::channel());
     let reader = Reader {
-        connection,
+        caller,
         body,
         encoding,
         deframer: Deframer::default(),
@@ -64,7 +67,7 @@ pub(super) fn body(
         Ok(payload?.map(|payload| (Part::Message(payload, None), (reader, over))))
     };
     let reading = Reading {
-        _kept: kept,
+        kept,
         _running: running,
     };
     (
@@ -77,7 +80,9 @@ impl Reader {
     async fn next(&mut self) -> Result<Option<Payload>, Status> {
         // A unary call, which waits for its end, still has the payload and so shares the reservation.
         self.change_kept(|kept| kept.take_if(|it| Arc::strong_count(it) == 1));
-        let message = match self.next_framed().await? {
+        let framed = self.next_framed().await;
+        self.caller.is_fetching.store(false, Relaxed);
+        let message = match framed? {
             None => return Ok(None),
             Some(Framed::Plain(message)) => self.check_size(message.len()).map(|()| message)?,
             Some(Framed::Compressed(message)) => self.decompress(&message).await?,
@@ -107,11 +112,16 @@ impl Reader {
                         len
                     };
                     self.reservation = Some(self.reserve(most).await?);
+                    self.caller.is_fetching.store(true, Relaxed);
                 }
                 self.deframer.make_room();
             }
             match poll_fn(|cx| Pin::new(&mut self.body).poll_frame(cx)).await {
-                Some(Ok(frame)) => self.deframer.push(frame.into_data().unwrap_or_default()),
+                Some(Ok(frame)) => {
+                    let data = frame.into_data().unwrap_or_default();
+                    self.caller.on_moved(Direction::Requests, data.len());
+                    self.deframer.push(data);
+                }
                 Some(Err(_)) => {
                     return Err(Status::cancelled("the client gave the call up, or is gone"));
                 }
@@ -142,12 +152,20 @@ impl Reader {
         Ok(plain)
     }
 
-    async fn reserve(&mut self, len: usize) -> Result<Reservation, Status> {
+    async fn reserve(&mut self, len: usize) -> Result<Held, Status> {
         self.change_kept(Option::take);
-        self.connection.memory.clone().reserve(len).await
+        let claim = self.caller.claim(len, Need::Fetch);
+        (self
+            .caller
+            .connection
+            .memory
+            .requests
+            .claim(claim)
+            .granted())
+        .await
     }
 
-    fn change_kept<T>(&self, change: impl FnOnce(&mut Option<Arc<Reservation>>) -> T) {
+    fn change_kept<T>(&self, change: impl FnOnce(&mut Option<Arc<Held>>) -> T) {
         drop(self.kept.upgrade().map(|kept| change(&mut lock(&kept))));
     }
 
@@ -159,11 +177,11 @@ impl Reader {
     }
 
     fn max_message(&self) -> usize {
-        self.connection.limits.max_message
+        self.caller.connection.limits.max_message
     }
 
     /// As on a native connection.
     fn largest_uncounted(&self) -> usize {
-        self.connection.limits.window / 2
+        self.caller.connection.limits.window / 2
     }
 }

@@ -8,17 +8,18 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::StreamExt;
+use futures::TryStreamExt;
 use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 use http_body::Frame;
 use tokio::sync::{mpsc, oneshot};
 
-use super::call::Admission;
+use super::{Caller, SEND_BUFFER, call::Admission, request::Reading};
 use crate::{
-    Attachment, Body, Method, Response, Status,
-    admission::{COUNTED_MESSAGE, Guarded, ReplyAccount, ReplyShare},
+    Attachment, Body, Response, Status,
+    admission::{COUNTED_MESSAGE, Direction, Guarded, MethodTag, Need, ReplyStream},
     body::{Part, Payload},
     http_mapping::{Encoding, PREFIX, headers, prefix},
+    memory::Source,
 };
 
 /// The task's end. The trailers have a channel of their own, so that they never wait for room.
@@ -81,30 +82,27 @@ impl Responder {
     pub(super) async fn send(
         &mut self,
         response: Response<Body>,
-        replies: &Arc<ReplyShare>,
-        method: &Method,
+        caller: &Caller,
+        reading: &Reading,
     ) -> Result<HeaderMap, Status> {
         let (mut body, mut extras) = (response.message, *response.extras.unwrap_or_default());
         refuse_attachment(extras.attachment)?;
         let headers = headers::from_metadata(&extras.metadata)?;
         let _ = self.headers.take().map(|sender| sender.send(headers));
-        let mut account = ReplyAccount::new(Some(replies), || Some(Some(method.clone())));
+        let (replies, call, method) = caller.reply_account();
+        let mut account = ReplyStream::new(Some(&replies), call, || method);
         loop {
-            let place = self.messages.reserve().await;
-            let place = place.map_err(|_| Status::cancelled("the call is over"))?;
-            match account
-                .next(|cx, _| body.poll_next_unpin(cx))
-                .await?
-                .transpose()?
-            {
+            let place = self.place().await?;
+            match body.try_next().await? {
                 Some(Part::Message(payload, attachment)) => {
                     refuse_attachment(attachment)?;
-                    let message = frame(payload)?;
-                    let held = account.on_message(message.len() > COUNTED_MESSAGE, false);
-                    let held = held.map(|held| held.hold(message.len()));
-                    // HTTP/2 may write it long after hyper has dropped the body.
-                    let guard = (held, self.admission.clone());
-                    place.send(Bytes::from_owner(Guarded(message, guard)));
+                    reading.release();
+                    if payload.len() <= COUNTED_MESSAGE {
+                        place.send(self.guarded(frame(payload)?));
+                    } else {
+                        drop(place);
+                        self.send_large(payload, &mut account, caller).await?;
+                    }
                     if body.is_over() {
                         break;
                     }
@@ -114,6 +112,44 @@ impl Responder {
             }
         }
         headers::from_success(&extras.trailers)
+    }
+
+    /// HTTP/2 gets copies of it, a part at a time. It would not let go of the whole while a client did not read.
+    async fn send_large(
+        &self,
+        payload: Payload,
+        account: &mut ReplyStream<'_, impl Fn() -> MethodTag>,
+        caller: &Caller,
+    ) -> Result<(), Status> {
+        let (len, mut room) = (payload.len(), (payload.room(), None));
+        let prefix = prefix(len)?;
+        if payload.needs_room() {
+            room.1 = account.make_room(len, Need::Encode).await?;
+        }
+        let message = payload.into_bytes();
+        if message.len() != len {
+            return Err(too_short());
+        }
+        let counted = Source::from(message.clone()).len_outside_arenas();
+        let _held = (counted > 0).then(|| account.keep(counted, Some(message.as_ptr().addr())));
+        drop(room);
+        let mut prefix = Some(&prefix[..]);
+        for part in message.chunks(SEND_BUFFER) {
+            let place = self.place().await?;
+            place.send(self.guarded([prefix.take().unwrap_or_default(), part].concat()));
+            caller.on_moved(Direction::Replies, part.len());
+        }
+        Ok(())
+    }
+
+    async fn place(&self) -> Result<mpsc::Permit<'_, Bytes>, Status> {
+        let place = self.messages.reserve().await;
+        place.map_err(|_| Status::cancelled("the call is over"))
+    }
+
+    /// HTTP/2 may write it long after hyper has dropped the body.
+    fn guarded(&self, bytes: Vec<u8>) -> Bytes {
+        Bytes::from_owner(Guarded(bytes, self.admission.clone()))
     }
 
     pub(super) fn finish(self, trailers: HeaderMap) {
@@ -127,10 +163,12 @@ fn frame(payload: Payload) -> Result<Vec<u8>, Status> {
     framed[..PREFIX].copy_from_slice(&prefix);
     match payload.write(&mut framed[PREFIX..]) {
         true => Ok(framed),
-        false => Err(Status::internal(
-            "a message is shorter than its encoded_len",
-        )),
+        false => Err(too_short()),
     }
+}
+
+fn too_short() -> Status {
+    Status::internal("a message is shorter than its encoded_len")
 }
 
 fn refuse_attachment(attachment: Option<Attachment>) -> Result<(), Status> {

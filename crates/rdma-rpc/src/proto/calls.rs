@@ -44,7 +44,7 @@ pub(super) struct Call {
     pub(super) state: CallState,
     /// A client's reader, or a server's handler, still exists.
     pub(super) has_owner: bool,
-    /// The owner of the connection wants to know when the call is forgotten.
+    /// The owner of the connection wants to know when the call is answered or forgotten.
     pub(super) is_watched: bool,
     /// Until the call is open.
     pub(super) method: Option<Method>,

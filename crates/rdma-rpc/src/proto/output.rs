@@ -23,8 +23,8 @@ pub(crate) enum Event {
     AttachmentSettled(Ticket),
     /// What became of an attachment of ours that has a receipt.
     Delivered(Reporter, Delivery),
-    /// A call that was [watched](super::Protocol::watch) is no longer remembered.
-    Forgotten(Key),
+    /// A call that was [watched](super::Protocol::watch) has been answered, or is no longer remembered.
+    Finished(Key),
     /// Dropping this may run a user's code.
     Discard(Box<dyn Send>),
     /// An attachment or a large message does not move in place.
@@ -69,6 +69,8 @@ pub(crate) enum Ending {
     Withdrawn,
     /// At its call's deadline, or this side's `offer_timeout`.
     TimedOut,
+    /// By a server that was out of memory.
+    Evicted,
     /// With its connection.
     Lost,
 }
@@ -87,7 +89,7 @@ impl Ending {
 pub(crate) enum TransferCommand {
     Prepare(u32, Source, Option<u32>),
     Discard(u32),
-    Withdraw(u32),
+    Withdraw(u32, u8),
     WithdrawIfIdle(u32),
     Accept(Offer, Target, Accept),
     AcceptExpected(Offer),

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Code, Status,
-    admission::{COUNTED_MESSAGE, Guarded},
+    admission::{COUNTED_MESSAGE, Guarded, Held},
     body::{Payload, unencodable},
     memory::{BufferPool, Source},
     metadata::MetadataMap,
@@ -100,7 +100,7 @@ struct Offered {
     /// Until the link is given it.
     load: Option<Load>,
     reporter: Option<Reporter>,
-    guard: Option<Box<dyn Send>>,
+    guard: Option<Held>,
     /// Once the link has prepared it.
     offer: Option<Offer>,
 }
@@ -114,7 +114,7 @@ enum Load {
 pub(super) struct Cargo {
     pub(super) source: Source,
     pub(super) reporter: Option<Reporter>,
-    pub(super) guard: Option<Box<dyn Send>>,
+    pub(super) guard: Option<Held>,
 }
 
 impl Record {
@@ -222,24 +222,23 @@ impl Record {
         self.message.as_ref().map_or(0, Bytes::len)
     }
 
-    /// Whether it holds enough for a server to count.
-    pub(crate) fn is_large(&self) -> bool {
-        self.message_len() > COUNTED_MESSAGE || self.lacks_offer()
-    }
-
-    /// Ties a guard to each large part, which is dropped when that has left or been given up.
-    pub(crate) fn guard<G: Send + 'static>(&mut self, guard_for: impl Fn(usize) -> G) {
+    /// Has `keep` count each large part, by its size and perhaps its address, until that has left or been given up.
+    pub(crate) fn count(&mut self, mut keep: impl FnMut(usize, Option<usize>) -> Option<Held>) {
         if let Some(large) = self.message.take_if(|it| it.len() > COUNTED_MESSAGE) {
             self.is_foreign = true;
-            let guard = guard_for(large.len());
+            let guard = keep(large.len(), Some(large.as_ptr().addr()));
             self.message = Some(Bytes::from_owner(Guarded(large, guard)));
         }
-        for offered in self
-            .sections
-            .iter_mut()
-            .flat_map(|it| it.offered.iter_mut().flatten())
-        {
-            offered.guard = Some(Box::new(guard_for(offered.len)));
+        let sections = self.sections.iter_mut();
+        for offered in sections.flat_map(|it| it.offered.iter_mut().flatten()) {
+            let (len, address) = match &offered.load {
+                Some(Load::Whole(source)) => (
+                    source.len_outside_arenas(),
+                    source.as_slice().map(|it| it.as_ptr().addr()),
+                ),
+                _ => (offered.len, None),
+            };
+            offered.guard = (len > 0).then(|| keep(len, address)).flatten();
         }
     }
 

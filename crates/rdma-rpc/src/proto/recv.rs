@@ -84,6 +84,8 @@ pub(super) struct RecvHalf {
     unfetched: VecDeque<Offer>,
     unfetched_cost: usize,
     pub(super) window: Window,
+    /// PAUSED has come, and has not been answered. No record clears this, since PAUSED may have overtaken it.
+    pub(super) is_paused: bool,
     /// A reader waits for [`Event::Readable`](super::Event::Readable).
     has_waiter: bool,
 }
@@ -99,7 +101,7 @@ impl RecvHalf {
     /// Makes it as new, once its messages and any failure have been taken.
     #[inline]
     pub(super) fn reset(&mut self) {
-        (self.headers, self.end, self.partial) = (None, None, None);
+        (self.headers, self.end, self.partial, self.is_paused) = (None, None, None, false);
         (self.window, self.unfetched_cost) = (Window::default(), 0);
         self.unfetched.clear();
         if self.messages.capacity() > KEPT_CAPACITY {

@@ -35,6 +35,8 @@ pub(super) struct Client {
     pub(super) ids: IdPool,
     /// Whether the server has seen a call through.
     pub(super) answered: bool,
+    /// Whether it has carried a call that a server passed on.
+    pub(super) forwards: bool,
 }
 
 /// Hands out ids below the server's `max_calls`, first come first served.
@@ -43,6 +45,8 @@ pub(super) struct IdPool {
     /// Empty whenever a call waits.
     free: Vec<u32>,
     waiting: VecDeque<Key>,
+    /// While the timer for stalls is set: whether a call that waited has had an id since.
+    pub(super) has_moved: Option<bool>,
 }
 
 impl IdPool {
@@ -83,6 +87,7 @@ impl IdPool {
     fn pass_on(&mut self, id: u32, calls: &mut Calls) -> Option<Key> {
         while let Some(key) = self.waiting.pop_front() {
             if calls.assign_id(key, id) {
+                self.has_moved = self.has_moved.and(Some(true));
                 return Some(key);
             }
         }

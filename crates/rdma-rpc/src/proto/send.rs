@@ -32,6 +32,8 @@ pub(super) struct SendHalf {
     scheduled: bool,
     /// A sender waits for [`Event::Writable`].
     has_waiter: bool,
+    /// WANT has come, and the sender has yet to hear of it.
+    is_wanted: bool,
     /// Its transfers that are being prepared, or are offered and have not ended, oldest first.
     offers: VecDeque<u32>,
     /// How many of those are attachments.
@@ -51,7 +53,7 @@ impl SendHalf {
     /// Makes it as new, after [`stop`](Self::stop).
     pub(super) fn reset(&mut self) {
         (self.window, self.scheduled) = (Window::default(), false);
-        self.attachments = 0;
+        (self.attachments, self.is_wanted) = (0, false);
         self.offers.clear();
         if self.queue.capacity() > KEPT_CAPACITY {
             self.queue.shrink_to(1);
@@ -121,6 +123,17 @@ impl SendHalf {
             self.has_waiter = false;
             output.event(Event::Writable(key));
         }
+    }
+
+    pub(super) fn on_wanted(&mut self, key: Key, output: &mut Output) {
+        self.is_wanted = true;
+        if std::mem::take(&mut self.has_waiter) {
+            output.event(Event::Writable(key));
+        }
+    }
+
+    pub(super) fn take_wanted(&mut self) -> bool {
+        std::mem::take(&mut self.is_wanted)
     }
 
     pub(super) fn offers(&self) -> impl Iterator<Item = u32> {

@@ -10,7 +10,9 @@ use std::{
 };
 
 use super::{Key, calls::Calls};
-use crate::admission::excuse;
+
+/// How long something may stand still before a check for stalls ends it.
+pub(super) const STALL_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Timer {
@@ -24,6 +26,8 @@ pub(crate) enum Timer {
     StalledCalls,
     /// Time to look for calls that wait for attachments which nobody takes.
     StalledOffers,
+    /// Time to look for calls that wait for an id which no call gives back.
+    StalledIds,
 }
 
 #[derive(Default)]
@@ -32,8 +36,8 @@ pub(crate) struct Timers {
     listed: VecDeque<Key>,
     /// No later than any deadline of a listed call.
     sort_at: Option<Instant>,
-    /// The link's downtime that each of the two checks for stalls has made up for.
-    excused: [Duration; 2],
+    /// The link's downtime that each of the checks for stalls has made up for.
+    excused: [Duration; 3],
 }
 
 impl Timers {
@@ -78,11 +82,15 @@ impl Timers {
         now: Instant,
         downtime: Duration,
     ) -> bool {
-        let delay = match timer {
-            Timer::StalledCalls => excuse(&mut self.excused[0], downtime),
-            Timer::StalledOffers => excuse(&mut self.excused[1], downtime),
-            _ => None,
+        let excused = match timer {
+            Timer::StalledCalls => &mut self.excused[0],
+            Timer::StalledOffers => &mut self.excused[1],
+            Timer::StalledIds => &mut self.excused[2],
+            _ => return false,
         };
+        let missed = downtime.saturating_sub(std::mem::replace(excused, downtime));
+        // Under a second earns nothing, or a client that kept changing links could make a wait endless.
+        let delay = (missed >= Duration::from_secs(1)).then_some(missed.min(STALL_TIME));
         self.set(delay.map(|delay| now + delay), timer);
         delay.is_some()
     }

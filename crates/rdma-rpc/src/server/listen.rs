@@ -111,6 +111,7 @@ impl Acceptor {
         } = self;
         tracing::info!(?addresses, "serving");
         let budget = Budget::new(policy.max_total_calls, policy.memory_budget);
+        let _enforcement = JoinSet::from_iter([budget.clone().enforce()]);
         let mut requests = stream::select_all(listeners.into_iter().map(|listener| {
             let next = async |mut listener: Listener| Some((listener.accept().await, listener));
             stream::unfold(listener, next).boxed()
@@ -122,7 +123,7 @@ impl Acceptor {
         );
         let (mut connections, mut resuming) = (JoinSet::new(), JoinSet::new());
         let shutdown_grace = policy.shutdown_grace;
-        let mut screening = Screening::new(policy, service);
+        let mut screening = Screening::new(policy, service, handle.registry.clone());
         let reject = |incoming: Incoming, reason| {
             handle.registry.note(|stats| stats.connections_failed += 1);
             incoming.reject(reason);

@@ -152,7 +152,8 @@ impl<L> Server<L> {
         self
     }
 
-    /// The most calls on one connection, default 1,024. Further ones wait in the client.
+    /// The most calls on one connection, default 1,024. Further ones wait in the client, until
+    /// their deadline or else for as long as others keep ending.
     pub fn max_calls(mut self, calls: usize) -> Self {
         self.settings.options.limits.max_calls = calls;
         self
@@ -165,19 +166,19 @@ impl<L> Server<L> {
         self
     }
 
-    /// The memory for large messages and attachments, in each direction. Default 2 GiB, of which
-    /// one connection can have a quarter.
+    /// The memory for large messages and attachments, in each direction. Default 2 GiB. A connection
+    /// can have two fifths of what the others leave, and an arena's memory does not count.
     ///
-    /// A request's message, or an attachment taken with `receive()`, counts until its call takes
-    /// the next or ends. A reply counts until it has left, and while replies fill the budget, the
-    /// methods that give large ones are not started. A call that finds no room within 30 s fails
-    /// with `ResourceExhausted`.
+    /// Calls wait for room while anything moves, and fail with `ResourceExhausted` after 30 s in which
+    /// nothing does. If running handlers overshoot, replies that have lain unread for 2 s are dropped,
+    /// and their calls fail in the same way.
     pub fn memory_budget(mut self, bytes: usize) -> Self {
         self.policy.memory_budget = bytes;
         self
     }
 
-    /// The most connections, suspended ones included; default 4,096. Further ones are rejected as busy.
+    /// The most connections, suspended ones included; default 4,096. Further ones are rejected as busy,
+    /// unless a suspended one has no call and can give way.
     pub fn max_connections(mut self, connections: usize) -> Self {
         self.policy.max_connections = connections;
         self
@@ -198,8 +199,8 @@ impl<L> Server<L> {
         self
     }
 
-    /// The most that those connections together keep to send again, default 1 GiB. One that would
-    /// pass it ends with its link.
+    /// The most that those connections together keep to send again, apart from attachments and large
+    /// messages. Default 1 GiB. One that would pass it ends with its link.
     pub fn max_suspended_bytes(mut self, bytes: usize) -> Self {
         self.policy.max_suspended_bytes = bytes;
         self

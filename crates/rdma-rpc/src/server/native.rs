@@ -36,7 +36,7 @@ pub(super) async fn serve_connection(
 ) {
     let open = Box::pin(async {
         let mut link = accept(incoming, &sessions, &handle).await?;
-        let share = budget.share(link.session());
+        let share = budget.share();
         let opened = Connection::open(&mut link, options, Some(share)).await;
         let connection =
             opened.inspect_err(|error| handle.on_failure(link.peer().address(), error));

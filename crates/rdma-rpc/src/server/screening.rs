@@ -4,12 +4,12 @@
 //! has a task of its own, while the accept loop goes on reading the listeners, through which
 //! established clients open their second queue pairs.
 
-use std::mem;
+use std::{mem, sync::Arc};
 
 use tokio::task::JoinSet;
 
 use super::{Policy, listener::Incoming};
-use crate::{RejectReason, erased::BoxService, user_code};
+use crate::{RejectReason, erased::BoxService, stats::ConnectionRegistry, user_code};
 
 /// Requests that wait behind one whose filter is slow. More are rejected as busy.
 const MAX_WAITING: usize = 1024;
@@ -27,6 +27,7 @@ pub(super) struct Screening {
 struct Screen {
     policy: Policy,
     service: BoxService,
+    registry: Arc<ConnectionRegistry>,
 }
 
 /// A client that resumes has its place already, so those have a limit of their own.
@@ -37,10 +38,18 @@ pub(super) struct Counts {
 }
 
 impl Screening {
-    pub(super) fn new(policy: Policy, service: BoxService) -> Self {
+    pub(super) fn new(
+        policy: Policy,
+        service: BoxService,
+        registry: Arc<ConnectionRegistry>,
+    ) -> Self {
         Self {
             waiting: Vec::new(),
-            screen: Some(Screen { policy, service }),
+            screen: Some(Screen {
+                policy,
+                service,
+                registry,
+            }),
             task: JoinSet::new(),
         }
     }
@@ -95,7 +104,9 @@ impl Screen {
         };
         if user_code::run("the accept filter", allows) != Ok(true) {
             return Err(RejectReason::NotAllowed);
-        } else if *count >= self.policy.max_connections {
+        } else if *count >= self.policy.max_connections
+            && (incoming.is_resuming() || !self.registry.end_an_idle_session())
+        {
             return Err(RejectReason::Busy);
         }
         let clone = || (!incoming.is_resuming()).then(|| self.service.duplicate());

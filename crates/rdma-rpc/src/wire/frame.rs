@@ -32,6 +32,8 @@ pub(crate) mod kind {
     pub(super) const REFUSED: u8 = 8;
     pub(super) const GOAWAY: u8 = 9;
     pub(super) const WIDEN: u8 = 10;
+    pub(super) const PAUSED: u8 = 11;
+    pub(super) const WANT: u8 = 12;
     /// Unknown kinds from here up are skipped.
     pub(super) const FIRST_OPTIONAL: u8 = 0x80;
 }
@@ -97,6 +99,14 @@ pub(crate) enum ControlFrame {
     },
     /// The call has the wide window from now on.
     Widen {
+        call: u32,
+    },
+    /// The server holds the response's next message back, to save memory.
+    Paused {
+        call: u32,
+    },
+    /// The client's reader waits for that message.
+    Want {
         call: u32,
     },
     /// The client has posted receives, under this tag, for the first attachment of the response.
@@ -316,6 +326,8 @@ impl ControlFrame {
             Self::Window { call, .. } => (kind::WINDOW, 0, call),
             Self::Destination { call, .. } => (kind::DESTINATION, 0, call),
             Self::Widen { call } => (kind::WIDEN, 0, call),
+            Self::Paused { call } => (kind::PAUSED, 0, call),
+            Self::Want { call } => (kind::WANT, 0, call),
             Self::Cancel { call } => (kind::CANCEL, 0, call),
             Self::Reset { call, ref reset } => match reset.verdict {
                 Verdict::MayHaveRun => (kind::RESET, 0, call),
@@ -350,6 +362,8 @@ impl ControlFrame {
                 tag: count()?,
             },
             kind::WIDEN => Self::Widen { call: id },
+            kind::PAUSED => Self::Paused { call: id },
+            kind::WANT => Self::Want { call: id },
             kind::CANCEL => Self::Cancel { call: id },
             kind::RESET | kind::REFUSED => {
                 let verdict = match (kind, flags & flag::DRAINING) {

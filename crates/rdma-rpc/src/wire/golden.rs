@@ -123,7 +123,7 @@ fn controls() {
         call,
         reset: Reset::new(verdict, Code::Unavailable, "no"),
     };
-    let cases: [(_, &[u8]); 8] = [
+    let cases: [(_, &[u8]); 10] = [
         (
             ControlFrame::Window { call, bytes },
             b"\x04\0\0\0\x07\0\0\0\x02\x01\0\0",
@@ -137,6 +137,8 @@ fn controls() {
         (reset(Verdict::Refused), b"\x08\0\0\0\x07\0\0\0\x0eno"),
         (reset(Verdict::Draining), b"\x08\x01\0\0\x07\0\0\0\x0eno"),
         (ControlFrame::Widen { call }, b"\x0a\0\0\0\x07\0\0\0"),
+        (ControlFrame::Paused { call }, b"\x0b\0\0\0\x07\0\0\0"),
+        (ControlFrame::Want { call }, b"\x0c\0\0\0\x07\0\0\0"),
         (ControlFrame::GoAway, b"\x09\0\0\0\0\0\0\0"),
     ];
     for (control, golden) in cases {

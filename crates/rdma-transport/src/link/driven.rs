@@ -58,6 +58,10 @@ impl Driven {
         }
     }
 
+    pub(super) fn is_asked_for(&self, id: u32) -> bool {
+        self.rest.transfers.is_asked_for(id)
+    }
+
     /// For whatever may leave them with something to do.
     #[inline]
     pub(super) fn stir(&mut self) -> &mut Transfers {

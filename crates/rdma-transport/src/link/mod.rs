@@ -96,7 +96,7 @@ use tracing::Span;
 
 use self::{active::ActiveLink, driven::Driven, writer::Writer};
 use crate::{
-    Config, Error, ErrorKind, Peer,
+    Config, Error, ErrorKind, Peer, Scheme,
     fabric::{Routed, armed_queue::ArmedQueue},
     memory::Key,
     packet::{recv::Inbox, send::Bounds},
@@ -119,6 +119,9 @@ pub use crate::{
     transfer::{Accept, SendOutcome, TransferEvent},
     wire::transfer::Offer,
 };
+
+/// No orderly close, since neither side may take what has arrived for all that was committed.
+const CUT_SHORT: &str = "it was closed before its session had been resumed in full";
 
 /// A queue pair that has seen ESTABLISHED. Nothing else can become a [`Link`], and nothing but
 /// a link can send frames.
@@ -550,10 +553,19 @@ impl Link {
         if !reason.is_empty() || !self.session.as_ref().is_some_and(|it| it.is_interrupted()) {
             return self.close_connection(reason, limit).await;
         }
-        // Neither side may take what has arrived for all that was committed.
-        let reason = "it was closed before its session had been resumed in full";
-        Box::pin(self.close_connection(reason, limit)).await?;
-        Err(Error::new(ErrorKind::Disconnected, reason))
+        Box::pin(self.close_connection(CUT_SHORT, limit)).await?;
+        Err(Error::new(ErrorKind::Disconnected, CUT_SHORT))
+    }
+
+    /// Closes where nothing can be awaited, as when the runtime is ending. The peer may not hear of it, and
+    /// then takes it for a broken connection. On a card this blocks for up to 50 ms.
+    pub fn hang_up(mut self) {
+        self.detach();
+        let is_interrupted = self.session.as_ref().is_some_and(|it| it.is_interrupted());
+        let is_card = matches!(self.peer.address.scheme(), Scheme::Rdma | Scheme::Ib);
+        if let Some(active) = self.working() {
+            let _ = active.hang_up(if is_interrupted { CUT_SHORT } else { "" }, is_card);
+        }
     }
 
     async fn close_connection(&mut self, reason: &str, limit: Duration) -> Result<(), Error> {

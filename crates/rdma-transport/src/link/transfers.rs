@@ -33,19 +33,25 @@ impl Link {
     }
 
     /// Gives up a transfer that has been offered. [`TransferEvent::Sent`] follows, and the link lets go of
-    /// its source within a second, even if the peer is silent.
-    pub fn withdraw(&mut self, id: u32) {
+    /// its source within a second, even if the peer is silent. The `reason` is yours to define, and the peer is
+    /// [told](TransferEvent::Withdrawn) it.
+    pub fn withdraw(&mut self, id: u32, reason: u8) {
         self.live_transfers()
             .into_iter()
-            .for_each(|it| it.withdraw(id));
+            .for_each(|it| it.withdraw(id, reason));
     }
 
-    /// The same, but only if nothing of it has moved since it was prepared or this was last called, and the
+    /// The same with reason 0, but only if nothing of it has moved since it was prepared or this was last called, and the
     /// link has been up meanwhile.
     pub fn withdraw_if_idle(&mut self, id: u32) {
         self.live_transfers()
             .into_iter()
             .for_each(|it| it.withdraw_if_idle(id));
+    }
+
+    /// Whether the peer has asked for any of a transfer that is still on offer.
+    pub fn is_asked_for(&self, id: u32) -> bool {
+        self.transfers.is_asked_for(id)
     }
 
     /// Receives a transfer into the front of `target`, and answers with [`TransferEvent::Received`].

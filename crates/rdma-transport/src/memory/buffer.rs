@@ -59,6 +59,11 @@ pub(super) enum Lease {
     /// The buffer is itself the borrow of just its bytes, which saves allocating one for each of thousands of
     /// pages. It gets a lease of its own before its range changes, or another buffer shares that.
     Bare(Lender),
+    /// Another lease, and what is dropped after it.
+    Guarded(
+        Arc<Lease>,
+        #[expect(dead_code, reason = "it is only dropped")] Box<dyn Send + Sync>,
+    ),
 }
 
 impl Drop for Buffer {
@@ -66,6 +71,17 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         if let Lease::Bare(lender) = &*self.lease {
             lender.give_back(self.bytes);
+        }
+    }
+}
+
+impl Lease {
+    fn is_pooled(&self) -> bool {
+        match self {
+            Self::Region { home, .. } => !home.ptr_eq(&Weak::new()),
+            Self::Loan(loan) => loan.as_ref().is_some_and(|(whole, _)| whole.is_pooled()),
+            Self::Guarded(lease, _) => lease.is_pooled(),
+            Self::Arena { .. } | Self::Bare(_) => false,
         }
     }
 }
@@ -83,7 +99,7 @@ impl Drop for Lease {
                     let _ = lender.send(whole);
                 }
             }
-            Self::Arena { .. } | Self::Bare(_) => {}
+            Self::Arena { .. } | Self::Bare(_) | Self::Guarded(..) => {}
         }
     }
 }
@@ -178,12 +194,15 @@ impl Buffer {
         Returned(returned)
     }
 
+    /// Keeps `guard` until this buffer is dropped, with every piece and `Bytes` made from it. It suits a
+    /// permit that counts the memory.
+    pub fn keep_with(&mut self, guard: impl Send + Sync + 'static) {
+        self.own_lease();
+        self.lease = Arc::new(Lease::Guarded(self.lease.clone(), Box::new(guard)));
+    }
+
     pub(super) fn is_pooled(&self) -> bool {
-        match &*self.lease {
-            Lease::Region { home, .. } => !home.ptr_eq(&Weak::new()),
-            Lease::Loan(loan) => loan.as_ref().is_some_and(|(whole, _)| whole.is_pooled()),
-            Lease::Arena { .. } | Lease::Bare(_) => false,
-        }
+        self.lease.is_pooled()
     }
 
     /// The range, without making a reference to bytes that the card may be writing.

@@ -232,7 +232,7 @@ impl Device {
         let device = self.clone();
         registrar.offload(Box::new(move || {
             let started = std::time::Instant::now();
-            let purpose = match region.arenas.load(Relaxed) > 0 {
+            let purpose = match region.has_arena() {
                 true => Purpose::Required,
                 false => Purpose::Optional,
             };

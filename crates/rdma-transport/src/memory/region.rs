@@ -6,7 +6,10 @@ use std::{
     collections::BTreeMap,
     ops::Range,
     ptr::NonNull,
-    sync::{Arc, Mutex, OnceLock, Weak, atomic::AtomicUsize},
+    sync::{
+        Arc, Mutex, OnceLock, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use super::Device;
@@ -142,6 +145,10 @@ impl Region {
         let directory = lock(&DIRECTORY);
         let (_, (end, region)) = directory.range(..=bytes.addr()).next_back()?;
         (bytes.addr() + bytes.len() <= *end).then(|| region.upgrade())?
+    }
+
+    pub(super) fn has_arena(&self) -> bool {
+        self.arenas.load(Relaxed) > 0
     }
 
     pub(super) fn address(&self) -> usize {

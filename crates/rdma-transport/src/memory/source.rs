@@ -4,7 +4,7 @@ use std::{fmt, mem, sync::Arc};
 
 use bytes::Bytes;
 
-use super::{Buffer, Pages};
+use super::{Buffer, Pages, region::Region};
 use crate::foreign::drop_contained;
 
 /// What a [transfer](crate::link#transfers) sends: segments, or a list of an arena's pages. Clones
@@ -71,6 +71,30 @@ impl Source {
     /// Whether the size is zero.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// How many of its bytes lie outside any [`Arena`](super::Arena), and so may take memory for its sake.
+    pub fn len_outside_arenas(&self) -> usize {
+        let mut last_arena = 0..0;
+        let mut outside = |segment: &Bytes| {
+            if !last_arena.contains(&segment.as_ptr().addr()) {
+                match Region::containing(&segment[..]).filter(|it| it.has_arena()) {
+                    Some(region) => last_arena = region.memory.addresses(),
+                    None => return segment.len(),
+                }
+            }
+            0
+        };
+        match &self.0.list {
+            List::One(bytes) => outside(bytes),
+            List::Many(segments) => segments.0.iter().map(outside).sum(),
+            List::Pages(_) => 0,
+        }
+    }
+
+    /// Its bytes, if they are all in one segment.
+    pub fn as_slice(&self) -> Option<&[u8]> {
+        (self.count() == 1).then(|| self.segment(0))
     }
 
     /// Its bytes as segments of their own. Pages are copied, and the others shared.

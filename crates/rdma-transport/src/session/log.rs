@@ -27,6 +27,16 @@ impl Log {
         self.bytes.len() - self.start
     }
 
+    /// The bytes of the frames of one kind.
+    pub(super) fn len_of(&self, kind: u8) -> usize {
+        let (mut rest, mut total) = (&self.bytes[self.start..], 0);
+        while let Some((own, len)) = peek_frame(rest) {
+            total += usize::from(own == kind) * (FRAME_HEADER + len);
+            rest = &rest[FRAME_HEADER + len..];
+        }
+        total
+    }
+
     pub(super) fn acknowledged(&self) -> u64 {
         self.first
     }

@@ -39,7 +39,7 @@ pub(crate) struct Entry {
 impl Sessions {
     /// A suspended session is held for up to `max_time`; zero allows no sessions. One that would
     /// make more than `max_suspended`, or their [kept bytes](Session::kept_bytes) more than
-    /// `max_bytes`, ends instead.
+    /// `max_bytes`, ends instead. The parts of transfers do not count towards that.
     pub fn new(max_time: Duration, max_suspended: usize, max_bytes: usize) -> Self {
         Self(Arc::new(Registry {
             max_time,

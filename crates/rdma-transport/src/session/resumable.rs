@@ -124,7 +124,7 @@ impl Resumable {
             return Err(error);
         }
         if let Some(entry) = self.entry.as_mut().filter(|_| !has_successor) {
-            let bytes = self.stream.kept_bytes();
+            let bytes = self.stream.kept_for_owner();
             entry.suspend(bytes).map_err(|why| and(&error, &why))?;
         }
         self.flag.raise();

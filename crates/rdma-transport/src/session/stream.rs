@@ -70,6 +70,11 @@ impl Stream {
         self.log.len()
     }
 
+    /// The same without the parts of transfers, which their owner has counted whole.
+    pub(super) fn kept_for_owner(&self) -> usize {
+        self.log.len_of(kind::DATA)
+    }
+
     /// Grows whenever a frame is known to have arrived, in either direction.
     pub(super) fn progress(&self) -> u64 {
         self.frames_read + self.log.acknowledged()

@@ -5,12 +5,12 @@ use std::{sync::Arc, time::Duration};
 use tracing::Instrument;
 
 use super::{
-    Connecting, connect_limit, exchange,
+    Connecting, connect_limit, exchange, first_to_connect,
     handshake::{Prepared, established},
     lane, within,
 };
 use crate::{
-    Address, Config, Error, ErrorKind, Peer, RejectReason, Scheme, ToAddress, fabric,
+    Address, Config, Error, ErrorKind, Peer, Scheme, ToAddress, fabric,
     link::Link,
     reactor::ReactorHandle,
     wire::{Side, Token, greeting::Greeting, private_data::PrivateData},
@@ -82,33 +82,14 @@ impl Connector {
             let limit = config.connect_timeout;
             let addresses = within(limit, "the name look-up gave no answer", lookup).await?;
             let share = (limit / addresses.len().max(1) as u32).max(MIN_SHARE.min(limit));
-            let mut failure = None::<Error>;
-            for address in addresses {
+            let config = &config;
+            let attempt = |address: Address| async move {
                 let span = tracing::info_span!("connection", side = "client", peer = %address);
-                let attempt = connect_past_stale(&address, &config, purpose, share);
-                let error = match attempt.instrument(span).await {
-                    Ok(link) => return Ok(link),
-                    Err(error) => error.context(format_args!("cannot connect to {address}")),
-                };
-                failure = Some(match failure {
-                    Some(earlier) => {
-                        // An address that refuses TLS says more than one where nothing listens.
-                        let is_telling = matches!(
-                            error.kind(),
-                            ErrorKind::Tls | ErrorKind::Rejected(RejectReason::TlsRequired)
-                        );
-                        let kind = if is_telling {
-                            error.kind()
-                        } else {
-                            earlier.kind()
-                        };
-                        Error::new(kind, format!("{earlier}; {error}"))
-                    }
-                    None => error,
-                });
-            }
-            let none = || Error::new(ErrorKind::Unreachable, "the name has no address");
-            Err(failure.unwrap_or_else(none))
+                let attempt = connect_past_stale(&address, config, purpose, share);
+                let outcome = attempt.instrument(span).await;
+                outcome.map_err(|error| error.context(format_args!("cannot connect to {address}")))
+            };
+            first_to_connect(addresses, share, attempt).await
         }
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod exchange;
 mod handshake;
 mod lane;
 mod listener;
+mod race;
 mod session;
 #[cfg(feature = "tls")]
 mod tls;
@@ -24,6 +25,7 @@ pub(crate) use handshake::established;
 #[cfg(feature = "grpc")]
 pub(crate) use listener::listen_on_first;
 pub use listener::{Incoming, Listener};
+pub use race::first_to_connect;
 
 use crate::{Connection, Error, ErrorKind, link::Link};
 

@@ -15,7 +15,7 @@ use crate::{
         Client, Records, Server,
         errors::{failed, refused},
         sides::{check_version, process, server_name},
-        workers::Workers,
+        workers::{Stage, Workers},
     },
     wire::packet::kind,
 };
@@ -30,9 +30,9 @@ impl Client {
             .name
             .clone()
             .map_or_else(|| server_name(address.name()), Ok)?;
-        let begin = self
-            .workers
-            .run(address.scheme(), || ClientConnection::new(config, name));
+        let begin = self.workers.run(address.scheme(), Stage::New, || {
+            ClientConnection::new(config, name)
+        });
         let mut connection = Connection::from(begin.await?.map_err(failed)?);
         loop {
             send(link, &mut connection).await;
@@ -46,7 +46,7 @@ impl Client {
                 check_version(&connection)?;
                 return link.begin_tls(Records::new(connection));
             }
-            connection = take_in(link, connection, bytes, &self.workers).await?;
+            connection = take_in(link, connection, bytes, &self.workers, Stage::Begun).await?;
         }
     }
 }
@@ -56,8 +56,12 @@ impl Server {
         let mut connection =
             Connection::from(ServerConnection::new(self.config.clone()).map_err(failed)?);
         let mut bytes = exchange::receive_first(link, |kind| kind == kind::TLS).await?;
+        let mut stage = Stage::New;
         loop {
-            connection = take_in(link, connection, bytes, &self.workers).await?;
+            connection = take_in(link, connection, bytes, &self.workers, stage).await?;
+            if connection.wants_write() {
+                stage = Stage::Begun;
+            }
             send(link, &mut connection).await;
             if !connection.is_handshaking() {
                 break;
@@ -89,12 +93,15 @@ async fn take_in(
     mut connection: Connection,
     bytes: Bytes,
     workers: &Workers,
+    stage: Stage,
 ) -> Result<Connection, Error> {
     let step = move || {
         let outcome = process(&mut connection, &bytes);
         (connection, outcome)
     };
-    let (mut connection, outcome) = workers.run(link.peer().address().scheme(), step).await?;
+    let (mut connection, outcome) = workers
+        .run(link.peer().address().scheme(), stage, step)
+        .await?;
     let Err(error) = outcome else {
         return Ok(connection);
     };

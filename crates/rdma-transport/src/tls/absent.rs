@@ -14,6 +14,10 @@ pub(crate) enum Chain {}
 
 pub(crate) enum Records {}
 
+pub(crate) fn is_same_holder(old: &Chain, _: &Chain) -> bool {
+    match *old {}
+}
+
 impl Handshaker {
     pub(crate) async fn handshake<L>(&self, _: &mut L) -> Result<(), Error> {
         match *self {}

@@ -23,6 +23,7 @@
 
 mod config;
 pub(crate) mod errors;
+mod holder;
 mod pem;
 mod records;
 pub(crate) mod sides;
@@ -39,6 +40,7 @@ pub use self::{
     pem::{Certificate, Identity},
 };
 pub(crate) use self::{
+    holder::is_same_holder,
     records::Records,
     sides::{Client, Server},
 };

@@ -13,6 +13,7 @@ use super::{
     Chain, Server, chain_of,
     errors::{failed, refused},
     sides::check_version,
+    workers::Stage,
 };
 use crate::{Error, Scheme};
 
@@ -21,6 +22,9 @@ impl Server {
         &self,
         socket: TcpStream,
     ) -> Result<(TlsStream<TcpStream>, Chain), Error> {
+        // The first step is then the costly one.
+        (socket.readable().await).map_err(|error| Error::io("the TLS handshake", &error))?;
+        let mut stage = Stage::New;
         let mut config = (*self.config).clone();
         config.alpn_protocols = vec![b"h2".into()];
         let mut handshake = Box::new(TlsAcceptor::from(Arc::new(config)).accept(socket));
@@ -32,9 +36,9 @@ impl Server {
                 let polled = Pin::new(&mut handshake).poll(&mut Context::from_waker(&waker));
                 (handshake, polled)
             };
-            match self.workers.run(Scheme::Grpc, step).await? {
+            match self.workers.run(Scheme::Grpc, stage, step).await? {
                 (_, Poll::Ready(outcome)) => break outcome,
-                (unfinished, Poll::Pending) => handshake = unfinished,
+                (unfinished, Poll::Pending) => (handshake, stage) = (unfinished, Stage::Begun),
             }
             ready.0.notified().await;
         };

@@ -58,6 +58,8 @@ pub enum TransferEvent {
     Withdrawn {
         /// The transfer.
         id: u32,
+        /// What the peer gave to [`withdraw`](crate::link::Link::withdraw).
+        reason: u8,
     },
 }
 

@@ -116,13 +116,17 @@ impl Transfers {
         self.sends.end(id, None, &mut self.out);
     }
 
-    pub(crate) fn withdraw(&mut self, id: u32) {
-        self.sends.withdraw(id, &mut self.out);
+    pub(crate) fn withdraw(&mut self, id: u32, reason: u8) {
+        self.sends.withdraw(id, reason, &mut self.out);
+    }
+
+    pub(crate) fn is_asked_for(&self, id: u32) -> bool {
+        self.sends.is_asked_for(id)
     }
 
     pub(crate) fn withdraw_if_idle(&mut self, id: u32) {
         if self.sends.is_idle(id) && !self.lane.is_detached() {
-            self.withdraw(id);
+            self.withdraw(id, 0);
         }
     }
 
@@ -318,7 +322,9 @@ impl Transfers {
             }
             TransferFrame::Done { id } => sends.on_done(id, out)?,
             TransferFrame::Decline { id } => sends.on_decline(id, out),
-            TransferFrame::Withdraw { id } => out.event(TransferEvent::Withdrawn { id }),
+            TransferFrame::Withdraw { id, reason } => {
+                out.event(TransferEvent::Withdrawn { id, reason })
+            }
             TransferFrame::Invite {
                 lane: number,
                 token,

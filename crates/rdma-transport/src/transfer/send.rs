@@ -393,16 +393,21 @@ impl Sends {
         }
     }
 
-    pub(super) fn withdraw(&mut self, id: u32, out: &mut Output) {
+    pub(super) fn withdraw(&mut self, id: u32, reason: u8, out: &mut Output) {
         match self.transfers.get_mut(&id).map(|it| &mut it.phase) {
             Some(Phase::Preparing) => self.end(id, Some(SendOutcome::Withdrawn), out),
             Some(phase @ Phase::Offered) => {
                 *phase = Phase::Withdrawn;
                 self.withdrawals.push_back((Instant::now() + GRACE, id));
-                out.send(TransferFrame::Withdraw { id });
+                out.send(TransferFrame::Withdraw { id, reason });
             }
             _ => {}
         }
+    }
+
+    pub(super) fn is_asked_for(&self, id: u32) -> bool {
+        let transfer = self.transfers.get(&id);
+        transfer.is_some_and(|it| it.phase == Phase::Offered && it.route != Route::Unasked)
     }
 
     /// Whether nothing of it has been asked for or sent since this was last called.

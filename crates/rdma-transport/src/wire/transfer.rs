@@ -124,6 +124,8 @@ pub(crate) enum TransferFrame {
     },
     Withdraw {
         id: u32,
+        /// For the owner of the link.
+        reason: u8,
     },
 }
 
@@ -146,14 +148,11 @@ impl TransferFrame {
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Invite { .. } => 20,
-            Self::Lost { .. } => 5,
+            Self::Lost { .. } | Self::Withdraw { .. } => 5,
             Self::Ready { sizes, .. } => 16 + 4 * sizes.len(),
             Self::Early { sizes, .. } => 8 + 4 * sizes.len(),
             Self::Ask { .. } => 16,
-            Self::Forget { .. }
-            | Self::Done { .. }
-            | Self::Decline { .. }
-            | Self::Withdraw { .. } => 4,
+            Self::Forget { .. } | Self::Done { .. } | Self::Decline { .. } => 4,
         }
     }
 
@@ -188,10 +187,11 @@ impl TransferFrame {
                 put(&offset.to_le_bytes());
                 put(&len.to_le_bytes());
             }
-            Self::Forget { tag: id }
-            | Self::Done { id }
-            | Self::Decline { id }
-            | Self::Withdraw { id } => {
+            Self::Withdraw { id, reason } => {
+                put(&id.to_le_bytes());
+                put(&[*reason]);
+            }
+            Self::Forget { tag: id } | Self::Done { id } | Self::Decline { id } => {
                 put(&id.to_le_bytes());
             }
         }
@@ -235,7 +235,10 @@ impl TransferFrame {
             }),
             22 => Some(Self::Done { id: first }),
             23 => Some(Self::Decline { id: first }),
-            24 => Some(Self::Withdraw { id: first }),
+            24 => Some(Self::Withdraw {
+                id: first,
+                reason: content.try_get_u8()?,
+            }),
             _ => None,
         })
     }
@@ -295,7 +298,7 @@ mod tests {
             ),
             (Done { id }, 22, b"\x02\0\0\0"),
             (Decline { id }, 23, b"\x02\0\0\0"),
-            (Withdraw { id }, 24, b"\x02\0\0\0"),
+            (Withdraw { id, reason: 1 }, 24, b"\x02\0\0\0\x01"),
         ];
         for (frame, kind, bytes) in golden {
             let mut space = vec![0; frame.len()];

@@ -262,7 +262,7 @@ async fn a_compressed_request_counts_for_what_it_comes_to() {
     // The connection's share is 4 MiB, and a request needs 1 MiB of it until it is unpacked.
     let server = Server::builder()
         .max_message(1 << 20)
-        .memory_budget(16 << 20);
+        .memory_budget(10 << 20);
     let (rig, client) = start(server).await;
     let mut calls = Vec::new();
     for id in 0..16 {
@@ -284,9 +284,9 @@ async fn a_compressed_request_counts_for_what_it_comes_to() {
         call.end();
         calls.push(call);
     }
-    eventually("the share is used", || rig.record.running() >= 11).await;
+    eventually("the share is used", || rig.record.running() >= 14).await;
     pause().await;
-    assert_eq!(rig.record.running(), 11);
+    assert_eq!(rig.record.running(), 14);
 }
 
 #[tokio::test]

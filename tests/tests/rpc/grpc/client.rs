@@ -135,14 +135,24 @@ impl Call {
         }
     }
 
-    /// Skips any messages, checks the status, and returns the trailers.
-    pub(super) async fn ends_with(mut self, code: Code, part: &str) -> HeaderMap {
+    /// Skips any messages.
+    async fn trailers(mut self) -> HeaderMap {
         while self.next().await.is_some() {}
         let (_, headers, body) = self.response().await;
-        let trailers = match headers.contains_key("grpc-status") {
+        match headers.contains_key("grpc-status") {
             true => headers.clone(),
             false => body.trailers().await.unwrap().unwrap(),
-        };
+        }
+    }
+
+    pub(super) async fn code(self) -> Code {
+        let trailers = self.trailers().await;
+        Code::from_i32(trailers["grpc-status"].to_str().unwrap().parse().unwrap())
+    }
+
+    /// Checks the status, and returns the trailers.
+    pub(super) async fn ends_with(self, code: Code, part: &str) -> HeaderMap {
+        let trailers = self.trailers().await;
         let message = trailers
             .get("grpc-message")
             .map_or("", |it| it.to_str().unwrap());

@@ -96,13 +96,13 @@ async fn calls_are_limited_for_a_connection_and_in_all() {
 
 #[tokio::test]
 async fn large_requests_wait_for_the_budget_while_small_ones_pass() {
-    let (rig, client) = start(Server::builder().memory_budget(4 << 20)).await;
+    let (rig, client) = start(Server::builder().memory_budget(2_000_000)).await;
     let large = Order {
         fate: Fate::Hang.into(),
         ..order(1, 400_000)
     };
     let calls = join_all((0..6).map(|_| client.call("Run", &[], &large))).await;
-    eventually("a quarter of it is in use", || rig.record.running() == 2).await;
+    eventually("its share is in use", || rig.record.running() == 2).await;
     client.echoed(order(2, 10_000)).await;
     pause().await;
     assert_eq!(rig.record.runs(1), 2);
@@ -112,7 +112,7 @@ async fn large_requests_wait_for_the_budget_while_small_ones_pass() {
 
 #[tokio::test]
 async fn unread_replies_hold_up_large_ones_until_they_are_read() {
-    let (rig, client) = start(Server::builder().memory_budget(4 << 20)).await;
+    let (rig, client) = start(Server::builder().memory_budget(2_500_000)).await;
     let mut calls = Vec::new();
     for _ in 0..20 {
         calls.push(client.call("Download", &[], &download(5, 400_000)).await);
@@ -130,21 +130,25 @@ async fn unread_replies_hold_up_large_ones_until_they_are_read() {
 }
 
 #[tokio::test]
-async fn open_streams_are_not_polled_while_the_share_is_full() {
-    let (rig, client) = start(Server::builder().memory_budget(4 << 20)).await;
+async fn a_client_that_never_reads_pays_for_what_its_streams_give() {
+    let (rig, client) = start(Server::builder().memory_budget(2_000_000)).await;
     let mut chats = Vec::new();
     for _ in 0..20 {
         chats.push(client.open("Chat", &[]).await);
     }
     pause().await;
     for chat in &mut chats {
-        chat.send(&download(0, 400_000));
+        (0..3).for_each(|_| chat.send(&download(0, 400_000)));
         chat.end();
     }
-    eventually("the share is full", || rig.record.runs(1) >= 3).await;
-    pause().await;
-    assert_eq!(rig.record.runs(1), 3);
-    join_all(chats.into_iter().map(|chat| chat.ends_with(Code::Ok, ""))).await;
+    eventually("each has given one", || rig.record.runs(1) == 20).await;
+    let bystander = super::Client::connect(&rig.address).await;
+    bystander.echoed(order(2, 400_000)).await;
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    assert_eq!(rig.record.runs(1), 20, "a stream has one message at a time");
+    let codes = join_all(chats.into_iter().map(|chat| chat.code())).await;
+    let count = |code| codes.iter().filter(|it| **it == code).count();
+    assert_eq!((count(Code::Ok), count(Code::ResourceExhausted)), (5, 15));
 }
 
 /// Sends `bytes`, and waits for the server to hang up.

@@ -33,7 +33,7 @@ async fn unread_replies_stay_within_a_share_and_come_when_they_are_read() {
     /// A connection's share, and the handlers that may be starting as it fills.
     const MOST_HELD: usize = 5 + 16;
     for method in ["/interop.v1.Interop/Unary", "/interop.v1.Interop/Download"] {
-        let server = |handlers| tonic_server(handlers).memory_budget(4 * 5 * SIZE as usize);
+        let server = |handlers| tonic_server(handlers).memory_budget(5 * SIZE as usize * 5 / 2);
         let rig = Rig::start(&Fabric::Sim(Sim::new()), server).await;
         let call = |_| {
             let request = Request::new(Body::from_message(ask(0, &[SIZE])));

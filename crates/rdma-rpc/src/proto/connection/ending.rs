@@ -39,10 +39,14 @@ impl Protocol {
             && self.output.backlog() == (0, 0)
     }
 
-    /// The server is shutting down. Calls that have not left go to the next one.
+    /// The server is shutting down.
     pub(super) fn on_go_away(&mut self) {
         let kind = ErrorKind::Rejected(RejectReason::Draining);
-        let cause = Error::new(kind, "the server is shutting down");
+        self.step_aside(Error::new(kind, "the server is shutting down"));
+    }
+
+    /// A client takes no more calls, and gives up those that have not left.
+    pub(crate) fn step_aside(&mut self, cause: Error) {
         self.drain();
         let has_not_left = |state| matches!(state, CallState::Waiting | CallState::Queued { .. });
         self.fail_calls(&Status::from(cause.clone()), has_not_left);

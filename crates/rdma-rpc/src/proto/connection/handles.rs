@@ -1,7 +1,7 @@
 //! What callers, handlers and streams do with a call.
 //!
 //! Whatever finds that it has to wait marks the call, so that the next change gives an
-//! [`Event`](crate::proto::Event).
+//! [`Event`].
 
 use std::{mem, time::Instant};
 
@@ -12,7 +12,7 @@ use crate::{
     Code, Method, Status,
     metadata::MetadataMap,
     proto::{
-        IncomingCall, Key, Message, Record, Retry,
+        Event, IncomingCall, Key, Message, Record, Retry,
         call_state::CallState,
         calls::{Awaits, Call, Entry},
         deadline_passed,
@@ -35,6 +35,8 @@ pub(crate) enum Answer {
     Stream(MetadataMap),
     /// The call is released.
     Failed(Failure),
+    /// Its message has this size, and waits for a [`grant`](Protocol::grant).
+    Ungranted(usize),
 }
 
 pub(crate) struct Failure {
@@ -67,6 +69,8 @@ pub(crate) enum Wanted {
     /// That the call has left, and so can no longer move to another connection.
     Opened,
     Room,
+    /// That its reader has sent WANT.
+    Asked,
     /// Nothing but the call's end.
     Nothing,
 }
@@ -113,8 +117,7 @@ impl Protocol {
         let answer = match &mut recv.end {
             None | Some(Ok(_)) if is_landing && !streaming => {
                 recv.wait();
-                self.grant(key);
-                return None;
+                return recv.next_unfetched().map(|it| Answer::Ungranted(it.size()));
             }
             Some(Ok(trailers)) if unread == 1 && !is_landing => {
                 let headers = recv.headers.take().unwrap_or_default();
@@ -135,6 +138,7 @@ impl Protocol {
             }
             _ => {
                 recv.wait();
+                self.ask_if_paused(key);
                 return None;
             }
         };
@@ -154,6 +158,7 @@ impl Protocol {
         } else if call.recv.unread() == 0
             && call.recv.end.is_none()
             && call.recv.is_between_messages()
+            && !call.recv.is_paused
         {
             call.recv.wait();
             Plain::Nothing
@@ -185,8 +190,31 @@ impl Protocol {
         }
         match recv.next_unfetched() {
             Some(offer) => Read::Ungranted(offer.size()),
-            None if !is_landing && recv.is_between_messages() => Read::Nothing,
+            None if !is_landing && recv.is_between_messages() => {
+                self.ask_if_paused(key);
+                Read::Nothing
+            }
             None => Read::Arriving,
+        }
+    }
+
+    /// The call's reader waits, and nothing is on its way.
+    fn ask_if_paused(&mut self, key: Key) {
+        if let Some(call) = self.calls.get(key)
+            && let (CallState::Open { id }, true) =
+                (call.state, mem::take(&mut call.recv.is_paused))
+        {
+            self.output.send(ControlFrame::Want { call: id });
+        }
+    }
+
+    /// Has the client say when its reader waits, which is then [`Wanted::Asked`].
+    pub(crate) fn pause(&mut self, key: Key) {
+        if let Some(call) = self.calls.get(key)
+            && let CallState::Open { id } = call.state
+        {
+            call.send.take_wanted();
+            self.output.send(ControlFrame::Paused { call: id });
         }
     }
 
@@ -218,6 +246,9 @@ impl Protocol {
             return self.release(key);
         };
         (call.has_owner, call.code) = (false, code);
+        if mem::take(&mut call.is_watched) {
+            self.output.event(Event::Finished(key));
+        }
         call.send.push(record);
         if call.send.schedule() {
             self.scheduler.add_record(key);
@@ -251,6 +282,7 @@ impl Protocol {
         let holds = match wanted {
             Wanted::Opened => call.state.is_known_to_peer(),
             Wanted::Room => call.send.has_room(),
+            Wanted::Asked => call.send.take_wanted(),
             Wanted::Nothing => false,
         };
         if !holds {
@@ -263,12 +295,12 @@ impl Protocol {
         !self.calls.is_live(key)
     }
 
-    /// `None` if a server's call is over, and otherwise its method if the client numbered that.
-    pub(crate) fn method(&mut self, key: Key) -> Option<Option<Method>> {
+    /// That of a server's call, unless it is over or the client has not numbered it.
+    pub(crate) fn method(&mut self, key: Key) -> Option<&Method> {
         let (call, Role::Server(server)) = (self.calls.live(key)?, &self.role) else {
             return None;
         };
-        Some(server.methods.get(call.method_number).cloned())
+        server.methods.get(call.method_number)
     }
 
     /// Brings a call's deadline forward. A later one changes nothing.
@@ -284,9 +316,9 @@ impl Protocol {
         }
     }
 
-    /// Asks for [`Event::Forgotten`](crate::proto::Event::Forgotten). Returns false if it is too late.
+    /// Asks for [`Event::Finished`]. Returns false if it is too late.
     pub(crate) fn watch(&mut self, key: Key) -> bool {
-        let call = self.calls.get(key);
+        let call = self.calls.get(key).filter(|call| call.has_owner);
         call.map(|call| call.is_watched = true).is_some()
     }
 }

@@ -3,6 +3,7 @@
 
 mod brief;
 mod ending;
+mod eviction;
 mod handles;
 mod offered_messages;
 mod offers;
@@ -232,6 +233,7 @@ impl Protocol {
         method: &Method,
         deadline: Option<Instant>,
         record: Record,
+        now: impl Fn() -> Instant,
     ) -> Option<Key> {
         let (Role::Client(client), Phase::Open) = (&mut self.role, &self.phase) else {
             self.output.discard(record);
@@ -244,7 +246,10 @@ impl Protocol {
         call.send.push(record);
         let key = self.begin(Entry::Full(call), method, deadline);
         match (id, &mut self.role) {
-            (None, Role::Client(client)) => client.ids.wait(key, &self.calls),
+            (None, Role::Client(client)) => {
+                client.ids.wait(key, &self.calls);
+                self.check_ids(now);
+            }
             _ => self.schedule(key),
         }
         self.output.want_driver();
@@ -388,7 +393,7 @@ impl Protocol {
             // A failure may be the user's, from a request stream.
             self.output.discard(call.recv.end.take());
             if call.is_watched {
-                self.output.event(Event::Forgotten(key));
+                self.output.event(Event::Finished(key));
             }
         }
     }

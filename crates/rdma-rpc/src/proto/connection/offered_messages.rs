@@ -8,7 +8,7 @@
 use super::{Protocol, handles::give_back_window};
 use crate::{
     Status,
-    proto::{Ending, Key, Message, Retry, Side, call_state::CallState},
+    proto::{Ending, Key, Message, Retry, call_state::CallState, role::Role},
     wire::frame::ControlFrame,
 };
 
@@ -16,8 +16,7 @@ impl Protocol {
     /// Returns whether the call's next message is now on its way, so that its reader can sleep on.
     pub(super) fn on_message_offered(&mut self, key: Key) -> bool {
         self.fetch_ahead(key);
-        // A client has no budget to ask.
-        if self.role.side() == Side::Client
+        if matches!(&self.role, Role::Client(client) if !client.forwards)
             && self.calls.get(key).is_some_and(|it| it.recv.has_waiter())
         {
             self.widen_if_starved(key);
@@ -28,6 +27,13 @@ impl Protocol {
                 |id| call.recv.next_unfetched().is_none() && !self.incoming.has_landed(id);
             call.recv.next_offer().is_some_and(is_moving)
         })
+    }
+
+    /// A client's reader may have a server's budget to ask, so no message is granted on its behalf any more.
+    pub(crate) fn leave_grants_to_readers(&mut self) {
+        if let Role::Client(client) = &mut self.role {
+            client.forwards = true;
+        }
     }
 
     /// The call's reader is waiting.
@@ -60,6 +66,12 @@ impl Protocol {
             self.fetch_ahead(key);
         }
         offer.is_some()
+    }
+
+    /// Whether the call's next message has been granted, and is on its way or unread.
+    pub(crate) fn has_granted_message(&mut self, key: Key) -> bool {
+        let next = self.calls.get(key).and_then(|call| call.recv.next_offer());
+        next.is_some_and(|id| self.incoming.is_granted(id))
     }
 
     fn fetch(&mut self, key: Key, id: u32, is_granted: bool) {

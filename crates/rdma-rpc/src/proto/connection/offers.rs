@@ -4,16 +4,16 @@ use std::time::Instant;
 
 use rdma_transport::link::{CopyReason, Offer, SendOutcome, TransferEvent};
 
-use super::{Protocol, timeouts::STALL_TIME};
+use super::Protocol;
 use crate::{
     Status,
     copies::Copied,
     memory::{Filled, Target},
     proto::{
         Ending, Event, Key, Report, Side, Ticket, TransferCommand, batch, deadline_passed,
-        offers::{AGES, MAX_OFFERS, MAX_OFFERS_PER_CALL},
+        offers::{AGES, EVICTED, MAX_OFFERS, MAX_OFFERS_PER_CALL},
         record::{INLINE_ATTACHMENT, Purpose},
-        timers::Timer,
+        timers::{STALL_TIME, Timer},
     },
     wire::frame::RecordHeader,
 };
@@ -39,7 +39,7 @@ impl Protocol {
             )
         };
         match self.incoming.outcome(ticket) {
-            Some(outcome) => outcome.map(|outcome| outcome.map_err(Copied::refusal)),
+            Some(outcome) => outcome,
             None if deadline.is_some_and(|at| at <= now()) => Some(Err(deadline_passed())),
             None => Some(Err(self.loss().unwrap_or_else(withdrawn))),
         }
@@ -84,7 +84,7 @@ impl Protocol {
                 self.on_receiving_in_frames(id, reason)
             }
             TransferEvent::Received { id, outcome, .. } => self.on_received(id, outcome),
-            TransferEvent::Withdrawn { id, .. } => self.on_withdrawn(id),
+            TransferEvent::Withdrawn { id, reason, .. } => self.on_withdrawn(id, reason),
             _ => {}
         }
     }
@@ -176,9 +176,14 @@ impl Protocol {
         }
     }
 
-    pub(in crate::proto) fn on_withdrawn(&mut self, id: u32) {
+    pub(in crate::proto) fn on_withdrawn(&mut self, id: u32, reason: u8) {
         let status = match self.role.side() {
-            // A server withdraws a message only at its deadline.
+            Side::Client if reason == EVICTED => {
+                let text = "the server's memory_budget limit was reached, so it dropped this reply, which \
+                            had lain unread";
+                return self.on_offer_evicted(id, Status::resource_exhausted(text).ran(true));
+            }
+            // Otherwise a server withdraws a message only at its deadline.
             Side::Client => deadline_passed(),
             Side::Server => Status::cancelled("the client gave the call up"),
         };

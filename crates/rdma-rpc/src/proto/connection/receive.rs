@@ -286,10 +286,10 @@ impl Protocol {
             // A response that fails at once has no headers.
             call.recv.headers = Some(metadata);
         }
+        let ends = header.has(flag::END);
         if let Some(message) = message {
             call.recv.push(message);
         }
-        let ends = header.has(flag::END);
         if ends {
             if let Err(status) = &end {
                 call.code = status.code();
@@ -329,6 +329,21 @@ impl Protocol {
                 if let Some((key, call)) = self.find_call(call)? {
                     call.send.window.widen();
                     self.schedule(key);
+                }
+            }
+            (ControlFrame::Paused { call }, Role::Client(_)) => {
+                if let Some(key) = self.find(call)?
+                    && let Some(call) = self.calls.get(key)
+                {
+                    call.recv.is_paused = true;
+                    call.recv.notify(key, &mut self.output);
+                }
+            }
+            (ControlFrame::Want { call }, Role::Server(_)) => {
+                if let Some(key) = self.find(call)?
+                    && let Some(call) = self.calls.get(key)
+                {
+                    call.send.on_wanted(key, &mut self.output);
                 }
             }
             (ControlFrame::Destination { call, tag }, Role::Server(_)) => {

@@ -5,13 +5,18 @@ use std::time::{Duration, Instant};
 use super::Protocol;
 use crate::{
     Status,
-    proto::{Ending, call_state::CallState, deadline_passed, role::Role, timers::Timer},
+    proto::{
+        Ending, Key,
+        call_state::CallState,
+        deadline_passed,
+        role::Role,
+        timers::{STALL_TIME, Timer},
+    },
     wire::frame::Verdict,
 };
 
-/// A server refuses a call whose first record gains less than `STALL_BYTES` in this time. Until
+/// A server refuses a call whose first record gains less than this in `STALL_TIME`. Until
 /// that record is whole, the call holds memory and has no handler to end it.
-pub(super) const STALL_TIME: Duration = Duration::from_secs(30);
 const STALL_BYTES: u64 = 4096;
 
 impl Protocol {
@@ -29,7 +34,7 @@ impl Protocol {
                 continue;
             }
             match timer {
-                Timer::Deadline(key) => self.abort(key, deadline_passed()),
+                Timer::Deadline(key) => self.expire(key),
                 Timer::OutgoingOffer(id) => {
                     self.outgoing
                         .withdraw(id, Ending::TimedOut, &mut self.output)
@@ -40,6 +45,46 @@ impl Protocol {
                 Timer::OldOffers => self.expire_old_offers(now),
                 Timer::StalledOffers => self.fail_stalled_offers(now),
                 Timer::StalledCalls => self.refuse_stalled_calls(now),
+                Timer::StalledIds => self.fail_calls_without_ids(now),
+            }
+        }
+    }
+
+    fn expire(&mut self, key: Key) {
+        let limit = self.peer.max_calls;
+        let status = match self.calls.get(key).map(|call| call.state) {
+            Some(CallState::Waiting) => Status::deadline_exceeded(format!(
+                "the deadline passed while the connection was at the server's max_calls limit of {limit}"
+            )),
+            _ => deadline_passed(),
+        };
+        self.abort(key, status);
+    }
+
+    pub(super) fn check_ids(&mut self, now: impl Fn() -> Instant) {
+        if let Role::Client(client) = &mut self.role
+            && client.ids.has_moved.is_none()
+        {
+            client.ids.has_moved = Some(false);
+            (self.timers).set(Some(now() + STALL_TIME), Timer::StalledIds);
+        }
+    }
+
+    /// The calls that have the ids may be waiting for these, as when a handler calls its own server.
+    fn fail_calls_without_ids(&mut self, now: Instant) {
+        let Role::Client(client) = &mut self.role else {
+            return;
+        };
+        let (has_moved, limit) = (client.ids.has_moved.take(), self.peer.max_calls);
+        for key in self.calls.keys_where(|state| state == CallState::Waiting) {
+            if has_moved == Some(true) || self.calls.deadline(key).is_some() {
+                self.check_ids(|| now);
+            } else {
+                let text = format!(
+                    "the connection is at the server's max_calls limit of {limit}, and none of those calls \
+                     has ended for {STALL_TIME:?}"
+                );
+                self.abort(key, Status::resource_exhausted(text));
             }
         }
     }

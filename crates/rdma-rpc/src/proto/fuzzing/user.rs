@@ -111,13 +111,13 @@ impl User {
             let message = data(script.pick(BRIEF_MESSAGES));
             let brief = Brief::new(&[], is_unary.then_some(&message), is_unary);
             let started = proto.start_at_once(method, deadline, brief, wire, || now);
-            started.or_else(|| proto.start(method, deadline, brief.into()))
+            started.or_else(|| proto.start(method, deadline, brief.into(), || now))
         } else if is_unary {
             let mut record = self.record(script);
             record.set_end();
-            proto.start(method, deadline, record)
+            proto.start(method, deadline, record, || now)
         } else {
-            proto.start(method, deadline, Record::default())
+            proto.start(method, deadline, Record::default(), || now)
         };
         key.into_iter().for_each(|key| self.hold(key, is_unary));
     }
@@ -171,6 +171,7 @@ impl User {
                     self.open(message);
                     return false;
                 }
+                Some(Answer::Ungranted(_)) => _ = proto.grant(call.key),
                 Some(Answer::Failed(_)) => return false,
                 Some(Answer::Stream(_)) => call.awaits_answer = false,
                 None => {}

@@ -7,7 +7,7 @@ use rdma_transport::link::{Accept, IdMap, Offer};
 
 use super::{MAX_OFFERS, MAX_OFFERS_PER_CALL};
 use crate::{
-    Error,
+    Error, Status,
     copies::Copied,
     memory::{BufferPool, Filled, Target},
     proto::{
@@ -52,6 +52,8 @@ enum Phase {
 /// By the id of the offer.
 pub(in crate::proto) struct IncomingOffers {
     by_id: IdMap<u32, IncomingOffer>,
+    /// Why these are gone, until their holders let go.
+    evicted: IdMap<Ticket, Status>,
     serial: u32,
     require_zero_copy: bool,
     /// Attachments only, since windows bound the number of messages.
@@ -73,9 +75,13 @@ impl IncomingOffer {
     /// Tells whoever waits for it, if it is an attachment.
     fn notify(&self, output: &mut Output) {
         if self.purpose == Purpose::Attachment {
-            let (id, serial) = (self.offer.id(), self.serial);
-            output.event(Event::AttachmentSettled(Ticket { id, serial }));
+            output.event(Event::AttachmentSettled(self.ticket()));
         }
+    }
+
+    fn ticket(&self) -> Ticket {
+        let (id, serial) = (self.offer.id(), self.serial);
+        Ticket { id, serial }
     }
 }
 
@@ -83,6 +89,7 @@ impl IncomingOffers {
     pub(in crate::proto) fn new(require_zero_copy: bool) -> Self {
         Self {
             by_id: IdMap::default(),
+            evicted: IdMap::default(),
             serial: 0,
             require_zero_copy,
             untaken: 0,
@@ -99,6 +106,10 @@ impl IncomingOffers {
 
     pub(in crate::proto) fn has_landed(&self, id: u32) -> bool {
         self.by_id.get(&id).is_some_and(|it| it.is_settled())
+    }
+
+    pub(in crate::proto) fn is_granted(&self, id: u32) -> bool {
+        self.by_id.get(&id).is_some_and(|it| it.is_granted)
     }
 
     pub(in crate::proto) fn size_of(&self, id: u32) -> usize {
@@ -120,13 +131,21 @@ impl IncomingOffers {
         (offer.serial == ticket.serial).then_some(offer)
     }
 
+    pub(in crate::proto) fn moving(&self) -> impl Iterator<Item = (u32, Key)> {
+        let moving = (self.by_id.iter()).filter(|(_, it)| matches!(it.phase, Phase::Moving));
+        moving.map(|(id, it)| (*id, it.call))
+    }
+
     /// `None` if it has been given up, and `Some(None)` until it is settled.
     pub(in crate::proto) fn outcome(
         &mut self,
         ticket: Ticket,
-    ) -> Option<Option<Result<Filled, Copied>>> {
-        match &mut self.find(ticket)?.phase {
-            Phase::Settled(outcome) => outcome.take().map(Some),
+    ) -> Option<Option<Result<Filled, Status>>> {
+        let Some(own) = self.find(ticket) else {
+            return self.evicted.remove(&ticket).map(|why| Some(Err(why)));
+        };
+        match &mut own.phase {
+            Phase::Settled(outcome) => outcome.take().map(|it| Some(it.map_err(Copied::refusal))),
             _ => Some(None),
         }
     }
@@ -316,8 +335,9 @@ impl IncomingOffers {
         timers: &mut Timers,
         output: &mut Output,
     ) {
-        if self.find(ticket).is_some() {
-            self.remove(ticket.id, Ending::Declined, timers, output);
+        match self.find(ticket) {
+            Some(_) => self.remove(ticket.id, Ending::Declined, timers, output),
+            None => drop(self.evicted.remove(&ticket)),
         }
     }
 
@@ -332,16 +352,41 @@ impl IncomingOffers {
         let Some(own) = self.by_id.remove(&id) else {
             return;
         };
-        self.untaken -= usize::from(own.is_untaken_attachment());
         match own.phase {
             Phase::Settled(None) => {}
             Phase::Settled(Some(unused)) => output.discard(unused),
-            Phase::Untaken | Phase::Moving => {
-                timers.cancel(own.deadline, Timer::IncomingOffer(id));
-                output.report(|| Report::Resolved(Transfer::Received(id), why));
-                output.command(TransferCommand::Decline(id));
-                own.notify(output);
-            }
+            Phase::Untaken | Phase::Moving => self.decline(&own, why, timers, output),
         }
+    }
+
+    /// Declines an attachment that has yet to land, and keeps the reason for its holder.
+    pub(in crate::proto) fn evict(
+        &mut self,
+        id: u32,
+        why: Status,
+        timers: &mut Timers,
+        output: &mut Output,
+    ) {
+        if !self.has_landed(id)
+            && let Some(own) = self.by_id.remove(&id)
+        {
+            self.decline(&own, Ending::Evicted, timers, output);
+            self.evicted.insert(own.ticket(), why);
+        }
+    }
+
+    fn decline(
+        &mut self,
+        own: &IncomingOffer,
+        why: Ending,
+        timers: &mut Timers,
+        output: &mut Output,
+    ) {
+        let id = own.offer.id();
+        self.untaken -= usize::from(own.is_untaken_attachment());
+        timers.cancel(own.deadline, Timer::IncomingOffer(id));
+        output.report(|| Report::Resolved(Transfer::Received(id), why));
+        output.command(TransferCommand::Decline(id));
+        own.notify(output);
     }
 }

@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use rdma_transport::link::IdMap;
 
-use super::MAX_OFFERS;
+use super::{EVICTED, MAX_OFFERS};
 use crate::{
+    admission::Held,
     proto::{
         Ending, Event, Key, Report, Transfer, TransferCommand,
         output::Output,
@@ -31,7 +32,7 @@ pub(in crate::proto) struct OutgoingOffer {
     /// Why this side has withdrawn it. There is no reason if the link did that, at the `offer_timeout`.
     withdrawn: Option<Ending>,
     reporter: Option<Reporter>,
-    guard: Option<Box<dyn Send>>,
+    guard: Option<Held>,
 }
 
 /// By the id of the offer, which is also the id of the link's transfer.
@@ -60,6 +61,11 @@ impl OutgoingOffers {
 
     pub(in crate::proto) fn ids(&self) -> Vec<u32> {
         self.by_id.keys().copied().collect()
+    }
+
+    pub(in crate::proto) fn counted(&self) -> impl Iterator<Item = (u32, Key)> {
+        let counted = self.by_id.iter().filter(|(_, it)| it.guard.is_some());
+        counted.map(|(id, it)| (*id, it.call))
     }
 
     /// Has the link prepare `cargo`, perhaps for the receives with this `tag`. Returns its id.
@@ -118,7 +124,10 @@ impl OutgoingOffers {
     pub(in crate::proto) fn withdraw(&mut self, id: u32, why: Ending, output: &mut Output) {
         if let Some(offer) = self.get(id).filter(|it| it.is_offered) {
             offer.withdrawn.get_or_insert(why);
-            output.command(TransferCommand::Withdraw(id));
+            output.command(TransferCommand::Withdraw(
+                id,
+                if why == Ending::Evicted { EVICTED } else { 0 },
+            ));
         }
     }
 
@@ -151,11 +160,11 @@ impl OutgoingOffers {
             Ending::Completed => (ending, Delivery::Taken),
             Ending::Declined => (ending, Delivery::Refused),
             Ending::Withdrawn => (offer.withdrawn.unwrap_or(Ending::TimedOut), Delivery::Lost),
-            Ending::TimedOut | Ending::Lost => (ending, Delivery::Lost),
+            Ending::TimedOut | Ending::Evicted | Ending::Lost => (ending, Delivery::Lost),
         };
         output.report(|| Report::Resolved(Transfer::Sent(id), ending));
         if let Some(guard) = offer.guard.take() {
-            output.event(Event::Discard(guard));
+            output.discard(guard);
         }
         if let Some(reporter) = offer.reporter.take() {
             output.event(Event::Delivered(reporter, delivery));

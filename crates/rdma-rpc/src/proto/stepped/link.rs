@@ -84,7 +84,7 @@ impl Link {
                 self.sources.remove(&id);
                 self.preparing.retain(|other| *other != id);
             }
-            TransferCommand::Withdraw(id) | TransferCommand::WithdrawIfIdle(id) => {
+            TransferCommand::Withdraw(id, _) | TransferCommand::WithdrawIfIdle(id) => {
                 if let Some((_, is_withdrawn @ false)) = self.sources.get_mut(&id) {
                     *is_withdrawn = true;
                     frames.push_back(frame(WITHDRAW, id, &[]));
@@ -152,7 +152,7 @@ impl Link {
                     frames.push_back(frame(DONE, id, &[]));
                 }
             }
-            (WITHDRAW, _) => proto.on_withdrawn(id),
+            (WITHDRAW, _) => proto.on_withdrawn(id, 0),
             _ => return Err(misuse("a frame about an unknown transfer")),
         }
         Ok(())

@@ -48,7 +48,7 @@ pub(super) struct End {
 impl End {
     /// A client and a server with the same settings, and what each knows of the other.
     pub(super) fn pair(options: Options, in_place: bool) -> ([Self; 2], Terms) {
-        let (quota, _) = Budget::new(1 << 20, 1).share(None);
+        let (quota, _) = Budget::new(1 << 20, 1).share();
         let terms = Terms {
             limits: options.limits,
             max_frame: MAX_FRAME,

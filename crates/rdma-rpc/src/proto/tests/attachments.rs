@@ -361,7 +361,7 @@ fn a_receipt_says_what_became_of_the_bytes() {
 fn an_offer_id_that_is_used_again_gives_nothing_to_its_first_holder() {
     let mut pair = Pair::new();
     let (_, first) = pair.offer(None);
-    pair.server.proto.on_withdrawn(1);
+    pair.server.proto.on_withdrawn(1, 0);
     let (_, handler) = pair.stream(None);
     let header = RecordHeader {
         flags: flag::MESSAGE | flag::ATTACHMENT,

@@ -163,7 +163,7 @@ fn a_go_away_returns_the_calls_that_have_not_left_and_lets_the_others_end() {
     let late = pair
         .client
         .proto
-        .start(&"/t.T/M".into(), None, Record::default());
+        .start(&"/t.T/M".into(), None, Record::default(), Instant::now);
     assert!(late.is_none() && !pair.client.proto.has_drained());
     pair.respond(handler, 1);
     pair.down();
@@ -235,7 +235,7 @@ fn a_watched_call_says_when_it_is_forgotten() {
     assert!(pair.server.proto.watch(handler));
     pair.respond(handler, 0);
     pair.down();
-    assert_eq!(pair.server.wake_ups(), ["Forgotten"]);
+    assert_eq!(pair.server.wake_ups(), ["Finished"]);
     assert!(!pair.server.proto.watch(handler));
 }
 

@@ -4,6 +4,7 @@ mod attachments;
 mod batches;
 mod calls;
 mod flow;
+mod memory;
 mod offered_messages;
 mod timers;
 
@@ -18,7 +19,7 @@ use super::{
 use crate::{Code, Error, wire::limits::Limits};
 
 const SECOND: Duration = Duration::from_secs(1);
-const KINDS: [&str; 11] = [
+const KINDS: [&str; 13] = [
     "",
     "OPEN",
     "DATA",
@@ -30,6 +31,8 @@ const KINDS: [&str; 11] = [
     "REFUSED",
     "GOAWAY",
     "WIDEN",
+    "PAUSED",
+    "WANT",
 ];
 const LINK_KINDS: [&str; 5] = ["ASK", "BYTES", "DONE", "DECLINE", "WITHDRAW"];
 
@@ -59,7 +62,7 @@ impl End {
             Event::Writable(_) => Some("Writable"),
             Event::AttachmentSettled(_) => Some("AttachmentSettled"),
             Event::Unusable(_) => Some("Unusable"),
-            Event::Forgotten(_) => Some("Forgotten"),
+            Event::Finished(_) => Some("Finished"),
             Event::Delivered(reporter, delivery) => {
                 reporter.report(delivery);
                 None
@@ -151,7 +154,10 @@ impl Pair {
 
     fn start(&mut self, record: Record, timeout: Option<Duration>) -> Key {
         let (method, deadline) = ("/t.T/M".into(), timeout.map(|timeout| self.now + timeout));
-        self.client.proto.start(&method, deadline, record).unwrap()
+        self.client
+            .proto
+            .start(&method, deadline, record, || self.now)
+            .unwrap()
     }
 
     fn unary(&mut self, len: usize) -> Key {

@@ -12,6 +12,13 @@ use crate::{
 const LEN: usize = 100_000;
 
 impl Pair {
+    fn ask_for_reply(&mut self, call: Key) {
+        let proto = &mut self.client.proto;
+        assert!(
+            matches!(proto.answer(call, false), Some(Answer::Ungranted(LEN))) && proto.grant(call)
+        );
+    }
+
     /// A unary call that has left the wire with the offer of its reply: the client's key.
     fn offered_reply(&mut self, timeout: Option<Duration>) -> Key {
         let call = self.start(self.last_record(0), timeout);
@@ -33,7 +40,8 @@ fn a_reply_waits_for_its_caller_and_then_for_its_bytes_even_where_copies_are_for
     });
     (pair.client.link.has_no_lane, pair.server.link.has_no_lane) = (true, true);
     let call = pair.offered_reply(None);
-    assert!(pair.up().is_empty() && pair.client.proto.answer(call, false).is_none());
+    assert!(pair.up().is_empty());
+    pair.ask_for_reply(call);
     assert_eq!(pair.up(), ["ASK"]);
     assert!(pair.client.proto.answer(call, false).is_none());
     assert_eq!(
@@ -86,7 +94,7 @@ fn a_call_that_has_left_the_wire_still_fails_if_its_reply_never_lands() {
     for (mishap, code, retry) in cases {
         let mut pair = Pair::new();
         let call = pair.offered_reply(Some(SECOND));
-        assert!(pair.client.proto.answer(call, false).is_none());
+        pair.ask_for_reply(call);
         assert_eq!(pair.up(), ["ASK"]);
         mishap(&mut pair, call);
         assert!(pair.client.wake_ups().contains(&"Readable"));

@@ -10,6 +10,8 @@ use crate::{Error, ErrorKind, wire::Side};
 pub struct Faults {
     /// CM packets are lost, and SENDs wait until it is over.
     pub partition: bool,
+    /// No connection can begin from a `source` address, as if its card were gone.
+    pub has_lost_source: bool,
     /// Each SEND takes this long to arrive.
     pub delay: Option<Duration>,
     /// SENDs arrive, but their completions are held back.

@@ -141,6 +141,12 @@ pub(super) async fn resolve(name: &str, config: &Config) -> Result<Box<dyn Endpo
     state.faults.pass(Step::ResolveAddress)?;
     let device = network.device(state)?;
     state.faults.pass(Step::ResolveRoute)?;
+    if state.faults.has_lost_source && config.source.is_some() {
+        return Err(Error::new(
+            ErrorKind::NoDevice,
+            "no RDMA device has the source address",
+        ));
+    }
     let host = config.source.unwrap_or(Ipv4Addr::LOCALHOST.into());
     let id = state.add_end(Side::Active, host);
     Ok(SimEndpoint::boxed(&network, id, device, LISTENER))

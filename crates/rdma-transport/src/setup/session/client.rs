@@ -58,7 +58,7 @@ impl Session {
     /// session. `connector` must have the slot size that the session began with.
     ///
     /// With TLS, the server must prove the name that it proved at first, whatever `address` is, and
-    /// this side must show the certificate that it showed then.
+    /// this side's certificate must have the subject and the names that it had then.
     pub async fn resume(&self, connector: &Connector, address: &Address) -> Result<(), Error> {
         let outcome = self.try_to_resume(connector, address).await;
         outcome.inspect_err(|error| self.on_failed_attempt(error))
@@ -70,7 +70,7 @@ impl Session {
                 "{address} does not have the session: it has restarted, has given the session up, or is another server"
             );
             if connector.config().has_tls() {
-                text += "; or this side's certificate has changed";
+                text += "; or this side's certificate has another subject or other names";
             }
             Error::new(ErrorKind::SessionUnknown, text)
         };

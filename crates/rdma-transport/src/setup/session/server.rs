@@ -6,6 +6,7 @@ use crate::{
     link::Link,
     session::{Sessions, Successor},
     setup::exchange,
+    tls::is_same_holder,
     wire::{
         Token,
         session::{SessionFrame, Terms, out_of_turn},
@@ -65,8 +66,12 @@ impl Sessions {
         let Some(session) = self.find(secret) else {
             return Err(Box::new(link));
         };
-        if session.peer().chain != link.peer().chain {
-            tracing::warn!(parent: link.span(), "a client knew a session's secret, but showed another certificate");
+        let is_its_client = match (&session.peer().chain, &link.peer().chain) {
+            (Some(old), Some(new)) => is_same_holder(old, new),
+            (old, new) => old == new,
+        };
+        if !is_its_client {
+            tracing::warn!(parent: link.span(), "a client knew a session's secret, but showed a certificate with another subject or other names");
             return Err(Box::new(link));
         }
         let (count, outcome) = (None, None);

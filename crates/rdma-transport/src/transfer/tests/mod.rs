@@ -78,7 +78,7 @@ impl Party {
                     self.offers.remove(&id);
                     assert!(self.received.insert(id, outcome).is_none());
                 }
-                TransferEvent::Withdrawn { id } => self.decline(id),
+                TransferEvent::Withdrawn { id, .. } => self.decline(id),
                 TransferEvent::SendingInFrames { reason, .. }
                 | TransferEvent::ReceivingInFrames { reason, .. } => {
                     self.copies.push(reason);

@@ -159,7 +159,7 @@ fn a_source_is_taken_back_from_a_silent_receiver_at_every_step() {
         if is_asked_for {
             pair.talk();
         }
-        pair.parties[SERVER].transfers.withdraw(1);
+        pair.parties[SERVER].transfers.withdraw(1, 0);
         pair.turn_after(SERVER, GRACE);
         pair.destroy();
         assert!(returned.now_or_never().is_some());

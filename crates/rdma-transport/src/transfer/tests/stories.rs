@@ -126,7 +126,7 @@ impl Story {
                 self.books[1 - side].given_up.push(offer.id());
             }
             (24..26, _, Some(id)) => {
-                self.pair.parties[side].transfers.withdraw(id);
+                self.pair.parties[side].transfers.withdraw(id, 0);
                 self.books[side].given_up.push(id);
             }
             (26..30, ..) => match self.books[side].tag.take() {

@@ -404,7 +404,12 @@ async fn a_session_goes_on_only_between_those_who_began_it() {
         (
             unnamed("colleague"),
             &home,
-            "this side's certificate has changed",
+            "another subject or other names",
+        ),
+        (
+            unnamed("client+renamed"),
+            &home,
+            "another subject or other names",
         ),
         (unnamed("client"), &elsewhere, "name \"localhost\""),
         (unnamed("client"), &plain, "does not use TLS"),
