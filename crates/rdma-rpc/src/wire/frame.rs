@@ -180,23 +180,17 @@ impl RecordHeader {
 
     /// The bytes of all sections, which come in the order of the fields here.
     pub(crate) fn body_len(&self) -> u64 {
-        let sizes = [self.metadata, self.message, self.attachment, self.status];
-        sizes.into_iter().map(u64::from).sum()
+        u64::from(self.metadata)
+            + u64::from(self.message)
+            + u64::from(self.attachment)
+            + u64::from(self.status)
     }
 
     /// The bytes of a record's first frame before its sections.
     #[inline(always)]
     pub(crate) fn prefix_len(&self, opening: Option<&Opening<&str>>) -> usize {
-        let sizes = [
-            flag::MESSAGE,
-            flag::METADATA,
-            flag::ATTACHMENT,
-            flag::STATUS,
-        ];
-        let sizes: usize = sizes
-            .map(|flags| 4 * usize::from(self.has(flags)))
-            .iter()
-            .sum();
+        let sized = flag::MESSAGE | flag::METADATA | flag::ATTACHMENT | flag::STATUS;
+        let sizes = 4 * (self.flags & sized).count_ones() as usize;
         let opening = opening.map_or(0, |opening| {
             opening.timeout_micros.map_or(0, |_| 8) + opening.name.map_or(0, |name| 1 + name.len())
         });
