@@ -5,6 +5,8 @@
 enter_copy() {
   copy=${root:?}/target/$1
   mkdir -p "$copy"
+  # A file that has since been moved would clash with its new self.
+  find "$copy" -mindepth 1 -maxdepth 1 ! -name target -exec rm -rf {} +
   git -C "$root" ls-files -z | tar -C "$root" --null -T - -c | tar -C "$copy" -x --touch
   cd "$copy" || exit
   # It is built once for each change, and runs only briefly.
