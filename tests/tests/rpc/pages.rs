@@ -362,3 +362,21 @@ async fn a_busy_page_is_not_the_callers_fault_and_readers_cannot_starve_a_writer
     writer.await.unwrap().fill(7);
     assert_eq!(later.await.unwrap().get(0).unwrap()[0], 7);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_destination_that_is_not_used_leaves_a_shallow_queue_room_for_other_transfers() {
+    let sim = Sim::new();
+    sim.hardware(|it| (it.max_queue_depth, it.segments) = (8, (1, 1)));
+    let rig = Rig::start(&sim.address()).await;
+    let (client, target) = (rig.connect().await.0, arena(100).await);
+    for _ in 0..3 {
+        let mut request = Request::new(order(1, 100_000));
+        let destination = request.set_destination(scattered(&target, PAGE, 0..100).await);
+        timeout(SECOND, client.run(request)).await.unwrap().unwrap();
+        destination.into_inner().await.unwrap();
+        let pages = scattered(&target, PAGE, 0..100).await;
+        fetch(&client, asking(2, 40_000), pages, true)
+            .await
+            .unwrap();
+    }
+}

@@ -248,8 +248,10 @@ impl Receives {
         transfer.route = Route::Lane;
         self.transfers.insert(name, transfer);
         let number = lane.number;
+        // Only a later READY has them used up, so they must leave room for its receives.
         if let Some(open) = lane.open()
-            && let Some((_, sizes, _)) = self.cut(name, EARLY_PIECES, open)
+            && let Some((_, sizes, _)) =
+                self.cut(name, EARLY_PIECES.min(open.depths.receive / 2), open)
         {
             (self.transfers.get_mut(&name))
                 .into_iter()

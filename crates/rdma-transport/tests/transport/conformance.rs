@@ -64,11 +64,17 @@ async fn every_way_of_waiting_works(fabric: Fabric) {
 }
 
 async fn serial_traffic_needs_no_extra_sends(fabric: Fabric) {
+    let began = std::time::Instant::now();
     let (mut client, mut server) = pair(fabric.address(), Config::new().no_keepalive()).await;
+    // A client that waits this long for a greeting sends a ping.
+    let may_have_pinged = began.elapsed() >= Duration::from_millis(500);
     let sends =
         |client: &Connection, server: &Connection| client.stats().sends + server.stats().sends;
     let handshake = sends(&client, &server);
-    assert!(handshake == 2 || is_with_tls(), "a greeting is one SEND");
+    assert!(
+        handshake == 2 || is_with_tls() || may_have_pinged,
+        "a greeting is one SEND"
+    );
     for _ in 0..100 {
         client.send(pattern(1, 64)).await.unwrap();
         let frame = server.try_next().await.unwrap().unwrap();
