@@ -43,15 +43,16 @@ impl Comments {
         Self(comments)
     }
 
-    /// `code` with the comments in place of their markers.
-    pub(crate) fn restore(&self, code: &str) -> String {
+    /// Puts the comments in place of their markers, and leaves alone the code before the first.
+    pub(crate) fn restore(&self, code: &mut String) {
+        let Some(first) = code.find(MARK) else { return };
+        let marked = code.split_off(code[..first].rfind('\n').map_or(0, |at| at + 1));
         let comment = |line: &str| {
             let number = line.strip_prefix("/// ")?.strip_prefix(MARK)?;
             self.0.get(number.parse::<usize>().ok()?)
         };
-        (code.split_inclusive('\n'))
-            .map(|line| comment(line.trim()).map_or(line, String::as_str))
-            .collect()
+        let lines = marked.split_inclusive('\n');
+        code.extend(lines.map(|line| comment(line.trim()).map_or(line, String::as_str)));
     }
 }
 

@@ -1,7 +1,8 @@
 //! The descriptors that a server gives out through reflection.
 
+use std::collections::HashSet;
+
 use prost::Message;
-use prost_build::Service;
 use prost_types::FileDescriptorProto;
 
 /// A `FileDescriptorSet` whose files stay encoded, which keeps options that prost would drop.
@@ -23,19 +24,18 @@ impl Descriptors {
         Self(decoded.into_iter().zip(encoded).collect())
     }
 
-    /// The encoded set of the file that defines `service`, and of all that it imports.
-    pub(crate) fn of_service(&self, service: &Service) -> Vec<u8> {
-        let defines = |file: &FileDescriptorProto| {
-            let mut names = file.service.iter().map(|known| known.name());
-            file.package() == service.package && names.any(|name| name == service.proto_name)
-        };
-        let (mut imports, mut files) = (Vec::new(), Vec::new());
+    /// The encoded set of the files that define the services of `package`, and of all that they import.
+    pub(crate) fn of_package(&self, package: &str) -> Vec<u8> {
+        let (mut imports, mut files) = (HashSet::new(), Vec::new());
         for (file, encoded) in self.0.iter().rev() {
-            if defines(file) || imports.contains(&file.name()) {
+            if file.package() == package && !file.service.is_empty()
+                || imports.contains(file.name())
+            {
                 imports.extend(file.dependency.iter().map(String::as_str));
-                files.insert(0, encoded.clone());
+                files.push(encoded.clone());
             }
         }
+        files.reverse();
         EncodedSet { files }.encode_to_vec()
     }
 }

@@ -14,6 +14,7 @@
 //! - `bytes` fields are `Bytes`, which a received message shares without a copy.
 //! - A method whose `idempotency_level` is set is sent again after a lost connection.
 //! - A method that would be named like a client's constructor gets a trailing underscore.
+//! - Two names that would be the same in Rust, such as `GetID` and `GetId`, are an error.
 //! - Comments become documentation that has no doctests and gives no warnings. Code blocks and HTML
 //!   are shown as text, and only web addresses are links.
 //! - Files are proto2 or proto3. One that declares an `edition` is refused, since prost has none.
@@ -24,6 +25,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod collisions;
 mod comments;
 mod declarations;
 mod descriptors;
@@ -31,19 +33,22 @@ mod dynamic;
 mod editions;
 mod markdown;
 mod names;
+mod packages;
+mod scopes;
 mod server;
 mod sets;
 mod sources;
 
 use std::{
-    fmt, fs,
+    collections::HashMap,
+    env, fmt, fs,
     panic::{self, AssertUnwindSafe},
     path::{Path, PathBuf},
 };
 
 pub use prost_build;
 
-use crate::{comments::Comments, descriptors::Descriptors};
+use crate::{collisions::Names, comments::Comments, descriptors::Descriptors, packages::Packages};
 
 /// Compiles `protos` with default options. Their imports are looked up under `includes`.
 pub fn compile_protos(
@@ -77,6 +82,7 @@ pub fn configure() -> Builder {
         client: true,
         server: true,
         dynamic: false,
+        external: Vec::new(),
         out_dir: None,
         descriptor_path: None,
     }
@@ -90,6 +96,7 @@ pub struct Builder {
     client: bool,
     server: bool,
     dynamic: bool,
+    external: Vec<String>,
     out_dir: Option<PathBuf>,
     descriptor_path: Option<PathBuf>,
 }
@@ -125,7 +132,13 @@ impl Builder {
 
     /// Uses types generated elsewhere for a package or a message. `rust_path` begins with `::`
     /// or `crate::`.
-    pub fn extern_path(self, proto_path: impl Into<String>, rust_path: impl Into<String>) -> Self {
+    pub fn extern_path(
+        mut self,
+        proto_path: impl Into<String>,
+        rust_path: impl Into<String>,
+    ) -> Self {
+        let proto_path = proto_path.into();
+        self.external.push(proto_path.clone());
         self.prost(|config| _ = config.extern_path(proto_path, rust_path))
     }
 
@@ -160,19 +173,22 @@ impl Builder {
     ) -> Result<(), Error> {
         let mut compiler = sources::compiler(includes);
         compiler.include_imports(true).include_source_info(true);
-        for proto in protos {
-            if let Err(error) = compiler.open_file(proto) {
-                let proto = proto.as_ref();
-                let cause =
+        for proto in protos.iter().map(AsRef::as_ref) {
+            let fault = |cause| Error(format!("cannot compile {}: {cause}", proto.display()));
+            if let Some(other) = sources::shadow_of(proto, includes) {
+                let other = other.display();
+                return Err(fault(format!(
+                    "{other} has the same name under an earlier folder to include"
+                )));
+            }
+            compiler.open_file(proto).map_err(|error| {
+                fault(
                     match error.is_file_not_found() && !proto.exists() && error.file().is_none() {
                         true => "no such file; paths are relative to the package's folder".into(),
                         false => format!("{error:?}"),
-                    };
-                return Err(Error(format!(
-                    "cannot compile {}: {cause}",
-                    proto.display()
-                )));
-            }
+                    },
+                )
+            })?;
         }
         let encoded = compiler.encode_file_descriptor_set();
         self.generate(compiler, &encoded)
@@ -212,14 +228,26 @@ impl Builder {
             fs::write(path, encoded).map_err(|error| unwritable(path, error))?;
         }
         let mut files = compiler.file_descriptor_set();
+        let roles = [("client", self.client), ("server", self.server)];
+        let mut names = Names {
+            external: &self.external,
+            roles: Vec::from_iter(roles.iter().filter(|it| it.1).map(|it| it.0)),
+            ..Names::default()
+        };
+        for file in &files.file {
+            let fault = |cause| Error(format!("cannot compile {}: {cause}", file.name()));
+            names.add_file(file).map_err(fault)?;
+        }
+        let packages = Packages::of(&files);
         self.config.service_generator(Box::new(Generator {
             client: self.client,
             server: self.server,
             dynamic: self.dynamic,
             comments: Comments::take(&mut files),
             descriptors: Descriptors::new(compiler),
+            first_servers: HashMap::new(),
         }));
-        // prost panics at names that Rust cannot tell apart, and at code that does not parse.
+        // prost panics at an enum's values that Rust cannot tell apart, and at code that does not parse.
         let generated = panic::catch_unwind(AssertUnwindSafe(|| self.config.compile_fds(files)));
         let generated = generated.map_err(|panic| {
             let cause = panic
@@ -229,7 +257,11 @@ impl Builder {
                 "prost cannot make Rust of a name or an attribute: {cause}"
             ))
         })?;
-        generated.map_err(|error| Error(format!("cannot write the generated code: {error}")))
+        let folder = self
+            .out_dir
+            .or_else(|| env::var_os("OUT_DIR").map(PathBuf::from));
+        (generated.and_then(|()| folder.map_or(Ok(()), |it| packages.write_files(&it))))
+            .map_err(|error| Error(format!("cannot write the generated code: {error}")))
     }
 }
 
@@ -239,6 +271,8 @@ struct Generator {
     dynamic: bool,
     comments: Comments,
     descriptors: Descriptors,
+    /// Each package's.
+    first_servers: HashMap<String, String>,
 }
 
 impl prost_build::ServiceGenerator for Generator {
@@ -247,14 +281,23 @@ impl prost_build::ServiceGenerator for Generator {
             out.push_str(&client::generate(&service));
         }
         if self.server {
-            let descriptors = self.descriptors.of_service(&service);
-            out.push_str(&server::generate(&service, &descriptors, self.dynamic));
+            let set;
+            let descriptors = match self.first_servers.get(&service.package) {
+                Some(server) => server::Descriptors::Those(server),
+                None => {
+                    set = self.descriptors.of_package(&service.package);
+                    server::Descriptors::Here(&set)
+                }
+            };
+            out.push_str(&server::generate(&service, descriptors, self.dynamic));
+            let (module, server) = names::of_role(&service, "Server");
+            (self.first_servers.entry(service.package)).or_insert(format!("{module}::{server}"));
         }
     }
 
     /// prost calls this after each file, with or without services, with its package's code so far.
     fn finalize(&mut self, out: &mut String) {
-        *out = self.comments.restore(out);
+        self.comments.restore(out);
     }
 }
 

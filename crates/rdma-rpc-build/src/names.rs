@@ -4,8 +4,7 @@ use heck::{ToSnakeCase, ToUpperCamelCase};
 use prost_build::{Comments, Method, Service};
 
 /// Lints that a user may have switched on, and cannot fix in generated code.
-pub(crate) const ALLOW: &str =
-    "#![allow(dead_code, missing_docs, unreachable_pub, unused, clippy::all, clippy::pedantic)]";
+pub(crate) const ALLOW: &str = "#![allow(dead_code, deprecated, missing_docs, unreachable_pub, unused, clippy::all, clippy::pedantic)]";
 
 /// `package.Service`
 pub(crate) fn full_name(service: &Service) -> String {
@@ -27,7 +26,15 @@ pub(crate) fn of_role(service: &Service, role: &str) -> (String, String) {
         service.proto_name.to_snake_case(),
         role.to_lowercase()
     );
-    (module, name)
+    (identifier(module), identifier(name))
+}
+
+/// A name such as `_3D` loses its underscore with its case.
+fn identifier(name: String) -> String {
+    match name.starts_with(|c: char| c.is_ascii_digit()) {
+        true => format!("_{name}"),
+        false => name,
+    }
 }
 
 pub(crate) fn dyn_trait(service: &Service) -> String {
@@ -42,7 +49,7 @@ pub(crate) fn function(method: &Method) -> String {
 }
 
 pub(crate) fn stream_type(method: &Method) -> String {
-    format!("{}Stream", method.proto_name.to_upper_camel_case())
+    identifier(format!("{}Stream", method.proto_name.to_upper_camel_case()))
 }
 
 /// The request and response types, as seen from a module inside the package's.

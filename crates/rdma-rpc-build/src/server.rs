@@ -7,7 +7,14 @@ use crate::{
     names::{self, ALLOW, docs},
 };
 
-pub(crate) fn generate(service: &Service, descriptors: &[u8], with_dyn: bool) -> String {
+/// The descriptors of a package's services. They are written once, for its first server.
+pub(crate) enum Descriptors<'a> {
+    Here(&'a [u8]),
+    /// The path of that server, from the package's module.
+    Those(&'a str),
+}
+
+pub(crate) fn generate(service: &Service, descriptors: Descriptors<'_>, with_dyn: bool) -> String {
     let (module, server) = names::of_role(service, "Server");
     let (name, docs) = (names::full_name(service), docs(&service.comments));
     let handlers = &service.name;
@@ -21,7 +28,14 @@ pub(crate) fn generate(service: &Service, descriptors: &[u8], with_dyn: bool) ->
         true => dynamic::generate(service),
         false => String::new(),
     };
-    let descriptors = descriptors.escape_ascii();
+    let descriptors = match descriptors {
+        Descriptors::Here(set) => format!("b\"{}\"", set.escape_ascii()),
+        Descriptors::Those(server) => {
+            format!(
+                "<super::{server}<()> as ::rdma_rpc::server::NamedService>::FILE_DESCRIPTOR_SET"
+            )
+        }
+    };
     format!(
         "/// The server of `{name}`.
         pub mod {module} {{
@@ -81,7 +95,7 @@ pub(crate) fn generate(service: &Service, descriptors: &[u8], with_dyn: bool) ->
 
             impl<T> ::rdma_rpc::server::NamedService for {server}<T> {{
                 const NAME: &'static str = {name:?};
-                const FILE_DESCRIPTOR_SET: &'static [u8] = b\"{descriptors}\";
+                const FILE_DESCRIPTOR_SET: &'static [u8] = {descriptors};
             }}
 
             impl<T> ::core::clone::Clone for {server}<T> {{

@@ -86,6 +86,7 @@ pub struct HealthListResponse {
 pub mod health_client {
     #![allow(
         dead_code,
+        deprecated,
         missing_docs,
         unreachable_pub,
         unused,
@@ -198,6 +199,7 @@ pub mod health_client {
 pub mod health_server {
     #![allow(
         dead_code,
+        deprecated,
         missing_docs,
         unreachable_pub,
         unused,

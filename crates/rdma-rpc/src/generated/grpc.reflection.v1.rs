@@ -136,6 +136,7 @@ pub struct ErrorResponse {
 pub mod server_reflection_client {
     #![allow(
         dead_code,
+        deprecated,
         missing_docs,
         unreachable_pub,
         unused,
@@ -211,6 +212,7 @@ pub mod server_reflection_client {
 pub mod server_reflection_server {
     #![allow(
         dead_code,
+        deprecated,
         missing_docs,
         unreachable_pub,
         unused,

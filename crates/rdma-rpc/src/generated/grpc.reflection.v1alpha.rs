@@ -3,6 +3,7 @@
 pub mod server_reflection_client {
     #![allow(
         dead_code,
+        deprecated,
         missing_docs,
         unreachable_pub,
         unused,
@@ -78,6 +79,7 @@ pub mod server_reflection_client {
 pub mod server_reflection_server {
     #![allow(
         dead_code,
+        deprecated,
         missing_docs,
         unreachable_pub,
         unused,
