@@ -317,8 +317,15 @@ impl Plan {
     }
 
     /// `calm` means that no connection may have been lost, and `may_pay` that its own may have stood still while
-    /// the server was out of memory.
-    pub(crate) fn judge(&self, outcome: &Outcome, record: &Record, calm: bool, may_pay: bool) {
+    /// the server was out of memory. `has_stalled` means that the network held data back for 30 s or more.
+    pub(crate) fn judge(
+        &self,
+        outcome: &Outcome,
+        record: &Record,
+        calm: bool,
+        may_pay: bool,
+        has_stalled: bool,
+    ) {
         let completed = matches!(outcome, Ok(true));
         let may_have_run = outcome.as_ref().err().is_none_or(Status::may_have_run);
         let most = match self.shape {
@@ -345,6 +352,7 @@ impl Plan {
             Code::Internal => self.panic != Panic::Nowhere,
             Code::DeadlineExceeded => self.timeout.is_some(),
             Code::Unavailable => !calm,
+            Code::ResourceExhausted if has_stalled && status.message().contains(" for 30s") => true,
             Code::ResourceExhausted => may_pay && status.message().contains("so it dropped this"),
             _ => false,
         };

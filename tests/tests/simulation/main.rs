@@ -1,6 +1,6 @@
 //! Whole clients and servers on virtual time, with everything drawn from a seed.
 //!
-//! `SEEDS=123` replays one seed, and `SEEDS=0..100000` runs a range.
+//! `SEEDS=123` replays one seed, and `SEEDS=0..100000` runs a range. `STORY=crowd` runs only that story.
 
 mod calls;
 mod chaos;
@@ -46,6 +46,9 @@ fn run(seed: u64, story: &impl AsyncFn(u64) -> Vec<String>) -> Vec<String> {
 }
 
 fn run_every_seed(name: &str, story: impl AsyncFn(u64) -> Vec<String>) {
+    if std::env::var("STORY").is_ok_and(|wanted| wanted != name) {
+        return;
+    }
     let (mut calls, mut failed) = (0, 0);
     for seed in seeds() {
         let trace = run(seed, &story);
@@ -69,6 +72,12 @@ fn every_promise_holds_for_every_seed() {
         PANICKED.set(true);
         report(panic);
     }));
+    let stories = ["faults", "tampering", "resumption", "crowd"];
+    let wanted = std::env::var("STORY").ok();
+    assert!(
+        wanted.is_none_or(|it| stories.contains(&&*it)),
+        "STORY must be one of {stories:?}"
+    );
     run_every_seed("faults", world::live);
     run_every_seed("tampering", tampering::live);
     run_every_seed("resumption", resumption::live);

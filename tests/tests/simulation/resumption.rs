@@ -9,7 +9,7 @@ use fastrand::Rng;
 use rdma_rpc::{Server, Stats, channel::ChannelState};
 use rdma_rpc_tests::Rig;
 use rdma_transport::testing::{Resources, Side, Sim};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::{
     calls::Plan,
@@ -20,6 +20,8 @@ use crate::{
 
 /// Longer than all the faults of a seed together.
 const AMPLE: Duration = Duration::from_secs(1000);
+/// After this, a wait in which nothing has moved ends.
+const STALL_TIME: Duration = Duration::from_secs(30);
 /// The most frames that a side keeps, and the most that it leaves unconfirmed for good.
 const MAX_LOG: usize = (256 << 10) + 8192;
 const MAX_IDLE_LOG: usize = 32 << 10;
@@ -44,8 +46,15 @@ impl Site {
         [&self.world.sim, &self.spare]
     }
 
-    async fn reign(&self, mut server: Rig, mut rng: Rng, harsh: bool, watch: impl Fn()) -> Rig {
-        let rng = &mut rng;
+    /// Also says whether pieces were held for so long, on a link that lived, that a wait had to end.
+    async fn reign(
+        &self,
+        mut server: Rig,
+        mut rng: Rng,
+        harsh: bool,
+        watch: impl Fn(),
+    ) -> (Rig, bool) {
+        let (rng, mut held_since, mut has_stalled) = (&mut rng, [None; 2], false);
         for _ in 0..rng.u8(1..24) {
             pause(rng, 8).await;
             let sim = pick(rng, [&self.world.sim, &self.world.sim, &self.spare]);
@@ -70,11 +79,16 @@ impl Site {
                 }
             }
             watch();
+            for (since, sim) in held_since.iter_mut().zip(self.networks()) {
+                has_stalled |= since.is_some_and(|it: Instant| it.elapsed() >= STALL_TIME);
+                let is_held = sim.faults(|it| it.hold_pieces);
+                *since = is_held.then(|| since.unwrap_or_else(Instant::now));
+            }
         }
         pause(rng, 100).await;
         self.networks().iter().for_each(|sim| sim.faults(heal));
         self.world.meddler.alter_record(None);
-        server
+        (server, has_stalled)
     }
 }
 
@@ -133,7 +147,7 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
         (channels.iter()).for_each(|it| assert_keeps_at_most(&it.stats(), window, MAX_LOG));
         assert_keeps_at_most(&first_handle.stats(), WINDOW, MAX_LOG);
     };
-    let (outcomes, server) =
+    let (outcomes, (server, has_stalled)) =
         tokio::join!(biased; calls, site.reign(first_server, rng.fork(), harsh, watch));
 
     // Past the longest penalty of a path, and the longest that a server holds a harsh session.
@@ -145,6 +159,7 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
             &site.world.probe.0,
             !harsh,
             site.world.is_short_of_memory(),
+            has_stalled,
         );
         trace.push(world::describe(outcome, at));
     }

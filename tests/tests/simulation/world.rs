@@ -170,6 +170,7 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
             &world.probe.0,
             calm,
             !calm && world.is_short_of_memory(),
+            false,
         );
         trace.push(describe(outcome, at));
     }
