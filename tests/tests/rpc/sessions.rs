@@ -195,3 +195,24 @@ async fn a_transfer_leaves_a_source_whose_card_is_lost() {
         Ipv4Addr::LOCALHOST
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_that_has_yet_to_be_noticed_does_not_count_as_a_stall() {
+    for (begins, lasts) in [(1, 20), (15, 20), (15, 40)] {
+        let sim = Sim::new();
+        let rig = Rig::start_with(&sim.address(), Server::builder().max_calls(1)).await;
+        let (client, _channel) = connect(rig.builder().resume(10 * MINUTE)).await;
+        let slow = Order {
+            delay_ms: 38_000,
+            ..order(1, 0)
+        };
+        let first = begin(&client, Request::new(slow)).await;
+        let second = begin(&client, Request::new(order(2, 0))).await;
+        sleep(Duration::from_secs(begins)).await;
+        sim.faults(|faults| faults.partition = true);
+        sleep(Duration::from_secs(lasts)).await;
+        heal(&sim);
+        first.await.unwrap().unwrap();
+        second.await.unwrap().unwrap();
+    }
+}

@@ -99,6 +99,17 @@ fn assert_keeps_at_most(stats: &Stats, window: usize, bytes: usize) {
     }
 }
 
+fn has_suspended(stats: &Stats) -> bool {
+    stats.connections.iter().any(|it| it.is_suspended)
+}
+
+/// A session that its client closed just as its link was lost is freed on time.
+async fn outlast_closed_sessions(server: &Rig, time: Duration) {
+    if has_suspended(&server.handle.stats()) {
+        sleep(time).await;
+    }
+}
+
 pub(crate) async fn live(seed: u64) -> Vec<String> {
     let rng = &mut Rng::with_seed(seed);
     let harsh = rng.u8(..5) == 0;
@@ -163,6 +174,8 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
         );
         trace.push(world::describe(outcome, at));
     }
+    assert!(!channels.iter().any(|it| has_suspended(&it.stats())));
+    outlast_closed_sessions(&server, site.limits.0).await;
     for channel in &channels {
         world::assert_works(channel).await;
         server.assert_idle(channel).await;
@@ -174,16 +187,7 @@ pub(crate) async fn live(seed: u64) -> Vec<String> {
         assert!(is_home, "{state:?}");
     }
     drop(channels);
-    // A session that its client closed while it was suspended is freed on time.
-    if server
-        .handle
-        .stats()
-        .connections
-        .iter()
-        .any(|it| it.is_suspended)
-    {
-        sleep(site.limits.0).await;
-    }
+    outlast_closed_sessions(&server, site.limits.0).await;
     world::assert_nothing_is_left(&site.world.sim, server, &memory).await;
     assert_eq!(site.spare.resources(), Resources::default());
     site.networks().into_iter().for_each(Sim::assert_lawful);

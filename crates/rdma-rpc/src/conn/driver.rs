@@ -151,8 +151,7 @@ impl Connection {
             proto.check_backlog()?;
             if std::mem::take(&mut is_due) {
                 state.timer = None;
-                let downtime = link.session().map_or(Duration::ZERO, Session::downtime);
-                proto.handle_timeout(now(), downtime);
+                proto.handle_timeout(now(), link.downtime());
             }
             loop {
                 // A call that has not been written can still go to the next connection.

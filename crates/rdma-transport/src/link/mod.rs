@@ -530,6 +530,7 @@ impl Link {
                 .as_mut()
                 .filter(|_| !active.inbound.heard_close)
             {
+                session.unnoticed += active.suspect_silence();
                 match session.suspend(error, has_successor, self.transfers.pieces()) {
                     // These would follow a RESUME that is now never read.
                     Ok(()) if session.stream.awaits_resume() => {

@@ -18,6 +18,15 @@ impl Link {
         self.session.as_ref().map(|it| &it.session)
     }
 
+    /// How long its session has been without a working connection, in all. That includes a silence in which
+    /// pings went unanswered, since an outage begins before it is noticed. Zero without a session.
+    pub fn downtime(&self) -> std::time::Duration {
+        let silence = self.active.as_ref().map(|it| it.suspect_silence());
+        let past =
+            |it: &Resumable| it.session.downtime() + it.unnoticed + silence.unwrap_or_default();
+        self.session.as_deref().map(past).unwrap_or_default()
+    }
+
     pub(crate) fn begin_session(&mut self, session: Resumable, max_frame: usize) {
         self.max_frame = max_frame;
         if let (Some(active), None) = (&mut self.active, &self.failure) {

@@ -47,6 +47,14 @@ impl Keepalive {
         self.next_ping = self.interval;
     }
 
+    /// How long the peer has been silent, once a ping has gone unanswered.
+    pub(crate) fn suspect_silence(&self) -> Duration {
+        match self.silence > self.interval + self.tick {
+            true => self.silence,
+            false => Duration::ZERO,
+        }
+    }
+
     /// Which of the coming ticks is the first that has something to do, if all are silent.
     pub(crate) fn ticks_until_due(&self) -> u32 {
         let ticks_in = |time: Duration| time.as_nanos() / self.tick.as_nanos();

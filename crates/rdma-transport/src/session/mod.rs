@@ -165,7 +165,7 @@ impl Session {
     }
 
     /// How long it has been suspended, in all.
-    pub fn downtime(&self) -> Duration {
+    pub(crate) fn downtime(&self) -> Duration {
         let inner = self.lock();
         match inner.state {
             SessionState::Suspended(_) => inner.downtime + inner.since.elapsed(),

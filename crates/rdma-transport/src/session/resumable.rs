@@ -33,6 +33,8 @@ pub(crate) struct Resumable {
     pub(crate) stream: Stream,
     /// From the loss of a connection until the session is live again.
     outage: Option<Outage>,
+    /// How long its connections had been silent before they were given up.
+    pub(crate) unnoticed: Duration,
     keep: Duration,
     /// The stream's progress when the last link was lost, and how many in a row have added none.
     standstill: (u64, u32),
@@ -69,6 +71,7 @@ impl Resumable {
             session,
             stream,
             outage: None,
+            unnoticed: Duration::ZERO,
             keep,
             standstill: (0, 0),
             entry,

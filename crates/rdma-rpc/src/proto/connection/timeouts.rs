@@ -26,7 +26,7 @@ impl Protocol {
         self.timers.next()
     }
 
-    /// `downtime` is how long the link has been suspended, in all.
+    /// `downtime` is how long the link has been down, in all.
     #[cold]
     pub(crate) fn handle_timeout(&mut self, now: Instant, downtime: Duration) {
         while let Some(timer) = self.timers.pop_due(now, &self.calls) {

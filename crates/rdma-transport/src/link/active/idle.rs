@@ -1,13 +1,13 @@
 //! Keepalive ticks, and dozing through them while nothing moves.
 
-use std::mem;
+use std::{mem, time::Duration};
 
 use super::ActiveLink;
 use crate::{
     Error,
     packet::{
         credits::MIN_RECEIVES,
-        keepalive::{LONGEST_TICK, Observed},
+        keepalive::{Keepalive, LONGEST_TICK, Observed},
         recv::Inbox,
     },
     wire::packet,
@@ -41,6 +41,10 @@ impl ActiveLink {
         }
         self.plan_ticks(had_frames || moved || inbox.has_frames());
         Ok(())
+    }
+
+    pub(crate) fn suspect_silence(&self) -> Duration {
+        (self.keepalive.as_ref()).map_or(Duration::ZERO, Keepalive::suspect_silence)
     }
 
     /// Keeps an idle link dozing through its peer's pings.
