@@ -11,8 +11,10 @@ const LIMIT: usize = 4096;
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     read_headers(input);
     for encoding in [Encoding::Gzip, Encoding::Deflate, Encoding::Zstd] {
-        if let Ok(Some(plain)) = encoding.decompress(input, LIMIT) {
-            assert!(plain.len() <= LIMIT);
+        let size = |kept| encoding.decompress(input, kept, LIMIT).ok();
+        let size = |kept| size(kept).map(|plain| plain.map_or_else(|size| size, |it| it.len()));
+        if let (Some(whole), Some(measured)) = (size(LIMIT), size(16)) {
+            assert!(whole == measured && whole <= LIMIT + 1);
         }
     }
     if let [chunk, body @ ..] = input {

@@ -153,6 +153,17 @@ def tls() -> list[str]:
     return [table(["", *(NAMES[who] for who in entrants)], costs), table(["With TLS", "Result", "Target", "Met"], goals)]
 
 
+def grpc() -> str:
+    loads = {"serial": "Unary calls of 64 B, serial", "busy": "The same, 64 in flight", "download": "Items of 64 B from the server",
+             "upload": "Items of 64 B to the server", "get": "Replies of 8 MiB", "put": "Requests of 8 MiB"}
+
+    def cells(load: str) -> list[str]:
+        return [number(rate(load, "tonic")), *(f"{rate(load, who) / rate(load, 'tonic'):.2f}×" for who in ("native", "bridge"))]
+
+    rows = [[name, *cells(f"grpc-{load}-0"), *cells(f"grpc-{load}-20")] for load, name in loads.items()]
+    return table(["A second", "Loopback: tonic's server", "Native stubs", "The bridge", "20 ms round trip: tonic's", "Native", "Bridge"], rows)
+
+
 def neighbours() -> str:
     def spread(kind: str) -> str:
         return " / ".join(number(own("null-neighbours", f"{kind}_p{share}_us")) for share in (50, 99))
@@ -296,6 +307,8 @@ if results.has("serial"):
     sections["resumption"] = [machine, resumption()]
 if results.has("tls-serial"):
     sections["tls"] = [machine, *tls()]
+if results.has("grpc-serial-0", "tonic"):
+    sections["grpc"] = [machine, grpc()]
 if results.has("wire-serial"):
     sections["wire"] = [machine, wire(), "![Throughput against size](wire.svg)"]
     plot_wire()

@@ -118,6 +118,14 @@ def special_status_message() -> None:
     status_code_and_message("\t\ntest with whitespace\r\nand Unicode BMP \u263a and non-BMP \U0001f608\t\n")
 
 
+def long_status_message() -> None:
+    # grpcio refuses long headers at random, so one try would prove little.
+    for length in range(7_000, 200_000, 3_000):
+        status = pb.EchoStatus(code=grpc.StatusCode.NOT_FOUND.value[0], message="row " * (length // 4))
+        code, text = failure(lambda: stub.UnaryCall(pb.SimpleRequest(response_status=status)))
+        expect((code, text[:6_000]), (grpc.StatusCode.NOT_FOUND, "row " * 1_500))
+
+
 def unimplemented_method(service: str = "TestService") -> None:
     call = channel.unary_unary(f"/grpc.testing.{service}/UnimplementedCall")
     expect(failure(lambda: call(b""))[0], grpc.StatusCode.UNIMPLEMENTED)
@@ -165,8 +173,8 @@ def other_clients_are_refused() -> None:
 
 cases: list[Callable[[], None]] = [
     empty_unary, large_unary, client_streaming, compressed_requests, server_streaming, ping_pong, empty_stream,
-    custom_metadata, status_code_and_message, special_status_message, unimplemented_method, unimplemented_service,
-    cancel_after_begin, cancel_after_first_response, timeout_on_sleeping_server, concurrent_large_unary,
+    custom_metadata, status_code_and_message, special_status_message, long_status_message, unimplemented_method,
+    unimplemented_service, cancel_after_begin, cancel_after_first_response, timeout_on_sleeping_server, concurrent_large_unary,
 ]
 for case in cases + [other_clients_are_refused] * (certificates is not None):
     print(case.__name__, end=" ... ", flush=True)

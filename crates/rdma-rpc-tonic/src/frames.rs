@@ -5,18 +5,21 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use futures::StreamExt;
 use http_body::Frame;
 use rdma_rpc::{
     Attachment, Body, Code, Status,
     body::Part,
-    http_mapping::{COPY_LIMIT, PREFIX, headers, prefix},
+    http_mapping::{COPY_LIMIT, PREFIX, append, append_arrived, headers, prefix},
     metadata::MetadataMap,
 };
 use tonic::body::Body as HttpBody;
 
 use crate::{Direction, heap, status};
+
+/// tonic's buffer for decoding starts at 8 KiB.
+const SHARED_FRAME: usize = 4 << 10;
 
 pub(crate) fn to_http(body: Body, direction: Direction, trailers: MetadataMap) -> HttpBody {
     HttpBody::new(Frames {
@@ -52,7 +55,7 @@ impl Frames {
             match ready!(body.poll_next_unpin(cx)).transpose()? {
                 Some(Part::Message(payload, attachment)) => {
                     refuse_attachment(attachment.as_ref())?;
-                    return Poll::Ready(self.begin(payload.into_bytes()).map(Some));
+                    return Poll::Ready(self.begin(payload.into_bytes(), cx).map(Some));
                 }
                 Some(Part::Trailers(more)) => self.trailers.merge(more),
                 Some(_) => {}
@@ -62,15 +65,17 @@ impl Frames {
         Poll::Ready(Ok(None))
     }
 
-    /// The first frame of a message.
-    fn begin(&mut self, message: Bytes) -> Result<Bytes, Status> {
+    /// The first frame of a message. A small one of a request shares it with those that came with it.
+    fn begin(&mut self, message: Bytes, cx: &mut Context<'_>) -> Result<Bytes, Status> {
         heap::keep_room_for(message.len());
-        let small = message.len() <= COPY_LIMIT;
-        let mut frame = Vec::with_capacity(PREFIX + if small { message.len() } else { 0 });
-        frame.put_slice(&prefix(message.len())?);
-        match small {
-            true => frame.put_slice(&message),
-            false => self.unsent = Some(message),
+        if message.len() > COPY_LIMIT {
+            let prefix = prefix(self.unsent.insert(message).len())?;
+            return Ok(Bytes::copy_from_slice(&prefix));
+        }
+        let mut frame = Vec::with_capacity(PREFIX + message.len());
+        append(&mut frame, &message);
+        if let (Some(body), Direction::Request) = (&mut self.body, self.direction) {
+            append_arrived(&mut frame, body, SHARED_FRAME, cx);
         }
         Ok(frame.into())
     }

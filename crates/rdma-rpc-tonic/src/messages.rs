@@ -73,7 +73,8 @@ impl Messages {
             Some(Framed::Plain(message)) => message,
             // This process has just compressed it, so it fits in memory.
             Some(Framed::Compressed(message)) => {
-                (self.encoding.decompress(&message, u32::MAX as usize)?).ok_or_else(|| {
+                let most = u32::MAX as usize;
+                (self.encoding.decompress(&message, most, most)?).map_err(|_| {
                     Status::resource_exhausted("a compressed message comes to 4 GiB or more")
                 })?
             }

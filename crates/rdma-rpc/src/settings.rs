@@ -44,10 +44,11 @@ macro_rules! common_setters {
         /// half of it is sent only when its reader asks.
         ///
         /// By default it is 128 KiB, and a channel widens it to 1 MiB for a stream of large messages whose
-        /// reader has had to wait for the network. A window that is set here stays as it is.
+        /// reader has had to wait for the network. On `grpc://` it is 1 MiB. A window that is set here stays as it is.
         pub fn window(mut self, bytes: usize) -> Self {
             let limits = &mut self.settings.options.limits;
             (limits.window, limits.wide_window) = (bytes, bytes);
+            self.settings.options.has_own_window = true;
             self
         }
 
@@ -74,10 +75,11 @@ macro_rules! common_setters {
             slot_size(bytes: usize),
             /// How to wait for the device. By default, spin briefly and then sleep.
             wait(wait: $crate::Wait),
-            /// The time allowed for any TLS handshake, and for the exchange of greetings. Default 10 s.
+            /// The time allowed for any TLS handshake, and for the exchange of greetings. Default 10 s,
+            /// and 120 s on `grpc://`.
             handshake_timeout(timeout: ::std::time::Duration),
             /// Pings after `interval` of silence, and gives the peer up after `timeout` more.
-            /// Defaults 5 s and 10 s.
+            /// Defaults 5 s and 10 s. Unless this is set, `grpc://` has only TCP's keepalive.
             keepalive(interval: ::std::time::Duration, timeout: ::std::time::Duration),
             /// Sends no pings, so a peer that dies while no data moves, or that stops reading, is
             /// never noticed.

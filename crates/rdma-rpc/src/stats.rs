@@ -25,11 +25,11 @@ pub struct Stats {
     pub transport: TransportStats,
     /// The copies of every connection, added up.
     pub copies: Copies,
-    /// The connections that are open now, except those of `grpc://`.
+    /// The connections that are open now.
     pub connections: Vec<ConnectionStats>,
 }
 
-/// What one open connection has done and holds.
+/// What one open connection has done and holds. On `grpc://`, only its calls and its part of the budget are counted.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ConnectionStats {
@@ -65,7 +65,37 @@ pub(crate) struct ConnectionRegistry(Mutex<Inner>);
 #[derive(Default)]
 struct Inner {
     past: Stats,
-    open: BTreeMap<u64, Arc<Connection>>,
+    open: BTreeMap<u64, Open>,
+}
+
+pub(crate) enum Open {
+    Native(Arc<Connection>),
+    #[cfg(feature = "grpc")]
+    Grpc(Arc<crate::grpc::GrpcConnection>),
+}
+
+impl From<&Arc<Connection>> for Open {
+    fn from(connection: &Arc<Connection>) -> Self {
+        Self::Native(connection.clone())
+    }
+}
+
+impl Open {
+    fn stats(&self) -> ConnectionStats {
+        match self {
+            Self::Native(connection) => connection.stats(),
+            #[cfg(feature = "grpc")]
+            Self::Grpc(connection) => connection.stats(),
+        }
+    }
+
+    fn native(&self) -> Option<Arc<Connection>> {
+        match self {
+            Self::Native(connection) => Some(connection.clone()),
+            #[cfg(feature = "grpc")]
+            Self::Grpc(_) => None,
+        }
+    }
 }
 
 /// Keeps a connection in its registry until dropped.
@@ -75,11 +105,11 @@ pub(crate) struct Registration {
 }
 
 impl ConnectionRegistry {
-    pub(crate) fn register(self: &Arc<Self>, connection: &Arc<Connection>) -> Registration {
+    pub(crate) fn register(self: &Arc<Self>, connection: impl Into<Open>) -> Registration {
         let mut inner = lock(&self.0);
         inner.past.connections_made += 1;
         let number = inner.past.connections_made;
-        inner.open.insert(number, connection.clone());
+        inner.open.insert(number, connection.into());
         Registration {
             registry: self.clone(),
             number,
@@ -97,7 +127,7 @@ impl ConnectionRegistry {
             let text = "it was suspended and idle, and another client needed its place";
             Error::new(ErrorKind::Disconnected, text)
         };
-        let open = Vec::from_iter(lock(&self.0).open.values().cloned());
+        let open = Vec::from_iter(lock(&self.0).open.values().filter_map(Open::native));
         let suspended = || open.iter().filter(|it| it.is_suspended());
         let is_confirmed =
             |it: &&Arc<Connection>| it.session.as_ref().is_some_and(|it| it.kept_bytes() == 0);
@@ -107,7 +137,7 @@ impl ConnectionRegistry {
     pub(crate) fn snapshot(&self) -> Stats {
         let inner = lock(&self.0);
         let mut stats = inner.past.clone();
-        for connection in inner.open.values().map(|open| open.stats()) {
+        for connection in inner.open.values().map(Open::stats) {
             stats.add(&connection);
             stats.connections.push(connection);
         }

@@ -144,6 +144,10 @@ impl Address {
         }
     }
 
+    pub(crate) fn with_port(self, port: u16) -> Self {
+        Self { port, ..self }
+    }
+
     fn authority(&self) -> String {
         match self.scheme {
             Scheme::Mem => self.host.to_string(),

@@ -57,6 +57,9 @@ pub struct Config {
     pub(crate) connect_timeout: Duration,
     pub(crate) handshake_timeout: Duration,
     pub(crate) keepalive: Option<(Duration, Duration)>,
+    /// Whether those two were set. `grpc://` has other defaults for them.
+    pub(crate) has_own_handshake_timeout: bool,
+    pub(crate) has_own_keepalive: bool,
     pub(crate) source: Option<IpAddr>,
     source_scope: Option<u32>,
     pub(crate) ack_timeout: Option<Duration>,
@@ -77,6 +80,8 @@ impl Default for Config {
             connect_timeout: Duration::from_secs(10),
             handshake_timeout: Duration::from_secs(10),
             keepalive: Some((Duration::from_secs(5), Duration::from_secs(10))),
+            has_own_handshake_timeout: false,
+            has_own_keepalive: false,
             source: None,
             source_scope: None,
             ack_timeout: None,
@@ -132,7 +137,7 @@ impl Config {
     /// The time allowed for any TLS handshake, and for the exchange of greetings. Default 10 s.
     #[must_use]
     pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
-        self.handshake_timeout = timeout;
+        (self.handshake_timeout, self.has_own_handshake_timeout) = (timeout, true);
         self
     }
 
@@ -140,7 +145,7 @@ impl Config {
     /// Defaults 5 s and 10 s.
     #[must_use]
     pub fn keepalive(mut self, interval: Duration, timeout: Duration) -> Self {
-        self.keepalive = Some((interval, timeout));
+        (self.keepalive, self.has_own_keepalive) = (Some((interval, timeout)), true);
         self
     }
 

@@ -104,7 +104,7 @@ async fn find(server: &Reflection, path: &str) -> Result<MethodDescriptor> {
             "the server has no descriptors for {name}, so it cannot be called with JSON"
         );
         let known = known.join(", ");
-        bail!("the server has no service {name:?}; it has {known}");
+        bail!("the server describes no service {name:?}; it has {known}");
     };
     let found = service.methods().find(|known| known.name() == method);
     found.with_context(|| {

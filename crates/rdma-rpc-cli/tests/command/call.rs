@@ -13,12 +13,20 @@ const HELLO: &str = r#"{"payload":"aGVsbG8="}"#;
 #[test]
 fn list_shows_each_method_with_its_shape() {
     let said = run(&format!("list {}", mock::start(mock::notes()))).success();
-    for line in [
-        "notes.Notes/Join (stream notes.Note) returns (notes.Note)",
-        "rdma_rpc.echo.v1.Echo (no methods are described)",
-    ] {
-        assert!(said.lines().any(|said| said == line), "{said}");
-    }
+    let join = "notes.Notes/Join (stream notes.Note) returns (notes.Note)";
+    assert!(
+        said.lines().any(|it| it == join) && !said.contains("Echo"),
+        "{said}"
+    );
+    let other = mock::start(mock::described_by(FileDescriptorProto {
+        name: Some("other.proto".into()),
+        ..Default::default()
+    }));
+    assert_eq!(
+        run(&format!("list {other}")).success(),
+        "A (no methods are described)"
+    );
+    run(&format!("call {other} A/B")).fails(1, "no descriptors");
     run(&format!("list {}", mock::start(mock::false_echo()))).fails(1, "add_reflection");
 }
 
@@ -92,8 +100,8 @@ fn an_unknown_name_lists_the_known_ones() {
     for (method, text) in [
         ("notes.Notes/Split", "it has notes.Notes/Join"),
         ("notes.Notes", "it has notes.Notes/Join"),
-        ("Notes/Join", "notes.Notes, rdma_rpc.echo.v1.Echo"),
-        (ECHO, "no descriptors"),
+        ("Notes/Join", "notes.Notes"),
+        (ECHO, "notes.Notes"),
     ] {
         run(&format!("call {address} {method}")).fails(1, text);
     }

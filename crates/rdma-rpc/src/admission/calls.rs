@@ -56,6 +56,11 @@ impl CallQuota {
         Ok(())
     }
 
+    #[cfg(feature = "grpc")]
+    pub(crate) fn calls(&self) -> usize {
+        self.calls
+    }
+
     pub(crate) fn publish(&mut self) {
         if self.calls > self.published {
             self.all

@@ -46,6 +46,12 @@ impl MethodTag {
     pub(crate) fn of(method: &Method) -> Self {
         Self(FixedState::default().hash_one(method.path()))
     }
+
+    /// Another, for the same method's messages once they are decompressed.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn unpacked(self) -> Self {
+        Self(!self.0)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -123,12 +123,6 @@ impl Body {
         })
     }
 
-    /// Whether it is known, without polling, to have nothing more.
-    #[cfg(feature = "grpc")]
-    pub(crate) fn is_over(&self) -> bool {
-        matches!(self.0, Kind::Empty)
-    }
-
     #[inline]
     pub(crate) fn into_single(self) -> Result<Payload, Self> {
         match self.0 {

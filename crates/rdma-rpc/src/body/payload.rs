@@ -8,7 +8,7 @@ use super::scratch::{SMALL, Scratch};
 use crate::{
     Status,
     admission::{COUNTED_MESSAGE, Held},
-    memory::BufferWriter,
+    memory::{BufferPool, BufferWriter},
     user_code,
 };
 
@@ -138,6 +138,19 @@ impl Payload {
         is_whole.then_some(()).ok_or_else(unencodable)
     }
 
+    /// Its bytes, or an error if its encoder fails. One that `is_large` goes into the pool's memory, which a card
+    /// can send from, and which need not be faulted in or zeroed.
+    pub(crate) fn encode(self, is_large: bool) -> Result<Bytes, Status> {
+        let len = self.len();
+        if is_large && !self.is_encoded() {
+            let mut writer = BufferPool::global().writer(len)?;
+            self.append_to(&mut writer)?;
+            return Ok(writer.finish().freeze());
+        }
+        let encoded = user_code::run("a message's encoder", || self.into_bytes()).ok();
+        encoded.filter(|it| it.len() == len).ok_or_else(unencodable)
+    }
+
     pub(crate) fn is_encoded(&self) -> bool {
         self.0.encoded().is_ok()
     }
@@ -172,17 +185,6 @@ impl Payload {
             }
         };
         Ok(read(bytes))
-    }
-
-    /// Fills `target`, which has the length of this payload. Returns false if a message falls short
-    /// of the length that it gave.
-    #[cfg(feature = "grpc")]
-    pub(crate) fn write(self, target: &mut [u8]) -> bool {
-        match self.0.encoded() {
-            Ok(bytes) => target.copy_from_slice(bytes),
-            Err((message, _)) => return message.encode(target) == 0,
-        }
-        true
     }
 
     pub(crate) fn counted(self, room: Arc<Held>) -> Self {

@@ -1,20 +1,21 @@
 //! One call on HTTP/2, from its admission to its trailers.
-//!
-//! It runs in a task of its own. hyper polls a response only while the client has room for it, and a
-//! deadline has to end the handler regardless.
 
-use std::{future::poll_fn, pin::pin, sync::Arc};
+use std::{
+    future::poll_fn,
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
-use futures::future::{Either, ready};
+use h2::{RecvStream, server::SendResponse};
 use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
-use hyper::body::Incoming;
 use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::{
     Caller, GrpcConnection,
     request::{self, Reading},
-    response::{self, Responder, ResponseBody},
+    response::{Chunk, Responder},
+    trailers::with_head,
 };
 use crate::{
     Body, Code, Extensions, Method, Request, Status,
@@ -39,23 +40,31 @@ impl Drop for Admission {
     }
 }
 
-/// Starts the call, and gives its response once that has headers.
+/// Starts the call in a task of its own, or else refuses it.
 pub(super) fn begin(
     connection: &Arc<GrpcConnection>,
     service: Result<BoxService, String>,
-    request: http::Request<Incoming>,
-) -> impl Future<Output = http::Response<ResponseBody>> + use<> {
-    let refuse = |response| Either::Left(ready(response));
+    request: http::Request<RecvStream>,
+    mut respond: SendResponse<Chunk>,
+) {
+    let mut refuse = |http_status, status| {
+        let mut response = with_head(connection.header_limit.of_failure(&status), true);
+        *response.status_mut() = http_status;
+        drop(respond.send_response(response, true));
+    };
+    // An HTTP client must not take the first two answers for a success.
     if request.method() != http::Method::POST {
-        return refuse(response::not_grpc(StatusCode::METHOD_NOT_ALLOWED));
-    } else if !has_grpc_content(request.headers()) {
-        return refuse(response::not_grpc(StatusCode::UNSUPPORTED_MEDIA_TYPE));
+        let status = Status::unimplemented("this server takes only gRPC calls, which are POSTs");
+        return refuse(StatusCode::METHOD_NOT_ALLOWED, status);
+    } else if let Err(status) = check_content(request.headers()) {
+        return refuse(StatusCode::UNSUPPORTED_MEDIA_TYPE, status);
     } else if !is_valid_path(request.uri().path().as_bytes()) {
         let status =
             Status::unimplemented("a method's path is at most 255 visible ASCII characters");
-        return refuse(response::trailers_only(headers::from_failure(&status)));
+        return refuse(StatusCode::OK, status);
     }
     let method = Method::new(request.uri().path());
+    let compresses = headers::find(request.headers(), "grpc-encoding").is_some();
     let admitted = service
         .map_err(|_| Status::internal("a layer panicked"))
         .and_then(|service| {
@@ -69,27 +78,46 @@ pub(super) fn begin(
         Ok(admitted) => admitted,
         Err(status) => {
             telemetry::call_turned_away(Side::Server, &method, status.code());
-            return refuse(response::trailers_only(headers::from_failure(&status)));
+            return refuse(StatusCode::OK, status);
         }
     };
-    connection.registry.note(|stats| stats.calls += 1);
-    let (responder, response) = response::channel(Admission(connection.clone()));
+    connection.calls_begun.fetch_add(1, Relaxed);
+    let responder = Responder::new(respond, Admission(connection.clone()), compresses);
     let span = tracing::debug_span!("call", %method);
     tokio::spawn(run(service, caller, request, reading, responder).instrument(span));
-    Either::Right(response)
 }
 
-fn has_grpc_content(headers: &HeaderMap) -> bool {
-    let rest = headers
+/// A handler is not told the content type, and would take any other encoding for protobuf.
+fn check_content(headers: &HeaderMap) -> Result<(), Status> {
+    let whole = headers
         .get(CONTENT_TYPE)
-        .and_then(|it| it.as_bytes().strip_prefix(b"application/grpc"));
-    matches!(rest, Some([] | [b'+' | b';', ..]))
+        .map_or(&[][..], |it| it.as_bytes());
+    let name = whole
+        .split(|byte| *byte == b';')
+        .next()
+        .unwrap_or_default()
+        .trim_ascii();
+    let known = [
+        "application/grpc",
+        "application/grpc+proto",
+        "application/grpc+protobuf",
+    ];
+    if known
+        .iter()
+        .any(|it| name.eq_ignore_ascii_case(it.as_bytes()))
+    {
+        return Ok(());
+    }
+    Err(Status::unimplemented(format!(
+        "the content-type is \"{}\", and this server takes only application/grpc, in protobuf",
+        name[..name.len().min(64)].escape_ascii()
+    )))
 }
 
 fn translate(
     connection: &Arc<GrpcConnection>,
     method: Method,
-    request: http::Request<Incoming>,
+    request: http::Request<RecvStream>,
 ) -> Result<(Arc<Caller>, Request<Body>, Reading), Status> {
     let (head, body) = request.into_parts();
     let metadata = headers::to_metadata_within(&head.headers, connection.limits.max_metadata)?;
@@ -117,20 +145,19 @@ async fn run(
     mut responder: Responder,
 ) {
     let (method, began) = (request.method().clone(), Instant::now());
-    let (replies, abandoned) = (&caller.connection.memory.replies, responder.abandoned());
+    let replies = &caller.connection.memory.replies;
     let serve = async {
-        let mut turn = match replies.may_be_full() {
-            true => Some(
-                replies
-                    .claim(caller.claim(0, Need::Start))
-                    .granted()
-                    .await?,
-            ),
-            false => None,
-        };
+        let mut turn = None;
+        if replies.may_be_full() {
+            let claim = replies.claim(caller.claim(0, Need::Start));
+            turn = Some(responder.unless_abandoned(claim.granted()).await?);
+        }
         let mut handler = pin!(async {
-            poll_fn(|cx| service.poll_ready(cx)).await?;
-            let response = service.call(request).await?;
+            let call = async {
+                poll_fn(|cx| service.poll_ready(cx)).await?;
+                service.call(request).await
+            };
+            let response = responder.unless_abandoned(call).await?;
             reading.release();
             responder.send(response, &caller, &reading).await
         });
@@ -139,17 +166,16 @@ async fn run(
     };
     let outcome = tokio::select! {
         biased;
-        () = abandoned => Err(Status::cancelled("the client gave the call up")),
         status = caller.cut_short() => Err(status),
         served = user_code::run_async("a layer or a handler", serve) => {
-            served.unwrap_or_else(|_| Err(response::cut_short()))
+            served.unwrap_or_else(|_| Err(Status::internal("the handler panicked")))
         }
     };
     drop(reading);
     let code = outcome.as_ref().map_or_else(Status::code, |_| Code::Ok);
     responder.finish(outcome.unwrap_or_else(|status| {
         tracing::debug!(%status, "the call failed");
-        headers::from_failure(&status)
+        caller.connection.header_limit.of_failure(&status)
     }));
     Measurement::Call(method, code, began.elapsed()).record(Side::Server);
 }

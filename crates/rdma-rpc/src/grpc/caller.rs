@@ -2,18 +2,16 @@
 
 use std::{
     collections::BTreeSet,
-    future::pending,
+    future::poll_fn,
+    pin::Pin,
     sync::{
-        Arc, Weak,
+        Arc, Mutex, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    task::{Poll, Waker},
 };
 
-use futures::future::Either;
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep_until},
-};
+use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::GrpcConnection;
 use crate::{
@@ -27,7 +25,7 @@ pub(crate) struct Caller {
     pub(super) connection: Arc<GrpcConnection>,
     key: Key,
     method: MethodTag,
-    fate: watch::Sender<Fate>,
+    fate: Mutex<Fate>,
     /// A message that has room in the budget has yet to arrive.
     pub(super) is_fetching: AtomicBool,
     /// HTTP/2 has taken more of its response since the last sample.
@@ -37,6 +35,8 @@ pub(crate) struct Caller {
 struct Fate {
     deadline: Option<Instant>,
     eviction: Option<Status>,
+    /// That of the call's task.
+    waker: Option<Waker>,
 }
 
 impl Caller {
@@ -45,12 +45,16 @@ impl Caller {
         method: &Method,
         deadline: Option<Instant>,
     ) -> Arc<Self> {
-        let eviction = None;
+        let (eviction, waker) = (None, None);
         Arc::new_cyclic(|own| Self {
             key: lock(&connection.calls).insert(own.clone()),
             connection: connection.clone(),
             method: MethodTag::of(method),
-            fate: watch::Sender::new(Fate { deadline, eviction }),
+            fate: Mutex::new(Fate {
+                deadline,
+                eviction,
+                waker,
+            }),
             is_fetching: AtomicBool::new(false),
             has_sent: AtomicBool::new(false),
         })
@@ -61,29 +65,37 @@ impl Caller {
     }
 
     pub(crate) fn tighten_deadline(&self, at: Instant) {
-        (self.fate).send_modify(|it| it.deadline = Some(it.deadline.map_or(at, |it| it.min(at))));
+        self.change_fate(|it| it.deadline = Some(it.deadline.map_or(at, |it| it.min(at))));
     }
 
-    /// Ends at its deadline, or when it is evicted.
-    pub(super) async fn cut_short(&self) -> Status {
-        let mut fates = self.fate.subscribe();
-        loop {
-            let passed = match &*fates.borrow_and_update() {
-                Fate {
-                    eviction: Some(why),
-                    ..
-                } => return why.clone(),
-                Fate {
-                    deadline: Some(at), ..
-                } => Either::Left(sleep_until(*at)),
-                Fate { .. } => Either::Right(pending()),
-            };
-            tokio::select! {
-                biased;
-                () = passed => return Status::deadline_exceeded("the deadline passed on the server"),
-                _ = fates.changed() => {}
+    fn change_fate(&self, change: impl FnOnce(&mut Fate)) {
+        let mut fate = lock(&self.fate);
+        change(&mut fate);
+        let waker = fate.waker.take();
+        drop(fate);
+        waker.into_iter().for_each(Waker::wake);
+    }
+
+    /// Ends at its deadline, or when it is evicted. Only the call's task may wait for it.
+    pub(super) fn cut_short(&self) -> impl Future<Output = Status> {
+        let mut timer: Option<Pin<Box<Sleep>>> = None;
+        poll_fn(move |cx| {
+            let mut fate = lock(&self.fate);
+            if let Some(why) = fate.eviction.take() {
+                return Poll::Ready(why);
             }
-        }
+            fate.waker.get_or_insert_with(|| cx.waker().clone());
+            let Some(at) = fate.deadline else {
+                return Poll::Pending;
+            };
+            drop(fate);
+            timer.take_if(|it| it.deadline() != at);
+            let passed = timer
+                .get_or_insert_with(|| Box::pin(sleep_until(at)))
+                .as_mut()
+                .poll(cx);
+            passed.map(|()| Status::deadline_exceeded("the deadline passed on the server"))
+        })
     }
 
     pub(crate) fn reply_account(&self) -> (Arc<Account>, Key, MethodTag) {
@@ -98,8 +110,14 @@ impl Caller {
         Claim::new(self.key, self.method, len, need)
     }
 
+    /// For what a message comes to, while its compressed form holds room. It counts as a method of its own,
+    /// so that it never waits behind messages that wait for the same.
+    pub(super) fn claim_to_unpack(&self, len: usize) -> Claim {
+        Claim::new(self.key, self.method.unpacked(), len, Need::Fetch)
+    }
+
     pub(super) fn on_moved(&self, direction: Direction, len: usize) {
-        self.connection.bytes_moved.fetch_add(len as u64, Relaxed);
+        self.connection.on_moved(len);
         (self.has_sent).fetch_or(direction == Direction::Replies, Relaxed);
     }
 }
@@ -111,6 +129,10 @@ impl Drop for Caller {
 }
 
 impl GrpcConnection {
+    pub(super) fn on_moved(&self, len: usize) {
+        self.bytes_moved.fetch_add(len as u64, Relaxed);
+    }
+
     fn callers(&self) -> Vec<Arc<Caller>> {
         lock(&self.calls)
             .values()
@@ -137,7 +159,7 @@ impl Holder for GrpcConnection {
         let (peer, count) = (self.peer.address(), calls.len());
         tracing::warn!(%peer, ?direction, count, "evicting calls, since memory_budget is used up");
         for caller in self.callers().iter().filter(|it| calls.contains(&it.key)) {
-            (caller.fate).send_modify(|it| it.eviction = Some(why.clone()));
+            caller.change_fate(|it| it.eviction = Some(why.clone()));
         }
     }
 }

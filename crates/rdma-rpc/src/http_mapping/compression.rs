@@ -38,35 +38,60 @@ impl Encoding {
         }
     }
 
-    /// Gives `None`, without going on, if the message comes to more than `limit` bytes.
-    pub fn decompress(self, message: &[u8], limit: usize) -> Result<Option<Bytes>, Status> {
-        let mut plain = Vec::new();
+    /// Gives the message if it comes to at most `kept` bytes, and otherwise its size. That is counted no further
+    /// than one byte past `most`.
+    pub fn decompress(
+        self,
+        message: &[u8],
+        kept: usize,
+        most: usize,
+    ) -> Result<Result<Bytes, usize>, Status> {
+        let mut plain = Plain {
+            bytes: Vec::new(),
+            size: 0,
+            kept,
+            most,
+        };
         let outcome = match self {
             Self::Identity => Err(io::Error::other("the call has no grpc-encoding")),
-            Self::Gzip => read(MultiGzDecoder::new(message), &mut plain, limit),
-            Self::Deflate => read(ZlibDecoder::new(message), &mut plain, limit),
-            Self::Zstd => read_zstd(message, &mut plain, limit),
+            Self::Gzip => plain.read(MultiGzDecoder::new(message)),
+            Self::Deflate => plain.read(ZlibDecoder::new(message)),
+            Self::Zstd => plain.read_zstd(message),
         };
         let failed = |error| Status::internal(format!("cannot read a compressed message: {error}"));
         outcome.map_err(failed)?;
-        plain.shrink_to_fit();
-        Ok((plain.len() <= limit).then(|| plain.into()))
+        if plain.size > kept {
+            return Ok(Err(plain.size));
+        }
+        plain.bytes.shrink_to_fit();
+        Ok(Ok(plain.bytes.into()))
     }
 }
 
-/// Stops one byte past `limit`.
-fn read(decoder: impl Read, plain: &mut Vec<u8>, limit: usize) -> io::Result<()> {
-    let room = (limit - plain.len()) as u64;
-    decoder.take(room + 1).read_to_end(plain).map(drop)
+struct Plain {
+    bytes: Vec<u8>,
+    size: usize,
+    kept: usize,
+    most: usize,
 }
 
-/// A message may have several frames, and the decoder stops after one.
-fn read_zstd(mut message: &[u8], plain: &mut Vec<u8>, limit: usize) -> io::Result<()> {
-    let mut frames = FrameDecoder::new();
-    frames.set_max_window_size(MAX_ZSTD_WINDOW);
-    while !message.is_empty() && plain.len() <= limit {
-        let decoder = StreamingDecoder::new_with_decoder(&mut message, &mut frames);
-        read(decoder.map_err(io::Error::other)?, plain, limit)?;
+impl Plain {
+    fn read(&mut self, decoder: impl Read) -> io::Result<()> {
+        let mut decoder = decoder.take((self.most - self.size) as u64 + 1);
+        let room = self.kept.saturating_sub(self.size) as u64;
+        self.size += (&mut decoder).take(room).read_to_end(&mut self.bytes)?;
+        self.size += io::copy(&mut decoder, &mut io::sink())? as usize;
+        Ok(())
     }
-    Ok(())
+
+    /// A message may have several frames, and the decoder stops after one.
+    fn read_zstd(&mut self, mut message: &[u8]) -> io::Result<()> {
+        let mut frames = FrameDecoder::new();
+        frames.set_max_window_size(MAX_ZSTD_WINDOW);
+        while !message.is_empty() && self.size <= self.most {
+            let decoder = StreamingDecoder::new_with_decoder(&mut message, &mut frames);
+            self.read(decoder.map_err(io::Error::other)?)?;
+        }
+        Ok(())
+    }
 }

@@ -1,10 +1,13 @@
 //! gRPC's messages within an HTTP body.
 
-use std::mem;
+use std::{
+    mem,
+    task::{Context, Poll},
+};
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use crate::Status;
+use crate::{Body, Status};
 
 /// Before each message: a compression flag, and the length in big-endian order.
 pub const PREFIX: usize = 5;
@@ -17,6 +20,26 @@ pub fn prefix(len: usize) -> Result<[u8; PREFIX], Status> {
     let too_long = |_| Status::resource_exhausted("gRPC has no messages of 4 GiB or more");
     let [a, b, c, d] = u32::try_from(len).map_err(too_long)?.to_be_bytes();
     Ok([0, a, b, c, d])
+}
+
+/// Adds a small message, with its prefix.
+#[inline]
+pub fn append(framed: &mut Vec<u8>, message: &[u8]) {
+    let [a, b, c, d] = u32::try_from(message.len())
+        .expect("it is small")
+        .to_be_bytes();
+    framed.reserve(PREFIX + message.len());
+    framed.extend_from_slice(&[0, a, b, c, d]);
+    framed.extend_from_slice(message);
+}
+
+/// Adds the small messages of `body` that have arrived already, until there are `enough` bytes.
+pub fn append_arrived(framed: &mut Vec<u8>, body: &mut Body, enough: usize, cx: &mut Context<'_>) {
+    while framed.len() < enough
+        && let Poll::Ready(Some(message)) = body.poll_plain(cx)
+    {
+        append(framed, &message);
+    }
 }
 
 /// Cuts the chunks of a body into messages.
@@ -49,17 +72,13 @@ fn framed_len(bytes: &[u8]) -> Result<usize, Status> {
 }
 
 impl Framed {
-    fn new(flag: u8, message: Bytes) -> Self {
-        match flag {
-            0 => Self::Plain(message),
-            _ => Self::Compressed(message),
-        }
-    }
-
     fn unwrap(mut framed: Bytes) -> Self {
         let flag = framed[0];
         framed.advance(PREFIX);
-        Self::new(flag, framed)
+        match flag {
+            0 => Self::Plain(framed),
+            _ => Self::Compressed(framed),
+        }
     }
 }
 
@@ -70,19 +89,29 @@ impl Deframer {
         self.chunk = chunk;
     }
 
+    /// The next message, if it is all here, is not compressed, and is small and within `most` bytes.
+    #[inline]
+    pub fn next_small(&mut self, most: usize) -> Option<Bytes> {
+        let ([0, a, b, c, d, rest @ ..], true) = (&self.chunk[..], self.partial.is_empty()) else {
+            return None;
+        };
+        let len = u32::from_be_bytes([*a, *b, *c, *d]) as usize;
+        let message = rest
+            .get(..len)
+            .filter(|_| len <= most.min(COPY_LIMIT - PREFIX))?;
+        let message = Bytes::copy_from_slice(message);
+        self.chunk.advance(PREFIX + len);
+        Some(message)
+    }
+
     #[inline]
     pub fn next_message(&mut self) -> Result<Option<Framed>, Status> {
         while !self.chunk.is_empty() {
-            if self.partial.is_empty() {
+            if let Some(message) = self.next_small(usize::MAX) {
+                return Ok(Some(Framed::Plain(message)));
+            } else if self.partial.is_empty() {
                 let len = framed_len(&self.chunk)?;
-                if len <= self.chunk.len().min(COPY_LIMIT) {
-                    let message = Framed::new(
-                        self.chunk[0],
-                        Bytes::copy_from_slice(&self.chunk[PREFIX..len]),
-                    );
-                    self.chunk.advance(len);
-                    return Ok(Some(message));
-                } else if len <= self.chunk.len() {
+                if len <= self.chunk.len() {
                     return Ok(Some(Framed::unwrap(self.chunk.split_to(len))));
                 }
             }
@@ -94,6 +123,11 @@ impl Deframer {
             }
         }
         Ok(None)
+    }
+
+    /// Whether it has no part of any message.
+    pub fn is_empty(&self) -> bool {
+        self.chunk.is_empty() && self.partial.is_empty()
     }
 
     /// The size of the message that has begun to arrive, once that is known.

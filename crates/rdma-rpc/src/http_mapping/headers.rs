@@ -18,7 +18,9 @@ use crate::{
 };
 
 pub const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
-const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+pub const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
 
 /// gRPC writes no padding, and must accept it.
 const BASE64: GeneralPurpose = GeneralPurpose::new(
@@ -150,19 +152,22 @@ pub fn from_success(trailers: &MetadataMap) -> Result<HeaderMap, Status> {
 
 /// The trailers of a response that failed.
 pub fn from_failure(status: &Status) -> HeaderMap {
-    // HTTP would trim a space at either end.
-    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b' ');
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
     let mut headers = match from_metadata(status.metadata()) {
         Ok(headers) => headers,
         Err(unsendable) => return from_failure(&unsendable),
     };
     headers.insert(STATUS, (failure_code(status) as i32).into());
-    let message = utf8_percent_encode(status.message(), ESCAPED).to_string();
+    let mut message = utf8_percent_encode(status.message(), ESCAPED).to_string();
+    // HTTP would trim a space at either end.
+    if message.starts_with(' ') {
+        message.replace_range(..1, "%20");
+    }
+    if message.ends_with(' ') {
+        message.replace_range(message.len() - 1.., "%20");
+    }
     let details = BASE64.encode(status.details());
-    for (name, text) in [
-        ("grpc-message", message),
-        ("grpc-status-details-bin", details),
-    ] {
+    for (name, text) in [(MESSAGE, message), (DETAILS, details)] {
         if let Some(value) = HeaderValue::try_from(text).ok().filter(|it| !it.is_empty()) {
             headers.insert(name, value);
         }

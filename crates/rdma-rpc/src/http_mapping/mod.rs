@@ -9,5 +9,5 @@ pub mod timeout;
 
 pub use self::{
     compression::Encoding,
-    framing::{COPY_LIMIT, Deframer, Framed, PREFIX, prefix},
+    framing::{COPY_LIMIT, Deframer, Framed, PREFIX, append, append_arrived, prefix},
 };

@@ -27,7 +27,7 @@ pub fn read(headers: &HeaderMap) -> Result<Option<Duration>, Status> {
         (count < LIMIT).then(|| unit * count)
     });
     timeout.map(Some).ok_or_else(|| {
-        Status::invalid_argument(format!(
+        Status::internal(format!(
             "the {NAME} {value:?} is not up to 8 digits and one of H, M, S, m, u and n"
         ))
     })

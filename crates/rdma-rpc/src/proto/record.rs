@@ -14,11 +14,10 @@ use super::{
 use crate::{
     Code, Status,
     admission::{COUNTED_MESSAGE, Guarded, Held},
-    body::{Payload, unencodable},
-    memory::{BufferPool, Source},
+    body::Payload,
+    memory::Source,
     metadata::MetadataMap,
     receipt::Reporter,
-    user_code,
     wire::{
         brief::{Brief, MAX_BRIEF_PREFIX},
         frame::{RecordHeader, flag},
@@ -134,7 +133,7 @@ impl Record {
         })?;
         let is_offered = terms.offers(len, beside);
         record.is_foreign |= payload.is_encoded() && !is_offered;
-        let message = encode(payload, is_offered)?;
+        let message = payload.encode(is_offered)?;
         match is_offered {
             true => record.offer(Purpose::Message, Load::Whole(message.into()), None),
             false => (record.flags, record.message) = (record.flags | flag::MESSAGE, Some(message)),
@@ -410,16 +409,4 @@ impl From<Brief<'_>> for Record {
         record.set_metadata(brief.metadata);
         record
     }
-}
-
-/// One that `is_offered` goes into registered memory.
-fn encode(payload: Payload, is_offered: bool) -> Result<Bytes, Status> {
-    let len = payload.len();
-    if is_offered && !payload.is_encoded() {
-        let mut writer = BufferPool::global().writer(len)?;
-        payload.append_to(&mut writer)?;
-        return Ok(writer.finish().freeze());
-    }
-    let encoded = user_code::run("a message's encoder", || payload.into_bytes()).ok();
-    encoded.filter(|it| it.len() == len).ok_or_else(unencodable)
 }

@@ -41,16 +41,38 @@ pub(super) struct Index {
 }
 
 impl Index {
+    /// A fallback is taken to serve every service in `sets`.
     pub(super) fn new<'a>(
         services: impl Iterator<Item = (&'a str, &'static [u8])>,
+        sets: &[Bytes],
+        has_fallback: bool,
     ) -> Result<Self, Error> {
-        let mut index = Self::default();
+        let invalid = |whose, error| {
+            let text = format!("the descriptors {whose} are invalid: {error}");
+            Error::new(ErrorKind::InvalidInput, text)
+        };
+        let (mut index, mut names) = (Self::default(), BTreeSet::new());
+        // The services of a package share one set.
+        let mut seen = BTreeSet::new();
         for (name, set) in services {
-            index.services.insert(name.to_owned());
-            index.add_set(set).map_err(|error| {
-                let text = format!("the descriptors of the service {name} are invalid: {error}");
-                Error::new(ErrorKind::InvalidInput, text)
-            })?;
+            names.insert(name.to_owned());
+            if seen.insert(set) {
+                let added = index.add_set(Bytes::from_static(set));
+                added.map_err(|error| invalid(format!("of the service {name}"), error))?;
+            }
+        }
+        for set in sets {
+            let added = index.add_set(set.clone());
+            let declared =
+                added.map_err(|error| invalid("given to add_descriptors".into(), error))?;
+            names.extend(declared.into_iter().filter(|_| has_fallback));
+        }
+        // Tools fail as a whole on a listed service that cannot be described.
+        let (known, unknown) =
+            (names.into_iter()).partition(|name| index.symbols.contains_key(name));
+        index.services = known;
+        if !unknown.is_empty() {
+            tracing::warn!(services = ?unknown, "reflection leaves these out; give it their files with add_descriptors");
         }
         Ok(index)
     }
@@ -98,23 +120,24 @@ impl Index {
         found
     }
 
-    fn add_set(&mut self, set: &'static [u8]) -> Result<(), DecodeError> {
-        let encoded = EncodedSet::decode(Bytes::from_static(set))?.files;
+    /// Returns the services that it declares.
+    fn add_set(&mut self, set: Bytes) -> Result<Vec<String>, DecodeError> {
+        let (encoded, mut services) = (EncodedSet::decode(set)?.files, Vec::new());
         let files = encoded.iter().cloned().map(FileDescriptorProto::decode);
         let files = files.collect::<Result<Vec<_>, _>>()?;
         let names = files.iter().map(FileDescriptorProto::name);
         let ids: BTreeMap<_, _> = names.zip(self.files.len()..).collect();
         for (file, encoded) in files.iter().zip(encoded) {
-            self.add_file(file, self.files.len());
+            self.add_file(file, self.files.len(), &mut services);
             let imports = (file.dependency.iter())
                 .filter_map(|name| ids.get(name.as_str()).copied())
                 .collect();
             self.files.push(File { encoded, imports });
         }
-        Ok(())
+        Ok(services)
     }
 
-    fn add_file(&mut self, file: &FileDescriptorProto, id: FileId) {
+    fn add_file(&mut self, file: &FileDescriptorProto, id: FileId, services: &mut Vec<String>) {
         self.names.entry(file.name().into()).or_insert(id);
         let package = file.package();
         self.add_types(package, &file.message_type, &file.enum_type, id);
@@ -124,6 +147,7 @@ impl Index {
             for method in &service.method {
                 self.add_symbol(&scope, method.name(), id);
             }
+            services.push(scope);
         }
     }
 

@@ -7,6 +7,7 @@ mod index;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 
 use self::{
@@ -36,13 +37,17 @@ type V1 = v1::ServerReflectionServer<Reflection>;
 type V1Alpha = v1alpha::ServerReflectionServer<Reflection>;
 type Answers = BoxStream<'static, Result<ServerReflectionResponse, Status>>;
 
-/// Adds both versions, describing them and the services that `routes` has now.
-pub(crate) fn add_to(routes: &mut Routes) -> Result<(), Error> {
+/// Adds both versions, describing them and the services that `routes` has now. `sets` are the user's descriptors.
+pub(crate) fn add_to(routes: &mut Routes, sets: &[Bytes]) -> Result<(), Error> {
     let own = [
         (V1::NAME, V1::FILE_DESCRIPTOR_SET),
         (V1Alpha::NAME, V1Alpha::FILE_DESCRIPTOR_SET),
     ];
-    let index = Arc::new(Index::new(routes.services().chain(own))?);
+    let index = Arc::new(Index::new(
+        routes.services().chain(own),
+        sets,
+        routes.has_fallback(),
+    )?);
     let [(name, files), (alpha_name, alpha_files)] = own;
     routes.add(Some(name), files, V1::new(Reflection(index.clone())));
     routes.add(

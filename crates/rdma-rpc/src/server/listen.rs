@@ -4,6 +4,7 @@ use std::{fmt, future::pending, pin::pin};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
 use rdma_transport::session::Sessions;
+use sync_wrapper::SyncWrapper;
 use tokio::task::JoinSet;
 
 use super::{
@@ -22,9 +23,11 @@ use crate::{
 pub struct Listening<S> {
     service: S,
     acceptor: Acceptor,
+    /// The port for health in the clear, and its service.
+    health: Option<Box<(Acceptor, SyncWrapper<BoxService>)>>,
 }
 
-struct Acceptor {
+pub(super) struct Acceptor {
     listeners: Vec<Listener>,
     addresses: Vec<Address>,
     options: Options,
@@ -35,24 +38,16 @@ struct Acceptor {
 
 impl<S: RpcService + Clone> Listening<S> {
     pub(super) fn new(
-        listeners: Vec<Listener>,
         service: S,
-        options: Options,
-        policy: Policy,
-        workers: Workers,
+        acceptor: Acceptor,
+        health: Option<(Acceptor, BoxService)>,
     ) -> Self {
-        let acceptor = Acceptor {
-            addresses: listeners
-                .iter()
-                .map(|listener| listener.local_address().clone())
-                .collect(),
-            listeners,
-            options,
-            policy,
-            workers,
-            handle: ServerHandle::new(),
-        };
-        Self { service, acceptor }
+        let health = health.map(|(own, service)| Box::new((own, SyncWrapper::new(service))));
+        Self {
+            service,
+            acceptor,
+            health,
+        }
     }
 
     /// The first address, with the port that was picked.
@@ -60,9 +55,15 @@ impl<S: RpcService + Clone> Listening<S> {
         &self.acceptor.addresses[0]
     }
 
-    /// Every address, in the order given.
+    /// One address for each that was given, in that order, and then the further addresses of any names.
     pub fn local_addresses(&self) -> &[Address] {
         &self.acceptor.addresses
+    }
+
+    /// That of [`health_in_the_clear`](super::Server::health_in_the_clear), with the port that was picked.
+    #[cfg(feature = "grpc")]
+    pub fn health_address(&self) -> Option<&Address> {
+        self.health.as_ref().map(|it| &it.0.addresses[0])
     }
 
     /// A handle that outlives the call to `serve`.
@@ -82,7 +83,7 @@ impl<S: RpcService + Clone> Listening<S> {
     /// [`shutdown_grace`](super::Server::shutdown_grace).
     pub async fn serve_with_shutdown(self, signal: impl Future<Output = ()>) -> Result<(), Error> {
         let handle = self.handle();
-        let mut serving = self.acceptor.boxed(Box::new(self.service));
+        let mut serving = self.acceptor.boxed(Box::new(self.service), self.health);
         tokio::select! {
             biased;
             () = signal => handle.shutdown(),
@@ -94,10 +95,37 @@ impl<S: RpcService + Clone> Listening<S> {
 }
 
 impl Acceptor {
+    pub(super) fn new(
+        listeners: Vec<Listener>,
+        options: Options,
+        policy: Policy,
+        workers: Workers,
+    ) -> Self {
+        let mut all = Vec::from_iter(listeners.iter().map(Listener::local_addresses));
+        let mut addresses = Vec::from_iter(all.iter_mut().map(|it| it.remove(0)));
+        addresses.extend(all.concat());
+        Self {
+            listeners,
+            addresses,
+            options,
+            policy,
+            workers,
+            handle: ServerHandle::new(),
+        }
+    }
+
     /// So that it is [compiled once](crate::erased).
     #[inline(never)]
-    fn boxed(self, service: BoxService) -> BoxFuture<'static, ()> {
-        Box::pin(self.run(service))
+    fn boxed(
+        self,
+        service: BoxService,
+        health: Option<Box<(Self, SyncWrapper<BoxService>)>>,
+    ) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            // Probes are answered for as long as calls are drained.
+            let _health = JoinSet::from_iter(health.map(|it| it.0.run(it.1.into_inner())));
+            self.run(service).await;
+        })
     }
 
     async fn run(self, service: BoxService) {
@@ -140,7 +168,7 @@ impl Acceptor {
                 #[cfg(feature = "grpc")]
                 (Incoming::Grpc(incoming), service) => {
                     let service = service.expect("a gRPC client does not resume");
-                    crate::grpc::serve_connection(incoming, service, options.limits, budget, handle)
+                    crate::grpc::serve_connection(incoming, service, options, budget, handle)
                         .boxed()
                 }
             }

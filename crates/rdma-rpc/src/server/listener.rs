@@ -37,11 +37,11 @@ impl Listener {
         })
     }
 
-    pub(super) fn local_address(&self) -> &Address {
+    pub(super) fn local_addresses(&self) -> Vec<Address> {
         match self {
-            Self::Native(listener) => listener.local_address(),
+            Self::Native(listener) => listener.local_addresses().cloned().collect(),
             #[cfg(feature = "grpc")]
-            Self::Grpc(listener) => listener.local_address(),
+            Self::Grpc(listener) => listener.local_addresses().cloned().collect(),
         }
     }
 

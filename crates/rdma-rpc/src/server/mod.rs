@@ -2,6 +2,8 @@
 
 mod cores;
 mod handle;
+#[cfg(feature = "grpc")]
+mod health_port;
 mod listen;
 mod listener;
 mod native;
@@ -10,6 +12,7 @@ mod screening;
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 pub use cores::Cores;
 pub use handle::ServerHandle;
 pub use listen::Listening;
@@ -19,7 +22,7 @@ use tower::{
     layer::util::{Identity, Stack},
 };
 
-use self::listener::Listener;
+use self::{listen::Acceptor, listener::Listener};
 use crate::{
     Error, ErrorKind, Peer, RpcService, ToAddress,
     settings::{Settings, check_range, common_setters},
@@ -47,6 +50,9 @@ pub struct Server<L = Identity> {
     layer: L,
     routes: Routes,
     reflection: bool,
+    descriptors: Vec<Bytes>,
+    #[cfg(feature = "grpc")]
+    health_address: Option<Result<crate::Address, Error>>,
     cores: Option<Cores>,
     settings: Settings,
     policy: Policy,
@@ -74,6 +80,9 @@ impl Server {
             layer: Identity::new(),
             routes: Routes::default(),
             reflection: false,
+            descriptors: Vec::new(),
+            #[cfg(feature = "grpc")]
+            health_address: None,
             cores: None,
             settings: Settings::default(),
             policy: Policy {
@@ -103,6 +112,9 @@ impl<L> Server<L> {
             layer: Stack::new(layer, self.layer),
             routes: self.routes,
             reflection: self.reflection,
+            descriptors: self.descriptors,
+            #[cfg(feature = "grpc")]
+            health_address: self.health_address,
             cores: self.cores,
             settings: self.settings,
             policy: self.policy,
@@ -122,10 +134,30 @@ impl<L> Server<L> {
         self
     }
 
-    /// Adds gRPC's [reflection](crate::reflection) service, which describes every service of
+    /// Adds gRPC's [reflection](crate::reflection) service, which describes the services of
     /// this server, whether added before or after. Its calls pass the layers like any others.
+    ///
+    /// One that `rdma-rpc-build` did not generate is listed only if it has [descriptors](Self::add_descriptors).
     pub fn add_reflection(mut self) -> Self {
         self.reflection = true;
+        self
+    }
+
+    /// Gives reflection an encoded `FileDescriptorSet`, with its imports, for services that bring none: those
+    /// behind the tonic bridge, raw ones, and those of the fallback service.
+    pub fn add_descriptors(mut self, set: impl Into<Bytes>) -> Self {
+        self.descriptors.push(set.into());
+        self
+    }
+
+    /// Also serves the [health](crate::health) service, and nothing else, on a `grpc://` address with no TLS. That
+    /// is for Kubernetes' probe, which cannot use any.
+    ///
+    /// Its calls pass no layer. It has small limits of its own, so it answers when the server is full, and cannot
+    /// fill it. [`accept_filter`](Self::accept_filter) applies.
+    #[cfg(feature = "grpc")]
+    pub fn health_in_the_clear(mut self, address: impl ToAddress) -> Self {
+        self.health_address = Some(address.to_address());
         self
     }
 
@@ -251,7 +283,8 @@ impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
         self.bind_all([address]).await
     }
 
-    /// Listens on several addresses, such as `rdma://` and `tcp://`. All must work.
+    /// Listens on several addresses, such as `rdma://` and `tcp://`. All must work. A name stands for each of its
+    /// addresses that this host has.
     ///
     /// With the `grpc` feature, a `grpc://` address serves ordinary gRPC clients.
     pub async fn bind_all(
@@ -277,7 +310,7 @@ impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
         check_range("max_total_calls", self.policy.max_total_calls, 1..=1 << 28)?;
         check_range("memory_budget", self.policy.memory_budget, 1..=usize::MAX)?;
         if self.reflection {
-            crate::reflection::add_to(&mut self.routes)?;
+            crate::reflection::add_to(&mut self.routes, &self.descriptors)?;
         }
         self.routes.validate()?;
         let workers = match self.cores {
@@ -288,13 +321,20 @@ impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
         for address in addresses {
             listeners.push(Listener::bind(address?, config.clone()).await?);
         }
-        let service = self.layer.layer(self.routes);
+        #[cfg(feature = "grpc")]
+        let health = match self.health_address {
+            Some(address) => {
+                Some(health_port::bind(address?, config, &self.routes, &self.policy).await?)
+            }
+            None => None,
+        };
+        #[cfg(not(feature = "grpc"))]
+        let health = None;
+        let acceptor = Acceptor::new(listeners, self.settings.options, self.policy, workers);
         Ok(Listening::new(
-            listeners,
-            service,
-            self.settings.options,
-            self.policy,
-            workers,
+            self.layer.layer(self.routes),
+            acceptor,
+            health,
         ))
     }
 }

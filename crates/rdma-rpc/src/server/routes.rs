@@ -94,6 +94,23 @@ impl Routes {
             .filter_map(|route| Some((route.name.as_deref()?, route.descriptors)))
     }
 
+    pub(crate) fn has_fallback(&self) -> bool {
+        self.table.last().is_some_and(|route| route.name.is_none())
+    }
+
+    /// Routes that have just this service, if it is here.
+    #[cfg(feature = "grpc")]
+    pub(super) fn only(&self, name: &str) -> Option<Self> {
+        let route = self
+            .table
+            .iter()
+            .find(|it| it.name.as_deref() == Some(name))?;
+        Some(Self {
+            table: AssertUnwindSafe(Arc::new(vec![route.clone()])),
+            ..Self::default()
+        })
+    }
+
     pub(super) fn validate(&self) -> Result<(), Error> {
         for (index, route) in self.table.iter().enumerate() {
             if self.table[..index]

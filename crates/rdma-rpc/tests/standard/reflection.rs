@@ -130,3 +130,41 @@ async fn broken_descriptors_are_reported_when_binding() {
     let error = bound.unwrap_err().to_string();
     assert!(error.contains("of the service S are invalid"), "{error}");
 }
+
+#[tokio::test]
+async fn a_service_is_listed_only_if_it_can_be_described() {
+    const OWN: &str =
+        "grpc.reflection.v1.ServerReflection grpc.reflection.v1alpha.ServerReflection";
+    let (bare, set) = (Described::<false>, Described::<true>::FILE_DESCRIPTOR_SET);
+    let named = || Server::builder().add_named_service("S", bare.clone());
+    for (server, is_known) in [
+        (named(), false),
+        (named().add_descriptors(set), true),
+        (
+            Server::builder()
+                .fallback_service(bare.clone())
+                .add_descriptors(set),
+            true,
+        ),
+    ] {
+        let address = rdma_transport::testing::Sim::new().address();
+        tokio::spawn(
+            server
+                .add_reflection()
+                .bind(&address)
+                .await
+                .unwrap()
+                .serve(),
+        );
+        let client = raw::Client::new(Channel::connect(address).await.unwrap());
+        let questions = vec![
+            ListServices(String::new()),
+            FileContainingSymbol("S".into()),
+        ];
+        let expected = match is_known {
+            true => [format!("S {OWN}"), "a b".into()],
+            false => [OWN.into(), "NotFound".into()],
+        };
+        assert_eq!(ask(&client, "v1", questions).await, expected);
+    }
+}

@@ -1,13 +1,21 @@
 //! The passive side.
 
-use std::{fmt, future::poll_fn, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
 
 use futures::future::BoxFuture;
 use tokio::time::sleep;
 use tracing::Instrument;
 
 use super::{
-    Connecting, exchange,
+    Connecting,
+    every_address::{listen_on_all, poll_in_turn},
+    exchange,
     handshake::{Prepared, established},
     lane::{Issuer, Site, Tokens},
     within,
@@ -26,39 +34,78 @@ use crate::{
 
 const REBIND_PAUSE: Duration = Duration::from_millis(250);
 
-/// Listens on one address. Dropping it frees the address and leaves its connections open.
+/// Listens on one address, or on those of one name. Dropping it frees them and leaves its connections open.
 pub struct Listener {
-    /// While the device is away, the attempts to listen again. They outlive a cancelled `accept`.
-    acceptor: Result<Box<dyn Acceptor>, BoxFuture<'static, Box<dyn Acceptor>>>,
-    address: Address,
+    ports: Vec<Port>,
+    turn: usize,
     config: Arc<Config>,
     tokens: Tokens,
 }
 
+struct Port {
+    address: Address,
+    /// While the device is away, the attempts to listen again. They outlive a cancelled `accept`.
+    acceptor: Result<Box<dyn Acceptor>, BoxFuture<'static, Box<dyn Acceptor>>>,
+}
+
+impl Port {
+    fn poll_request(&mut self, cx: &mut Context<'_>, config: &Arc<Config>) -> Poll<Request> {
+        loop {
+            self.acceptor = match &mut self.acceptor {
+                Err(again) => Ok(ready!(again.as_mut().poll(cx))),
+                Ok(acceptor) => match ready!(acceptor.poll_request(cx)) {
+                    Ok(request) => return Poll::Ready(request),
+                    Err(error) => {
+                        tracing::warn!(address = %self.address, %error, "not listening for now");
+                        Err(Box::pin(listen_again(self.address.clone(), config.clone())))
+                    }
+                },
+            };
+        }
+    }
+}
+
 impl Listener {
-    /// Listens on `address`, or on the first address of a name that allows it. Port 0 picks a
-    /// free port.
+    /// Listens on `address`. Port 0 picks a free port.
+    ///
+    /// For a name, it listens on each of its addresses that this host has. It fails if there is none, or
+    /// if another listener has one of them.
     pub async fn bind(address: impl ToAddress, config: Config) -> Result<Self, Error> {
         config.validate_for(Side::Passive)?;
-        let (wanted, config) = (address.to_address()?, Arc::new(config));
+        let wanted = address.to_address()?;
+        Self::bind_found(&wanted, &wanted.lookup().await?, config).await
+    }
+
+    pub(super) async fn bind_found(
+        wanted: &Address,
+        found: &[Address],
+        config: Config,
+    ) -> Result<Self, Error> {
+        let config = Arc::new(config);
         let listen = |address: Address| {
             let config = config.clone();
             async move {
                 let acceptor = fabric::listen(&address, &config).await?;
-                Ok(Self {
-                    address: address.at(acceptor.local_addr()),
-                    acceptor: Ok(acceptor),
-                    config,
-                    tokens: Tokens::default(),
-                })
+                Ok((acceptor.local_addr(), Ok(acceptor)))
             }
         };
-        listen_on_first(&wanted, listen).await
+        let ports = listen_on_all(wanted, found, listen).await?.into_iter();
+        Ok(Self {
+            ports: Vec::from_iter(ports.map(|(address, acceptor)| Port { address, acceptor })),
+            turn: 0,
+            config,
+            tokens: Tokens::default(),
+        })
     }
 
-    /// The address listened on, with the port that was picked.
+    /// The address listened on, with the port that was picked. For a name, the first of them.
     pub fn local_address(&self) -> &Address {
-        &self.address
+        &self.ports[0].address
+    }
+
+    /// Every address listened on.
+    pub fn local_addresses(&self) -> impl Iterator<Item = &Address> {
+        self.ports.iter().map(|port| &port.address)
     }
 
     /// Waits for a peer that speaks this protocol; others are rejected with a reason.
@@ -67,23 +114,15 @@ impl Listener {
     /// address moves to another device, the listener follows. Cancelling it loses no request.
     pub async fn accept(&mut self) -> Incoming {
         loop {
-            let acceptor = match &mut self.acceptor {
-                Ok(acceptor) => acceptor,
-                Err(again) => {
-                    self.acceptor = Ok(again.await);
-                    continue;
-                }
-            };
-            match poll_fn(|cx| acceptor.poll_request(cx)).await {
-                Ok(request) => match self.examine(request) {
-                    Some(incoming) => return incoming,
-                    None => tokio::task::coop::consume_budget().await,
-                },
-                Err(error) => {
-                    tracing::warn!(address = %self.address, %error, "not listening for now");
-                    let again = listen_again(self.address.clone(), self.config.clone());
-                    self.acceptor = Err(Box::pin(again));
-                }
+            let request = poll_fn(|cx| {
+                poll_in_turn(&mut self.ports, &mut self.turn, |port| {
+                    port.poll_request(cx, &self.config)
+                })
+            });
+            let request = request.await;
+            match self.examine(request) {
+                Some(incoming) => return incoming,
+                None => tokio::task::coop::consume_budget().await,
             }
         }
     }
@@ -100,7 +139,7 @@ impl Listener {
                 return None;
             }
             Ok(data @ (PrivateData::Queue(receives) | PrivateData::Join(receives))) => {
-                let peer = Peer::of(&*endpoint, self.address.at(socket));
+                let peer = Peer::of(&*endpoint, self.local_address().at(socket));
                 return Some(Incoming {
                     endpoint,
                     peer,
@@ -127,23 +166,6 @@ impl Listener {
         reject(endpoint, RejectReason::Version);
         None
     }
-}
-
-/// Tries each numeric address of `wanted` in turn.
-pub(crate) async fn listen_on_first<T, F: Future<Output = Result<T, Error>>>(
-    wanted: &Address,
-    listen: impl Fn(Address) -> F,
-) -> Result<T, Error> {
-    let mut failure = None;
-    for address in wanted.lookup().await? {
-        match listen(address).await {
-            Ok(listener) => return Ok(listener),
-            Err(error) => failure = failure.or(Some(error)),
-        }
-    }
-    let none = || Error::new(ErrorKind::InvalidAddress, "the name has no address");
-    let error = failure.unwrap_or_else(none);
-    Err(error.context(format_args!("cannot listen on {wanted}")))
 }
 
 async fn listen_again(address: Address, config: Arc<Config>) -> Box<dyn Acceptor> {
@@ -278,7 +300,9 @@ impl Incoming {
 
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Listener").field(&self.address).finish()
+        f.debug_tuple("Listener")
+            .field(self.local_address())
+            .finish()
     }
 }
 

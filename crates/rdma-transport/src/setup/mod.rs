@@ -2,6 +2,7 @@
 
 mod connect_limit;
 mod connector;
+mod every_address;
 pub(crate) mod exchange;
 mod handshake;
 mod lane;
@@ -19,11 +20,11 @@ use std::{
 };
 
 pub use connector::Connector;
+#[cfg(feature = "grpc")]
+pub(crate) use every_address::{listen_on_all, poll_in_turn};
 use futures::future::BoxFuture;
 #[cfg(feature = "testing")]
 pub(crate) use handshake::established;
-#[cfg(feature = "grpc")]
-pub(crate) use listener::listen_on_first;
 pub use listener::{Incoming, Listener};
 pub use race::first_to_connect;
 

@@ -4,14 +4,10 @@ use std::{fmt, sync::Arc};
 
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig, crypto::CryptoProvider,
-    server::WebPkiClientVerifier, version::TLS13,
+    server::WebPkiClientVerifier, sign::SingleCertAndKey, version::TLS13,
 };
 
-use super::{
-    Certificate, Client, Identity, Server,
-    errors::{invalid, unusable},
-    sides::server_name,
-};
+use super::{Certificate, Client, Identity, Server, errors::invalid, keys, sides::server_name};
 use crate::Error;
 
 /// Whom a client trusts, and who it is.
@@ -82,12 +78,10 @@ impl ClientTlsConfig {
         let builder =
             ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
         let builder = builder
-            .map_err(unusable)?
+            .map_err(invalid)?
             .with_root_certificates(roots(&self.authorities)?);
-        let config = match self.identity.as_ref().map(Identity::parse).transpose()? {
-            Some((chain, key)) => builder
-                .with_client_auth_cert(chain, key)
-                .map_err(unusable)?,
+        let config = match self.identity.as_ref().map(resolver).transpose()? {
+            Some(identity) => builder.with_client_cert_resolver(identity),
             None => builder.with_no_client_auth(),
         };
         Ok(Client::new(config, name))
@@ -161,7 +155,7 @@ impl ServerTlsConfig {
         let identity = self
             .identity
             .ok_or_else(|| invalid("a server needs an identity"))?;
-        let (chain, key) = identity.parse()?;
+        let identity = resolver(&identity)?;
         let verifier = if self.authorities.is_empty() {
             WebPkiClientVerifier::no_client_auth()
         } else {
@@ -172,14 +166,12 @@ impl ServerTlsConfig {
             }
             builder.build().map_err(invalid)?
         };
-        let builder =
-            ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
-        let builder = builder
-            .map_err(unusable)?
+        // Version 1.2 is for `grpc://`. A native connection checks that it has 1.3.
+        let builder = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .map_err(invalid)?
             .with_client_cert_verifier(verifier);
-        Ok(Server::new(
-            builder.with_single_cert(chain, key).map_err(unusable)?,
-        ))
+        Ok(Server::new(builder.with_cert_resolver(identity)))
     }
 }
 
@@ -190,16 +182,16 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
+fn resolver(identity: &Identity) -> Result<Arc<SingleCertAndKey>, Error> {
+    let (chain, key) = identity.parse()?;
+    Ok(Arc::new(keys::certified(chain, key, &provider())?.into()))
+}
+
 fn roots(authorities: &[Certificate]) -> Result<RootCertStore, Error> {
     let mut roots = RootCertStore::empty();
     for authority in authorities {
         for certificate in authority.parse()? {
-            let added = roots.add(certificate);
-            added.map_err(|error| {
-                invalid(format_args!(
-                    "an authority's certificate is not valid: {error}"
-                ))
-            })?;
+            roots.add(certificate).map_err(invalid)?;
         }
     }
     Ok(roots)

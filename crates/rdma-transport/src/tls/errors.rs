@@ -3,26 +3,12 @@
 use std::fmt::Display;
 
 use rustls::{AlertDescription as Alert, CertificateError as Fault, Error as Tls};
+use webpki::Error as Pki;
 
 use crate::{Error, ErrorKind};
 
 pub(crate) fn invalid(why: impl Display) -> Error {
     Error::new(ErrorKind::InvalidInput, format!("cannot set up TLS: {why}"))
-}
-
-/// For this side's own certificate and key.
-pub(crate) fn unusable(error: Tls) -> Error {
-    match error {
-        Tls::InconsistentKeys(_) => invalid(
-            "the private key does not match the certificate, which must be the first in its file",
-        ),
-        Tls::InvalidCertificate(fault) => {
-            invalid(format_args!("the certificate {}", describe(&fault)))
-        }
-        error => invalid(format_args!(
-            "the private key must be RSA of 2,048 to 4,096 bits, ECDSA on P-256 or P-384, or Ed25519 ({error})"
-        )),
-    }
 }
 
 /// The text may quote names from the peer's certificate, so it is escaped.
@@ -56,25 +42,65 @@ pub(crate) fn refused(peer: &str, error: &Tls) -> Error {
         Tls::AlertReceived(Alert::UnsupportedCertificate) => {
             own("its extendedKeyUsage is for another purpose")
         }
-        Tls::AlertReceived(Alert::BadCertificate) => own("it is for another name, or is malformed"),
+        Tls::AlertReceived(Alert::BadCertificate) => {
+            own("it is for another name, is malformed, or uses an algorithm that is not supported")
+        }
         Tls::AlertReceived(Alert::CertificateUnknown) => own("see its log for the reason"),
         error => error.to_string(),
     })
 }
 
-fn describe(fault: &Fault) -> String {
-    let plainly = match fault {
-        Fault::UnknownIssuer => return "is from an unknown authority, or lacks its intermediate certificates".into(),
-        Fault::BadSignature => return "is from an unknown authority that has a trusted one's name, or is not its key's".into(),
-        Fault::Expired | Fault::ExpiredContext { .. } => "has expired",
-        Fault::NotValidYet | Fault::NotValidYetContext { .. } => "is not valid yet; check both clocks",
-        Fault::NotValidForName | Fault::NotValidForNameContext { .. } => {
-            "is for another name; only its subjectAltName counts"
+/// What can follow "the certificate".
+pub(super) fn describe(fault: &Fault) -> String {
+    // Only the faults that have a context say more than these words: a name, a time or a purpose.
+    let detailed = |plainly| format!("{plainly} ({fault})");
+    String::from(match fault {
+        Fault::ExpiredContext { .. } => return detailed("has expired"),
+        Fault::NotValidYetContext { .. } => return detailed("is not valid yet; check both clocks"),
+        Fault::NotValidForNameContext { .. } => {
+            return detailed("is for another name; only its subjectAltName counts");
         }
-        Fault::Other(_) => "is not valid; it must be of version 3, and not an authority's own",
-        _ => "is not valid",
-    };
-    format!("{plainly} ({fault})")
+        Fault::InvalidPurposeContext { .. } => {
+            return detailed("is for another purpose, by its extendedKeyUsage");
+        }
+        Fault::Expired => "has expired",
+        Fault::NotValidYet => "is not valid yet; check both clocks",
+        Fault::NotValidForName => "is for another name; only its subjectAltName counts",
+        Fault::UnknownIssuer => {
+            "is from an unknown authority, or lacks its intermediate certificates"
+        }
+        Fault::BadSignature => {
+            "is from an unknown authority that has a trusted one's name, or is not its key's"
+        }
+        Fault::BadEncoding => "is malformed",
+        Fault::Revoked => "has been revoked",
+        Fault::UnsupportedSignatureAlgorithmContext { .. } => {
+            "is signed with an algorithm that is not supported, such as SHA-1 or Ed448"
+        }
+        Fault::UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => {
+            "is signed with a key that is not supported, such as one on P-521, or with a hash that does not go with that key"
+        }
+        Fault::Other(other) => match other.0.downcast_ref() {
+            Some(Pki::CaUsedAsEndEntity) => {
+                "is an authority's own, with CA:TRUE; have that authority sign another"
+            }
+            Some(Pki::UnsupportedCertVersion) => {
+                "is of version 1, and must be of version 3; give it an extension, such as subjectAltName"
+            }
+            Some(Pki::EndEntityUsedAsCa) => {
+                "is signed by one that is not an authority's, since it lacks CA:TRUE"
+            }
+            Some(Pki::PathLenConstraintViolated) => {
+                "has more intermediate ones than its authority's pathlen allows"
+            }
+            Some(Pki::NameConstraintViolation) => "has a name that its authority may not sign for",
+            Some(Pki::UnsupportedCriticalExtension) => {
+                "has a critical extension that is not supported"
+            }
+            _ => return format!("is not valid ({other})"),
+        },
+        _ => return detailed("is not valid"),
+    })
 }
 
 #[cfg(test)]

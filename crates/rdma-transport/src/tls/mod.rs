@@ -21,9 +21,11 @@
 //! For anything more, such as revocation lists, another cryptography provider or certificates that
 //! change while the program runs, start from a [`rustls`] configuration.
 
+mod blocks;
 mod config;
 pub(crate) mod errors;
 mod holder;
+mod keys;
 mod pem;
 mod records;
 pub(crate) mod sides;

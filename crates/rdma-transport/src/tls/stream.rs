@@ -12,7 +12,6 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use super::{
     Chain, Server, chain_of,
     errors::{failed, refused},
-    sides::check_version,
     workers::Stage,
 };
 use crate::{Error, Scheme};
@@ -52,9 +51,7 @@ impl Server {
                     None => Error::io("the TLS handshake", &error),
                 },
             )?;
-        let connection = stream.get_ref().1;
-        check_version(connection)?;
-        let chain = chain_of(connection);
+        let chain = chain_of(stream.get_ref().1);
         Ok((stream, chain))
     }
 }

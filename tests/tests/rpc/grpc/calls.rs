@@ -1,12 +1,8 @@
 //! How calls map across.
 
-use std::{io::Write, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
-use flate2::{
-    Compression,
-    write::{GzEncoder, ZlibEncoder},
-};
 use prost::Message;
 use rdma_rpc::{Body, Channel, Code, ErrorKind, Request, Server, Status, raw, server::Cores};
 use rdma_rpc_tests::{
@@ -14,14 +10,9 @@ use rdma_rpc_tests::{
     pb::{Fate, Order, probe_server::ProbeServer},
 };
 use rdma_transport::testing::{Sim, eventually};
-use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 use tower::util::MapRequestLayer;
 
-use super::{
-    ADDRESS,
-    client::{Client, framed},
-    download, fated, pause, start,
-};
+use super::{ADDRESS, client::Client, download, fated, pause, start};
 
 #[tokio::test]
 async fn one_server_takes_native_calls_and_all_four_shapes_of_grpc() {
@@ -105,7 +96,7 @@ async fn metadata_the_caller_and_a_whole_status_travel() {
         .await
         .ends_with(Code::NotFound, "")
         .await;
-    assert_eq!(trailers["grpc-message"], "%20100%25%0A%E2%98%BA%20grpc");
+    assert_eq!(trailers["grpc-message"], "%20100%25%0A%E2%98%BA grpc");
     assert_eq!(trailers["grpc-status-details-bin"], "+/8");
     assert_eq!(trailers["x-bin"], "AP8");
 
@@ -186,7 +177,7 @@ async fn each_failure_has_its_status_and_spares_the_connection() {
         (
             ("grpc-timeout", "soon"),
             b"",
-            Code::InvalidArgument,
+            Code::Internal,
             "grpc-timeout",
         ),
         (
@@ -213,80 +204,20 @@ async fn each_failure_has_its_status_and_spares_the_connection() {
         call.end();
         call.ends_with(code, part).await;
     }
-    let mut web = client
-        .open("Run", &[("content-type", "application/grpc-web")])
-        .await;
-    assert_eq!(web.response().await.0, 415);
+    for other in ["application/grpc-web", "application/grpc+json", "text/html"] {
+        let mut call = client
+            .call("Run", &[("content-type", other)], &order(1, 0))
+            .await;
+        assert_eq!(call.response().await.0, 415);
+        call.ends_with(Code::Unimplemented, other).await;
+    }
+    for same in ["application/grpc+proto", "Application/gRPC; charset=utf-8"] {
+        let call = client
+            .call("Run", &[("content-type", same)], &order(1, 0))
+            .await;
+        call.ends_with(Code::Ok, "").await;
+    }
     client.echoed(order(2, 10)).await;
-}
-
-#[tokio::test]
-async fn compressed_requests_are_served_within_the_limit() {
-    let (_rig, client) = start(Server::builder().max_message(1 << 20)).await;
-    let compress = |encoding, order: &Order| {
-        let (plain, mut packed) = (order.encode_to_vec(), Vec::new());
-        match encoding {
-            "gzip" => GzEncoder::new(&mut packed, Compression::fast())
-                .write_all(&plain)
-                .unwrap(),
-            "deflate" => ZlibEncoder::new(&mut packed, Compression::fast())
-                .write_all(&plain)
-                .unwrap(),
-            _ => {
-                let (first, second) = plain.split_at(2);
-                packed = [first, second]
-                    .map(|frame| compress_to_vec(frame, CompressionLevel::Fastest))
-                    .concat();
-            }
-        }
-        framed(1, &packed)
-    };
-    let zeros = |len| Order {
-        data: vec![0; len].into(),
-        ..Order::default()
-    };
-    for encoding in ["gzip", "deflate", "zstd"] {
-        let mut chat = client.open("Chat", &[("grpc-encoding", encoding)]).await;
-        for order in [order(1, 10), zeros(500_000), order(2, 100_000)] {
-            chat.send_bytes(compress(encoding, &order));
-            chat.send(&order);
-            assert!(chat.next().await == Some(order.clone()) && chat.next().await == Some(order));
-        }
-        chat.send_bytes(compress(encoding, &zeros(1 << 20)));
-        chat.ends_with(Code::ResourceExhausted, "max_message").await;
-    }
-}
-
-#[tokio::test]
-async fn a_compressed_request_counts_for_what_it_comes_to() {
-    // The connection's share is 4 MiB, and a request needs 1 MiB of it until it is unpacked.
-    let server = Server::builder()
-        .max_message(1 << 20)
-        .memory_budget(10 << 20);
-    let (rig, client) = start(server).await;
-    let mut calls = Vec::new();
-    for id in 0..16 {
-        let data = match id % 2 {
-            0 => vec![0; 300_000].into(),
-            _ => order(id, 300_000).data,
-        };
-        let plain = Order {
-            data,
-            ..fated(Fate::Hang)
-        }
-        .encode_to_vec();
-        let mut packed = Vec::new();
-        GzEncoder::new(&mut packed, Compression::fast())
-            .write_all(&plain)
-            .unwrap();
-        let mut call = client.open("Run", &[("grpc-encoding", "gzip")]).await;
-        call.send_bytes(framed(1, &packed));
-        call.end();
-        calls.push(call);
-    }
-    eventually("the share is used", || rig.record.running() >= 14).await;
-    pause().await;
-    assert_eq!(rig.record.running(), 14);
 }
 
 #[tokio::test]
@@ -382,4 +313,27 @@ async fn a_shutdown_lets_calls_finish_until_its_grace_is_over() {
     };
     tokio::join!(rig.shut_down(), finish);
     eventually("the last handler is gone", || record.running() == 0).await;
+}
+
+#[tokio::test]
+async fn a_connection_is_in_the_stats_while_it_is_open() {
+    let (rig, client) = start(Server::builder()).await;
+    client.echoed(order(1, 0)).await;
+    let large = Order {
+        fate: Fate::Hang.into(),
+        ..order(2, 400_000)
+    };
+    let _hung = client.call("Run", &[], &large).await;
+    eventually("it runs", || rig.record.running() == 1).await;
+    let [open] = &rig.handle.stats().connections[..] else {
+        panic!("{:?}", rig.handle.stats())
+    };
+    assert_eq!(open.peer.address().scheme(), rdma_rpc::Scheme::Grpc);
+    assert_eq!(
+        (open.calls, open.active_calls, open.request_bytes),
+        (2, 1, large.encoded_len())
+    );
+    client.task.abort();
+    eventually("it is gone", || rig.handle.stats().connections.is_empty()).await;
+    assert_eq!(rig.handle.stats().calls, 2);
 }

@@ -40,10 +40,15 @@ pub(super) fn framed(flag: u8, message: &[u8]) -> Bytes {
 
 impl Client {
     pub(super) async fn connect(address: &Address) -> Self {
+        Self::connect_with(address, |it| _ = it.max_header_list_size(1 << 20)).await
+    }
+
+    pub(super) async fn connect_with(
+        address: &Address,
+        change: impl FnOnce(&mut h2::client::Builder),
+    ) -> Self {
         let mut builder = h2::client::Builder::new();
-        let builder = builder
-            .initial_connection_window_size(1 << 30)
-            .max_header_list_size(1 << 20);
+        change(builder.initial_connection_window_size(1 << 30));
         let (sender, connection) = builder.handshake(socket(address).await).await.unwrap();
         let task = tokio::spawn(connection);
         Self { sender, task }

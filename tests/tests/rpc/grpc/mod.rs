@@ -2,6 +2,11 @@
 
 mod calls;
 mod client;
+mod compression;
+mod frames;
+mod headers;
+#[cfg(feature = "tls")]
+mod health;
 mod limits;
 
 use std::time::Duration;

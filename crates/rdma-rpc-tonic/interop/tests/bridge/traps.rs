@@ -175,11 +175,7 @@ async fn grpc_timeout_becomes_the_deadline_and_reaches_the_handler() {
     assert!((1..=500_000).contains(&micros), "{left:?}");
 
     for bad in ["", "5", "S", "-1S", "5s", "100000000n"] {
-        assert_status(
-            &call(bad).await,
-            tonic::Code::InvalidArgument,
-            "grpc-timeout",
-        );
+        assert_status(&call(bad).await, tonic::Code::Internal, "grpc-timeout");
     }
 }
 

@@ -52,6 +52,8 @@ enum Phase {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Options {
     pub(crate) limits: Limits,
+    /// Whether the window was set. `grpc://` has another default for it.
+    pub(crate) has_own_window: bool,
     pub(crate) require_zero_copy: bool,
     /// A client's, which only the shell acts on.
     pub(crate) silent_in_standstill: bool,
@@ -62,6 +64,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             limits: Limits::default(),
+            has_own_window: false,
             require_zero_copy: false,
             silent_in_standstill: false,
             offer_timeout: Duration::from_secs(15 * 60),

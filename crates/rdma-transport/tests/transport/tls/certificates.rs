@@ -81,7 +81,7 @@ async fn each_refusal_is_named_on_both_sides(fabric: Fabric) {
         (
             client("client"),
             "ca",
-            "not an authority's own",
+            "is an authority's own",
             "the client refused this side's certificate",
         ),
         (
@@ -106,7 +106,7 @@ async fn each_refusal_is_named_on_both_sides(fabric: Fabric) {
             client("server"),
             "server",
             "another purpose",
-            "the client's certificate is not valid",
+            "the client's certificate is for another purpose",
         ),
     ] {
         // Small slots, so that the refusal can come while the other side is still sending.
