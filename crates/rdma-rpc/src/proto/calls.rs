@@ -293,6 +293,7 @@ impl Calls {
     }
 
     /// Calls that were given up stay in a queue until their turn, and must not pile up there.
+    #[inline]
     pub(super) fn prune(&self, queue: &mut VecDeque<Key>) {
         if queue.len() > 2 * self.len() + 64 {
             queue.retain(|key| self.is_live(*key));

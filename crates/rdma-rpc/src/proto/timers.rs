@@ -48,6 +48,7 @@ impl Timers {
     }
 
     /// Sets the deadline of a call that has just begun. Returns whether it is the earliest listed.
+    #[inline(always)]
     pub(super) fn list(&mut self, at: Instant, key: Key, calls: &Calls) -> bool {
         calls.prune(&mut self.listed);
         self.listed.push_back(key);

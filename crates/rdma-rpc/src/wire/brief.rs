@@ -15,6 +15,7 @@ pub(crate) struct Brief<'a> {
 }
 
 impl<'a> Brief<'a> {
+    #[inline(always)]
     pub(crate) fn new(metadata: &'a [u8], message: Option<&'a [u8]>, ends: bool) -> Self {
         let flag_if = |holds: bool, flag: u8| u8::from(holds) * flag;
         Self {
@@ -26,6 +27,7 @@ impl<'a> Brief<'a> {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn header(&self) -> RecordHeader {
         RecordHeader {
             flags: self.flags & BRIEF_FLAGS,

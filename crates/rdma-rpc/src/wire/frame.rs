@@ -157,8 +157,12 @@ pub(crate) fn claim<'a>(space: &mut &'a mut [u8], len: usize) -> &'a mut [u8] {
     front
 }
 
+#[inline(always)]
 fn put<const N: usize>(space: &mut &mut [u8], bytes: [u8; N]) {
-    claim(space, N).copy_from_slice(&bytes);
+    let Some((place, rest)) = std::mem::take(space).split_first_chunk_mut() else {
+        unreachable!("a frame's space is sized first");
+    };
+    (*place, *space) = (bytes, rest);
 }
 
 pub(super) fn get<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {

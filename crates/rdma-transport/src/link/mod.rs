@@ -416,10 +416,13 @@ impl Link {
         } else if self.session.is_some() {
             return self.write_in_session(parts, len);
         }
-        let space = self
-            .working()
-            .and_then(|it| it.outbox.append_frame(kind::DATA, len));
-        space.map(|space| gather(parts, space)).is_some()
+        if let Some(active) = self.working()
+            && let Some(space) = active.outbox.append_frame(kind::DATA, len)
+        {
+            gather(parts, space);
+            return true;
+        }
+        false
     }
 
     #[inline(never)]

@@ -127,8 +127,8 @@ impl Outbox {
         let start = self.filled;
         self.filled += FRAME_HEADER + len;
         let frame = &mut self.space()[start..][..FRAME_HEADER + len];
-        let (header, content) = frame.split_at_mut(FRAME_HEADER);
-        header.copy_from_slice(&packet::frame_header(kind, len));
+        let (header, content) = frame.split_first_chunk_mut()?;
+        *header = packet::frame_header(kind, len);
         Some(content)
     }
 

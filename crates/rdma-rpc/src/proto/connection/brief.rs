@@ -148,9 +148,12 @@ fn write(
     let (header, mut prefix) = (brief.header(), [0; MAX_BRIEF_PREFIX]);
     header.encode(id, opening, &mut &mut prefix[..]);
     let is_written = match header.prefix_len(opening) {
-        // With its length known, the commonest prefix is copied without a call.
+        // With their lengths known, the commonest prefixes are copied without a call.
         BARE_PREFIX if brief.metadata.is_empty() => {
             sink.write_frame(&[&prefix[..BARE_PREFIX], brief.message])
+        }
+        TIMED_PREFIX if opening.is_some() && brief.metadata.is_empty() => {
+            sink.write_frame(&[&prefix[..TIMED_PREFIX], brief.message])
         }
         len => write_any(sink, &[&prefix[..len], brief.metadata, brief.message]),
     };
@@ -159,6 +162,8 @@ fn write(
 
 /// The prefix of a record that has a message and no more.
 const BARE_PREFIX: usize = HEADER + 4;
+/// The same, of a call that has a deadline.
+const TIMED_PREFIX: usize = BARE_PREFIX + 8;
 
 #[inline(never)]
 fn write_any(sink: &mut impl FrameSink, parts: &[&[u8]; 3]) -> bool {
