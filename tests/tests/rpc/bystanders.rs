@@ -15,7 +15,7 @@ use rdma_rpc_tests::{
     settle,
 };
 use rdma_transport::on_every_fabric;
-use rdma_transport::testing::{Fabric, Sim, pattern};
+use rdma_transport::testing::{Fabric, Sim, eventually, pattern};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -197,6 +197,8 @@ async fn a_thousand_clients_that_never_read_stay_within_the_ceiling() {
     let rig = serve_on(&Sim::new(), Server::builder().memory_budget(BUDGET), get).await;
     let bystander = rig.connect().await.1;
     let channels = join_all((0..1000).map(|_| rig.connect())).await;
+    let regular = rig.connect().await.1;
+    read(ask(&regular, RUN, order(0, 0))).await.unwrap();
     let asks = channels
         .iter()
         .flat_map(|(_, it)| (0..8).map(|_| ask(it, RUN, order(0, 0))));
@@ -215,6 +217,12 @@ async fn a_thousand_clients_that_never_read_stay_within_the_ceiling() {
         for _ in 0..20 {
             sleep(Duration::from_secs(1)).await;
             let began = Instant::now();
+            read(ask(&regular, RUN, order(0, 0))).await.unwrap();
+            assert_eq!(
+                began.elapsed(),
+                Duration::ZERO,
+                "one that has read before waits for nobody"
+            );
             read(ask(&bystander, RUN, order(0, 0))).await.unwrap();
             assert!(
                 began.elapsed() < Duration::from_secs(3),
@@ -225,4 +233,25 @@ async fn a_thousand_clients_that_never_read_stay_within_the_ceiling() {
     };
     tokio::join!(watch, reads);
     assert!(held(&rig) <= BUDGET + MIB, "{} MiB", held(&rig) / MIB);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn handlers_whose_tasks_have_yet_to_run_do_not_overshoot_the_ceiling() {
+    const CEILING: usize = (16 + 64) * MIB;
+    // It is slow, and so is given a task before it is polled.
+    let get = async |_| {
+        std::thread::sleep(Duration::from_micros(300));
+        reply_with(Bytes::from(vec![1; MIB]))
+    };
+    let rig = serve_on(&Sim::new(), Server::builder().memory_budget(16 * MIB), get).await;
+    let channels = join_all((0..100).map(|_| rig.connect())).await;
+    let asks = channels
+        .iter()
+        .flat_map(|(_, it)| (0..8).map(|_| ask(it, RUN, order(0, 0))));
+    let _unread = Vec::from_iter(asks);
+    eventually("the budget is used", || held(&rig) >= 16 * MIB).await;
+    for _ in 0..20 {
+        sleep(Duration::from_millis(50)).await;
+        assert!(held(&rig) <= CEILING + 8 * MIB, "{} MiB", held(&rig) / MIB);
+    }
 }

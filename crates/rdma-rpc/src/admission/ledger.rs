@@ -131,6 +131,8 @@ pub(super) struct Page {
     is_starting: bool,
     /// It has had a reply evicted, and has taken none since. Till then it gets only room that is really free.
     pub(super) is_in_debt: bool,
+    /// It has taken a reply, and had none evicted since. So a flood of clients that do not read leaves it one at a time.
+    pub(super) has_read: bool,
     /// When it last freed anything, or moved any of what it holds.
     pub(super) progress_at: Instant,
     /// When it was last seen without a link.
@@ -199,6 +201,7 @@ impl Ledger {
             is_starved: false,
             is_starting: false,
             is_in_debt: false,
+            has_read: false,
             progress_at: now,
             suspended_at: None,
             bytes_moved: 0,
@@ -243,7 +246,9 @@ impl Ledger {
         }
         let is_first_of_all = self.methods.get(&(None, claim.method)) == 0;
         let fits = match self.direction {
-            Direction::Replies => !self.is_swamped() || is_first_of_all,
+            Direction::Replies => {
+                !self.is_swamped() || is_first_of_all || page.has_read && page.bytes == 0
+            }
             Direction::Requests => {
                 // The holders of the rest may be waiting for a claim of another kind. So an eighth is kept for those
                 // that are the first of their method on a connection, and another for the first on the server.
@@ -347,7 +352,9 @@ impl Ledger {
                 self.progress_at = Some(now);
                 if !line.is_evicted {
                     page.progress_at = now;
-                    page.is_in_debt &= !matches!(claim.need, Need::Keep { .. });
+                    if matches!(claim.need, Need::Keep { .. }) {
+                        (page.is_in_debt, page.has_read) = (false, true);
+                    }
                 }
                 if claim.block().is_none_or(|block| self.blocks.remove(block)) {
                     self.total -= claim.len;

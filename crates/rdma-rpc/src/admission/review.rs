@@ -196,6 +196,7 @@ impl Ledger {
                     .insert(line.claim.call);
                 self.lines[id].is_evicted = true;
                 self.pages[account].is_in_debt = self.direction == Direction::Replies;
+                self.pages[account].has_read = false;
                 self.signal(account);
             }
         }

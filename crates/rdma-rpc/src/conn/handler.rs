@@ -10,7 +10,11 @@ use futures::future::BoxFuture;
 use tracing::Span;
 
 use super::{SendStream, pace::SLOW};
-use crate::codegen::Reply;
+use crate::{
+    Status,
+    admission::{Claim, Held, Need},
+    codegen::Reply,
+};
 
 /// The sender is dropped last: a call counts until its handler is gone.
 pub(super) struct Handler {
@@ -18,8 +22,10 @@ pub(super) struct Handler {
     stream: Option<BoxFuture<'static, ()>>,
     sender: Option<SendStream>,
     span: Span,
-    /// Its method's number, until its first poll if that is in the task. The queue counts it till then.
+    /// Its method's number, until its future's first poll if that is in the task. The queue counts it until the task runs.
     starting: Option<u16>,
+    /// Its wait for room, if the budget has filled between its dispatch and its first poll.
+    room: Option<Held>,
 }
 
 impl Handler {
@@ -35,7 +41,30 @@ impl Handler {
             sender: Some(sender),
             span,
             starting,
+            room: None,
         }
+    }
+
+    /// The dispatcher found room, but many tasks may have been started on that before any reply was counted.
+    fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
+        let Some(sender) = &self.sender else {
+            return Poll::Ready(Ok(()));
+        };
+        let connection = sender.connection();
+        while let Some(account) = connection.replies().filter(|it| it.may_be_full()) {
+            let claim = Claim::new(sender.key, connection.method_of(sender.key), 0, Need::Start);
+            if account.first_with_room([claim]).is_some() {
+                break;
+            }
+            ready!(
+                self.room
+                    .get_or_insert_with(|| account.claim(claim))
+                    .poll_granted(cx)
+            )?;
+            self.room = None;
+        }
+        self.room = None;
+        Poll::Ready(Ok(()))
     }
 
     fn poll_call(&mut self, cx: &mut Context<'_>, began: Option<Instant>) -> Poll<()> {
@@ -65,11 +94,25 @@ impl Future for Handler {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let (Some(method_number), Some(sender)) = (self.starting.take(), &self.sender) else {
+        let (Some(method_number), Some(sender)) = (self.starting, &self.sender) else {
             return self.poll_call(cx, None);
         };
         let connection = sender.connection().clone();
-        connection.with(|state| state.queue.on_started().then(|| state.ask_for_turn()));
+        if self.room.is_none() {
+            connection.with(|state| state.queue.on_started().then(|| state.ask_for_turn()));
+        }
+        let room = self.poll_room(cx);
+        match (room, &self.sender) {
+            (Poll::Ready(Ok(())), _) | (_, None) => {}
+            (Poll::Ready(Err(status)), _) => {
+                self.future = Some(Box::pin(std::future::ready(Err(status))))
+            }
+            (Poll::Pending, Some(sender)) => {
+                ready!(sender.poll_over(cx));
+                self.future = Some(Box::pin(std::future::pending()));
+            }
+        }
+        (self.starting, self.room) = (None, None);
         let began = Instant::now();
         let polled = self.poll_call(cx, Some(began));
         let time = began.elapsed();

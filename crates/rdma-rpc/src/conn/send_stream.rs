@@ -27,7 +27,7 @@ const POUR: usize = 16;
 /// Dropping it before it has finished fails the call, so a panic never looks like a clean end.
 pub(crate) struct SendStream<C: Deref<Target = Connection> = Arc<Connection>> {
     connection: C,
-    key: Key,
+    pub(super) key: Key,
     finished: bool,
     /// Whether its response should not wait for others to share a SEND with.
     pub(super) posts_at_once: bool,
