@@ -3,8 +3,8 @@
 use std::{env, error::Error, fs, path::Path};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let protos =
-        ["greeter", "numbers", "blocks", "pages"].map(|name| format!("../proto/{name}.proto"));
+    let protos = ["greeter", "numbers", "blocks", "pages", "shards"]
+        .map(|name| format!("../proto/{name}.proto"));
     rdma_rpc_build::configure()
         .build_dyn(true)
         .compile_protos(&protos, &["../proto"])?;
@@ -31,7 +31,13 @@ fn manual() -> Result<String, Box<dyn Error>> {
         fs::read_to_string(path)
     };
     let (given, mut code) = (read("tests/manual/given.txt")?, String::new());
-    for page in ["README", "docs/guide", "docs/grpc", "docs/operations"] {
+    for page in [
+        "README",
+        "docs/guide",
+        "docs/balancing",
+        "docs/grpc",
+        "docs/operations",
+    ] {
         let (text, name) = (
             read(&format!("../{page}.md"))?,
             page.replace('/', "_").to_lowercase(),

@@ -176,6 +176,54 @@ fn endurance_the_cache_passes_ten_thousand_rounds_on_a_device() {
     cache_pages(&device_address(), "10000");
 }
 
+fn shard(address: &str) {
+    assert_eq!(
+        start!("sharded-cache", address).ends_with(0),
+        "three servers: wrote 96 copies\nthree servers: read 48 values\n\
+         one killed in mid-transfer: its replica filled the same pages\n\
+         one killed: read 48 values\nthat one removed: read 48 values\ntwo servers: wrote 96 copies\n\
+         one added: read 48 values\nthree servers again: wrote 96 copies\n"
+    );
+}
+
+#[test]
+fn the_sharded_cache_outlives_a_server() {
+    shard("mem://demo");
+    shard("tcp://127.0.0.1:0");
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn the_sharded_cache_outlives_a_server_on_a_device() {
+    shard(&device_address());
+}
+
+#[test]
+fn a_trace_passes_through_a_client_a_proxy_and_a_server() {
+    let output = start!("traced-proxy", "tcp://127.0.0.1:0").ends_with(0);
+    let spans = Vec::from_iter(output.lines().map(|line| Vec::from_iter(line.split(' '))));
+    let (trace, id, parent, kind) = (1, 3, 5, 6);
+    let roots = Vec::from_iter(spans.iter().filter(|it| it[parent] == "0000000000000000"));
+    assert!(
+        spans.len() == 10 && roots.len() == 2 && roots[0][trace] != roots[1][trace],
+        "{output}"
+    );
+    for mut span in roots {
+        for wanted in ["Client", "Server", "Client", "Server"] {
+            let child = spans
+                .iter()
+                .find(|it| it[parent] == span[id])
+                .expect(&output);
+            assert_eq!(
+                [child[trace], child[kind]],
+                [span[trace], wanted],
+                "{output}"
+            );
+            span = child;
+        }
+    }
+}
+
 fn serve_a_file(address: &str, folder: &Path) {
     const LEN: usize = 48 << 20;
     let path = folder.join(format!("weights-{}", process::id()));

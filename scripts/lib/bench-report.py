@@ -130,6 +130,14 @@ def resumption() -> str:
     return table(["Where", "Measure", "Off", "On", "Result", "Target", "Met"], rows)
 
 
+def routing() -> str:
+    loads = {"plain": "A channel to one server", "balanced": "Balanced over 100 servers", "keyed": "The same, with a key of 16 B",
+             "raw": "With a key, through `raw`", "bridge": "With a key, through the bridge", "hedged": "Through `raw`, hedged and with no key"}
+    rows = [[name, number(count(f"routed-{load}-instructions")), *(number(rate(f"load-routed-{load}-{threads}")) for threads in (1, 2))]
+            for load, name in loads.items()]
+    return table(["Serial calls of 64 B", "Instructions a call", "Calls/s: one thread", "Two workers"], rows)
+
+
 def tls() -> list[str]:
     entrants = (OURS, "tls", "tonic-tls", "cipher")
 
@@ -305,6 +313,8 @@ machine = f"Machine: {os.cpu_count()} cores, {processor[1] if processor else 'un
 sections: dict[str, list[str]] = {}
 if results.has("serial"):
     sections["resumption"] = [machine, resumption()]
+if results.has("routed-plain-instructions"):
+    sections["routing"] = [machine, routing()]
 if results.has("tls-serial"):
     sections["tls"] = [machine, *tls()]
 if results.has("grpc-serial-0", "tonic"):

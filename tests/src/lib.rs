@@ -1,10 +1,12 @@
 //! What the tests share: a service that does as each request says, and a way to run it.
 
+mod cluster;
 mod probe;
 mod rig;
 #[cfg(feature = "tls")]
 pub mod tls;
 
+pub use cluster::{Mood, Node, balancing};
 pub use probe::{Probe, Record};
 pub use rig::{Client, Rig, as_run, assert_fails, echoed, order, settle};
 

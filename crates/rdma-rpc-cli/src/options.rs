@@ -29,6 +29,9 @@ pub(crate) struct Link {
     /// When connecting: the local IP address or GID, which chooses the card
     #[arg(long, global = true, value_name = "IP")]
     source: Option<IpAddr>,
+    /// When connecting: the card to connect from, such as mlx5_2
+    #[arg(long, global = true, value_name = "NAME")]
+    device: Option<String>,
     /// When connecting: an address to use while ADDR is unavailable, such as tcp://node1:7472
     #[arg(long, global = true, value_name = "ADDR")]
     fallback: Option<Address>,
@@ -59,6 +62,7 @@ impl Link {
             .source
             .into_iter()
             .fold(builder, ChannelBuilder::source);
+        let builder = self.device.iter().fold(builder, ChannelBuilder::device);
         let builder = self.fallback.iter().fold(builder, ChannelBuilder::fallback);
         let builder = self
             .resume
@@ -95,6 +99,7 @@ impl Link {
         fallback
             .or(self.resume.map(|_| "--resume"))
             .or(source)
+            .or(self.device.as_ref().map(|_| "--device"))
             .or(name)
     }
 

@@ -4,7 +4,7 @@ use std::{num::NonZero, process::ExitCode, thread::available_parallelism};
 
 use anyhow::{Result, bail};
 use clap::{Args, value_parser};
-use rdma_rpc::{Address, health::health_reporter, server::Cores};
+use rdma_rpc::{Address, Server, health::health_reporter, server::Cores};
 
 use crate::{
     check::CheckService,
@@ -19,6 +19,9 @@ pub(crate) struct Serve {
     /// Where to listen, such as rdma://0.0.0.0:7471 or grpc://0.0.0.0:50051. Port 0 picks a free one
     #[arg(value_name = "ADDR", required = true)]
     addresses: Vec<Address>,
+    /// An address to listen on too if this host can, now or later. Repeatable
+    #[arg(long, value_name = "ADDR")]
+    optional: Vec<Address>,
     /// Runtime threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -55,6 +58,7 @@ impl Serve {
             .add_service(CheckService::server(link.keepalive()))
             .add_service(health_service)
             .add_reflection();
+        server = self.optional.iter().fold(server, Server::optional_address);
         if self.thread_per_core {
             let cores = Cores::count(self.serving_threads());
             server = server.thread_per_core(if self.pin { cores.pinned() } else { cores });
@@ -71,7 +75,6 @@ impl Serve {
         let stop = async {
             signals.next().await;
             output::note("draining; a second signal stops at once");
-            health.shutdown();
             handle.shutdown();
             signals.next().await;
         };

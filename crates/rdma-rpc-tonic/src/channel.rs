@@ -1,6 +1,7 @@
 //! The client's side: tonic's HTTP requests become native calls.
 
 use std::{
+    any::Any,
     fmt, mem,
     task::{Context, Poll},
 };
@@ -9,6 +10,7 @@ use futures::future::BoxFuture;
 use http::header::CONTENT_TYPE;
 use rdma_rpc::{
     Body, Error, Method, Request, Response, RpcService, Status, ToAddress,
+    channel::Route,
     http_mapping::{Encoding, headers, timeout},
     raw,
 };
@@ -20,10 +22,15 @@ use crate::{Direction, frames, messages, status};
 ///
 /// It reconnects by itself, and clones share its connections. It is always ready: a call does
 /// its own waiting, within its deadline, and reports its own failure.
+///
+/// A [`Route`] among a request's extensions routes it. On a channel that balances, a response has its server's
+/// [`Address`](rdma_rpc::Address) among its extensions, and [`server_of`](crate::server_of) gives that of a failure.
 pub struct Channel<T = rdma_rpc::Channel> {
     client: raw::Client<T>,
     /// Most calls have the path of the one before, which is then not copied again.
     last_method: Method,
+    /// It costs three allocations, which a channel to one server is spared.
+    names_servers: bool,
 }
 
 impl Channel {
@@ -36,7 +43,9 @@ impl Channel {
 impl<T: RpcService> Channel<T> {
     /// Calls through a native channel with any settings, or through native layers around one.
     pub fn new(channel: T) -> Self {
+        let bare = (&channel as &dyn Any).downcast_ref();
         Self {
+            names_servers: bare.is_none_or(rdma_rpc::Channel::balances),
             client: raw::Client::new(channel),
             last_method: Method::from_static(""),
         }
@@ -55,15 +64,24 @@ impl<T: RpcService> tower::Service<http::Request<HttpBody>> for Channel<T> {
     fn call(&mut self, request: http::Request<HttpBody>) -> Self::Future {
         let call =
             native_request(request, &mut self.last_method).map(|request| self.client.call(request));
+        let names_servers = self.names_servers;
         Box::pin(async move {
             match call.map_err(status::to_tonic)?.await {
-                Ok(response) => http_response(response).map_err(status::to_tonic),
+                Ok(mut response) => {
+                    if let Some(server) = response.server().filter(|_| names_servers).cloned() {
+                        response.extensions_mut().insert(server);
+                    }
+                    http_response(response).map_err(status::to_tonic)
+                }
                 // As over HTTP/2, layers see a server's status as a response, and a failure
                 // to reach it as an error.
                 Err(failure) if status::is_local(&failure) => Err(status::to_tonic(failure)),
                 Err(failure) => {
                     let mut response = http::Response::default();
                     *response.headers_mut() = headers::from_failure(&failure);
+                    if let Some(server) = failure.server().filter(|_| names_servers) {
+                        status::name_server(response.headers_mut(), server);
+                    }
                     response.headers_mut().insert(CONTENT_TYPE, headers::GRPC);
                     *response.version_mut() = http::Version::HTTP_2;
                     Ok(response)
@@ -77,15 +95,19 @@ fn native_request(
     request: http::Request<HttpBody>,
     last_method: &mut Method,
 ) -> Result<Request<Body>, Status> {
-    let (head, body) = request.into_parts();
+    let (mut head, body) = request.into_parts();
     let metadata = headers::to_metadata(&head.headers)?;
     let timeout = timeout::read(&head.headers)?;
-    let (body, _) = messages::from_http(body, Direction::Request, Encoding::of(&head.headers)?);
+    let encoding = Encoding::of(&head.headers)?;
+    let (body, _) = messages::from_http(body, Direction::Request, encoding, messages::ANY_SIZE);
     if last_method.path() != head.uri.path() {
         // The shape of the method is unknown here. A reply that comes whole is still taken whole.
         *last_method = Method::new(head.uri.path()).server_streaming();
     }
     let mut request = Request::new(body).with_method(last_method.clone());
+    if let Some(route) = head.extensions.remove::<Route>() {
+        request = request.with_route(route);
+    }
     *request.metadata_mut() = metadata;
     *request.extensions_mut() = head.extensions;
     if let Some(timeout) = timeout {
@@ -112,6 +134,7 @@ impl<T> Clone for Channel<T> {
         Self {
             client: self.client.clone(),
             last_method: self.last_method.clone(),
+            names_servers: self.names_servers,
         }
     }
 }

@@ -31,22 +31,27 @@
 //! Interceptors and HTTP layers keep working on both sides, and `grpc-timeout` is enforced as
 //! the call's deadline. Messages travel uncompressed, whatever the stubs' settings. A call with an
 //! attachment fails with `Unimplemented`, since tonic has no way to take one.
+//!
+//! In the other direction, [`GrpcChannel`] lets native stubs call an ordinary gRPC server.
 
 #![forbid(unsafe_code)]
 
 mod channel;
+mod exchange;
 mod frames;
+mod grpc_channel;
 mod heap;
 mod messages;
 mod service;
 mod status;
 
 pub use channel::Channel;
+pub use grpc_channel::GrpcChannel;
 pub use rdma_rpc::{self, Error, Server};
 #[cfg(feature = "tls")]
 pub use service::peer_certs;
 pub use service::{TonicService, service};
-pub use status::may_have_run;
+pub use status::{may_have_run, server_of};
 
 /// Whether an HTTP body is a request's or a response's, which differ in how they end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

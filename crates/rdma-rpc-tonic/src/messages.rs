@@ -21,6 +21,9 @@ use crate::{Direction, heap, status};
 /// What follows a larger reply may be large too, and would be held outside the server's budget.
 const READ_AHEAD_LIMIT: usize = 32 << 10;
 
+/// The limit on a message that this process has made, which therefore fits in memory.
+pub(crate) const ANY_SIZE: usize = u32::MAX as usize;
+
 /// The native form of `body`, and its trailers if it was all there at once.
 ///
 /// One message and a clean end become a single-message body, which takes one frame and no task,
@@ -29,11 +32,13 @@ pub(crate) fn from_http(
     body: HttpBody,
     direction: Direction,
     encoding: Encoding,
+    max_message: usize,
 ) -> (Body, MetadataMap) {
     let mut messages = Messages {
         body: Some(body),
         direction,
         encoding,
+        max_message,
         deframer: Deframer::default(),
     };
     // Whoever takes the stream polls it again, with a real waker.
@@ -63,20 +68,29 @@ struct Messages {
     body: Option<HttpBody>,
     direction: Direction,
     encoding: Encoding,
+    max_message: usize,
     deframer: Deframer,
 }
 
 impl Messages {
     fn next_message(&mut self) -> Result<Option<Bytes>, Status> {
+        let most = self.max_message;
+        let too_large = |_| {
+            Status::resource_exhausted(format!(
+                "a message is over the max_message limit of {most} B"
+            ))
+        };
         let message = match self.deframer.next_message()? {
-            None => return Ok(None),
+            None => match self.deframer.awaited_len() {
+                Some(len) if len > most => return Err(too_large(len)),
+                _ => return Ok(None),
+            },
+            Some(Framed::Plain(message)) if message.len() > most => {
+                return Err(too_large(message.len()));
+            }
             Some(Framed::Plain(message)) => message,
-            // This process has just compressed it, so it fits in memory.
             Some(Framed::Compressed(message)) => {
-                let most = u32::MAX as usize;
-                (self.encoding.decompress(&message, most, most)?).map_err(|_| {
-                    Status::resource_exhausted("a compressed message comes to 4 GiB or more")
-                })?
+                (self.encoding.decompress(&message, most, most)?).map_err(too_large)?
             }
         };
         heap::keep_room_for(message.len());

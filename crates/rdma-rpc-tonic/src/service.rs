@@ -1,23 +1,18 @@
 //! The server's side: native calls become HTTP requests for tonic.
 
-use std::{
-    mem,
-    task::{Context, Poll},
-    time::Instant,
-};
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::Uri;
-use rdma_rpc::{
-    Body, Request, Response, Status,
-    http_mapping::{Encoding, headers, timeout},
-    metadata::MetadataMap,
-};
+use rdma_rpc::{Body, Request, Response, Status};
 use tonic::body::Body as HttpBody;
 use tower::{BoxError, Service};
 
-use crate::{Direction, frames, messages, status};
+use crate::{
+    exchange::{http_request, native_response},
+    messages, status,
+};
 
 /// Makes a tonic service fit a [`Server`](crate::Server).
 ///
@@ -45,7 +40,6 @@ pub fn peer_certs<T>(
 #[derive(Clone, Debug)]
 pub struct TonicService<S> {
     inner: S,
-    /// Most calls have the path of the one before, which is then not parsed again.
     last_uri: Uri,
 }
 
@@ -70,45 +64,21 @@ where
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let call =
-            http_request(request, &mut self.last_uri).map(|request| self.inner.call(request));
+            served_request(request, &mut self.last_uri).map(|request| self.inner.call(request));
         Box::pin(async move {
             let response = call?.await.map_err(status::from_error)?;
-            native_response(response.map(HttpBody::new))
+            native_response(response.map(HttpBody::new), messages::ANY_SIZE)
         })
     }
 }
 
-fn http_request(
+fn served_request(
     request: Request<Body>,
     last_uri: &mut Uri,
 ) -> Result<http::Request<HttpBody>, Status> {
     let (body, mut head) = request.split();
-    frames::refuse_attachment(head.attachment())?;
-    let body = frames::to_http(body, Direction::Request, MetadataMap::new());
-    let mut request = http::Request::new(body);
-    *request.method_mut() = http::Method::POST;
-    *request.version_mut() = http::Version::HTTP_2;
-    let method = head.method();
-    if last_uri
-        .path_and_query()
-        .is_none_or(|last| last != method.path())
-    {
-        *last_uri = method.path().parse().map_err(|error| {
-            Status::unimplemented(format!(
-                "the method {method:?} is not an HTTP path: {error}"
-            ))
-        })?;
-    }
-    *request.uri_mut() = last_uri.clone();
-
-    let headers = request.headers_mut();
-    *headers = headers::from_head(head.metadata(), true)?;
-    if let Some(deadline) = head.deadline() {
-        timeout::write(headers, deadline.saturating_duration_since(Instant::now()));
-    }
-
+    let mut request = http_request(body, &mut head, last_uri)?;
     let extensions = request.extensions_mut();
-    *extensions = mem::take(head.extensions_mut());
     if let Some(peer) = head.peer() {
         extensions.insert(peer.clone());
     }
@@ -118,30 +88,4 @@ fn http_request(
         remote_addr: head.remote_addr(),
     });
     Ok(request)
-}
-
-fn native_response(response: http::Response<HttpBody>) -> Result<Response<Body>, Status> {
-    let (head, body) = response.into_parts();
-    // A status among the headers is the whole response, and they count as its trailers.
-    if let Some(outcome) = status::from_headers(&head.headers) {
-        let mut response = Response::new(Body::empty());
-        *response.trailers_mut() = outcome?;
-        return Ok(response);
-    }
-    let metadata = headers::to_metadata(&head.headers)?;
-    if head.status != http::StatusCode::OK {
-        let mut failure = status::from_http(head.status);
-        *failure.metadata_mut() = metadata;
-        return Err(failure);
-    }
-    let (body, trailers) =
-        messages::from_http(body, Direction::Response, Encoding::of(&head.headers)?);
-    let mut response = Response::new(body);
-    // Setting any of these allocates, and most responses have none.
-    if !metadata.is_empty() || !trailers.is_empty() || !head.extensions.is_empty() {
-        *response.metadata_mut() = metadata;
-        *response.trailers_mut() = trailers;
-        *response.extensions_mut() = head.extensions;
-    }
-    Ok(response)
 }

@@ -5,16 +5,36 @@ use std::{error::Error, iter::successors, sync::Arc};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use percent_encoding::percent_decode;
-use rdma_rpc::{Code, Status, http_mapping::headers, metadata::MetadataMap};
+use rdma_rpc::{Address, Code, Status, http_mapping::headers, metadata::MetadataMap};
 use tower::BoxError;
 
 /// Whether the handler may have seen a call that failed on a [`Channel`](crate::Channel).
 ///
 /// If not, it is safe to make the call again. See [`rdma_rpc::Status::may_have_run`].
 pub fn may_have_run(status: &tonic::Status) -> bool {
-    successors(status.source(), |&error| error.source())
-        .find_map(|error| error.downcast_ref::<Status>())
-        .is_none_or(Status::may_have_run)
+    native_of(status).is_none_or(Status::may_have_run)
+}
+
+/// tonic keeps nothing of a response that is a failure but its headers.
+const SERVER: &str = "rdma-rpc-server";
+
+/// The server on which a call of a balancing [`Channel`](crate::Channel) failed before its response began. See
+/// [`rdma_rpc::Status::server`].
+pub fn server_of(status: &tonic::Status) -> Option<Address> {
+    match native_of(status) {
+        Some(native) => native.server().cloned(),
+        None => status.metadata().get(SERVER)?.to_str().ok()?.parse().ok(),
+    }
+}
+
+pub(crate) fn name_server(headers: &mut HeaderMap, server: &Address) {
+    if let Ok(value) = HeaderValue::try_from(server.to_string()) {
+        headers.insert(SERVER, value);
+    }
+}
+
+fn native_of(status: &tonic::Status) -> Option<&Status> {
+    successors(status.source(), |&error| error.source()).find_map(|error| error.downcast_ref())
 }
 
 /// Whether a status holds something that headers would lose.

@@ -73,9 +73,7 @@ pub fn unary<T: RpcService, M: Message + 'static, R: Message + Default>(
 pub async fn single_response<T: Message + Default>(
     call: impl Future<Output = Result<Response<Body>, Status>>,
 ) -> Result<Response<T>, Status> {
-    let Response { message, extras } = call.await?.into_unary().await?;
-    let message = decode(message)?;
-    Ok(Response { message, extras })
+    call.await?.into_unary().await?.decode()
 }
 
 /// The typed response of a method that returns a stream.

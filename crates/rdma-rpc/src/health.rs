@@ -1,5 +1,8 @@
 //! gRPC's standard health service, `grpc.health.v1.Health`.
 //!
+//! It follows the [listeners](crate::server::ServerHandle::listeners) of the server that it is on. While an address
+//! that is not optional is down, and once a shutdown has begun, whatever was set to serving reads as not serving.
+//!
 //! ```
 //! use rdma_rpc::Server;
 //! use rdma_rpc::health::{self, ServingStatus, pb};
@@ -21,6 +24,7 @@ use std::collections::BTreeMap;
 
 use futures::{
     StreamExt,
+    future::OptionFuture,
     stream::{self, BoxStream},
 };
 use tokio::sync::watch;
@@ -30,7 +34,15 @@ use self::pb::{
     health_check_response::ServingStatus as WireStatus,
     health_server::{Health, HealthServer},
 };
-use crate::{Request, Response, Status, server::NamedService};
+use crate::{
+    Request, Response, Status,
+    server::{
+        ListenerStatus, NamedService,
+        states::{ListenerStates, are_closed, are_healthy},
+    },
+};
+
+pub(crate) const NAME: &str = <HealthServer<HealthService> as NamedService>::NAME;
 
 /// The protocol's messages, client and server.
 pub mod pb {
@@ -104,7 +116,7 @@ impl HealthReporter {
 
     /// Marks every name as not serving for good, and ends each `Watch` once it has said so.
     ///
-    /// Call it when a graceful shutdown begins, which would otherwise wait for the watchers.
+    /// A server's own shutdown has the same effect there. Call this earlier, to have clients leave first.
     pub fn shutdown(&self) {
         self.0.send_modify(|board| {
             board.shut_down = true;
@@ -124,19 +136,20 @@ impl Health for HealthService {
         &self,
         request: Request<HealthCheckRequest>,
     ) -> Result<Response<HealthCheckResponse>, Status> {
+        let mut listeners = Listeners::of(&request);
         match self.0.borrow().statuses.get(&request.get_ref().service) {
-            Some(status) => Ok(Response::new(reply(*status))),
+            Some(status) => Ok(Response::new(reply(listeners.apply_to(*status)))),
             None => Err(Status::not_found("that service has no health status")),
         }
     }
 
     async fn list(
         &self,
-        _: Request<HealthListRequest>,
+        request: Request<HealthListRequest>,
     ) -> Result<Response<HealthListResponse>, Status> {
-        let board = self.0.borrow();
+        let (board, mut listeners) = (self.0.borrow(), Listeners::of(&request));
         let statuses = (board.statuses.iter())
-            .map(|(name, status)| (name.clone(), reply(*status)))
+            .map(|(name, status)| (name.clone(), reply(listeners.apply_to(*status))))
             .collect();
         Ok(Response::new(HealthListResponse { statuses }))
     }
@@ -149,6 +162,7 @@ impl Health for HealthService {
     ) -> Result<Response<Self::WatchStream>, Status> {
         let watcher = Watcher {
             board: self.0.subscribe(),
+            listeners: Listeners::of(&request),
             name: request.into_inner().service,
             told: None,
         };
@@ -158,8 +172,30 @@ impl Health for HealthService {
     }
 }
 
+/// Those of the server that a request came to, unless health ignores them.
+struct Listeners(Option<watch::Receiver<Vec<ListenerStatus>>>);
+
+impl Listeners {
+    fn of<T>(request: &Request<T>) -> Self {
+        Self(request.extensions().get().map(ListenerStates::subscribe))
+    }
+
+    fn apply_to(&mut self, status: WireStatus) -> WireStatus {
+        let is_down = (self.0.as_mut()).is_some_and(|it| !are_healthy(&it.borrow_and_update()));
+        match status {
+            WireStatus::Serving if is_down => WireStatus::NotServing,
+            other => other,
+        }
+    }
+
+    fn are_closed(&self) -> bool {
+        self.0.as_ref().is_some_and(|it| are_closed(&it.borrow()))
+    }
+}
+
 struct Watcher {
     board: watch::Receiver<Board>,
+    listeners: Listeners,
     name: String,
     told: Option<WireStatus>,
 }
@@ -172,14 +208,20 @@ impl Watcher {
                 let board = self.board.borrow_and_update();
                 (board.statuses.get(&self.name).copied(), board.shut_down)
             };
-            let status = status.unwrap_or(WireStatus::ServiceUnknown);
+            let shut_down = shut_down || self.listeners.are_closed();
+            let status = (self.listeners).apply_to(status.unwrap_or(WireStatus::ServiceUnknown));
             if self.told.replace(status) != Some(status) {
                 return Some((reply(status), self));
             }
             if shut_down {
                 return None;
             }
-            self.board.changed().await.ok()?;
+            let listeners = OptionFuture::from(self.listeners.0.as_mut().map(|it| it.changed()));
+            tokio::select! {
+                biased;
+                change = self.board.changed() => change.ok()?,
+                Some(change) = listeners => change.ok()?,
+            }
         }
     }
 }

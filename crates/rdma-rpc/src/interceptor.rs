@@ -12,7 +12,7 @@ use futures::{
 };
 use tower::{Layer, Service};
 
-use crate::{Attachment, Body, Request, Response, RpcService, Status};
+use crate::{Body, Request, Response, RpcService, Status};
 
 /// Changes a request's metadata, deadline or extensions, or refuses it.
 ///
@@ -88,14 +88,17 @@ impl<S: RpcService, I: Interceptor> Service<Request<Body>> for InterceptedServic
         let (body, mut head) = request.split();
         // An interceptor that makes a new request must not lose these.
         let (method, attachment) = (head.method().clone(), head.take_attachment());
-        let origin = head.head.origin.clone();
+        let (origin, route) = (head.head.origin.clone(), head.route().cloned());
         let intercepted = self.interceptor.call(head).and_then(|mut head| {
-            head.head.attachment = Attachment::either(head.take_attachment(), attachment)?;
+            head.head.add_attachment(attachment)?;
             Ok(head)
         });
         match intercepted {
             Ok(mut head) => {
                 head.head.origin.restore(origin);
+                if let (Some(route), None) = (route, head.route()) {
+                    head = head.with_route(route);
+                }
                 head.head.enforce_deadline();
                 let future = self.inner.call(head.map(|()| body).with_method(method));
                 Either::Left(future.map_err(Status::from_error as _))

@@ -63,6 +63,7 @@ mod proto;
 pub mod raw;
 mod receipt;
 pub mod reflection;
+mod remote;
 mod request;
 mod response;
 pub mod server;
@@ -72,6 +73,7 @@ mod status;
 mod streaming;
 mod sync;
 mod telemetry;
+pub mod trace;
 mod user_code;
 mod wire;
 
@@ -98,6 +100,8 @@ pub use stats::{ConnectionStats, Stats, TransportStats};
 pub use status::is_unsafe_to_show;
 pub use status::{Code, Status};
 pub use streaming::{AttachedStream, IntoStreamingRequest, MessageStream, StreamItem, Streaming};
+#[cfg(feature = "metrics")]
+pub use telemetry::gauges::refresh_gauges;
 #[cfg(feature = "fuzzing")]
 pub use wire::fuzzing;
 

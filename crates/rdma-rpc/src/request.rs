@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use crate::{
     Attachment, Body, Destination, Extensions, Method, Peer, Status,
+    channel::Route,
     destination::Named,
     memory::{Filled, Target},
     metadata::MetadataMap,
@@ -27,14 +28,54 @@ pub(crate) struct Head {
     pub(crate) metadata: MetadataMap,
     pub(crate) extensions: Extensions,
     pub(crate) origin: Origin,
-    pub(crate) attachment: Option<Attachment>,
+    pub(crate) rare: Option<Box<Rare>>,
+}
+
+/// What most requests lack, which then stay cheap to move.
+#[derive(Debug, Default)]
+pub(crate) struct Rare {
+    attachment: Option<Attachment>,
+    route: Option<Route>,
+}
+
+impl Rare {
+    #[inline(always)]
+    pub(crate) fn of(attachment: Option<Attachment>) -> Option<Box<Self>> {
+        let route = None;
+        attachment
+            .is_some()
+            .then(|| Box::new(Self { attachment, route }))
+    }
 }
 
 impl Head {
+    #[inline(always)]
+    pub(crate) fn attachment(&self) -> &Option<Attachment> {
+        self.rare.as_ref().map_or(&None, |it| &it.attachment)
+    }
+
+    pub(crate) fn attachment_mut(&mut self) -> &mut Option<Attachment> {
+        &mut self.rare.get_or_insert_default().attachment
+    }
+
+    /// Gives it an attachment that has come some other way, unless it has one already.
+    pub(crate) fn add_attachment(&mut self, attachment: Option<Attachment>) -> Result<(), Status> {
+        if attachment.is_some() {
+            let own = self.attachment_mut();
+            *own = Attachment::either(own.take(), attachment)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn route(&self) -> Option<&Route> {
+        self.rare.as_ref()?.route.as_ref()
+    }
+
     /// Whether it has an attachment, or a destination for the response's.
     #[inline]
     pub(crate) fn has_bulk(&self) -> bool {
-        self.attachment.is_some()
+        self.attachment().is_some()
             || !self.extensions.is_empty() && self.extensions.get::<Named>().is_some()
     }
 
@@ -62,7 +103,7 @@ impl<T> Request<T> {
             metadata: MetadataMap::new(),
             extensions: Extensions::new(),
             origin: Origin::default(),
-            attachment: None,
+            rare: None,
         };
         Self { message, head }
     }
@@ -161,6 +202,27 @@ impl<T> Request<T> {
         self
     }
 
+    /// Has a balancing channel send it only to the server that owns `key`. That is short for [`Route::key`].
+    #[must_use]
+    #[inline]
+    pub fn with_key(self, key: impl AsRef<[u8]>) -> Self {
+        self.with_route(Route::key(key))
+    }
+
+    /// Says which of a balancing channel's servers may take it.
+    #[must_use]
+    #[inline]
+    pub fn with_route(mut self, route: Route) -> Self {
+        self.head.rare.get_or_insert_default().route = Some(route);
+        self
+    }
+
+    /// What [`with_route`](Self::with_route) or [`with_key`](Self::with_key) has set.
+    #[inline]
+    pub fn route(&self) -> Option<&Route> {
+        self.head.route()
+    }
+
     /// On a server, the caller.
     pub fn peer(&self) -> Option<&Peer> {
         self.head.origin.peer()
@@ -186,18 +248,18 @@ impl<T> Request<T> {
 
     /// The attachment of a single message. Those of a stream come with its items.
     pub fn attachment(&self) -> Option<&Attachment> {
-        self.head.attachment.as_ref()
+        self.head.attachment().as_ref()
     }
 
     /// Takes the attachment out, to receive it.
     pub fn take_attachment(&mut self) -> Option<Attachment> {
-        self.head.attachment.take()
+        self.head.rare.as_mut()?.attachment.take()
     }
 
     /// Sets the bulk data of the message, in place of any that it had; in a stream, of the first.
     #[must_use]
     pub fn with_attachment(mut self, attachment: impl Into<Attachment>) -> Self {
-        self.head.attachment = Some(attachment.into());
+        *self.head.attachment_mut() = Some(attachment.into());
         self
     }
 
@@ -245,17 +307,18 @@ impl Request<Body> {
     ///
     /// There is none of a stream, or of an attachment that is still with its sender.
     pub fn try_clone(&self) -> Option<Self> {
-        let attachment = match &self.head.attachment {
+        let attachment = match self.head.attachment() {
             Some(attachment) => Some(attachment.try_clone()?),
             None => None,
         };
+        let route = self.route().cloned();
         let head = Head {
             method: self.head.method.clone(),
             deadline: self.head.deadline,
             metadata: self.head.metadata.clone(),
             extensions: self.head.extensions.clone(),
             origin: self.head.origin.clone(),
-            attachment,
+            rare: (self.head.rare.is_some()).then(|| Box::new(Rare { attachment, route })),
         };
         let message = self.message.try_clone()?;
         Some(Self { message, head })
@@ -267,7 +330,7 @@ impl Request<Body> {
             Some(message) => message,
             None => {
                 let (message, attachment, _) = Box::pin(self.message.read_single()).await?;
-                self.head.attachment = Attachment::either(attachment, self.head.attachment)?;
+                self.head.add_attachment(attachment)?;
                 message
             }
         };
@@ -291,5 +354,20 @@ impl<T> IntoRequest<T> for T {
 impl<T> IntoRequest<T> for Request<T> {
     fn into_request(self) -> Self {
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A larger one would be moved by a call to `memcpy`, several times for each call.
+    #[test]
+    fn a_request_fits_eight_vector_moves() {
+        assert!(
+            size_of::<Request<Body>>() <= 128,
+            "{}",
+            size_of::<Request<Body>>()
+        );
     }
 }

@@ -1,8 +1,13 @@
 //! A response, with all that travels beside its message.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
-use crate::{Attachment, Body, Extensions, Status, metadata::MetadataMap};
+use crate::{
+    Address, Attachment, Body, Extensions, Status, conn::Connection, metadata::MetadataMap,
+    streaming::decode,
+};
 
 /// A message with its headers, trailers, extensions and attachment.
 #[derive(Debug)]
@@ -10,6 +15,8 @@ pub struct Response<T> {
     pub(crate) message: T,
     /// Most responses have none of it, and stay cheap to move.
     pub(crate) extras: Option<Box<Extras>>,
+    /// On a client, the call's own reference is moved here, so that naming the server costs no other.
+    pub(crate) connection: Option<Arc<Connection>>,
 }
 
 #[derive(Debug, Default)]
@@ -24,10 +31,22 @@ impl<T> Response<T> {
     /// A response with nothing but its message.
     #[inline]
     pub fn new(message: T) -> Self {
+        Self::over(message, None)
+    }
+
+    #[inline(always)]
+    pub(crate) fn over(message: T, connection: Option<Arc<Connection>>) -> Self {
         Self {
             message,
             extras: None,
+            connection,
         }
+    }
+
+    /// On a client, the server that gave it. A balancing channel names it as its list does, and any other by the
+    /// address that it connected to.
+    pub fn server(&self) -> Option<&Address> {
+        self.connection.as_ref()?.server()
     }
 
     /// The message.
@@ -52,20 +71,16 @@ impl<T> Response<T> {
         Response {
             message: change(self.message),
             extras: self.extras,
+            connection: self.connection,
         }
     }
 
     /// The message, and the response without it.
     #[inline]
     pub fn split(self) -> (T, Response<()>) {
-        let (message, extras) = (self.message, self.extras);
-        (
-            message,
-            Response {
-                message: (),
-                extras,
-            },
-        )
+        let mut head = Response::over((), self.connection);
+        head.extras = self.extras;
+        (self.message, head)
     }
 
     /// The headers.
@@ -140,8 +155,33 @@ impl Response<Body> {
                 message
             }
         };
-        let extras = self.extras;
-        Ok(Response { message, extras })
+        let (extras, connection) = (self.extras, self.connection);
+        Ok(Response {
+            message,
+            extras,
+            connection,
+        })
+    }
+}
+
+impl Response<Bytes> {
+    #[inline(always)]
+    pub(crate) fn decode<T: prost::Message + Default>(self) -> Result<Response<T>, Status> {
+        let Self {
+            message,
+            extras,
+            connection,
+        } = self;
+        match decode(message) {
+            Ok(message) => Ok(Response {
+                message,
+                extras,
+                connection,
+            }),
+            Err(status) => {
+                Err(status.at_server(connection.as_deref().and_then(Connection::server)))
+            }
+        }
     }
 }
 

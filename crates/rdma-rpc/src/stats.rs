@@ -19,6 +19,10 @@ pub struct Stats {
     pub connections_failed: u64,
     /// Times that a channel has turned to its fallback.
     pub fallbacks: u64,
+    /// Times that a balancing channel has left a server out, since it was failing or slow.
+    pub ejections: u64,
+    /// Second attempts that a channel has begun as [hedges](crate::channel::Hedge).
+    pub hedges: u64,
     /// Calls begun on any connection. A call that is sent again counts again.
     pub calls: u64,
     /// The counters of every connection, added up.
@@ -37,6 +41,8 @@ pub struct ConnectionStats {
     pub peer: Peer,
     /// Whether it has lost its link, and waits to be [resumed](crate::channel::ChannelBuilder::resume).
     pub is_suspended: bool,
+    /// Whether a balancing channel is leaving its server out.
+    pub is_ejected: bool,
     /// With resumption, the bytes that have been sent and are kept until the peer confirms them.
     pub kept_bytes: usize,
     /// Calls begun.
@@ -102,17 +108,28 @@ impl Open {
 pub(crate) struct Registration {
     registry: Arc<ConnectionRegistry>,
     number: u64,
+    #[cfg(feature = "metrics")]
+    _counted: crate::telemetry::gauges::Counted,
 }
 
 impl ConnectionRegistry {
     pub(crate) fn register(self: &Arc<Self>, connection: impl Into<Open>) -> Registration {
+        let connection = connection.into();
+        #[cfg(feature = "metrics")]
+        let _counted = crate::telemetry::gauges::Counted::connection(
+            connection
+                .native()
+                .map_or(crate::proto::Side::Server, |it| it.side()),
+        );
         let mut inner = lock(&self.0);
         inner.past.connections_made += 1;
         let number = inner.past.connections_made;
-        inner.open.insert(number, connection.into());
+        inner.open.insert(number, connection);
         Registration {
             registry: self.clone(),
             number,
+            #[cfg(feature = "metrics")]
+            _counted,
         }
     }
 

@@ -5,7 +5,7 @@ use std::{borrow::Cow, error::Error as StdError, fmt, sync::Arc};
 use bytes::Bytes;
 use tower::BoxError;
 
-use crate::metadata::MetadataMap;
+use crate::{Address, metadata::MetadataMap};
 
 macro_rules! codes {
     ($($number:literal $code:ident $constructor:ident $meaning:literal,)*) => {
@@ -70,6 +70,7 @@ struct Details {
     metadata: MetadataMap,
     source: Option<Arc<dyn StdError + Send + Sync>>,
     may_have_run: bool,
+    server: Option<Address>,
 }
 
 impl Status {
@@ -88,6 +89,7 @@ impl Status {
             metadata: MetadataMap::new(),
             source: None,
             may_have_run: true,
+            server: None,
         }))
     }
 
@@ -145,6 +147,19 @@ impl Status {
     /// has itself run, and its caller is told so.
     pub fn may_have_run(&self) -> bool {
         self.0.may_have_run
+    }
+
+    /// On a client, the server that the call failed on, named as by [`Response::server`](crate::Response::server).
+    /// For a call with a [`Route`](crate::channel::Route) that found no connection, the first that it waited for.
+    /// It does not travel.
+    pub fn server(&self) -> Option<&Address> {
+        self.0.server.as_ref()
+    }
+
+    #[cold]
+    pub(crate) fn at_server(mut self, server: Option<&Address>) -> Self {
+        self.0.server = server.cloned().or(self.0.server);
+        self
     }
 
     pub(crate) fn ran(mut self, may_have_run: bool) -> Self {
@@ -209,6 +224,7 @@ impl fmt::Debug for Status {
             .field("code", &self.0.code)
             .field("message", &self.0.message)
             .field("may_have_run", &self.0.may_have_run)
+            .field("server", &self.0.server)
             .finish_non_exhaustive()
     }
 }

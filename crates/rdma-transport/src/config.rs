@@ -62,6 +62,7 @@ pub struct Config {
     pub(crate) has_own_keepalive: bool,
     pub(crate) source: Option<IpAddr>,
     source_scope: Option<u32>,
+    pub(crate) device: Option<Arc<str>>,
     pub(crate) ack_timeout: Option<Duration>,
     pub(crate) partition_key: Option<u16>,
     pub(crate) traffic_class: Option<u8>,
@@ -84,6 +85,7 @@ impl Default for Config {
             has_own_keepalive: false,
             source: None,
             source_scope: None,
+            device: None,
             ack_timeout: None,
             partition_key: None,
             traffic_class: None,
@@ -162,6 +164,14 @@ impl Config {
     #[must_use]
     pub fn source(mut self, address: IpAddr) -> Self {
         self.source = Some(address);
+        self
+    }
+
+    /// The card to connect from, by a name such as `mlx5_2`. Of its addresses, the one nearest to the peer's is
+    /// the [`source`](Self::source), unless that is set. `tcp://` and `mem://` ignore it.
+    #[must_use]
+    pub fn device(mut self, name: impl Into<Arc<str>>) -> Self {
+        self.device = Some(name.into());
         self
     }
 

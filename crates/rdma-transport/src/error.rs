@@ -57,6 +57,8 @@ pub enum ErrorKind {
     Tls,
     /// Bytes of an arena are borrowed. They can be had later, or by a method that waits.
     Busy,
+    /// The server's health service does not say that it is serving.
+    Unhealthy,
 }
 
 /// Why a listener refused a connection.

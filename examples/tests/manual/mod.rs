@@ -7,9 +7,10 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use rdma_rpc::{
     Attachment, Channel, Delivery, Request, Response, Server, Status,
-    channel::Endpoints,
+    channel::{Endpoints, Hedge, Route},
     memory::{Arena, BufferPool},
     server::Cores,
+    trace::TraceLayer,
 };
 use rdma_rpc_examples::{
     Hello, Hello as Mock, Outcome,
@@ -19,7 +20,7 @@ use rdma_rpc_examples::{
         greeter_server::{DynGreeter, Greeter, GreeterServer},
     },
 };
-use tower::{ServiceBuilder, limit::ConcurrencyLimitLayer, timeout::TimeoutLayer};
+use tower::{Layer, ServiceBuilder, limit::ConcurrencyLimitLayer, timeout::TimeoutLayer};
 
 use self::{
     blocks::{WriteRequest, blocks_client::BlocksClient},

@@ -8,10 +8,13 @@ mod bystanders;
 mod clusters;
 mod conformance;
 mod deadlines;
+mod ejection;
 mod extremes;
 mod generated;
 #[cfg(feature = "grpc")]
 mod grpc;
+mod health;
+mod hedging;
 mod large_messages;
 mod layers;
 mod leaks;
@@ -24,6 +27,7 @@ mod pauses;
 mod receipts;
 mod reconnect;
 mod resumption;
+mod routing;
 mod runtimes;
 mod segments;
 mod sessions;
@@ -32,6 +36,7 @@ mod streams;
 mod threads;
 #[cfg(feature = "tls")]
 mod tls;
+mod trace;
 mod unread_replies;
 mod user_code;
 

@@ -4,6 +4,7 @@
 
 mod calls;
 mod chaos;
+mod cluster;
 mod crowd;
 mod meddling;
 mod memory;
@@ -72,7 +73,7 @@ fn every_promise_holds_for_every_seed() {
         PANICKED.set(true);
         report(panic);
     }));
-    let stories = ["faults", "tampering", "resumption", "crowd"];
+    let stories = ["faults", "tampering", "resumption", "crowd", "cluster"];
     let wanted = std::env::var("STORY").ok();
     assert!(
         wanted.is_none_or(|it| stories.contains(&&*it)),
@@ -82,4 +83,5 @@ fn every_promise_holds_for_every_seed() {
     run_every_seed("tampering", tampering::live);
     run_every_seed("resumption", resumption::live);
     run_every_seed("crowd", crowd::live);
+    run_every_seed("cluster", cluster::live);
 }

@@ -19,14 +19,18 @@ use futures::{
     future::{BoxFuture, OptionFuture, try_join_all},
     stream,
 };
-use rdma_rpc::{Address, Channel, Server, memory};
+use rdma_rpc::{
+    Address, Channel, Server,
+    channel::{Endpoints, Hedge},
+    memory,
+};
 use rdma_rpc_benches::{Error, runtime, status_kib};
 use tokio::runtime::Handle;
 
 use self::{
     fetch::{Pages, Way},
     shapes::Shape,
-    stubs::{Bridged, Extras, Layered, Native, Sample, Stubs},
+    stubs::{Bridged, Extras, Layered, Native, Raw, Sample, Stubs},
 };
 
 /// Connections that are being made at one time.
@@ -81,6 +85,18 @@ struct Load {
     /// Call through a proxy on the server's runtime
     #[arg(long)]
     proxy: bool,
+    /// Use the `raw` client
+    #[arg(long, conflicts_with_all = ["bridge", "attachment", "shape", "fetch", "layers"])]
+    raw: bool,
+    /// Balance over this many servers
+    #[arg(long, conflicts_with_all = ["proxy", "attachment", "shape", "fetch"], value_parser = clap::value_parser!(u32).range(1..))]
+    servers: Option<u32>,
+    /// Give every call another key
+    #[arg(long, requires = "servers")]
+    key: bool,
+    /// Hedge at the 99th percentile
+    #[arg(long, requires = "servers", requires = "raw")]
+    hedge: bool,
     /// Call from `main` itself, and not from spawned tasks
     #[arg(long)]
     from_main: bool,
@@ -110,6 +126,7 @@ impl Load {
         let extras = Extras {
             timeout: self.deadline.then_some(Duration::from_secs(10)),
             headers: self.headers,
+            key: self.key,
         };
         let caller = |(caller, channel): (usize, &Channel)| {
             if let Some(pages) = pages {
@@ -172,7 +189,17 @@ impl Load {
             let backend = server_runtime.spawn(Channel::connect(address)).await??;
             address = serve(Server::builder().fallback_service(backend)).await?;
         }
-        let builder = Channel::builder(&address);
+        let mut builder = Channel::builder(&address);
+        if let Some(count) = self.servers {
+            let mut list = vec![address];
+            for _ in 1..count {
+                list.push(serve(S::add_service(Server::builder())).await?);
+            }
+            builder = Channel::balance(Endpoints::new(list)?);
+        }
+        if self.hedge {
+            builder = builder.hedge(Hedge::at_percentile(99.0));
+        }
         let builder = match self.resume {
             true => builder.resume(Duration::from_secs(60)),
             false => builder,
@@ -182,6 +209,9 @@ impl Load {
             .into_iter()
             .try_fold(builder, |it, tls| it.tls_config(tls))?;
         let first = builder.clone().connect().await?;
+        while first.stats().connections.len() < self.servers.unwrap_or(1) as usize {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         let (idle_kib, idle_registered) = (status_kib("VmRSS")?, memory::usage().registered_bytes);
 
         let others = stream::iter(1..self.connections).map(|_| builder.clone().connect());
@@ -283,6 +313,7 @@ fn main() -> Result<(), Error> {
     }
     let fields = match load.bridge {
         true => callers.block_on(load.run::<Bridged>(server)),
+        false if load.raw => callers.block_on(load.run::<Raw>(server)),
         false if load.layers => callers.block_on(load.run::<Layered>(server)),
         false => callers.block_on(load.run::<Native>(server)),
     }?;

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use prost::Message;
 use rdma_rpc::{
-    Channel, Request, Response, Server, Status, interceptor::InterceptedService, memory::BufferPool,
+    Channel, Method, Request, Response, Server, Status, channel::Route,
+    interceptor::InterceptedService, memory::BufferPool, raw,
 };
 use rdma_rpc_benches::Error;
 use tower::{limit::ConcurrencyLimit, timeout::Timeout};
@@ -29,6 +31,7 @@ pub(crate) const UNCOPIED: u8 = 0xa5;
 pub(crate) struct Extras {
     pub(crate) timeout: Option<Duration>,
     pub(crate) headers: bool,
+    pub(crate) key: bool,
 }
 
 const HEADERS: [(&str, &str); 2] = [
@@ -43,8 +46,18 @@ const HEADERS: [(&str, &str); 2] = [
 ];
 
 impl Extras {
+    /// One of 16 B, which differs with each call.
+    fn route(self, sample: &Sample) -> Option<Route> {
+        let key = || [sample.number, sample.data[0].into()].map(u64::to_le_bytes);
+        self.key.then(|| Route::key(key().as_flattened()))
+    }
+
     fn request(self, sample: Sample) -> Request<Sample> {
+        let route = self.route(&sample);
         let mut request = Request::new(sample);
+        if let Some(route) = route {
+            request = request.with_route(route);
+        }
         if let Some(timeout) = self.timeout {
             request.set_timeout(timeout);
         }
@@ -149,6 +162,29 @@ impl Stubs for Native {
     }
 }
 
+/// Its method is idempotent, so that it can be hedged.
+pub(crate) type Raw = raw::Client;
+
+impl Stubs for Raw {
+    fn add_service(server: Server) -> Server {
+        Native::add_service(server)
+    }
+
+    fn client(channel: Channel) -> Self {
+        Self::new(channel)
+    }
+
+    async fn call(&mut self, sample: Sample, extras: Extras) -> Result<Sample, Error> {
+        const REFLECT: Method = Method::from_static("/cost.v1.Mirror/Reflect").idempotent();
+        let request = extras
+            .request(sample)
+            .map(|it| Bytes::from(it.encode_to_vec()));
+        Ok(Sample::decode(
+            self.unary(REFLECT, request).await?.into_inner(),
+        )?)
+    }
+}
+
 type Check = fn(Request<()>) -> Result<Request<()>, Status>;
 type Stack<S> = ConcurrencyLimit<Timeout<InterceptedService<S, Check>>>;
 pub(crate) type Layered = native::mirror_client::MirrorClient<Stack<Channel>>;
@@ -185,7 +221,11 @@ impl Stubs for Bridged {
     }
 
     async fn call(&mut self, sample: Sample, extras: Extras) -> Result<Sample, Error> {
+        let route = extras.route(&sample);
         let mut request = tonic::Request::new(sample);
+        if let Some(route) = route {
+            request.extensions_mut().insert(route);
+        }
         if let Some(timeout) = extras.timeout {
             request.set_timeout(timeout);
         }

@@ -37,7 +37,7 @@ pub(crate) fn address_changes() -> watch::Receiver<()> {
     ADDRESS_CHANGES.subscribe()
 }
 
-/// Ends when, after this call, a device comes, a port comes up or changes, or an IP address does.
+/// Ends when, after this call, a device comes or goes, or a port or an IP address changes.
 ///
 /// It is only a reason to look again. Nothing is watched before the process has used a device.
 #[doc(hidden)]
@@ -130,7 +130,10 @@ fn run(mut wake: &File, hotplug: Option<&File>, addresses: Option<&File>) {
                     suspect |= event == DeviceEvent::Fatal;
                     changed |= matches!(
                         event,
-                        DeviceEvent::PortChanged(_) | DeviceEvent::PortActive(_)
+                        DeviceEvent::PortChanged(_)
+                            | DeviceEvent::PortActive(_)
+                            | DeviceEvent::PortDown(_)
+                            | DeviceEvent::Fatal
                     );
                     device.0.publish(event);
                 }

@@ -85,6 +85,80 @@ fn a_port_or_address_event_moves_an_idle_session_at_once() {
 
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test"]
+fn a_card_is_chosen_by_its_name() {
+    let _spare = Spare::add();
+    let (_server, address) = serve("rdma://0.0.0.0:0");
+    for (card, own) in [("spare", "198.51.100.1"), ("rdma0", &host())] {
+        let ping = format!(
+            "ping {} -c 1 --device {card}",
+            address.replace("0.0.0.0", own)
+        );
+        let output = run(&ping).success();
+        assert!(output.contains(&format!(" on {card}")), "{output}");
+    }
+    let address = address.replace("0.0.0.0", &host());
+    run(&format!("list {address} --device mlx5_9")).fails(1, "no RDMA device is named \"mlx5_9\"");
+    run(&format!(
+        "list {address} --device spare --source {}",
+        host()
+    ))
+    .fails(1, "leaves by the card rdma0");
+    shell(&format!("ip address del {}", Spare::ADDRESS));
+    run(&format!("list {address} --device spare")).fails(1, "the card spare has no IPv4 address");
+}
+
+/// Waits until the health service at `address` says whether it `is_serving`.
+fn until_health(address: &str, is_serving: bool) {
+    let wanted = if is_serving { "SERVING" } else { "NOT_SERVING" };
+    let says_so =
+        |_| run(&format!("call {address} grpc.health.v1.Health/Check")).json()["status"] == wanted;
+    assert!((0..100).any(says_so), "health never said {wanted}");
+}
+
+/// Starts a server on loopback and on `more`, and gives its first address.
+fn serve_beside_loopback(more: &str) -> (Process, String) {
+    let server = start(&format!("serve {LOOPBACK} {more}"));
+    let probes = server.until("listening").replace("listening on ", "");
+    (server, probes)
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn health_follows_the_last_card_and_an_optional_address_waits_for_one() {
+    let driver = std::env::var("RDMA_TEST_DRIVER").expect("only the lab may be changed");
+    let (_server, probes) = serve_beside_loopback("rdma://0.0.0.0:0");
+    until_health(&probes, true);
+    shell("rdma link del rdma0");
+    let without_a_card = std::panic::catch_unwind(|| {
+        until_health(&probes, false);
+        let optional = serve_beside_loopback("--optional rdma://0.0.0.0:7499");
+        until_health(&optional.1, true);
+        optional
+    });
+    shell(&format!("rdma link add rdma0 type {driver} netdev eth0"));
+    let _optional = without_a_card.unwrap();
+    until_health(&probes, true);
+    run(&format!("ping rdma://{}:7499 -c 1 --timeout 60s", host())).success();
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn health_follows_a_listeners_address_and_port() {
+    let _spare = Spare::add();
+    let (_server, probes) = serve_beside_loopback("rdma://198.51.100.1:0");
+    let address = |verb| format!("ip address {verb} {}", Spare::ADDRESS);
+    for (change, is_serving) in [
+        (address("del"), false),
+        (address("add"), true),
+        ("ip link set spare down".into(), false),
+    ] {
+        shell(&change);
+        until_health(&probes, is_serving);
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
 fn call_works_and_the_server_drains() {
     let (server, address) = serve(&any_port());
     let reply = run(&format!("call {address} grpc.health.v1.Health/Check")).json();

@@ -1,5 +1,6 @@
 //! The messages of one direction of a call, as layers see them.
 
+mod observed;
 mod payload;
 mod scratch;
 mod source;
@@ -13,7 +14,9 @@ use std::{
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use sync_wrapper::SyncWrapper;
+use tracing::Span;
 
+use self::observed::Observed;
 pub use self::payload::Payload;
 pub(crate) use self::{
     payload::unencodable,
@@ -113,14 +116,20 @@ impl Body {
     /// status. A stream that is dropped before its end reports `Cancelled`.
     #[must_use]
     pub fn on_end(self, observe: impl FnOnce(Result<(), &Status>) + Send + 'static) -> Self {
+        self.observed(Span::none(), observe)
+    }
+
+    /// The same, and a stream is polled within `span`.
+    pub(crate) fn observed(
+        self,
+        span: Span,
+        observe: impl FnOnce(Result<(), &Status>) + Send + 'static,
+    ) -> Self {
         if !matches!(self.0, Kind::Stream(_)) {
             observe(Ok(()));
             return self;
         }
-        Self::from_stream(Observed {
-            body: self,
-            observe: Some(Box::new(observe)),
-        })
+        Self::from_source(Observed::new(self, span, Box::new(observe)))
     }
 
     #[inline]
@@ -189,40 +198,6 @@ impl Stream for Body {
             self.0 = Kind::Empty;
         }
         Poll::Ready(item)
-    }
-}
-
-type Observer = Box<dyn FnOnce(Result<(), &Status>) + Send>;
-
-struct Observed {
-    body: Body,
-    observe: Option<Observer>,
-}
-
-impl Stream for Observed {
-    type Item = Result<Part, Status>;
-
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let item = ready!(self.body.poll_next_unpin(cx));
-        let outcome = match &item {
-            Some(Ok(_)) => return Poll::Ready(item),
-            Some(Err(status)) => Err(status),
-            None => Ok(()),
-        };
-        if let Some(observe) = self.observe.take() {
-            observe(outcome);
-        }
-        Poll::Ready(item)
-    }
-}
-
-impl Drop for Observed {
-    fn drop(&mut self) {
-        if let Some(observe) = self.observe.take() {
-            observe(Err(&Status::cancelled(
-                "the stream was dropped before its end",
-            )));
-        }
     }
 }
 

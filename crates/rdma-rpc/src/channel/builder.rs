@@ -1,16 +1,16 @@
 //! The settings of a channel.
 
-use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
+use std::{any::Any, fmt, net::IpAddr, sync::Arc, time::Duration};
 
 use rdma_transport::{Config, Connector};
 use tokio::runtime::Handle;
 
 use super::{
-    Channel, ChannelState, Dns, Policy, Resolver, Shared, backoff::Backoff, picker::Picker,
-    resolve::AnyResolver, runtime::Runner, supervisor::Plan,
+    Channel, ChannelState, Dns, Endpoints, Hedge, Policy, Resolver, Shared, backoff::Backoff,
+    hedge::Hedging, picker::Picker, resolve::AnyResolver, runtime::Runner, supervisor::Plan,
 };
 use crate::{
-    Address, Error, ToAddress,
+    Address, Error, ErrorKind, ToAddress,
     settings::{Settings, check_range, common_setters},
 };
 
@@ -23,9 +23,14 @@ pub struct ChannelBuilder {
     target: Result<Address, Error>,
     fallback: Option<Result<Address, Error>>,
     resolver: Arc<dyn AnyResolver>,
+    endpoints: Option<Endpoints>,
     source: Option<IpAddr>,
+    device: Option<String>,
     resume: Option<Duration>,
     balance: bool,
+    ejects: bool,
+    health: Option<String>,
+    hedge: Option<Hedge>,
     refresh: Duration,
     connections: usize,
     backoff: Backoff,
@@ -44,9 +49,14 @@ impl ChannelBuilder {
             target,
             fallback: None,
             resolver: Arc::new(Dns),
+            endpoints: None,
             source: None,
+            device: None,
             resume: None,
             balance: false,
+            ejects: true,
+            health: None,
+            hedge: None,
             refresh: Duration::from_secs(30),
             connections: 1,
             backoff: Backoff::new(Duration::from_millis(20), Duration::from_secs(5)),
@@ -56,6 +66,7 @@ impl ChannelBuilder {
                 max_retries: 3,
                 fail_fast: false,
                 ready_when_connected: false,
+                ejects: false,
             },
             settings,
             runtime: None,
@@ -77,6 +88,13 @@ impl ChannelBuilder {
     /// It does not bind the fallback, which is for when that card is out of service.
     pub fn source(mut self, address: IpAddr) -> Self {
         self.source = Some(address);
+        self
+    }
+
+    /// The card to connect from, by a name such as `mlx5_2`. Like [`source`](Self::source), it does not bind
+    /// the fallback. `tcp://` and `mem://` have no card, and ignore it.
+    pub fn device(mut self, name: impl Into<String>) -> Self {
+        self.device = Some(name.into());
         self
     }
 
@@ -126,14 +144,40 @@ impl ChannelBuilder {
 
     /// Finds the servers some other way than through the DNS.
     pub fn resolver(mut self, resolver: impl Resolver) -> Self {
+        self.endpoints = (&resolver as &dyn Any).downcast_ref().cloned();
         self.resolver = Arc::new(resolver);
         self
     }
 
     /// Connects to every server that the resolver gives, and not only to the first that works.
-    /// Each call goes to the less busy of two connections drawn from those that are up.
+    /// Each call goes to the less busy of two connections drawn from those that are up, unless it has a
+    /// [`Route`](super::Route).
+    ///
+    /// A server is *ejected* if it fails far more calls as `Unavailable` than the others, or is eight times
+    /// slower. It then gets only the calls that no other may take, for 2 s at first and up to 30 s.
     pub fn balance(mut self) -> Self {
         self.balance = true;
+        self
+    }
+
+    /// Has a balancing channel eject no server.
+    pub fn no_ejection(mut self) -> Self {
+        self.ejects = false;
+        self
+    }
+
+    /// Uses a connection only while its server's [health service](crate::health) says that `service` is serving.
+    /// The empty name stands for the whole server, and a server with no health service counts as serving.
+    ///
+    /// Each connection has one more call, to `Watch`, which does not pass the layers round the channel.
+    pub fn follow_health(mut self, service: impl Into<String>) -> Self {
+        self.health = Some(service.into());
+        self
+    }
+
+    /// Has a balancing channel send a slow call of an idempotent method to a second server too. Off by default.
+    pub fn hedge(mut self, hedge: Hedge) -> Self {
+        self.hedge = Some(hedge);
         self
     }
 
@@ -208,8 +252,9 @@ impl ChannelBuilder {
     ///
     /// With a malformed address or setting, the channel is closed and each call says why.
     pub fn lazy(self) -> Channel {
-        let picker = Arc::new(Picker::new(self.fallback.is_some()));
-        let (mut policy, runtime) = (self.policy, self.runtime.clone());
+        let picker = Arc::new(Picker::new(self.fallback.is_some(), self.balance));
+        let (mut policy, runtime, hedge) = (self.policy, self.runtime.clone(), self.hedge);
+        policy.ejects = self.balance && self.ejects;
         let plan = self.plan().map_err(|error| {
             // It may be the setting that is out of range, and no call will wait anyway.
             policy.connect_timeout = Duration::ZERO;
@@ -218,6 +263,9 @@ impl ChannelBuilder {
         Channel::new(Arc::new(Shared {
             picker,
             policy,
+            hedging: hedge
+                .filter(|_| plan.is_ok())
+                .map(|it| Box::new(Hedging::new(it))),
             runner: Runner::new(plan.ok(), runtime),
         }))
     }
@@ -236,8 +284,16 @@ impl ChannelBuilder {
         if let Some(time) = self.resume {
             check_range("resume", time, Duration::from_millis(10)..=longest)?;
         }
-        let has_source = self.source.is_some();
-        let mut main = self.source.into_iter().fold(config.clone(), Config::source);
+        if let Some(hedge) = self.hedge {
+            hedge.validate()?;
+            if !self.balance {
+                let text = "hedge needs a second server to ask: use Channel::balance, or balance()";
+                return Err(Error::new(ErrorKind::InvalidInput, text));
+            }
+        }
+        let has_source = self.source.is_some() || self.device.is_some();
+        let main = self.source.into_iter().fold(config.clone(), Config::source);
+        let mut main = self.device.into_iter().fold(main, Config::device);
         if self.fallback.is_some() {
             main = main.prove_path();
         }
@@ -252,6 +308,9 @@ impl ChannelBuilder {
             resolver: self.resolver,
             resolve_timeout: self.policy.connect_timeout,
             refresh: self.balance.then_some(self.refresh),
+            endpoints: self.endpoints,
+            ejects: self.ejects,
+            health: self.health,
             connections: self.connections,
             backoff: self.backoff,
         })

@@ -3,7 +3,7 @@
 use std::{
     fmt,
     future::poll_fn,
-    pin::{Pin, pin},
+    pin::Pin,
     sync::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -11,15 +11,16 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use futures::future::{Either, select};
+use futures::future::OptionFuture;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
-use super::{ChannelState, Shared};
+use super::{Shared, attempt::Attempt, picker::Prospect};
 use crate::{
-    Attachment, Body, Error, Request, Response, Status,
+    Address, Attachment, Body, Error, Request, Response, Status,
     codegen::Reply,
-    conn::RecvStream,
+    conn::{Connection, RecvStream},
+    destination::Named,
     proto::{Failure, Retry, Side},
     request::{Head, until},
     sync::lock,
@@ -30,37 +31,45 @@ use crate::{
 #[must_use = "dropping this cancels the call"]
 pub struct ResponseFuture {
     /// While the first attempt, which found a connection at once, is under way.
-    sent: Option<(Outgoing, RecvStream)>,
+    sent: Option<(Outgoing, Attempt)>,
     /// After that, until it is done.
     slow: Option<Reply>,
     span: Span,
 }
 
 /// A request, kept until its response begins so that it can be sent again.
-struct Outgoing {
-    channel: Arc<Shared>,
-    request: Request<Body>,
+pub(super) struct Outgoing {
+    pub(super) channel: Arc<Shared>,
+    pub(super) request: Request<Body>,
     /// A request stream, until some connection begins to read it.
     upload: Option<Arc<Mutex<Option<Body>>>>,
+}
+
+/// How far a call has come.
+enum Progress {
+    Unsent,
+    Sent(Attempt),
+    Failed(Failure),
 }
 
 impl ResponseFuture {
     #[inline(always)]
     pub(super) fn new(channel: &Arc<Shared>, request: Request<Body>) -> Self {
         let span = tracing::debug_span!("call", method = %request.method());
-        let is_plain =
-            request.message.as_single().is_some() && !Attachment::is_away(&request.head.attachment);
+        let is_plain = request.message.as_single().is_some()
+            && !Attachment::is_away(request.head.attachment())
+            && channel.hedging_of(&request.head).is_none();
         let sent = is_plain.then(|| send(channel, &request));
         let outgoing = Outgoing {
             channel: channel.clone(),
             request,
             upload: None,
         };
-        let Some(Ok(Some(reader))) = sent else {
+        let Some(Ok(Some(attempt))) = sent else {
             return outgoing.begin_otherwise(sent, span);
         };
         Self {
-            sent: Some((outgoing, reader)),
+            sent: Some((outgoing, attempt)),
             slow: None,
             span,
         }
@@ -82,13 +91,13 @@ impl ResponseFuture {
             request,
             upload: None,
         };
-        Self::of(Box::pin(outgoing.persist(Some(failure))))
+        Self::of(Box::pin(outgoing.persist(Progress::Failed(failure))))
     }
 
     #[cold]
     fn persist(&mut self, failure: Failure) {
         let outgoing = self.sent.take().map(|(outgoing, _)| outgoing);
-        self.slow = outgoing.map(|it| Box::pin(it.persist(Some(failure))) as _);
+        self.slow = outgoing.map(|it| Box::pin(it.persist(Progress::Failed(failure))) as _);
     }
 
     #[inline(never)]
@@ -108,8 +117,8 @@ impl Future for ResponseFuture {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        if let Some((outgoing, reader)) = &mut this.sent {
-            match ready!(outgoing.poll_response(reader, cx)) {
+        if let Some((outgoing, attempt)) = &mut this.sent {
+            match ready!(outgoing.poll_response(attempt, cx)) {
                 Ok(response) => {
                     this.sent = None;
                     return Poll::Ready(Ok(response));
@@ -122,10 +131,22 @@ impl Future for ResponseFuture {
 }
 
 /// Starts the call on a connection, if there is one.
-fn send(channel: &Shared, request: &Request<Body>) -> Result<Option<RecvStream>, Status> {
-    while let Some(connection) = channel.picker.pick() {
+#[inline(always)]
+fn send(channel: &Shared, request: &Request<Body>) -> Result<Option<Attempt>, Status> {
+    send_by(channel, request, || channel.picker.pick(request.route()))
+}
+
+fn send_by(
+    channel: &Shared,
+    request: &Request<Body>,
+    pick: impl Fn() -> Option<Arc<Connection>>,
+) -> Result<Option<Attempt>, Status> {
+    while let Some(connection) = pick() {
         match RecvStream::start(connection, request)? {
-            Ok(reader) => return Ok(Some(reader)),
+            Ok(reader) => {
+                let is_timed = request.message.as_single().is_some();
+                return Ok(Some(Attempt::new(reader, channel.policy.ejects, is_timed)));
+            }
             Err(connection) => channel.picker.discard(&connection),
         }
     }
@@ -133,14 +154,19 @@ fn send(channel: &Shared, request: &Request<Body>) -> Result<Option<RecvStream>,
 }
 
 impl Outgoing {
-    /// For a call that is not one message, or whose attempt to be `sent` at once came to nothing.
+    /// For a call that is not one message or may be hedged, or whose attempt to be `sent` at once came to nothing.
     #[inline(never)]
     fn begin_otherwise(
         mut self,
-        sent: Option<Result<Option<RecvStream>, Status>>,
+        sent: Option<Result<Option<Attempt>, Status>>,
         span: Span,
     ) -> ResponseFuture {
         let sent = sent.unwrap_or_else(|| match self.request.message.as_single() {
+            Some(_) if self.hedging().is_some() => {
+                // A server that has stalled could keep a destination from the winner for up to a second.
+                self.request.head.extensions.remove::<Named>();
+                self.send(&span)
+            }
             Some(_) => Ok(None),
             None => {
                 let attachment = self.request.take_attachment();
@@ -150,8 +176,11 @@ impl Outgoing {
             }
         });
         let (sent, slow): (_, Option<Reply>) = match sent {
-            Ok(Some(reader)) => (Some((self, reader)), None),
-            Ok(None) => (None, Some(Box::pin(self.persist(None)))),
+            Ok(Some(attempt)) if self.hedging().is_none() => (Some((self, attempt)), None),
+            Ok(sent) => {
+                let progress = sent.map_or(Progress::Unsent, Progress::Sent);
+                (None, Some(Box::pin(self.persist(progress))))
+            }
             Err(status) => {
                 let status = self.turned_away(status).ran(false);
                 (None, Some(Box::pin(std::future::ready(Err(status)))))
@@ -160,29 +189,44 @@ impl Outgoing {
         ResponseFuture { sent, slow, span }
     }
 
+    fn hedging(&self) -> Option<&super::Hedging> {
+        (self.channel.hedging_of(&self.request.head)).filter(|_| self.upload.is_none())
+    }
+
     /// The same as [`send`], with the task of a request stream.
-    fn send(&self, span: &Span) -> Result<Option<RecvStream>, Status> {
-        let reader = send(&self.channel, &self.request)?;
-        if let (Some(reader), Some(upload)) = (&reader, self.upload.clone()) {
-            let upload = reader.sender().upload(move || lock(&upload).take());
+    fn send(&self, span: &Span) -> Result<Option<Attempt>, Status> {
+        let attempt = send(&self.channel, &self.request)?;
+        if let (Some(attempt), Some(upload)) = (&attempt, self.upload.clone()) {
+            let upload = attempt.reader.sender().upload(move || lock(&upload).take());
             // With no runtime left, dropping it fails the call.
             let runtime = self.channel.runner.runtime();
             runtime.map(|it| it.spawn(upload.instrument(span.clone())));
         }
-        Ok(reader)
+        Ok(attempt)
+    }
+
+    /// Starts a hedge, if another server than `avoided` can take it now.
+    pub(super) fn send_elsewhere(&self, avoided: &Address) -> Option<Attempt> {
+        let pick = || {
+            self.channel
+                .picker
+                .pick_other(self.request.route(), avoided)
+        };
+        send_by(&self.channel, &self.request, pick).ok()?
     }
 
     #[inline(always)]
-    fn poll_response(
+    pub(super) fn poll_response(
         &self,
-        reader: &mut RecvStream,
+        attempt: &mut Attempt,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Response<Body>, Failure>> {
-        match ready!(reader.poll_small_reply(cx)) {
-            Some(reply) => Poll::Ready(Ok(Response::new(reply.into()))),
+        let picker = &self.channel.picker;
+        match ready!(attempt.poll_small_reply(cx, picker)) {
+            Some((reply, connection)) => Poll::Ready(Ok(Response::over(reply.into(), connection))),
             None => {
                 let Head { method, origin, .. } = &self.request.head;
-                reader.poll_full_response(cx, method.is_server_streaming(), origin)
+                attempt.poll_full_response(cx, picker, method.is_server_streaming(), origin)
             }
         }
     }
@@ -204,31 +248,32 @@ impl Outgoing {
         reclaimed
     }
 
-    async fn persist(mut self, failed: Option<Failure>) -> Result<Response<Body>, Status> {
-        let outcome = self.keep_sending(failed).await;
+    async fn persist(mut self, progress: Progress) -> Result<Response<Body>, Status> {
+        let outcome = self.keep_sending(progress).await;
         // If a destructor panics during a return, Rust leaks the returned value. A leaked response
         // would hold its attachment on the server for as long as the connection lasts.
         drop(self);
         outcome
     }
 
-    /// Sends the request as often as is safe, after the failure of an attempt if there was one.
-    async fn keep_sending(
-        &mut self,
-        mut failed: Option<Failure>,
-    ) -> Result<Response<Body>, Status> {
+    /// Sends the request as often as is safe.
+    async fn keep_sending(&mut self, mut progress: Progress) -> Result<Response<Body>, Status> {
         let policy = self.channel.policy;
         let mut retries = 0;
-        let mut was_accepted = failed.is_some();
+        let mut was_accepted = !matches!(progress, Progress::Unsent);
         let mut connect_by = Instant::now() + policy.connect_timeout;
         let head = &mut self.request.head;
-        if Attachment::is_away(&head.attachment) {
-            let bring = Attachment::bring_here(&mut head.attachment, false);
-            let brought = until(head.deadline, "while its attachment arrived", bring).await;
+        if Attachment::is_away(head.attachment()) {
+            let deadline = head.deadline;
+            let bring = Attachment::bring_here(head.attachment_mut(), false);
+            let brought = until(deadline, "while its attachment arrived", bring).await;
             brought.map_err(|status| status.ran(false))?;
         }
         loop {
-            if let Some(Failure { status, retry }) = failed.take() {
+            let mut sent = None;
+            if let Progress::Sent(attempt) = progress {
+                sent = Some(attempt);
+            } else if let Progress::Failed(Failure { status, retry }) = progress {
                 let allowed = match retry {
                     Retry::Never => false,
                     // Only servers that keep refusing could make this go on for ever.
@@ -249,15 +294,21 @@ impl Outgoing {
                     connect_by = Instant::now() + policy.connect_timeout;
                 }
             }
-            let sent = self
-                .send_when_connected(&mut connect_by, was_accepted)
-                .await;
-            let mut reader = sent.map_err(|status| self.turned_away(status).ran(retries > 0))?;
+            let mut attempt = match sent {
+                Some(attempt) => attempt,
+                // Boxed, since every hedged call has this future, and few of them wait.
+                None => (Box::pin(self.send_when_connected(&mut connect_by, was_accepted)).await)
+                    .map_err(|status| self.turned_away(status).ran(retries > 0))?,
+            };
             was_accepted = true;
             let sent_at = Instant::now();
-            match poll_fn(|cx| self.poll_response(&mut reader, cx)).await {
+            let outcome = match self.hedging() {
+                Some(hedging) => hedging.race(self, attempt).await,
+                None => poll_fn(|cx| self.poll_response(&mut attempt, cx)).await,
+            };
+            match outcome {
                 Ok(response) => return Ok(response),
-                Err(failure) => failed = Some(failure),
+                Err(failure) => progress = Progress::Failed(failure),
             }
             // Time spent queued on a connection is not time spent without one.
             connect_by += sent_at.elapsed();
@@ -269,27 +320,31 @@ impl Outgoing {
         &self,
         connect_by: &mut Instant,
         was_accepted: bool,
-    ) -> Result<RecvStream, Status> {
+    ) -> Result<Attempt, Status> {
         let Shared {
             picker,
             policy,
             runner,
+            ..
         } = &*self.channel;
-        let deadline = self.request.head.deadline;
+        let (deadline, route) = (self.request.head.deadline, self.request.route());
         let mut place = None;
         loop {
             let started = self.channel.wake_up();
             started.map_err(|error| unavailable("not connected", Some(error)))?;
-            let change = picker.next_news_for_calls();
-            if let Some(reader) = self.send(&Span::current())? {
-                return Ok(reader);
-            }
-            let hopeless = match policy.fail_fast {
-                true => picker.failure(),
-                false => picker.lasting_failure(),
+            let (general, own) = (
+                picker.next_news_for_calls(),
+                route.map(|it| picker.next_news_for(it)),
+            );
+            let change = async {
+                tokio::select! { biased; () = general => {}, Some(()) = OptionFuture::from(own) => {} }
             };
-            if let Some(error) = hopeless {
-                return Err(unavailable("not connected", Some(error)));
+            if let Some(attempt) = self.send(&Span::current())? {
+                return Ok(attempt);
+            }
+            let prospect = picker.prospect(route, policy.fail_fast)?;
+            if prospect.is_hopeless {
+                return Err(prospect.into_status("not connected"));
             }
             if !picker.is_supervised() {
                 continue;
@@ -302,29 +357,33 @@ impl Outgoing {
                 };
                 place = Some(Place::take(&picker.waiting_calls, limit)?);
             }
-            if deadline.is_none() && matches!(picker.state(), ChannelState::Suspended(_)) {
+            if deadline.is_none() && prospect.is_suspended {
                 // A suspension has its own limit.
                 change.await;
                 *connect_by = Instant::now() + policy.connect_timeout;
-            } else if let Either::Right(_) = select(
-                pin!(change),
-                pin!(runner.sleep_until(deadline.unwrap_or(*connect_by))),
-            )
-            .await
-            {
-                let error = picker.last_error();
-                return Err(match deadline {
-                    None => unavailable(
-                        &format!("no connection within {:?}", policy.connect_timeout),
-                        error,
-                    ),
-                    Some(_) => {
-                        let status = unavailable("the deadline passed with no connection", error);
-                        status.with_code(crate::Code::DeadlineExceeded)
-                    }
-                });
+                continue;
             }
+            tokio::select! {
+                biased;
+                () = change => continue,
+                () = runner.sleep_until(deadline.unwrap_or(*connect_by)) => {}
+            }
+            let prospect = picker.prospect(route, policy.fail_fast)?;
+            return Err(match deadline {
+                None => prospect.into_status(&format!(
+                    "no connection within {:?}",
+                    policy.connect_timeout
+                )),
+                Some(_) => (prospect.into_status("the deadline passed with no connection"))
+                    .with_code(crate::Code::DeadlineExceeded),
+            });
         }
+    }
+}
+
+impl Prospect {
+    fn into_status(self, what: &str) -> Status {
+        unavailable(what, self.cause).at_server(self.server.as_ref())
     }
 }
 

@@ -24,14 +24,14 @@ use crate::{Address, Error, ErrorKind};
 pub(super) const HEALTHY_AGE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub(super) struct Route {
+pub(super) struct Dialer {
     pub(super) plan: Arc<Plan>,
     pub(super) tier: Tier,
     resolver: Arc<dyn AnyResolver>,
     pub(super) target: Address,
 }
 
-impl Route {
+impl Dialer {
     /// To any server that the channel's resolver gives.
     pub(super) fn main(plan: &Arc<Plan>) -> Self {
         Self {
@@ -105,7 +105,7 @@ impl Route {
     }
 }
 
-/// The pace of the attempts on one route.
+/// The pace of the attempts of one dialer.
 pub(super) struct Retries {
     pub(super) backoff: Backoff,
     /// If a fallback can take its calls.

@@ -1,13 +1,19 @@
 //! Making calls, on connections that come back by themselves.
 
+mod attempt;
 mod backoff;
 mod builder;
 mod call;
 mod dial;
+mod health_watch;
+mod hedge;
+mod outliers;
 mod picker;
 mod probation;
 mod resolve;
 mod resume;
+mod ring;
+mod route;
 mod runtime;
 mod subchannel;
 mod supervisor;
@@ -23,11 +29,14 @@ use std::{
 
 pub use builder::ChannelBuilder;
 pub use call::ResponseFuture;
+pub use hedge::Hedge;
 pub use resolve::{Dns, Endpoints, Resolver};
+pub use ring::Ring;
+pub use route::Route;
 use tokio::sync::futures::OwnedNotified;
 
-use self::{picker::Picker, runtime::Runner};
-use crate::{Body, Error, Peer, Request, Response, Stats, Status, ToAddress};
+use self::{hedge::Hedging, picker::Picker, runtime::Runner};
+use crate::{Body, Error, Peer, Request, Response, Stats, Status, ToAddress, request::Head};
 
 /// The way to a server, or to a set of servers. Clones share its connections.
 ///
@@ -58,10 +67,11 @@ pub struct Channel {
 struct Shared {
     picker: Arc<Picker>,
     policy: Policy,
+    hedging: Option<Box<Hedging>>,
     runner: Runner,
 }
 
-/// What becomes of calls while there is no connection.
+/// The settings that calls look at.
 #[derive(Clone, Copy, Debug)]
 struct Policy {
     connect_timeout: Duration,
@@ -69,6 +79,7 @@ struct Policy {
     max_retries: u32,
     fail_fast: bool,
     ready_when_connected: bool,
+    ejects: bool,
 }
 
 /// What a [`Channel`] is doing.
@@ -122,6 +133,11 @@ impl Channel {
         self.shared.picker.until(look).await
     }
 
+    /// Whether it was built to [`balance`](ChannelBuilder::balance).
+    pub fn balances(&self) -> bool {
+        self.shared.picker.balances
+    }
+
     /// What the channel has done, and its open connections.
     pub fn stats(&self) -> Stats {
         self.shared.picker.registry.snapshot()
@@ -140,6 +156,13 @@ impl Channel {
 }
 
 impl Shared {
+    /// For a request of one message.
+    #[inline(always)]
+    fn hedging_of(&self, head: &Head) -> Option<&Hedging> {
+        let is_allowed = |_: &_| head.method.is_idempotent() && head.attachment().is_none();
+        self.hedging.as_deref().filter(is_allowed)
+    }
+
     /// Starts connecting, unless that has begun.
     fn wake_up(&self) -> Result<(), Error> {
         self.runner.start(&self.picker)

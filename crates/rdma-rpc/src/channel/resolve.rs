@@ -60,11 +60,32 @@ impl Endpoints {
         endpoints.set(addresses).map(|()| endpoints)
     }
 
-    /// Replaces the list. Calls on a server that is left out go on to their end.
+    /// Replaces the list. Calls on a server that is left out go on to their end. Those with a
+    /// [route](super::Route) that begin after this go by the new list.
     pub fn set(&self, addresses: impl IntoIterator<Item: ToAddress>) -> Result<(), Error> {
         let parsed = addresses.into_iter().map(|address| address.to_address());
         self.0.send_replace(parsed.collect::<Result<_, _>>()?);
         Ok(())
+    }
+
+    pub(super) fn version(&self) -> ListVersion {
+        ListVersion(self.0.subscribe())
+    }
+}
+
+/// Stands for what [`Endpoints`] had at one time.
+#[derive(Clone)]
+pub(super) struct ListVersion(watch::Receiver<Vec<Address>>);
+
+impl ListVersion {
+    #[inline]
+    pub(super) fn is_outdated(&self) -> bool {
+        matches!(self.0.has_changed(), Ok(true))
+    }
+
+    /// The channel's plan keeps the list alive.
+    pub(super) async fn outdated(mut self) {
+        let _ = self.0.changed().await;
     }
 }
 

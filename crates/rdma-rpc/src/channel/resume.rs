@@ -27,7 +27,7 @@ use tokio::{
 
 use super::{
     backoff::Backoff,
-    dial::{HEALTHY_AGE, Retries, Route},
+    dial::{Dialer, HEALTHY_AGE, Retries},
     picker::{Picker, Tier},
     supervisor::note_fallback,
 };
@@ -42,9 +42,9 @@ pub(super) struct Resumer {
     session: Session,
     /// The tier that the session began on.
     home: Tier,
-    main: Route,
+    main: Dialer,
     /// If the channel balances, all its servers. Some may be this one, at other addresses.
-    others: Option<Route>,
+    others: Option<Dialer>,
     progress: Mutex<Progress>,
     changes: Notify,
 }
@@ -70,13 +70,13 @@ struct Progress {
 
 impl Resumer {
     pub(super) fn new(
-        route: &Route,
+        dialer: &Dialer,
         picker: Arc<Picker>,
         connection: &Arc<Connection>,
         session: Session,
         on_other_server: oneshot::Sender<Address>,
     ) -> Self {
-        let (plan, home) = (&route.plan, route.tier);
+        let (plan, home) = (&dialer.plan, dialer.tier);
         let is_balanced = plan.refresh.is_some() && home == Tier::Main;
         let progress = Mutex::new(Progress {
             links: 0,
@@ -96,11 +96,11 @@ impl Resumer {
             session,
             home,
             main: if is_balanced {
-                route.clone()
+                dialer.clone()
             } else {
-                Route::main(plan)
+                Dialer::main(plan)
             },
-            others: is_balanced.then(|| Route::main(plan)),
+            others: is_balanced.then(|| Dialer::main(plan)),
             progress,
             changes: Notify::new(),
         }
@@ -151,7 +151,7 @@ impl Resumer {
                 }
             }
             retries.begin_attempt();
-            let Err(error) = self.try_route(&self.main).await else {
+            let Err(error) = self.try_dialer(&self.main).await else {
                 connected_at = Some(Instant::now());
                 continue;
             };
@@ -180,15 +180,15 @@ impl Resumer {
         let Some(address) = &plan.fallback else {
             return pending().await;
         };
-        let route = Route::to(plan, Tier::Fallback, address);
+        let dialer = Dialer::to(plan, Tier::Fallback, address);
         loop {
             self.until(|state, _| is_suspended(state)).await;
             let links = lock(&self.progress).links;
             let attempts = async {
                 let has_lost_its_turn = self.until(|_, it| it.has_failed[Tier::Main as usize]);
                 let _ = timeout(HEAD_START, has_lost_its_turn).await;
-                let (mut retries, from) = (route.retries(), lock(&self.progress).tier);
-                while self.try_route(&route).await.is_err() {
+                let (mut retries, from) = (dialer.retries(), lock(&self.progress).tier);
+                while self.try_dialer(&dialer).await.is_err() {
                     retries.back_off().await;
                 }
                 if from == Tier::Main {
@@ -201,8 +201,8 @@ impl Resumer {
         }
     }
 
-    async fn try_route(&self, route: &Route) -> Result<(), Error> {
-        let tier = route.tier;
+    async fn try_dialer(&self, dialer: &Dialer) -> Result<(), Error> {
+        let tier = dialer.tier;
         let pause = {
             let progress = lock(&self.progress);
             progress.pause.saturating_sub(progress.linked_at.elapsed())
@@ -210,7 +210,7 @@ impl Resumer {
         if !pause.is_zero() {
             sleep(pause).await;
         }
-        let outcome = self.try_addresses(route).await;
+        let outcome = self.try_addresses(dialer).await;
         self.update(|progress| match &outcome {
             Ok(address) => {
                 (progress.tier, progress.has_failed) = (tier, [false; 2]);
@@ -231,24 +231,24 @@ impl Resumer {
             .inspect_err(|error| tracing::debug!(%error, "cannot resume yet"))
     }
 
-    async fn try_addresses(&self, route: &Route) -> Result<Address, Error> {
-        let addresses = self.addresses(route).await?;
+    async fn try_addresses(&self, dialer: &Dialer) -> Result<Address, Error> {
+        let addresses = self.addresses(dialer).await?;
         let (count, denials) = (addresses.len(), &AtomicUsize::new(0));
         let attempt = |address: Address| async move {
-            let outcome = route.resume(&self.session, &address).await;
+            let outcome = dialer.resume(&self.session, &address).await;
             if let Err(error) = &outcome {
                 denials.fetch_add(
                     usize::from(error.kind() == ErrorKind::SessionUnknown),
                     Relaxed,
                 );
-                self.on_failure(route.tier, &address, error);
+                self.on_failure(dialer.tier, &address, error);
             }
             outcome.map(|()| address)
         };
         let outcome = first_to_connect(addresses, HEAD_START, attempt).await;
         outcome.inspect_err(|error| {
             self.give_up_if(
-                denials.load(Relaxed) == count && route.tier == self.home,
+                denials.load(Relaxed) == count && dialer.tier == self.home,
                 error,
             );
         })
@@ -283,25 +283,28 @@ impl Resumer {
         }
     }
 
-    async fn addresses(&self, route: &Route) -> Result<Vec<Address>, Error> {
+    async fn addresses(&self, dialer: &Dialer) -> Result<Vec<Address>, Error> {
         let (used, strangers) = {
             let progress = lock(&self.progress);
-            let used = progress.used.iter().filter(|(tier, _)| *tier == route.tier);
+            let used = progress
+                .used
+                .iter()
+                .filter(|(tier, _)| *tier == dialer.tier);
             (
                 Vec::from_iter(used.map(|(_, it)| it.clone())),
                 progress.strangers.clone(),
             )
         };
-        let mut addresses = match route.plan.in_time(route.addresses(used.clone())).await {
+        let mut addresses = match dialer.plan.in_time(dialer.addresses(used.clone())).await {
             // The fault that cut the link may have cut the resolver off too.
             Err(_) if !used.is_empty() => used,
             found => found?,
         };
         // To ask every server costs each a handshake, which only calls are worth.
         let has_calls = self.connection.upgrade().is_some_and(|it| it.is_in_use());
-        if let (Some(others), Tier::Main, true) = (&self.others, route.tier, has_calls) {
+        if let (Some(others), Tier::Main, true) = (&self.others, dialer.tier, has_calls) {
             let mut more =
-                (route.plan.in_time(others.addresses(Vec::new())).await).unwrap_or_default();
+                (dialer.plan.in_time(others.addresses(Vec::new())).await).unwrap_or_default();
             more.retain(|it| !addresses.contains(it) && !strangers.contains(it));
             addresses.extend(more);
         }

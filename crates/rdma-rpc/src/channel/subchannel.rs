@@ -2,7 +2,8 @@
 
 use std::{future::pending, sync::Arc, time::Duration};
 
-use rdma_transport::session::SessionState;
+use futures::{StreamExt, future::OptionFuture, stream};
+use rdma_transport::session::{Session, SessionState};
 use tokio::{
     sync::oneshot,
     time::{Instant, timeout},
@@ -10,20 +11,23 @@ use tokio::{
 use tracing::Instrument;
 
 use super::{
-    dial::{HEALTHY_AGE, Route},
+    dial::{Dialer, HEALTHY_AGE},
+    health_watch,
     picker::Subchannel,
     resume::Resumer,
+    supervisor::Plan,
 };
 use crate::{
     Address, Error, ErrorKind, RejectReason,
-    conn::{Connection, Lifetime},
+    conn::{Connection, Lifetime, Party},
     proto::Unusable,
+    remote::Remote,
     telemetry,
     user_code::run_async,
 };
 
-pub(super) async fn keep_connected(route: Route, subchannel: Subchannel) {
-    let keep = run_async("the channel's task", keep_trying(&route, &subchannel));
+pub(super) async fn keep_connected(dialer: Dialer, subchannel: Subchannel) {
+    let keep = run_async("the channel's task", keep_trying(&dialer, &subchannel));
     // Only a runtime without timers gets here. The channel then says so, and does not just wait.
     if let Err(text) = keep.await {
         subchannel.failed(Error::new(ErrorKind::InvalidInput, text), true);
@@ -31,14 +35,14 @@ pub(super) async fn keep_connected(route: Route, subchannel: Subchannel) {
     pending().await
 }
 
-async fn keep_trying(route: &Route, subchannel: &Subchannel) {
-    let (mut retries, target) = (route.retries(), &route.target);
+async fn keep_trying(dialer: &Dialer, subchannel: &Subchannel) {
+    let (mut retries, target) = (dialer.retries(), &dialer.target);
     let (mut reported, mut preferred) = (None, None);
     loop {
         subchannel.connecting();
         retries.begin_attempt();
         let mut lasting = false;
-        let attempt = use_one_connection(route, &mut preferred, subchannel);
+        let attempt = use_one_connection(dialer, &mut preferred, subchannel);
         let outcome = run_async("an attempt to connect", attempt).await;
         let (cause, healthy, age) =
             match outcome.unwrap_or_else(|text| Err(Error::new(ErrorKind::Io, text))) {
@@ -97,19 +101,24 @@ fn is_lasting(error: &Error) -> bool {
 /// lasted. It may outlive this, to finish the calls that it has. If it has found another server for new calls,
 /// that is then `preferred`.
 async fn use_one_connection(
-    route: &Route,
+    dialer: &Dialer,
     preferred: &mut Option<Address>,
     subchannel: &Subchannel,
 ) -> Result<(Unusable, Duration), Error> {
-    let mut link = route.connect(preferred.take()).await?;
-    let connection = Connection::open(&mut link, route.plan.options, None).await?;
+    let mut link = dialer.connect(preferred.take()).await?;
+    let remote = match &subchannel.member {
+        Some(member) => member.remote.clone(),
+        None => Arc::new(Remote::new(link.peer().address().clone(), false)),
+    };
+    let connection =
+        Connection::open(&mut link, dialer.plan.options, Party::Client(remote)).await?;
     tracing::info!(parent: link.span(), device = link.peer().device(), "connected");
     let (since, unusable) = (Instant::now(), connection.unusable());
     let registration = subchannel.picker.registry.register(&connection);
     let (on_other_server, mut other_server) = oneshot::channel();
     if let Some(session) = connection.session.clone() {
         let (stopper, picker) = (session.clone(), subchannel.picker.clone());
-        let resumer = Resumer::new(route, picker, &connection, session, on_other_server);
+        let resumer = Resumer::new(dialer, picker, &connection, session, on_other_server);
         let resume = async move {
             if let Err(text) = run_async("the session's task", resumer.run()).await {
                 stopper.stop(Error::new(ErrorKind::Io, text));
@@ -118,11 +127,13 @@ async fn use_one_connection(
         tokio::spawn(resume.instrument(link.span().clone()));
     }
     tokio::spawn(Lifetime::begin(connection.clone(), link, None, registration).run());
-    subchannel.ready(connection.clone());
+    if dialer.plan.health.is_none() {
+        subchannel.ready(connection.clone());
+    }
     let unusable = tokio::select! {
         biased;
         unusable = unusable => unusable,
-        never = show_suspensions(&connection, subchannel) => never,
+        never = show_state(&connection, subchannel, &dialer.plan) => never,
     };
     let unusable =
         unusable.map_err(|_| Error::new(ErrorKind::Closed, "the runtime is shutting down"))?;
@@ -134,16 +145,33 @@ async fn use_one_connection(
     Ok((unusable, since.elapsed()))
 }
 
-/// Keeps new calls off a connection while it is suspended, since another may be able to take them.
-async fn show_suspensions<T>(connection: &Arc<Connection>, subchannel: &Subchannel) -> T {
-    while let Some(session) = &connection.session {
-        let change = session.next_change();
-        match session.state() {
-            SessionState::Active => subchannel.ready(connection.clone()),
-            SessionState::Suspended(cause) => subchannel.suspended(connection.clone(), cause),
-            _ => break,
+/// Keeps new calls off a connection while it is suspended or its server is not serving, since another may be
+/// able to take them.
+async fn show_state<T>(connection: &Arc<Connection>, subchannel: &Subchannel, plan: &Plan) -> T {
+    let (mut verdict, mut verdicts) = match &plan.health {
+        Some(service) => (None, health_watch::verdicts(connection, service, plan)),
+        None => (Some(Ok::<_, Error>(())), stream::pending().boxed()),
+    };
+    loop {
+        let session = connection.session.as_ref();
+        let change = OptionFuture::from(session.map(Session::next_change));
+        match (session.map(Session::state), &verdict) {
+            (Some(SessionState::Suspended(cause)), _) => {
+                subchannel.suspended(connection.clone(), cause)
+            }
+            (None | Some(SessionState::Active), Some(Ok(()))) => {
+                subchannel.ready(connection.clone())
+            }
+            (None | Some(SessionState::Active), Some(Err(why))) => {
+                subchannel.failed(why.clone(), false)
+            }
+            (None | Some(SessionState::Active), None) => subchannel.connecting(),
+            (Some(_), _) => return pending().await,
         }
-        change.await;
+        tokio::select! {
+            biased;
+            Some(()) = change => {}
+            next = verdicts.next() => verdict = next,
+        }
     }
-    pending().await
 }

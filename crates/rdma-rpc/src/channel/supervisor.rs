@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use futures::FutureExt;
+use futures::{FutureExt, future::OptionFuture};
 use rdma_transport::Connector;
 use tokio::{
     task::JoinSet,
@@ -16,21 +16,22 @@ use tokio::{
 
 use super::{
     backoff::Backoff,
-    dial::Route,
-    picker::{Picker, Subchannel, Supervision, Tier},
-    resolve::{AnyResolver, no_endpoints},
+    dial::Dialer,
+    picker::{Member, Picker, Subchannel, Supervision, Tier},
+    resolve::{AnyResolver, Endpoints, ListVersion, no_endpoints},
     subchannel::keep_connected,
 };
-use crate::{Address, Error, ErrorKind, proto::Options, telemetry};
+use crate::{Address, Error, ErrorKind, proto::Options, remote::Remote, telemetry};
 
-/// How long the main address may take before the fallback is tried beside it.
+/// How long the main address may take before the fallback is tried beside it, or a new server before calls
+/// go to its replicas.
 const HEAD_START: Duration = Duration::from_secs(1);
 /// Failing connections make a channel ask its resolver again, but no more often than this.
 const MIN_REFRESH: Duration = Duration::from_secs(1);
 
 pub(super) struct Plan {
     pub(super) connector: Connector,
-    /// With no `source`.
+    /// With no `source` or `device`.
     pub(super) plain_connector: Connector,
     pub(super) has_source: bool,
     pub(super) resume: Option<Duration>,
@@ -41,6 +42,11 @@ pub(super) struct Plan {
     pub(super) resolve_timeout: Duration,
     /// Set if the channel balances.
     pub(super) refresh: Option<Duration>,
+    /// The resolver, if it is that.
+    pub(super) endpoints: Option<Endpoints>,
+    pub(super) ejects: bool,
+    /// The service whose health is followed.
+    pub(super) health: Option<String>,
     pub(super) connections: usize,
     pub(super) backoff: Backoff,
 }
@@ -62,7 +68,7 @@ pub(super) async fn run(plan: Arc<Plan>, supervision: Supervision) {
     let picker = &supervision.0;
     let main = async {
         let Some(refresh) = plan.refresh else {
-            let _subchannels = start_subchannels(picker, Route::main(&plan));
+            let _subchannels = start_subchannels(picker, Dialer::main(&plan));
             return pending().await;
         };
         follow_resolver(&plan, picker, refresh).await
@@ -76,10 +82,31 @@ pub(super) async fn run(plan: Arc<Plan>, supervision: Supervision) {
 }
 
 /// The tasks that keep the connections to one address. Dropping them drains the connections.
-fn start_subchannels(picker: &Arc<Picker>, route: Route) -> JoinSet<()> {
-    let subchannels = Vec::from_iter((0..route.plan.connections).map(|_| picker.join(route.tier)));
-    let keep = |subchannel| keep_connected(route.clone(), subchannel);
+fn start_subchannels(picker: &Arc<Picker>, dialer: Dialer) -> JoinSet<()> {
+    let subchannels = picker.join(dialer.tier, dialer.plan.connections);
+    keep_all_connected(&dialer, subchannels)
+}
+
+fn keep_all_connected(dialer: &Dialer, subchannels: Vec<Subchannel>) -> JoinSet<()> {
+    let keep = |subchannel| keep_connected(dialer.clone(), subchannel);
     subchannels.into_iter().map(keep).collect()
+}
+
+/// The same for one server of a balancing channel.
+fn start_member(
+    plan: &Arc<Plan>,
+    picker: &Arc<Picker>,
+    address: &Address,
+) -> (Arc<Member>, JoinSet<()>) {
+    let remote = Remote::new(address.clone(), plan.ejects);
+    let (member, subchannels) = picker.join_member(remote, plan.connections);
+    let mut tasks = keep_all_connected(&Dialer::to(plan, Tier::Main, address), subchannels);
+    let (picker, new) = (picker.clone(), member.clone());
+    tasks.spawn(async move {
+        sleep(HEAD_START).await;
+        picker.end_head_start(&new);
+    });
+    (member, tasks)
 }
 
 /// Keeps connections to just the servers that the resolver gives.
@@ -91,15 +118,21 @@ async fn follow_resolver(plan: &Arc<Plan>, picker: &Arc<Picker>, refresh: Durati
     let mut placeholder = None::<Subchannel>;
     loop {
         let failures = picker.main_tier(|_, _| true).await;
+        let version = plan.endpoints.as_ref().map(Endpoints::version);
         let answer = plan.in_time(plan.resolver.resolve(&plan.target)).await;
         let mut failure = None;
         match answer {
             Ok(addresses) => {
                 let wanted: BTreeSet<_> = addresses.iter().collect();
-                for &address in &wanted {
-                    let start = || start_subchannels(picker, Route::to(plan, Tier::Main, address));
-                    servers.entry(address.clone()).or_insert_with(start);
-                }
+                let member = |&address: &&Address| {
+                    let start = || start_member(plan, picker, address);
+                    servers
+                        .entry(address.clone())
+                        .or_insert_with(start)
+                        .0
+                        .clone()
+                };
+                picker.set_members(wanted.iter().map(member).collect(), version.clone());
                 servers.retain(|address, _| wanted.contains(address));
                 known = addresses;
             }
@@ -111,7 +144,8 @@ async fn follow_resolver(plan: &Arc<Plan>, picker: &Arc<Picker>, refresh: Durati
         }
         if failure.is_some() || servers.is_empty() {
             if servers.is_empty() {
-                let subchannel = placeholder.get_or_insert_with(|| picker.join(Tier::Main));
+                let subchannel =
+                    placeholder.get_or_insert_with(|| picker.join(Tier::Main, 1).remove(0));
                 subchannel.failed(failure.clone().unwrap_or_else(no_endpoints), false);
             }
             let delay = backoff.next_delay();
@@ -126,6 +160,8 @@ async fn follow_resolver(plan: &Arc<Plan>, picker: &Arc<Picker>, refresh: Durati
         tokio::select! {
             biased;
             () = plan.resolver.changed(&known) => tokio::task::yield_now().await,
+            // The list may have been changed and changed back, which keyed calls cannot tell.
+            Some(()) = OptionFuture::from(version.map(ListVersion::outdated)) => {}
             () = sleep(refresh) => {}
             _ = async { tokio::join!(picker.main_tier(|_, now| now > failures), sleep(MIN_REFRESH)) } => {}
         }
@@ -143,7 +179,7 @@ async fn use_fallback(plan: &Arc<Plan>, picker: &Arc<Picker>, address: &Address)
             note_fallback(plan, picker, address);
             subchannels = Some(start_subchannels(
                 picker,
-                Route::to(plan, Tier::Fallback, address),
+                Dialer::to(plan, Tier::Fallback, address),
             ));
         }
         failures = picker.main_tier(|up, _| up).await;

@@ -14,10 +14,10 @@ use futures::{TryFutureExt, future::BoxFuture};
 use prost::Message;
 use tracing::Level;
 
-use super::{Channel, ResponseFuture};
+use super::{Channel, ResponseFuture, attempt::Attempt};
 use crate::{
     Body, Request, Response, RpcService, Status, body::Scratch, conn::RecvStream, origin::Origin,
-    raw, request::Head, streaming::decode,
+    raw, request::Head,
 };
 
 /// A larger message would seldom fit a frame, and would then be encoded twice.
@@ -35,7 +35,7 @@ pub(crate) struct Unary<'a, T, M, R> {
 
 enum Stage {
     New,
-    Sent(RecvStream),
+    Sent(Attempt),
     Other(Rest),
 }
 
@@ -54,7 +54,7 @@ impl<'a, T: RpcService, M: Message + 'static, R> Unary<'a, T, M, R> {
 
     /// Also has `cx` woken for the reply.
     #[inline(always)]
-    fn send(&self, cx: &mut Context<'_>) -> Option<RecvStream> {
+    fn send(&self, cx: &mut Context<'_>) -> Option<Attempt> {
         let (channel, Request { message, head }) = (self.client.channel()?, self.request.as_ref()?);
         let len = message.encoded_len();
         if len > LARGEST || head.has_bulk() {
@@ -77,47 +77,36 @@ impl<T: RpcService, M: Message + 'static, R: Message + Default> Future for Unary
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
         let client = this.client;
-        let Response { message, extras } = loop {
-            match &mut this.stage {
-                Stage::New => match this.send(cx) {
-                    Some(reader) => {
-                        this.stage = Stage::Sent(reader);
+        let response = loop {
+            match (&mut this.stage, client.channel()) {
+                (Stage::Sent(attempt), Some(channel)) => {
+                    let picker = &channel.shared.picker;
+                    if let Some((reply, connection)) = ready!(attempt.poll_small_reply(cx, picker))
+                    {
+                        break Response::over(reply, connection);
+                    }
+                    match ready!(attempt.poll_full_response(cx, picker, false, &Origin::default()))
+                    {
+                        Ok(mut response) => match response.message.take_single() {
+                            Some(message) => break response.map(|_| message),
+                            None => this.stage = Stage::Other(Box::pin(response.into_unary())),
+                        },
+                        Err(failure) => this.go_on_with(|request| {
+                            rest_of(ResponseFuture::after(&channel.shared, request, failure))
+                        }),
+                    }
+                }
+                (Stage::Other(rest), _) => break ready!(rest.as_mut().poll(cx))?,
+                _ => match this.send(cx) {
+                    Some(attempt) => {
+                        this.stage = Stage::Sent(attempt);
                         return Poll::Pending;
                     }
                     None => this.go_on_with(|request| rest_of(client.start(request))),
                 },
-                Stage::Sent(reader) => {
-                    if let Some(reply) = ready!(reader.poll_small_reply(cx)) {
-                        break Response::new(reply);
-                    }
-                    match (
-                        ready!(reader.poll_full_response(cx, false, &Origin::default())),
-                        client.channel(),
-                    ) {
-                        (Ok(Response { message, extras }), _) => match message.into_single() {
-                            Ok(payload) => {
-                                break Response {
-                                    message: payload.into_bytes(),
-                                    extras,
-                                };
-                            }
-                            Err(message) => {
-                                this.stage = Stage::Other(Box::pin(
-                                    Response { message, extras }.into_unary(),
-                                ))
-                            }
-                        },
-                        (Err(failure), Some(channel)) => this.go_on_with(|request| {
-                            rest_of(ResponseFuture::after(&channel.shared, request, failure))
-                        }),
-                        (Err(failure), None) => return Poll::Ready(Err(failure.status)),
-                    }
-                }
-                Stage::Other(rest) => break ready!(rest.as_mut().poll(cx))?,
             }
         };
-        let message = decode(message)?;
-        Poll::Ready(Ok(Response { message, extras }))
+        Poll::Ready(response.decode())
     }
 }
 
@@ -127,15 +116,15 @@ fn rest_of(call: ResponseFuture) -> Rest {
 
 impl Channel {
     /// `None` if the call has to go the ordinary way, which also makes its span.
-    fn send_encoded(
-        &self,
-        head: &Head,
-        message: &[u8],
-        cx: &mut Context<'_>,
-    ) -> Option<RecvStream> {
-        if tracing::span_enabled!(target: "rdma_rpc::channel::call", Level::DEBUG) {
+    fn send_encoded(&self, head: &Head, message: &[u8], cx: &mut Context<'_>) -> Option<Attempt> {
+        let channel = &*self.shared;
+        if tracing::span_enabled!(target: "rdma_rpc::channel::call", Level::DEBUG)
+            || channel.hedging_of(head).is_some()
+        {
             return None;
         }
-        RecvStream::start_and_wait(self.shared.picker.pick()?, head, message, cx)
+        let connection = channel.picker.pick(head.route())?;
+        let reader = RecvStream::start_and_wait(connection, head, message, cx)?;
+        Some(Attempt::new(reader, channel.policy.ejects, true))
     }
 }

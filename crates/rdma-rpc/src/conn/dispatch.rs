@@ -22,8 +22,13 @@ use super::{
     shared::{Posting, State},
 };
 use crate::{
-    Body, Extensions, Request, Status, codegen::Reply, origin::Origin, proto::IncomingCall,
-    request::Head, user_code, wire::frame::Verdict,
+    Body, Extensions, Request, Status,
+    codegen::Reply,
+    origin::Origin,
+    proto::IncomingCall,
+    request::{Head, Rare},
+    user_code,
+    wire::frame::Verdict,
 };
 
 /// Calls after which their replies are posted, and the reactor's other links get a turn.
@@ -224,7 +229,7 @@ impl Connection {
             metadata: call.metadata,
             extensions: Extensions::new(),
             origin: Origin::served(self.clone(), call.key),
-            attachment,
+            rare: Rare::of(attachment),
         };
         Request { message, head }
     }

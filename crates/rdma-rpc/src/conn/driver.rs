@@ -110,6 +110,11 @@ impl Connection {
             },
             (_, None) => return,
         };
+        if let Some(report) = state.meter.update(&self.counters, false) {
+            turn.defer(report);
+        } else if let Some(at) = state.meter.next_update() {
+            set_timer(&mut state.timer, at, &mut Context::from_waker(turn.waker()));
+        }
         match outcome {
             Ok(()) if state.queue.needs_serving(&mut state.proto) => turn.ask_to_serve(),
             Ok(()) => {}
@@ -117,9 +122,6 @@ impl Connection {
                 state.link.iter_mut().for_each(Link::detach);
                 turn.defer(state.end(cause));
             }
-        }
-        if let Some(report) = state.meter.update(&self.counters, false) {
-            turn.defer(report);
         }
         if state.proto.take_wants_driver() {
             state.ask_for_turn();

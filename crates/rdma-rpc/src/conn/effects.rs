@@ -91,7 +91,10 @@ impl Connection {
                 Effect::Warn(reason, Box::new(self.current_peer()))
             }
             Event::Unusable(why) => Effect::Tell(rare.on_unusable.take()?, why),
-            Event::Report(report) => Effect::Record(rare.meters.on_report(*report)?, self.side()),
+            Event::Report(report) => {
+                let side = self.side();
+                Effect::Record(rare.meters.on_report(*report, side)?, side)
+            }
         })
     }
 }

@@ -25,4 +25,4 @@ pub(crate) use lifetime::Lifetime;
 pub(crate) use offered::{Expectation, Offered};
 pub(crate) use recv_stream::RecvStream;
 pub(crate) use send_stream::SendStream;
-pub(crate) use shared::Connection;
+pub(crate) use shared::{Connection, Party};

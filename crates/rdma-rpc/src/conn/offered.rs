@@ -89,6 +89,7 @@ impl Offered {
             outcome.map_or(Poll::Pending, Poll::Ready)
         })
         .await
+        .map_err(|status| status.at_server(self.connection.server()))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The handle through which a call's messages are read.
 
 use std::{
+    ops::Deref,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -31,13 +32,27 @@ const READS_PER_BUDGET: u8 = 16;
 
 /// Reads a response on a client, where dropping it cancels the call, or a request on a server.
 pub(crate) struct RecvStream {
-    connection: Arc<Connection>,
+    connection: UntilAnswered,
     key: Key,
     /// Whether dropping it has to release the call.
     owns_call: bool,
     reads: u8,
     /// Few calls need it, and the others stay cheap to move.
     waits: Option<Box<Waits>>,
+}
+
+/// A reader's connection, until the response [takes it](RecvStream::take_connection).
+struct UntilAnswered(Option<Arc<Connection>>);
+
+impl Deref for UntilAnswered {
+    type Target = Arc<Connection>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Arc<Connection> {
+        self.0
+            .as_ref()
+            .expect("a reader is not used after its response")
+    }
 }
 
 #[derive(Default)]
@@ -120,12 +135,33 @@ impl RecvStream {
 
     pub(super) fn new(connection: Arc<Connection>, key: Key, owns_call: bool) -> Self {
         Self {
-            connection,
+            connection: UntilAnswered(Some(connection)),
             key,
             owns_call,
             reads: 0,
             waits: None,
         }
+    }
+
+    pub(crate) fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
+    /// Once the response has come, after which this can only be dropped.
+    #[inline(always)]
+    pub(crate) fn take_connection(&mut self) -> Option<Arc<Connection>> {
+        debug_assert!(!self.owns_call);
+        self.connection.0.take()
+    }
+
+    /// Has a large message of the response wait until this is polled.
+    pub(crate) fn contest(&self) {
+        self.connection.lock().proto.contest(self.key);
+    }
+
+    /// Whether a large message of the response has been offered, or is on its way.
+    pub(crate) fn is_answering(&self) -> bool {
+        self.connection.lock().proto.has_offered_message(self.key)
     }
 
     /// The handle for sending the rest of a client's request.
@@ -273,7 +309,7 @@ impl RecvStream {
             ready!(room.poll_granted(cx))?;
         }
         let waiting = &mut waits.permit;
-        let acquire = || Box::pin(MemoryPermit::acquire(connection.clone(), key, len)) as _;
+        let acquire = || Box::pin(MemoryPermit::acquire(Arc::clone(connection), key, len)) as _;
         let permit = ready!(waiting.get_or_insert_with(acquire).as_mut().poll(cx));
         *waiting = None;
         match permit? {
@@ -307,7 +343,7 @@ fn start_in_record(
 ) -> Result<Option<Key>, Status> {
     let (terms, mut record) = (&connection.terms, Record::default());
     if let Some(payload) = payload {
-        record = Attachment::record(terms, payload.clone(), &head.attachment)?;
+        record = Attachment::record(terms, payload.clone(), head.attachment())?;
         record.set_end();
     }
     record.set_headers(terms, &head.metadata)?;
@@ -392,7 +428,11 @@ impl Source for RecvStream {
                     break Some(Ok(Part::Message(payload, attachment)));
                 }
                 Read::End(Ok(trailers)) if trailers.is_empty() => break None,
-                Read::End(end) => break Some(end.map(Part::Trailers)),
+                Read::End(Ok(trailers)) => break Some(Ok(Part::Trailers(trailers))),
+                Read::End(Err(status)) => {
+                    (this.connection.remote.iter()).for_each(|it| it.on_broken_stream(&status));
+                    break Some(Err(status.at_server(this.connection.server())));
+                }
                 Read::Ungranted(len) => match this.poll_grant(cx, len) {
                     Poll::Ready(Ok(())) => {}
                     Poll::Ready(Err(status)) => break Some(Err(status)),

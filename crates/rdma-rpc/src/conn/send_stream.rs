@@ -293,13 +293,22 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
             {
                 return Some(response);
             }
-            Ok(Response { message, extras }) => match message.into_single() {
+            Ok(Response {
+                message, extras, ..
+            }) => match message.into_single() {
                 Ok(payload) if payload.needs_room() && !self.has_room_to_encode() => {
-                    let message = payload.into();
-                    return Some(Response { message, extras });
+                    return Some(Response {
+                        extras,
+                        ..Response::new(payload.into())
+                    });
                 }
                 Ok(payload) => self.respond_with(payload, extras),
-                Err(message) => return Some(Response { message, extras }),
+                Err(message) => {
+                    return Some(Response {
+                        extras,
+                        ..Response::new(message)
+                    });
+                }
             },
             Err(status) => Err(status),
         };

@@ -9,7 +9,7 @@
 
 use std::{
     collections::BTreeMap,
-    mem,
+    fmt, mem,
     sync::{
         Arc, Mutex, MutexGuard,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -27,10 +27,11 @@ use tracing::Span;
 
 use super::{driver::Timer, lifetime::CLOSE_TIMEOUT, permit::CallPermits, queue::CallQueue};
 use crate::{
-    ConnectionStats, Copies, Error, Peer,
+    Address, ConnectionStats, Copies, Error, Peer,
     admission::{Account, Accounts, CallQuota, MethodTag},
     copies::can_move_in_place,
     proto::{self, Key, Options, Terms, Ticket, TransferCommand, Unusable},
+    remote::Remote,
     sync::lock,
     telemetry::{CallMeters, ConnectionMeter},
     wire::limits::Limits,
@@ -43,6 +44,8 @@ pub(crate) struct Connection {
     pub(super) silent_in_standstill: bool,
     /// A server's accounts in its memory budget. A client has none.
     pub(super) memory: Option<Accounts>,
+    /// A client's server.
+    pub(crate) remote: Option<Arc<Remote>>,
     /// The calls in flight, for balancing without the lock. Whoever unlocks brings it up to date.
     load: AtomicUsize,
     pub(super) span: Span,
@@ -50,6 +53,13 @@ pub(crate) struct Connection {
     pub(crate) peer: Box<Peer>,
     pub(crate) session: Option<Session>,
     pub(super) counters: Arc<Counters>,
+}
+
+/// Which side a connection is, with what only that side has.
+pub(crate) enum Party {
+    Client(Arc<Remote>),
+    /// With its share of the server's budgets.
+    Server((CallQuota, Accounts)),
 }
 
 pub(super) struct State {
@@ -105,11 +115,10 @@ pub(super) fn now() -> Instant {
 }
 
 impl Connection {
-    /// A server's side if it has a share of the server's budgets, and otherwise a client's.
     pub(crate) async fn open(
         link: &mut Link,
         own: Options,
-        share: Option<(CallQuota, Accounts)>,
+        party: Party,
     ) -> Result<Arc<Self>, Error> {
         let limits = match Limits::decode(link.peer_greeting()) {
             Ok(limits) => limits,
@@ -119,7 +128,10 @@ impl Connection {
             }
         };
         link.require_reading();
-        let (quota, memory) = share.unzip();
+        let (remote, quota, memory) = match party {
+            Party::Client(remote) => (Some(remote), None, None),
+            Party::Server((quota, memory)) => (None, Some(quota), Some(memory)),
+        };
         let terms = Terms {
             limits,
             max_frame: link.max_frame_size(),
@@ -144,6 +156,7 @@ impl Connection {
             peer: Box::new(link.peer().clone()),
             session: link.session().cloned(),
             memory,
+            remote,
             span: link.span().clone(),
             load: AtomicUsize::new(0),
             counters: link.counters().clone(),
@@ -188,6 +201,15 @@ impl Connection {
         self.session
             .as_ref()
             .map_or_else(|| (*self.peer).clone(), Session::peer)
+    }
+
+    /// On a client, the address that its channel knows the server by.
+    pub(crate) fn server(&self) -> Option<&Address> {
+        self.remote.as_ref().map(|it| &it.address)
+    }
+
+    pub(crate) fn is_ejected(&self) -> bool {
+        self.remote.as_ref().is_some_and(|it| it.is_ejected())
     }
 
     pub(crate) fn side(&self) -> proto::Side {
@@ -268,6 +290,7 @@ impl Connection {
         ConnectionStats {
             peer: self.current_peer(),
             is_suspended: self.is_suspended(),
+            is_ejected: self.is_ejected(),
             kept_bytes: session.map_or(0, Session::kept_bytes),
             calls: counts.calls_begun,
             active_calls: counts.calls,
@@ -278,6 +301,12 @@ impl Connection {
             copies,
             transport: self.counters.snapshot(),
         }
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.peer.fmt(f)
     }
 }
 

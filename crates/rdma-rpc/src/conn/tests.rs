@@ -68,10 +68,11 @@ impl Pair {
             },)
             .unwrap();
         let share = Budget::new(1000, 1 << 20).share();
-        let client = Connection::open(&mut near, settings.options, None)
+        let remote = Arc::new(crate::remote::Remote::new(address, false));
+        let client = Connection::open(&mut near, settings.options, super::Party::Client(remote))
             .await
             .unwrap();
-        let server = Connection::open(&mut far, settings.options, Some(share))
+        let server = Connection::open(&mut far, settings.options, super::Party::Server(share))
             .await
             .unwrap();
         let registry = Arc::<ConnectionRegistry>::default();
@@ -93,7 +94,7 @@ impl Pair {
     fn start(&self, method: &'static str, timeout: Duration) -> RecvStream {
         let request = Request::new(Body::from(Bytes::new())).with_method(method);
         let started = RecvStream::start(self.client.clone(), &request.with_timeout(timeout));
-        started.unwrap().ok().expect("the connection takes calls")
+        started.unwrap().expect("the connection takes calls")
     }
 
     async fn call(&self, method: &'static str) -> Bytes {

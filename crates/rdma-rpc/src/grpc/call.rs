@@ -32,11 +32,15 @@ use crate::{
 };
 
 /// A call counts against `max_total_calls` until its handler has gone and its response has left.
-pub(super) struct Admission(Arc<GrpcConnection>);
+pub(super) struct Admission {
+    connection: Arc<GrpcConnection>,
+    #[cfg(feature = "metrics")]
+    _counted: telemetry::gauges::Counted,
+}
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        lock(&self.0.quota).end_call();
+        lock(&self.connection.quota).end_call();
     }
 }
 
@@ -82,7 +86,12 @@ pub(super) fn begin(
         }
     };
     connection.calls_begun.fetch_add(1, Relaxed);
-    let responder = Responder::new(respond, Admission(connection.clone()), compresses);
+    let admission = Admission {
+        connection: connection.clone(),
+        #[cfg(feature = "metrics")]
+        _counted: telemetry::gauges::Counted::served_call(),
+    };
+    let responder = Responder::new(respond, admission, compresses);
     let span = tracing::debug_span!("call", %method);
     tokio::spawn(run(service, caller, request, reading, responder).instrument(span));
 }
@@ -132,7 +141,7 @@ fn translate(
         metadata,
         extensions: Extensions::new(),
         origin: Origin::Grpc(Marks::default(), caller.clone()),
-        attachment: None,
+        rare: None,
     };
     Ok((caller, Request { message, head }, reading))
 }

@@ -199,6 +199,7 @@ impl GrpcConnection {
         ConnectionStats {
             peer: self.peer.clone(),
             is_suspended: false,
+            is_ejected: false,
             kept_bytes: 0,
             calls: self.calls_begun.load(Relaxed),
             active_calls: lock(&self.quota).calls(),

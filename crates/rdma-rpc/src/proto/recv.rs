@@ -86,6 +86,8 @@ pub(super) struct RecvHalf {
     pub(super) window: Window,
     /// PAUSED has come, and has not been answered. No record clears this, since PAUSED may have overtaken it.
     pub(super) is_paused: bool,
+    /// Another attempt may answer first, so no message is fetched before the reader asks.
+    pub(super) is_contested: bool,
     /// A reader waits for [`Event::Readable`](super::Event::Readable).
     has_waiter: bool,
 }
@@ -102,7 +104,7 @@ impl RecvHalf {
     #[inline]
     pub(super) fn reset(&mut self) {
         (self.headers, self.end, self.partial, self.is_paused) = (None, None, None, false);
-        (self.window, self.unfetched_cost) = (Window::default(), 0);
+        (self.window, self.unfetched_cost, self.is_contested) = (Window::default(), 0, false);
         self.unfetched.clear();
         if self.messages.capacity() > KEPT_CAPACITY {
             self.messages.shrink_to(1);

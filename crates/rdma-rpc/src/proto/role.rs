@@ -15,6 +15,16 @@ pub(crate) enum Side {
     Server,
 }
 
+impl Side {
+    /// In logs and labels.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Client => "client",
+            Self::Server => "server",
+        }
+    }
+}
+
 pub(super) enum Role {
     Client(Client),
     Server(Server),

@@ -4,19 +4,22 @@ use std::{fmt, sync::Arc};
 
 use tokio_util::sync::CancellationToken;
 
+use super::states::{ListenerStates, ListenerStatus};
 use crate::{Address, Error, ErrorKind, Stats, stats::ConnectionRegistry};
 
 /// Watches and stops a server from elsewhere.
 #[derive(Clone)]
 pub struct ServerHandle {
     pub(crate) registry: Arc<ConnectionRegistry>,
+    listeners: ListenerStates,
     draining: CancellationToken,
     out_of_time: CancellationToken,
 }
 
 impl ServerHandle {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(listeners: ListenerStates) -> Self {
         Self {
+            listeners,
             registry: Arc::default(),
             draining: CancellationToken::new(),
             out_of_time: CancellationToken::new(),
@@ -26,6 +29,26 @@ impl ServerHandle {
     /// What the server has done, and its open connections.
     pub fn stats(&self) -> Stats {
         self.registry.snapshot()
+    }
+
+    /// Each of its addresses, and whether clients can reach it now.
+    pub fn listeners(&self) -> Vec<ListenerStatus> {
+        self.listeners.0.borrow().clone()
+    }
+
+    /// Waits until `wanted` accepts its [`listeners`](Self::listeners), or until they have closed.
+    pub async fn wait_for_listeners(
+        &self,
+        mut wanted: impl FnMut(&[ListenerStatus]) -> bool,
+    ) -> Vec<ListenerStatus> {
+        let mut changes = self.listeners.subscribe();
+        loop {
+            let listeners = changes.borrow_and_update().clone();
+            if wanted(&listeners) || super::states::are_closed(&listeners) {
+                return listeners;
+            }
+            let _ = changes.changed().await;
+        }
     }
 
     /// Begins a graceful shutdown; see

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use futures::{FutureExt, future::BoxFuture};
-use rdma_transport::{Config, grpc};
+use rdma_transport::Config;
 
-use super::{Policy, Routes, cores::Workers, listen::Acceptor, listener::Listener};
-use crate::{Address, Error, ErrorKind, Scheme, erased::BoxService, proto::Options};
-
-const HEALTH: &str = "grpc.health.v1.Health";
+use super::{
+    Policy, Routes, cores::Workers, listen::Acceptor, listener::Port, states::ListenerStates,
+};
+use crate::{
+    Address, Error, ErrorKind, Scheme, erased::BoxService, health::NAME as HEALTH, proto::Options,
+};
 
 pub(super) fn bind(
     address: Address,
@@ -38,8 +40,9 @@ pub(super) fn bind(
                 format!("health_in_the_clear needs the service {HEALTH}; add it with add_service");
             Error::new(ErrorKind::InvalidInput, text)
         })?;
-        let listener = Listener::Grpc(grpc::Listener::bind_in_the_clear(&address, config).await?);
-        let acceptor = Acceptor::new(vec![listener], options, policy, Workers::default());
+        let states = ListenerStates::default();
+        let port = Port::bind_in_the_clear(address, config, states.entries(0, false)).await?;
+        let acceptor = Acceptor::new(vec![port], states, options, policy, Workers::default())?;
         Ok((acceptor, Box::new(health) as BoxService))
     }
     .boxed()

@@ -10,12 +10,14 @@ use tokio::task::JoinSet;
 use super::{
     Policy, ServerHandle,
     cores::Workers,
-    listener::{Incoming, Listener},
+    listener::{Incoming, Port},
     native::{accept, serve_connection},
     screening::{Counts, Screening},
+    states::ListenerStates,
 };
 use crate::{
-    Address, Error, RejectReason, RpcService, admission::Budget, erased::BoxService, proto::Options,
+    Address, Error, ErrorKind, RejectReason, RpcService, admission::Budget, erased::BoxService,
+    proto::Options,
 };
 
 /// A server that has its addresses, and is ready to [`serve`](Self::serve).
@@ -28,7 +30,7 @@ pub struct Listening<S> {
 }
 
 pub(super) struct Acceptor {
-    listeners: Vec<Listener>,
+    ports: Vec<Port>,
     addresses: Vec<Address>,
     options: Options,
     policy: Policy,
@@ -55,7 +57,8 @@ impl<S: RpcService + Clone> Listening<S> {
         &self.acceptor.addresses[0]
     }
 
-    /// One address for each that was given, in that order, and then the further addresses of any names.
+    /// One address for each that was given, in that order, and then the further addresses of any names. An
+    /// optional one follows those that are required, and is here only if it could be listened on at the start.
     pub fn local_addresses(&self) -> &[Address] {
         &self.acceptor.addresses
     }
@@ -95,23 +98,31 @@ impl<S: RpcService + Clone> Listening<S> {
 }
 
 impl Acceptor {
+    /// It fails if all the ports are optional, and none listens.
     pub(super) fn new(
-        listeners: Vec<Listener>,
+        ports: Vec<Port>,
+        states: ListenerStates,
         options: Options,
         policy: Policy,
         workers: Workers,
-    ) -> Self {
-        let mut all = Vec::from_iter(listeners.iter().map(Listener::local_addresses));
+    ) -> Result<Self, Error> {
+        let mut all = Vec::from_iter(ports.iter().flat_map(Port::local_addresses));
+        if all.is_empty() {
+            let none = || Error::new(ErrorKind::InvalidAddress, "a server needs an address");
+            return Err(
+                (ports.iter().find_map(|it| it.local_addresses().err())).unwrap_or_else(none)
+            );
+        }
         let mut addresses = Vec::from_iter(all.iter_mut().map(|it| it.remove(0)));
         addresses.extend(all.concat());
-        Self {
-            listeners,
+        Ok(Self {
+            ports,
             addresses,
             options,
             policy,
             workers,
-            handle: ServerHandle::new(),
-        }
+            handle: ServerHandle::new(states),
+        })
     }
 
     /// So that it is [compiled once](crate::erased).
@@ -130,7 +141,7 @@ impl Acceptor {
 
     async fn run(self, service: BoxService) {
         let Self {
-            listeners,
+            ports,
             options,
             policy,
             workers,
@@ -140,10 +151,7 @@ impl Acceptor {
         tracing::info!(?addresses, "serving");
         let budget = Budget::new(policy.max_total_calls, policy.memory_budget);
         let _enforcement = JoinSet::from_iter([budget.clone().enforce()]);
-        let mut requests = stream::select_all(listeners.into_iter().map(|listener| {
-            let next = async |mut listener: Listener| Some((listener.accept().await, listener));
-            stream::unfold(listener, next).boxed()
-        }));
+        let mut requests = stream::select_all(ports.into_iter().map(Port::requests));
         let sessions = Sessions::new(
             policy.max_resume_time,
             policy.max_suspended_sessions,

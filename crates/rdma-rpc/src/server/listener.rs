@@ -1,13 +1,32 @@
-//! A listener of either kind: native, or for ordinary gRPC.
+//! One address of a server, and its listener of either kind: native, or for ordinary gRPC.
 
-use futures::future::BoxFuture;
+use std::time::Duration;
+
+use futures::{
+    FutureExt, StreamExt,
+    future::BoxFuture,
+    stream::{self, BoxStream},
+};
 #[cfg(feature = "grpc")]
 use rdma_transport::grpc;
 use rdma_transport::{self as native, Config};
 
-use crate::{Address, Error, Peer, RejectReason};
+use super::states::{Entries, ListenerState};
+use crate::{Address, Error, ErrorKind, Peer, RejectReason};
 
-pub(super) enum Listener {
+/// Between the tries on an optional address.
+const RETRY: Duration = Duration::from_secs(2);
+
+/// An address that a server was given.
+pub(super) struct Port {
+    address: Address,
+    config: Config,
+    entries: Entries,
+    /// For an optional address, why there is none yet.
+    listener: Result<Listener, Error>,
+}
+
+enum Listener {
     Native(native::Listener),
     #[cfg(feature = "grpc")]
     Grpc(grpc::Listener),
@@ -19,25 +38,127 @@ pub(super) enum Incoming {
     Grpc(grpc::Incoming),
 }
 
-impl Listener {
+impl Port {
     /// Boxed, so that it is [compiled once](crate::erased).
     #[inline(never)]
     pub(super) fn bind(
         address: Address,
         config: Config,
+        entries: Entries,
     ) -> BoxFuture<'static, Result<Self, Error>> {
         Box::pin(async move {
-            #[cfg(feature = "grpc")]
-            if address.scheme() == crate::Scheme::Grpc {
-                return grpc::Listener::bind(&address, config).await.map(Self::Grpc);
-            }
-            native::Listener::bind(address, config)
-                .await
-                .map(Self::Native)
+            let listener = match Listener::bind(&address, config.clone()).await {
+                Err(error) if entries.is_optional && is_lack_of_this_host(&error) => {
+                    tracing::warn!(%address, %error, "not listening on an optional address for now");
+                    Err(error)
+                }
+                listener => Ok(listener?),
+            };
+            Ok(Self::new(address, config, entries, listener))
         })
     }
 
-    pub(super) fn local_addresses(&self) -> Vec<Address> {
+    #[cfg(feature = "grpc")]
+    pub(super) async fn bind_in_the_clear(
+        address: Address,
+        config: Config,
+        entries: Entries,
+    ) -> Result<Self, Error> {
+        let listener = grpc::Listener::bind_in_the_clear(&address, config.clone()).await?;
+        Ok(Self::new(
+            address,
+            config,
+            entries,
+            Ok(Listener::Grpc(listener)),
+        ))
+    }
+
+    fn new(
+        address: Address,
+        config: Config,
+        entries: Entries,
+        listener: Result<Listener, Error>,
+    ) -> Self {
+        let mut port = Self {
+            address,
+            config,
+            entries,
+            listener,
+        };
+        port.show();
+        port
+    }
+
+    fn show(&mut self) {
+        match &mut self.listener {
+            Ok(listener) => {
+                (self.entries).replace(&listener.local_addresses(), &ListenerState::Listening);
+                listener.on_outage(&self.entries);
+            }
+            Err(error) => {
+                let down = ListenerState::Down(error.clone());
+                self.entries
+                    .replace(std::slice::from_ref(&self.address), &down);
+            }
+        }
+    }
+
+    /// What it listens on, or why it does not.
+    pub(super) fn local_addresses(&self) -> Result<Vec<Address>, Error> {
+        self.listener
+            .as_ref()
+            .map(Listener::local_addresses)
+            .map_err(Error::clone)
+    }
+
+    pub(super) fn requests(self) -> BoxStream<'static, Incoming> {
+        stream::unfold(self, |port| port.accept().map(Some)).boxed()
+    }
+
+    async fn accept(mut self) -> (Incoming, Self) {
+        loop {
+            if let Ok(listener) = &mut self.listener {
+                return (listener.accept().await, self);
+            }
+            tokio::time::sleep(RETRY).await;
+            self.listener = Box::pin(Listener::bind(&self.address, self.config.clone())).await;
+            if self.listener.is_ok() {
+                tracing::info!(address = %self.address, "listening on an optional address");
+            }
+            self.show();
+        }
+    }
+}
+
+/// As against a fault that any host would have, such as a port that is taken.
+fn is_lack_of_this_host(error: &Error) -> bool {
+    use ErrorKind::{DeviceRemoved, InvalidAddress, NoDevice, Unreachable};
+    matches!(
+        error.kind(),
+        NoDevice | DeviceRemoved | InvalidAddress | Unreachable
+    )
+}
+
+impl Listener {
+    async fn bind(address: &Address, config: Config) -> Result<Self, Error> {
+        #[cfg(feature = "grpc")]
+        if address.scheme() == crate::Scheme::Grpc {
+            return grpc::Listener::bind(address, config).await.map(Self::Grpc);
+        }
+        native::Listener::bind(address, config)
+            .await
+            .map(Self::Native)
+    }
+
+    fn on_outage(&mut self, entries: &Entries) {
+        match self {
+            Self::Native(listener) => listener.on_outage(entries.on_outage()),
+            #[cfg(feature = "grpc")]
+            Self::Grpc(_) => {}
+        }
+    }
+
+    fn local_addresses(&self) -> Vec<Address> {
         match self {
             Self::Native(listener) => listener.local_addresses().cloned().collect(),
             #[cfg(feature = "grpc")]
@@ -45,7 +166,7 @@ impl Listener {
         }
     }
 
-    pub(super) async fn accept(&mut self) -> Incoming {
+    async fn accept(&mut self) -> Incoming {
         match self {
             Self::Native(listener) => Incoming::Native(listener.accept().await),
             #[cfg(feature = "grpc")]

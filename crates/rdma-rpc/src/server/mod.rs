@@ -9,6 +9,7 @@ mod listener;
 mod native;
 mod routes;
 mod screening;
+pub(crate) mod states;
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -17,14 +18,15 @@ pub use cores::Cores;
 pub use handle::ServerHandle;
 pub use listen::Listening;
 pub use routes::{NamedService, Routes};
+pub use states::{ListenerState, ListenerStatus};
 use tower::{
     Layer,
     layer::util::{Identity, Stack},
 };
 
-use self::{listen::Acceptor, listener::Listener};
+use self::{listen::Acceptor, listener::Port, states::ListenerStates};
 use crate::{
-    Error, ErrorKind, Peer, RpcService, ToAddress,
+    Address, Error, Peer, RpcService, ToAddress,
     settings::{Settings, check_range, common_setters},
 };
 
@@ -52,7 +54,9 @@ pub struct Server<L = Identity> {
     reflection: bool,
     descriptors: Vec<Bytes>,
     #[cfg(feature = "grpc")]
-    health_address: Option<Result<crate::Address, Error>>,
+    health_address: Option<Result<Address, Error>>,
+    optional_addresses: Vec<Result<Address, Error>>,
+    health_follows_listeners: bool,
     cores: Option<Cores>,
     settings: Settings,
     policy: Policy,
@@ -83,6 +87,8 @@ impl Server {
             descriptors: Vec::new(),
             #[cfg(feature = "grpc")]
             health_address: None,
+            optional_addresses: Vec::new(),
+            health_follows_listeners: true,
             cores: None,
             settings: Settings::default(),
             policy: Policy {
@@ -115,6 +121,8 @@ impl<L> Server<L> {
             descriptors: self.descriptors,
             #[cfg(feature = "grpc")]
             health_address: self.health_address,
+            optional_addresses: self.optional_addresses,
+            health_follows_listeners: self.health_follows_listeners,
             cores: self.cores,
             settings: self.settings,
             policy: self.policy,
@@ -158,6 +166,21 @@ impl<L> Server<L> {
     #[cfg(feature = "grpc")]
     pub fn health_in_the_clear(mut self, address: impl ToAddress) -> Self {
         self.health_address = Some(address.to_address());
+        self
+    }
+
+    /// Also listens on `address` if this host can, so that one program starts with a card and without. Until it
+    /// can, the server tries again every 2 s. A port that is taken is still an error.
+    ///
+    /// While such an address is down, the [health](crate::health) service goes on saying that the server is serving.
+    pub fn optional_address(mut self, address: impl ToAddress) -> Self {
+        self.optional_addresses.push(address.to_address());
+        self
+    }
+
+    /// Has the [health](crate::health) service say only what its reporter was told, even while an address is down.
+    pub fn health_ignores_listeners(mut self) -> Self {
+        self.health_follows_listeners = false;
         self
     }
 
@@ -247,7 +270,7 @@ impl<L> Server<L> {
 
     /// Uses [TLS](crate::tls) on every address, and refuses clients that do not.
     ///
-    /// It fails with [`InvalidInput`](ErrorKind::InvalidInput) if a certificate or a key cannot be used.
+    /// It fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if a certificate or a key cannot be used.
     #[cfg(feature = "tls")]
     pub fn tls_config(mut self, config: crate::tls::ServerTlsConfig) -> Result<Self, Error> {
         self.settings.transport = self.settings.transport.server_tls(config)?;
@@ -291,16 +314,9 @@ impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
         mut self,
         addresses: impl IntoIterator<Item: ToAddress>,
     ) -> Result<Listening<L::Service>, Error> {
-        let addresses: Vec<_> = addresses
-            .into_iter()
-            .map(|address| address.to_address())
-            .collect();
-        if addresses.is_empty() {
-            return Err(Error::new(
-                ErrorKind::InvalidAddress,
-                "a server needs an address",
-            ));
-        }
+        let required = addresses.into_iter().map(|it| (it.to_address(), false));
+        let optional = self.optional_addresses.into_iter().map(|it| (it, true));
+        let addresses = Vec::from_iter(required.chain(optional));
         let config = self.settings.transport_config()?;
         check_range(
             "max_connections",
@@ -317,9 +333,13 @@ impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
             Some(cores) => cores.start().await?,
             None => cores::Workers::default(),
         };
-        let mut listeners = Vec::new();
-        for address in addresses {
-            listeners.push(Listener::bind(address?, config.clone()).await?);
+        let (mut ports, states) = (Vec::new(), ListenerStates::default());
+        for (place, (address, is_optional)) in addresses.into_iter().enumerate() {
+            let entries = states.entries(place, is_optional);
+            ports.push(Port::bind(address?, config.clone(), entries).await?);
+        }
+        if self.health_follows_listeners {
+            self.routes.tell_health_of(&states);
         }
         #[cfg(feature = "grpc")]
         let health = match self.health_address {
@@ -330,7 +350,7 @@ impl<L: Layer<Routes, Service: RpcService + Clone>> Server<L> {
         };
         #[cfg(not(feature = "grpc"))]
         let health = None;
-        let acceptor = Acceptor::new(listeners, self.settings.options, self.policy, workers);
+        let acceptor = Acceptor::new(ports, states, self.settings.options, self.policy, workers)?;
         Ok(Listening::new(
             self.layer.layer(self.routes),
             acceptor,

@@ -8,7 +8,7 @@ use super::ServerHandle;
 use crate::{
     Error, ErrorKind, RejectReason,
     admission::Budget,
-    conn::{Connection, Lifetime},
+    conn::{Connection, Lifetime, Party},
     erased::BoxService,
     proto::Options,
 };
@@ -37,7 +37,7 @@ pub(super) async fn serve_connection(
     let open = Box::pin(async {
         let mut link = accept(incoming, &sessions, &handle).await?;
         let share = budget.share();
-        let opened = Connection::open(&mut link, options, Some(share)).await;
+        let opened = Connection::open(&mut link, options, Party::Server(share)).await;
         let connection =
             opened.inspect_err(|error| handle.on_failure(link.peer().address(), error));
         Some((link, connection.ok()?))

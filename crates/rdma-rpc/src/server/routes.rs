@@ -11,6 +11,7 @@ use std::{
 use sync_wrapper::SyncWrapper;
 use tower::Service;
 
+use super::states::ListenerStates;
 use crate::{
     Body, Error, ErrorKind, Request, Response, RpcService, Status, codegen::Reply,
     erased::BoxService,
@@ -40,6 +41,8 @@ struct Route {
     /// `None` takes every call that no other route does, and comes last.
     name: Option<Arc<str>>,
     descriptors: &'static [u8],
+    /// For the health service, which may be inside any layers, and shared with other servers.
+    listeners: Option<ListenerStates>,
     /// A service need not be `Sync`, so connections take turns to clone it. Its `clone` is the
     /// user's code, so one that finds another at it waits without blocking its thread.
     prototype: Arc<tokio::sync::Mutex<BoxService>>,
@@ -82,9 +85,17 @@ impl Routes {
         table.push(Route {
             name: name.map(Arc::from),
             descriptors,
+            listeners: None,
             prototype: Arc::new(tokio::sync::Mutex::new(Box::new(service))),
         });
         table.sort_by_key(|route| route.name.is_none());
+    }
+
+    pub(super) fn tell_health_of(&mut self, listeners: &ListenerStates) {
+        let is_health = |it: &&mut Route| it.name.as_deref() == Some(crate::health::NAME);
+        if let Some(route) = Arc::make_mut(&mut self.table.0).iter_mut().find(is_health) {
+            route.listeners = Some(listeners.clone());
+        }
     }
 
     /// The name and the descriptors of each service.
@@ -151,6 +162,9 @@ impl Service<Request<Body>> for Routes {
             let text = format!("the server has no service {:?}", request.method().service());
             return Box::pin(ready(Err(Status::unimplemented(text))));
         };
+        if let Some(listeners) = &self.table[index].listeners {
+            show_listeners(request.extensions_mut(), listeners);
+        }
         if self.instances.is_empty() {
             self.instances.resize_with(self.table.len(), || None);
         }
@@ -166,6 +180,11 @@ impl Service<Request<Body>> for Routes {
         };
         serve(instance.get_mut(), request)
     }
+}
+
+#[cold]
+fn show_listeners(extensions: &mut crate::Extensions, listeners: &ListenerStates) {
+    extensions.insert(listeners.clone());
 }
 
 async fn serve_in_turn(

@@ -1,5 +1,7 @@
 //! Registering an arena, which takes the list of devices.
 
+use std::future::ready;
+
 use crate::{Error, memory::Arena};
 
 impl Arena {
@@ -23,5 +25,27 @@ impl Arena {
         memory: impl AsRef<[u8]> + Send + 'static,
     ) -> Result<Self, Error> {
         Self::read_only(memory, super::devices()).await
+    }
+
+    /// [`register`](Self::register), with only the cards that have these names, such as `mlx5_2`. A name that
+    /// no card has is an error.
+    ///
+    /// A connection on another card can still use it. That card registers it on first use if the locked-memory
+    /// limit allows, and otherwise the data is copied.
+    pub async fn register_on(
+        devices: impl IntoIterator<Item: Into<String>>,
+        memory: impl AsMut<[u8]> + Send + 'static,
+    ) -> Result<Self, Error> {
+        let names = devices.into_iter().map(Into::into).collect();
+        Self::writable(memory, ready(super::devices_named(names).await)).await
+    }
+
+    /// The same for [`register_read_only`](Self::register_read_only).
+    pub async fn register_read_only_on(
+        devices: impl IntoIterator<Item: Into<String>>,
+        memory: impl AsRef<[u8]> + Send + 'static,
+    ) -> Result<Self, Error> {
+        let names = devices.into_iter().map(Into::into).collect();
+        Self::read_only(memory, ready(super::devices_named(names).await)).await
     }
 }

@@ -286,6 +286,11 @@ pub(crate) struct Request {
 pub(crate) trait Acceptor: Send {
     fn local_addr(&self) -> SocketAddr;
 
+    /// Ready with why no request can come for now, or with `None` if one can. It may repeat itself.
+    fn poll_outage(&mut self, _cx: &mut Context<'_>) -> Poll<Option<Error>> {
+        Poll::Pending
+    }
+
     /// An error is the end of this acceptor, as after device removal; the caller listens afresh.
     /// A fault with one request is logged, and the request rejected.
     fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>>;
@@ -329,6 +334,16 @@ pub(crate) async fn devices() -> Result<Vec<Arc<Device>>, Error> {
     return verbs::devices().await;
     #[cfg(not(has_verbs))]
     Ok(Vec::new())
+}
+
+/// Each of these, once.
+pub(crate) async fn devices_named(mut names: Vec<String>) -> Result<Vec<Arc<Device>>, Error> {
+    names.sort();
+    names.dedup();
+    #[cfg(has_verbs)]
+    return verbs::devices_named(names).await;
+    #[cfg(not(has_verbs))]
+    names.first().map_or(Ok(Vec::new()), |_| Err(no_verbs()))
 }
 
 pub(crate) fn next_network_change() -> impl Future<Output = ()> + Send {

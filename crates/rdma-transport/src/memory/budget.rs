@@ -141,6 +141,7 @@ impl Books {
             _ => &mut self.usage.registered_bytes,
         };
         *count = change(*count);
+        super::changes::note();
         if purpose.is_optional() {
             self.optional = change(self.optional);
         }

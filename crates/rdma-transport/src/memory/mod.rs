@@ -10,6 +10,7 @@
 mod arena;
 mod budget;
 mod buffer;
+mod changes;
 pub(crate) mod copy_reason;
 mod device;
 pub(crate) mod footprint;
@@ -32,6 +33,7 @@ pub(crate) use budget::Charge;
 pub(crate) use budget::{Budget, Purpose};
 pub use budget::{Usage, set_limit, usage};
 pub use buffer::{Buffer, Returned};
+pub use changes::on_change;
 pub(crate) use device::{Device, Limits};
 pub use pool::{BufferPool, PoolStats};
 pub(crate) use registrar::{Job, Key, Pinned, Registrar, Unregistered};

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    ALIGNMENT, Buffer, BufferWriter,
+    ALIGNMENT, Buffer, BufferWriter, changes,
     region::Region,
     system::{self, footprint},
 };
@@ -93,6 +93,7 @@ impl BufferPool {
         let stats = &mut lock(&self.0.state).stats;
         stats.buffers_in_use += 1;
         stats.bytes_in_use += footprint(size);
+        changes::note();
         // SAFETY: the region is new, or was shelved when its last buffer was dropped.
         let mut buffer = unsafe { Buffer::over(region, Arc::downgrade(&self.0)) };
         buffer.truncate(len);
@@ -107,6 +108,7 @@ impl BufferPool {
     pub(super) fn drop_idle(&self) {
         let mut state = lock(&self.0.state);
         state.stats.bytes_idle = 0;
+        changes::note();
         let idle = std::mem::take(&mut state.idle);
         drop(state);
         drop(idle);
@@ -144,6 +146,7 @@ impl FreeLists {
         let size = footprint(region.len());
         state.stats.buffers_in_use -= 1;
         state.stats.bytes_in_use -= size;
+        changes::note();
         if size > self.max_idle {
             return;
         }

@@ -40,27 +40,49 @@ pub struct Listener {
     turn: usize,
     config: Arc<Config>,
     tokens: Tokens,
+    on_outage: Option<Box<OnOutage>>,
 }
+
+type OnOutage = dyn Fn(&Address, Option<&Error>) + Send + Sync;
 
 struct Port {
     address: Address,
     /// While the device is away, the attempts to listen again. They outlive a cancelled `accept`.
     acceptor: Result<Box<dyn Acceptor>, BoxFuture<'static, Box<dyn Acceptor>>>,
+    is_down: bool,
 }
 
 impl Port {
-    fn poll_request(&mut self, cx: &mut Context<'_>, config: &Arc<Config>) -> Poll<Request> {
+    fn poll_request(
+        &mut self,
+        cx: &mut Context<'_>,
+        config: &Arc<Config>,
+        on_outage: Option<&OnOutage>,
+    ) -> Poll<Request> {
         loop {
-            self.acceptor = match &mut self.acceptor {
-                Err(again) => Ok(ready!(again.as_mut().poll(cx))),
-                Ok(acceptor) => match ready!(acceptor.poll_request(cx)) {
-                    Ok(request) => return Poll::Ready(request),
-                    Err(error) => {
-                        tracing::warn!(address = %self.address, %error, "not listening for now");
-                        Err(Box::pin(listen_again(self.address.clone(), config.clone())))
+            let outage = match &mut self.acceptor {
+                Err(again) => {
+                    self.acceptor = Ok(ready!(again.as_mut().poll(cx)));
+                    None
+                }
+                Ok(acceptor) => match acceptor.poll_request(cx) {
+                    Poll::Ready(Ok(request)) => return Poll::Ready(request),
+                    Poll::Ready(Err(error)) => {
+                        let again = listen_again(self.address.clone(), config.clone());
+                        self.acceptor = Err(Box::pin(again));
+                        Some(error)
                     }
+                    Poll::Pending => ready!(acceptor.poll_outage(cx)),
                 },
             };
+            if std::mem::replace(&mut self.is_down, outage.is_some()) != self.is_down {
+                let address = &self.address;
+                match &outage {
+                    Some(error) => tracing::warn!(%address, %error, "not listening for now"),
+                    None => tracing::info!(%address, "listening again"),
+                }
+                on_outage.inspect(|tell| tell(address, outage.as_ref()));
+            }
         }
     }
 }
@@ -91,10 +113,15 @@ impl Listener {
         };
         let ports = listen_on_all(wanted, found, listen).await?.into_iter();
         Ok(Self {
-            ports: Vec::from_iter(ports.map(|(address, acceptor)| Port { address, acceptor })),
+            ports: Vec::from_iter(ports.map(|(address, acceptor)| Port {
+                address,
+                acceptor,
+                is_down: false,
+            })),
             turn: 0,
             config,
             tokens: Tokens::default(),
+            on_outage: None,
         })
     }
 
@@ -108,6 +135,13 @@ impl Listener {
         self.ports.iter().map(|port| &port.address)
     }
 
+    /// Has [`accept`](Self::accept) call `tell` when one of its addresses can no longer be reached, with the reason,
+    /// and with `None` when it can again. That is so when its card is gone or its port is down; for a wildcard,
+    /// when that holds of every card.
+    pub fn on_outage(&mut self, tell: impl Fn(&Address, Option<&Error>) + Send + Sync + 'static) {
+        self.on_outage = Some(Box::new(tell));
+    }
+
     /// Waits for a peer that speaks this protocol; others are rejected with a reason.
     ///
     /// If the device is removed, this logs a warning and listens again when it returns. If the
@@ -116,7 +150,7 @@ impl Listener {
         loop {
             let request = poll_fn(|cx| {
                 poll_in_turn(&mut self.ports, &mut self.turn, |port| {
-                    port.poll_request(cx, &self.config)
+                    port.poll_request(cx, &self.config, self.on_outage.as_deref())
                 })
             });
             let request = request.await;
@@ -172,7 +206,6 @@ async fn listen_again(address: Address, config: Arc<Config>) -> Box<dyn Acceptor
     loop {
         sleep(REBIND_PAUSE).await;
         if let Ok(acceptor) = fabric::listen(&address, &config).await {
-            tracing::info!(%address, "listening again");
             return acceptor;
         }
     }

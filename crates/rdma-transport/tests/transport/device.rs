@@ -356,3 +356,26 @@ fn a_large_buffer_asks_for_huge_pages() {
     let flags = mapping.find(|line| line.starts_with("VmFlags")).unwrap();
     assert!(flags.contains(" hg"), "{flags}");
 }
+
+#[tokio::test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+async fn an_arena_is_registered_with_only_the_cards_that_it_names() {
+    use rdma_transport::memory::Arena;
+
+    let spare = crate::guest::SpareDevice::add("named").await;
+    let memory = || vec![0; 1 << 20];
+    assert_eq!(Arena::register(memory()).await.unwrap().devices().len(), 2);
+    let arena = Arena::register_on(["named", "named"], memory())
+        .await
+        .unwrap();
+    assert_eq!(arena.devices(), ["named"]);
+    let read_only = Arena::register_read_only_on(["rdma0"], memory())
+        .await
+        .unwrap();
+    assert_eq!(read_only.devices(), ["rdma0"]);
+    let error = Arena::register_on(["rdma0", "mlx5_9"], memory())
+        .await
+        .unwrap_err();
+    assert!(error.to_string().contains("mlx5_9"), "{error}");
+    spare.remove().await;
+}

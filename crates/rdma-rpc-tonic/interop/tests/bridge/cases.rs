@@ -1,36 +1,23 @@
-//! gRPC's interoperability cases. This is compiled twice, once for each kind of client.
+//! gRPC's interoperability cases. This is compiled once for each kind of client.
 
 #![allow(unused_mut, reason = "only tonic's clients take `&mut self`")]
 
 use std::time::Duration;
 
 use futures::{TryStreamExt, channel::mpsc, stream};
-use rdma_transport::{
-    on_every_fabric,
-    testing::{Fabric, eventually},
-};
+use rdma_transport::testing::eventually;
 
-use super::{Code, Request, binary, call_path, client, echo_request, unary_trailers};
+use super::{Code, Request, Rig, binary, call_path, client, echo_request, unary_trailers};
 use crate::{
     handlers::{DETAILS, INITIAL, TRAILING, answer},
     pb::{Answer, Ask},
-    rig::{Rig, ask, native_server, tonic_server},
+    rig::ask,
 };
 
 const UP: [usize; 4] = [27_182, 8, 1_828, 45_904];
 const DOWN: [u32; 4] = [31_415, 9, 2_653, 58_979];
 
-on_every_fabric!(with_a_native_server, with_a_tonic_server);
-
-async fn with_a_native_server(fabric: Fabric) {
-    every_case(&Rig::start(&fabric, native_server).await).await;
-}
-
-async fn with_a_tonic_server(fabric: Fabric) {
-    every_case(&Rig::start(&fabric, tonic_server).await).await;
-}
-
-async fn every_case(rig: &Rig) {
+pub(super) async fn every_case(rig: &Rig) {
     empty_and_large_unary(rig).await;
     client_streaming(rig).await;
     server_streaming(rig).await;
@@ -42,13 +29,6 @@ async fn every_case(rig: &Rig) {
     cancel_after_begin(rig).await;
     cancel_after_first_response(rig).await;
     timeout_on_sleeping_server(rig).await;
-    eventually("no call is left on either side", || {
-        let both = [rig.handle.stats(), rig.channel.stats()];
-        both.iter()
-            .all(|side| side.connections[0].active_calls == 0)
-    })
-    .await;
-    assert_eq!(rig.channel.stats().connections_made, 1);
 }
 
 async fn empty_and_large_unary(rig: &Rig) {

@@ -1,10 +1,12 @@
 //! tonic's stubs over the bridge, with each other and with native ones.
 
+mod grpc_server;
 mod handlers;
 mod large_messages;
 mod layers;
 mod native_client;
 mod rig;
+mod routing;
 mod tonic_client;
 mod traps;
 

@@ -1,5 +1,6 @@
 //! The cases with a native client.
 
+#[allow(clippy::duplicate_mod)]
 #[path = "cases.rs"]
 mod cases;
 
@@ -12,11 +13,13 @@ use crate::{
     rig::Rig,
 };
 
+crate::rig::with_either_server!();
+
 fn client(rig: &Rig) -> InteropClient {
     rig.native_client()
 }
 
-fn echo_request<T>(message: T, text: &'static str, bytes: &[u8]) -> Request<T> {
+pub(crate) fn echo_request<T>(message: T, text: &'static str, bytes: &[u8]) -> Request<T> {
     let mut request = Request::new(message);
     let metadata = request.metadata_mut();
     metadata.insert(INITIAL, text.into());
@@ -24,11 +27,11 @@ fn echo_request<T>(message: T, text: &'static str, bytes: &[u8]) -> Request<T> {
     request
 }
 
-fn unary_trailers<T>(response: &Response<T>) -> &MetadataMap {
+pub(crate) fn unary_trailers<T>(response: &Response<T>) -> &MetadataMap {
     response.trailers()
 }
 
-fn binary(metadata: &MetadataMap, key: &str) -> Vec<u8> {
+pub(crate) fn binary(metadata: &MetadataMap, key: &str) -> Vec<u8> {
     metadata.get(key).unwrap().as_bytes().to_vec()
 }
 

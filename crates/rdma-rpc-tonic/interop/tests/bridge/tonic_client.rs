@@ -16,6 +16,8 @@ use crate::{
     rig::{Rig, TonicClient},
 };
 
+crate::rig::with_either_server!();
+
 fn client(rig: &Rig) -> TonicClient {
     rig.tonic_client()
 }

@@ -103,6 +103,11 @@ impl Protocol {
         }
     }
 
+    /// Whether the next message of a call comes as a transfer.
+    pub(crate) fn has_offered_message(&mut self, key: Key) -> bool {
+        matches!(self.calls.entry(key), Some(Entry::Full(call)) if call.recv.next_offer().is_some())
+    }
+
     /// Takes a response's headers if it is `streaming`, and otherwise all of it.
     pub(crate) fn answer(&mut self, key: Key, streaming: bool) -> Option<Answer> {
         let call = self.calls.get(key).expect("a call is kept for its owner");
@@ -134,6 +139,7 @@ impl Protocol {
             // A second message to a unary call could fill the window, so it too is handed over.
             end if end.is_some() || streaming && recv.headers.is_some() || unread > 1 => {
                 let headers = recv.headers.replace(MetadataMap::new());
+                recv.is_contested = false;
                 return Some(Answer::Stream(headers.unwrap_or_default()));
             }
             _ => {

@@ -15,6 +15,9 @@ use crate::{
 impl Protocol {
     /// Returns whether the call's next message is now on its way, so that its reader can sleep on.
     pub(super) fn on_message_offered(&mut self, key: Key) -> bool {
+        if self.calls.get(key).is_some_and(|it| it.recv.is_contested) {
+            return false;
+        }
         self.fetch_ahead(key);
         if matches!(&self.role, Role::Client(client) if !client.forwards)
             && self.calls.get(key).is_some_and(|it| it.recv.has_waiter())
@@ -33,6 +36,13 @@ impl Protocol {
     pub(crate) fn leave_grants_to_readers(&mut self) {
         if let Role::Client(client) = &mut self.role {
             client.forwards = true;
+        }
+    }
+
+    /// The same for one call, until its response begins, since it is being hedged.
+    pub(crate) fn contest(&mut self, key: Key) {
+        if let Some(call) = self.calls.get(key) {
+            call.recv.is_contested = true;
         }
     }
 

@@ -38,9 +38,13 @@ impl Sim {
     #[allow(clippy::new_without_default)]
     pub fn new() -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let name = format!("sim-{}", SERIAL.fetch_add(1, Ordering::Relaxed));
+        Self::named(&format!("sim-{}", SERIAL.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    /// For a test whose course depends on the name, as where keys go does.
+    pub fn named(name: &str) -> Self {
         Self {
-            network: Network::named(&name),
+            network: Network::named(name),
             address: format!("mem://{name}").parse().expect("the name is valid"),
         }
     }

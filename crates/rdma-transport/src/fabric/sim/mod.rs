@@ -141,7 +141,7 @@ pub(super) async fn resolve(name: &str, config: &Config) -> Result<Box<dyn Endpo
     state.faults.pass(Step::ResolveAddress)?;
     let device = network.device(state)?;
     state.faults.pass(Step::ResolveRoute)?;
-    if state.faults.has_lost_source && config.source.is_some() {
+    if state.faults.has_lost_source && (config.source.is_some() || config.device.is_some()) {
         return Err(Error::new(
             ErrorKind::NoDevice,
             "no RDMA device has the source address",

@@ -1,9 +1,11 @@
 //! The fabric of `rdma://` and `ib://`: real queue pairs, through `rdma-core-rs`.
 
+mod by_name;
 mod completions;
 mod domain;
 mod endpoint;
 mod errors;
+mod outage;
 
 use std::{
     net::{IpAddr, Ipv6Addr, SocketAddr},
@@ -14,7 +16,7 @@ use std::{
 use futures::{FutureExt, future::BoxFuture};
 use rdma_core_rs as rdma;
 
-use self::endpoint::VerbsEndpoint;
+use self::{endpoint::VerbsEndpoint, outage::OutageWatch};
 use super::{Acceptor, Endpoint, Request};
 use crate::{Config, Error, ErrorKind, Scheme, memory::Device, sync::offloaded};
 
@@ -32,7 +34,12 @@ pub(super) async fn resolve(
     }
     // The caller's own timeout is what ends the attempt.
     let mut options = rdma::ResolveOptions::new().timeout(config.connect_timeout);
-    if let Some(source) = config.source_for(peer) {
+    let mut source = config.source_for(peer);
+    if let (None, Some(name)) = (source, config.device.clone()) {
+        let find = move || by_name::source(&name, scheme, peer.ip());
+        source = offloaded(rdma::offload_setup, find).await?;
+    }
+    if let Some(source) = source {
         options = options.source(to_rdma(scheme, source, config)?);
     }
     if let Some(class) = config.traffic_class {
@@ -42,9 +49,11 @@ pub(super) async fn resolve(
         options = options.ack_timeout(rdma::AckTimeout::new(exponent).map_err(errors::convert)?);
     }
     let route = rdma::Route::resolve(to_rdma(scheme, peer, config)?, &options).await;
-    Ok(Box::new(
-        VerbsEndpoint::active(route.map_err(errors::convert)?).await?,
-    ))
+    let route = route.map_err(errors::convert)?;
+    if let Some(name) = &config.device {
+        by_name::check(name, route.device())?;
+    }
+    Ok(Box::new(VerbsEndpoint::active(route).await?))
 }
 
 pub(super) async fn listen(
@@ -76,6 +85,7 @@ pub(super) async fn listen(
     Ok(Box::new(VerbsAcceptor {
         listener: offloaded(rdma::offload_setup, bind).await?,
         arriving: None,
+        outage: OutageWatch::new(),
     }))
 }
 
@@ -85,8 +95,18 @@ pub(super) async fn devices() -> Result<Vec<Arc<Device>>, Error> {
         Err(error) if error.kind() == ErrorKind::NoDevice => Vec::new(),
         cards => cards?,
     };
+    domains_of(&cards).await
+}
+
+pub(super) async fn devices_named(names: Vec<String>) -> Result<Vec<Arc<Device>>, Error> {
+    let open = move || names.iter().map(|it| rdma::Device::open(it)).collect();
+    let cards: rdma::Result<Vec<_>> = offloaded(rdma::offload_setup, open).await;
+    domains_of(&cards.map_err(errors::convert)?).await
+}
+
+async fn domains_of(cards: &[rdma::Device]) -> Result<Vec<Arc<Device>>, Error> {
     let mut devices = Vec::new();
-    for card in &cards {
+    for card in cards {
         devices.push(domain::Domain::of(card).await?.device);
     }
     Ok(devices)
@@ -145,11 +165,16 @@ struct VerbsAcceptor {
     listener: rdma::Listener,
     /// A request that waits for its device's protection domain to be made.
     arriving: Option<BoxFuture<'static, Result<Request, Error>>>,
+    outage: OutageWatch,
 }
 
 impl Acceptor for VerbsAcceptor {
     fn local_addr(&self) -> SocketAddr {
         to_socket(self.listener.local_address())
+    }
+
+    fn poll_outage(&mut self, cx: &mut Context<'_>) -> Poll<Option<Error>> {
+        self.outage.poll(cx, &self.listener)
     }
 
     fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {

@@ -2,6 +2,9 @@
 
 #![cfg_attr(not(feature = "metrics"), expect(unused_variables))]
 
+#[cfg(feature = "metrics")]
+pub(crate) mod gauges;
+
 use std::{
     collections::BTreeMap,
     time::{Duration, Instant},
@@ -14,14 +17,6 @@ use crate::{
     admission::Direction,
     proto::{Ending, Purpose, Report, Side, Transfer},
 };
-
-#[cfg(feature = "metrics")]
-fn label(side: Side) -> &'static str {
-    match side {
-        Side::Client => "client",
-        Side::Server => "server",
-    }
-}
 
 /// The recorder is the user's code, and no call or connection depends on it.
 #[cfg(feature = "metrics")]
@@ -47,6 +42,7 @@ pub(crate) struct Offered {
 
 /// Something to tell the recorder, once no lock is held.
 pub(crate) enum Measurement {
+    CallBegan,
     Call(Method, Code, Duration),
     TurnedAway(Method, Code),
     AttachmentCopied,
@@ -54,16 +50,20 @@ pub(crate) enum Measurement {
 }
 
 impl CallMeters {
-    pub(crate) fn on_report(&mut self, report: Report) -> Option<Measurement> {
+    pub(crate) fn on_report(&mut self, report: Report, side: Side) -> Option<Measurement> {
         match report {
             Report::Began(key, method) => {
                 self.calls
                     .resize(self.calls.len().max(key.index() + 1), None);
                 self.calls[key.index()] = Some((method, Instant::now()));
-                None
+                #[cfg(feature = "metrics")]
+                gauges::calls(side).add(1);
+                Some(Measurement::CallBegan)
             }
             Report::Ended(key, code) => {
                 let (method, began) = self.calls.get_mut(key.index())?.take()?;
+                #[cfg(feature = "metrics")]
+                gauges::calls(side).add(-1);
                 Some(Measurement::Call(method, code, began.elapsed()))
             }
             Report::TurnedAway(method, code) => Some(Measurement::TurnedAway(method, code)),
@@ -95,11 +95,16 @@ impl CallMeters {
 
 impl Measurement {
     pub(crate) fn record(self, side: Side) {
+        #[cfg(feature = "metrics")]
+        if let Self::CallBegan | Self::Call(..) = self {
+            gauges::calls(side).publish();
+        }
         match self {
+            Self::CallBegan => {}
             Self::Call(method, code, time) => {
                 #[cfg(feature = "metrics")]
                 record(|| {
-                    let (side, method) = (label(side), count_call(side, &method, code));
+                    let (side, method) = (side.name(), count_call(side, &method, code));
                     metrics::histogram!("rdma_rpc_call_seconds", "side" => side, "method" => method)
                         .record(time);
                 });
@@ -145,7 +150,7 @@ fn record_transfer(
         Ending::Lost => "lost",
     };
     let labels = vec![
-        metrics::Label::new("side", label(side)),
+        metrics::Label::new("side", side.name()),
         metrics::Label::new("method", method_label(side, method, is_served)),
         metrics::Label::new("direction", direction),
         metrics::Label::new("outcome", outcome),
@@ -165,7 +170,7 @@ pub(crate) fn call_turned_away(side: Side, method: &Method, code: Code) {
 /// Returns the method's label.
 #[cfg(feature = "metrics")]
 fn count_call(side: Side, method: &Method, code: Code) -> std::sync::Arc<str> {
-    let (side, name) = (label(side), method_label(side, method, code == Code::Ok));
+    let (side, name) = (side.name(), method_label(side, method, code == Code::Ok));
     let (method, code) = (name.clone(), code.to_string());
     metrics::counter!("rdma_rpc_calls_total", "side" => side, "method" => method, "code" => code)
         .increment(1);
@@ -203,67 +208,89 @@ fn method_label(side: Side, method: &Method, is_served: bool) -> std::sync::Arc<
 
 /// Passes on the growth of one connection's counters.
 #[derive(Default)]
-pub(crate) struct ConnectionMeter(
-    #[cfg(feature = "metrics")] Option<(crate::TransportStats, Instant)>,
-);
+pub(crate) struct ConnectionMeter {
+    /// What it last passed on, and when the next may follow.
+    #[cfg(feature = "metrics")]
+    reported: Option<(crate::TransportStats, Instant)>,
+    #[cfg(feature = "metrics")]
+    is_behind: bool,
+}
 
+#[cfg(not(feature = "metrics"))]
 impl ConnectionMeter {
-    /// Called with each turn of the connection, which keepalive gives to an idle one too. What it
-    /// returns tells the recorder.
-    #[cfg(not(feature = "metrics"))]
     pub(crate) fn update(&mut self, counters: &Counters, last: bool) -> Option<fn()> {
         None
     }
 
-    #[cfg(feature = "metrics")]
+    pub(crate) fn next_update(&self) -> Option<Instant> {
+        None
+    }
+}
+
+#[cfg(feature = "metrics")]
+impl ConnectionMeter {
+    /// Called with each turn of the connection. What it returns tells the recorder.
     pub(crate) fn update(
         &mut self,
         counters: &Counters,
         last: bool,
     ) -> Option<impl FnOnce() + use<>> {
         const PAUSE: Duration = Duration::from_millis(100);
-        let now = counters.snapshot();
-        let before = self.0.map(|(stats, _)| stats).unwrap_or_default();
+        let (now, time) = (counters.snapshot(), tokio::time::Instant::now().into_std());
+        let before = self.reported.map(|(stats, _)| stats).unwrap_or_default();
         let (suspensions, resumptions) = (
             now.suspensions - before.suspensions,
             now.resumptions - before.resumptions,
         );
-        let is_recent = self.0.is_some_and(|(_, at)| at.elapsed() < PAUSE);
-        if is_recent && !last && suspensions + resumptions == 0 {
+        let is_early = self.reported.is_some_and(|(_, next)| time < next);
+        self.is_behind = is_early && !last && suspensions + resumptions == 0;
+        if self.is_behind {
             return None;
         }
-        self.0 = Some((now, Instant::now()));
-        let measure = move || {
-            let add = |name: &'static str, growth| metrics::counter!(name).increment(growth);
-            add("rdma_rpc_suspensions_total", suspensions);
-            add("rdma_rpc_resumptions_total", resumptions);
-            let given_up = u64::from(last && now.suspensions > now.resumptions);
-            metrics::gauge!("rdma_rpc_suspended_sessions")
-                .increment(suspensions as f64 - (resumptions + given_up) as f64);
-            add("rdma_rpc_sends_total", now.sends - before.sends);
-            add(
+        self.reported = Some((now, time + PAUSE));
+        let given_up = u64::from(last && now.suspensions > now.resumptions);
+        gauges::SUSPENDED_SESSIONS.add(suspensions as i64 - (resumptions + given_up) as i64);
+        let growths = [
+            ("rdma_rpc_suspensions_total", suspensions),
+            ("rdma_rpc_resumptions_total", resumptions),
+            ("rdma_rpc_sends_total", now.sends - before.sends),
+            (
                 "rdma_rpc_credit_stalls_total",
                 now.credit_stalls - before.credit_stalls,
-            );
-            add(
+            ),
+            (
                 "rdma_rpc_copied_bytes_total",
                 now.copied_bytes - before.copied_bytes,
-            );
-            add(
+            ),
+            (
                 "rdma_rpc_direct_bytes_total",
                 now.direct_bytes - before.direct_bytes,
-            );
-            let pool = crate::memory::BufferPool::global().stats();
-            let set = |name: &'static str, bytes: usize| metrics::gauge!(name).set(bytes as f64);
-            set(
-                "rdma_rpc_registered_bytes",
-                crate::memory::usage().registered_bytes,
-            );
-            set("rdma_rpc_pool_in_use_bytes", pool.bytes_in_use);
-            set("rdma_rpc_pool_idle_bytes", pool.bytes_idle);
-        };
-        Some(move || record(measure))
+            ),
+        ];
+        Some(move || {
+            gauges::SUSPENDED_SESSIONS.publish();
+            record(|| {
+                (growths.into_iter()).for_each(|(name, by)| metrics::counter!(name).increment(by))
+            });
+        })
     }
+
+    /// When the connection needs a turn, if its last counts are not to wait for more traffic.
+    pub(crate) fn next_update(&self) -> Option<Instant> {
+        self.reported
+            .filter(|_| self.is_behind)
+            .map(|(_, next)| next)
+    }
+}
+
+pub(crate) fn ejection(reason: &'static str) {
+    #[cfg(feature = "metrics")]
+    record(|| metrics::counter!("rdma_rpc_ejections_total", "reason" => reason).increment(1));
+}
+
+pub(crate) fn hedge() {
+    #[cfg(feature = "metrics")]
+    record(|| metrics::counter!("rdma_rpc_hedges_total").increment(1));
 }
 
 /// A channel is about to connect again because of `cause`.

@@ -1,5 +1,8 @@
 //! How each of a channel's connections is doing, and which one takes the next call.
 
+mod ejection;
+mod members;
+
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex, atomic::AtomicUsize},
@@ -8,8 +11,15 @@ use std::{
 use rdma_transport::Process;
 use tokio::sync::{Notify, futures::OwnedNotified};
 
-use super::ChannelState;
-use crate::{Error, ErrorKind, conn::Connection, stats::ConnectionRegistry, sync::lock};
+pub(super) use self::members::Member;
+use self::members::Members;
+use super::{ChannelState, Route};
+use crate::{
+    Address, Error, ErrorKind, Status, conn::Connection, stats::ConnectionRegistry, sync::lock,
+};
+
+/// A connection that takes calls, with its subchannel's number.
+type Up = (u64, Arc<Connection>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tier {
@@ -23,9 +33,12 @@ pub(super) struct Picker {
     /// Only the changes that could end a wait for a connection. In an outage every connection keeps
     /// failing, and to wake each waiting call for that would multiply their costs.
     news_for_calls: Arc<Notify>,
+    /// The same for calls with a route that more than one server may take. Others have their server's own.
+    news_for_routes: Arc<Notify>,
     pub(super) registry: Arc<ConnectionRegistry>,
     pub(super) waiting_calls: AtomicUsize,
     has_fallback: bool,
+    pub(super) balances: bool,
 }
 
 #[derive(Default)]
@@ -33,7 +46,10 @@ struct Inner {
     subchannels: BTreeMap<u64, Health>,
     last_number: u64,
     /// For each tier, the connections that take calls, in the order of their subchannels' numbers.
-    up: [Vec<(u64, Arc<Connection>)>; 2],
+    up: [Vec<Up>; 2],
+    /// While some servers are ejected, those of the main tier that are to others.
+    in_service: Vec<Up>,
+    members: Members,
     /// Counts the failures of the main tier.
     failures: u64,
     closed: Option<Error>,
@@ -71,43 +87,101 @@ struct Health {
 pub(super) struct Subchannel {
     pub(super) picker: Arc<Picker>,
     pub(super) tier: Tier,
+    pub(super) member: Option<Arc<Member>>,
     number: u64,
 }
 
+/// What a call that has found no connection can expect.
+#[derive(Default)]
+pub(super) struct Prospect {
+    /// Why there is none, if an attempt has failed.
+    pub(super) cause: Option<Error>,
+    /// The first server that its route allows.
+    pub(super) server: Option<Address>,
+    pub(super) is_hopeless: bool,
+    pub(super) is_suspended: bool,
+}
+
+/// The less busy of two drawn at random.
+#[inline]
+fn less_busy(connections: &[Up]) -> Option<Arc<Connection>> {
+    match connections {
+        [] => None,
+        [(_, only)] => Some(only.clone()),
+        many => {
+            let first = fastrand::usize(..many.len());
+            let second = (first + fastrand::usize(1..many.len())) % many.len();
+            let drawn = [&many[first].1, &many[second].1];
+            drawn.into_iter().min_by_key(|it| it.load()).cloned()
+        }
+    }
+}
+
 impl Picker {
-    pub(super) fn new(has_fallback: bool) -> Self {
+    pub(super) fn new(has_fallback: bool, balances: bool) -> Self {
         Self {
             inner: Mutex::default(),
             changes: Arc::default(),
             news_for_calls: Arc::default(),
+            news_for_routes: Arc::default(),
             registry: Arc::default(),
             waiting_calls: AtomicUsize::new(0),
             has_fallback,
+            balances,
         }
     }
 
-    /// The less busy of two connections drawn at random.
     #[inline]
-    pub(super) fn pick(&self) -> Option<Arc<Connection>> {
-        match lock(&self.inner).usable() {
-            [] => None,
-            [(_, only)] => Some(only.clone()),
-            many => {
-                let first = fastrand::usize(..many.len());
-                let second = (first + fastrand::usize(1..many.len())) % many.len();
-                let drawn = [&many[first].1, &many[second].1];
-                drawn
-                    .into_iter()
-                    .min_by_key(|connection| connection.load())
-                    .cloned()
-            }
+    pub(super) fn pick(&self, route: Option<&Route>) -> Option<Arc<Connection>> {
+        match route {
+            None => less_busy(lock(&self.inner).usable()),
+            Some(route) => self.pick_by(route, None),
         }
+    }
+
+    /// A connection to another server than the one at `avoided`.
+    pub(super) fn pick_other(
+        &self,
+        route: Option<&Route>,
+        avoided: &Address,
+    ) -> Option<Arc<Connection>> {
+        if let Some(route) = route {
+            return self.pick_by(route, Some(avoided));
+        }
+        let inner = lock(&self.inner);
+        let others = (inner.usable().iter()).filter(|(_, it)| it.server() != Some(avoided));
+        less_busy(&Vec::from_iter(others.cloned()))
+    }
+
+    /// An error if the channel has no server that `route` allows.
+    pub(super) fn prospect(
+        &self,
+        route: Option<&Route>,
+        fails_fast: bool,
+    ) -> Result<Prospect, Status> {
+        if let Some(route) = route
+            && let Some(prospect) = self.prospect_of(route, fails_fast)?
+        {
+            return Ok(prospect);
+        }
+        let failure = match fails_fast || route.is_some_and(|it| it.fails_fast) {
+            true => self.failure(),
+            false => self.failure_where(|counts| counts.failed_lastingly),
+        };
+        let inner = lock(&self.inner);
+        Ok(Prospect {
+            is_hopeless: failure.is_some(),
+            cause: failure.or_else(|| inner.last_error()),
+            server: None,
+            is_suspended: inner.counts.suspended > 0,
+        })
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
         let mut inner = lock(&self.inner);
         let before = inner.outlook(self.has_fallback);
         let result = change(&mut inner);
+        inner.find_those_in_service();
         let is_news = inner.outlook(self.has_fallback) != before;
         drop(inner);
         self.changes.notify_waiters();
@@ -134,8 +208,9 @@ impl Picker {
         lock(&self.inner).closure()
     }
 
-    pub(super) fn join(self: &Arc<Self>, tier: Tier) -> Subchannel {
-        let number = self.update(|inner| {
+    /// Subchannels for `count` connections to one address, with numbers in a row.
+    pub(super) fn join(self: &Arc<Self>, tier: Tier, count: usize) -> Vec<Subchannel> {
+        let add = |inner: &mut Inner| {
             inner.last_number += 1;
             let health = Health {
                 tier,
@@ -146,14 +221,14 @@ impl Picker {
             };
             inner.counts.count(&health, 1);
             inner.subchannels.insert(inner.last_number, health);
-            inner.last_number
-        });
-        let picker = self.clone();
-        Subchannel {
-            picker,
-            tier,
-            number,
-        }
+            Subchannel {
+                picker: self.clone(),
+                tier,
+                member: None,
+                number: inner.last_number,
+            }
+        };
+        self.update(|inner| (0..count).map(|_| add(inner)).collect())
     }
 
     /// Takes out a connection that has turned a call away, ahead of its subchannel.
@@ -206,19 +281,9 @@ impl Picker {
         }
     }
 
-    /// The errors of the last attempts, if any has failed.
-    pub(super) fn last_error(&self) -> Option<Error> {
-        lock(&self.inner).last_error()
-    }
-
     /// Why there is no connection, if the channel is closed or every address has failed.
     pub(super) fn failure(&self) -> Option<Error> {
         self.failure_where(|counts| counts.failed)
-    }
-
-    /// The same, if waiting is unlikely to help.
-    pub(super) fn lasting_failure(&self) -> Option<Error> {
-        self.failure_where(|counts| counts.failed_lastingly)
     }
 
     fn failure_where(&self, count: fn(&Counts) -> usize) -> Option<Error> {
@@ -252,10 +317,12 @@ impl Picker {
 }
 
 impl Inner {
-    /// The connections of the best tier that has any.
-    fn usable(&self) -> &[(u64, Arc<Connection>)] {
+    /// The connections of the best tier that has any. Ejected servers take calls only if no other is up.
+    #[inline]
+    fn usable(&self) -> &[Up] {
         match &self.up {
             _ if self.closed.is_some() || self.is_inherited() => &[],
+            _ if !self.in_service.is_empty() => &self.in_service,
             [main, fallback] if main.is_empty() => fallback,
             [main, _] => main,
         }
@@ -317,7 +384,14 @@ impl Inner {
     }
 
     fn last_error(&self) -> Option<Error> {
+        // Each waiting call asks, so this must seldom look at every subchannel.
+        let counts = &self.counts;
         let of = |tier| {
+            if counts.failed + counts.suspended == 0
+                || tier == Tier::Fallback && counts.fallbacks == 0
+            {
+                return None;
+            }
             self.of(tier)
                 .find_map(|subchannel| subchannel.error.clone().or_else(|| subchannel.suspension()))
         };
@@ -350,8 +424,10 @@ impl Counts {
 
 impl Drop for Supervision {
     fn drop(&mut self) {
-        self.0
-            .update(|inner| (inner.is_supervised, inner.process) = (false, None));
+        self.0.update(|inner| {
+            (inner.is_supervised, inner.process) = (false, None);
+            inner.members = Members::default();
+        });
     }
 }
 
@@ -364,16 +440,24 @@ impl Health {
 impl Subchannel {
     fn set(&self, connection: Option<Arc<Connection>>, change: impl FnOnce(&mut Health, &mut u64)) {
         // The old connections are returned, so that they are dropped outside the lock.
-        self.picker.update(|inner| {
-            let mut suspended = None;
+        let change = |inner: &mut Inner| {
+            let (mut suspended, mut is_known) = (None, connection.is_some());
             if let Some(health) = inner.subchannels.get_mut(&self.number) {
                 inner.counts.count(health, -1);
                 suspended = health.suspended.take();
                 change(health, &mut inner.failures);
                 inner.counts.count(health, 1);
+                is_known |= health.error.is_some();
+            }
+            if let (Some(member), true) = (&self.member, is_known) {
+                member.end_head_start();
             }
             (suspended, inner.replace_connection(self, connection))
-        });
+        };
+        match &self.member {
+            Some(member) => self.picker.update_member(member, change),
+            None => self.picker.update(change),
+        };
     }
 
     pub(super) fn connecting(&self) {
