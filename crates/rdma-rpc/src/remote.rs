@@ -6,7 +6,6 @@ use std::{
         Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 use tokio::time::Instant;
@@ -14,22 +13,40 @@ use tokio::time::Instant;
 use crate::{Address, Code, Status, sync::lock};
 
 /// A call that takes less is timed as this. Below it, servers differ by how their threads wait.
-const QUICK: Duration = Duration::from_micros(20);
+const QUICK_MICROS: u32 = 20;
 /// The time between two comparisons of a channel's servers, while calls end.
-const REVIEW_INTERVAL: Duration = Duration::from_millis(50);
+const REVIEW_INTERVAL_MICROS: u64 = 50_000;
 
 pub(crate) struct Remote {
     pub(crate) address: Address,
     /// If its channel ejects servers.
     pub(crate) record: Option<Mutex<Record>>,
     pub(crate) is_ejected: AtomicBool,
+    epoch: Instant,
+}
+
+/// An attempt's beginning, in a form that fits the spare bytes of its reader. Its microseconds wrap after 71 minutes, so
+/// a longer call is taken for a shorter one.
+#[derive(Clone, Copy, Default)]
+#[repr(Rust, packed(2))]
+pub(crate) struct Stopwatch {
+    began: u32,
+    /// `Some(false)` if the request is a stream, whose sender decides how long the call takes.
+    is_timed: Option<bool>,
+}
+
+impl Stopwatch {
+    #[inline(always)]
+    pub(crate) fn is_running(self) -> bool {
+        self.is_timed.is_some()
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Record {
     pub(crate) tally: Tally,
-    /// A review is due at this time, or after so many more failures.
-    review_at: Option<Instant>,
+    /// A review is due at this time on its server's clock, or after so many more failures.
+    review_at: u64,
     review_after: usize,
 }
 
@@ -48,19 +65,19 @@ pub(crate) struct Tally {
 /// What the end of an attempt shows of its server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Evidence {
-    /// It gave a response in this time.
-    Served(Duration),
+    /// It gave a response in so many microseconds.
+    Served(u32),
     /// It works, but the time says nothing: the caller was streaming, or the application gave an error.
     Answered,
     /// It had not answered by this time, when the call was given up.
-    Late(Duration),
+    Late(u32),
     /// It was unavailable, or too full to take the call.
     Failed,
 }
 
 impl Evidence {
     /// `None` for a lost connection, which fails many calls at once and has a backoff of its own.
-    pub(crate) fn of_failure(status: &Status, time: Option<Duration>) -> Option<Self> {
+    pub(crate) fn of_failure(status: &Status, time: Option<u32>) -> Option<Self> {
         match status.code() {
             _ if status.source().is_some() => None,
             Code::Unavailable => Some(Self::Failed),
@@ -77,6 +94,7 @@ impl Remote {
             address,
             record: is_judged.then(Mutex::default),
             is_ejected: AtomicBool::new(false),
+            epoch: Instant::now(),
         }
     }
 
@@ -85,22 +103,55 @@ impl Remote {
         self.is_ejected.load(Relaxed)
     }
 
-    /// Returns whether the channel's servers are due for a review.
-    pub(crate) fn note(&self, evidence: Evidence, now: Instant) -> bool {
-        let Some(record) = &self.record else {
+    fn micros_at(&self, time: Instant) -> u64 {
+        let since = time - self.epoch;
+        since.as_secs() * 1_000_000 + u64::from(since.subsec_micros())
+    }
+
+    pub(crate) fn start_stopwatch(&self, is_timed: bool) -> Stopwatch {
+        Stopwatch {
+            began: self.micros_at(Instant::now()) as u32,
+            is_timed: Some(is_timed),
+        }
+    }
+
+    /// An attempt has ended, and `evidence` says what that shows, given its time. Returns whether the channel's servers
+    /// are due for a review, which the caller must then make.
+    #[inline(always)]
+    pub(crate) fn on_end(
+        &self,
+        watch: Stopwatch,
+        evidence: impl FnOnce(Option<u32>) -> Option<Evidence>,
+    ) -> bool {
+        let now = self.micros_at(Instant::now());
+        let time = (watch.is_timed == Some(true)).then(|| (now as u32).wrapping_sub(watch.began));
+        let (Some(record), Some(evidence)) = (&self.record, evidence(time)) else {
             return false;
         };
         let record = &mut *lock(record);
         record.tally.add(evidence);
         let is_failure = evidence == Evidence::Failed;
         record.review_after = record.review_after.saturating_sub(is_failure.into());
-        let is_due =
-            is_failure && record.review_after == 0 || record.review_at.is_none_or(|at| at <= now);
-        if is_due && !matches!(evidence, Evidence::Late(_)) {
-            record.on_review(now, usize::MAX);
-            return true;
+        let is_due = is_failure && record.review_after == 0 || record.review_at <= now;
+        if is_due {
+            (record.review_at, record.review_after) = (now + REVIEW_INTERVAL_MICROS, usize::MAX);
         }
-        false
+        is_due
+    }
+
+    /// An attempt has been dropped. Others' calls will bring the next review.
+    #[cold]
+    pub(crate) fn on_given_up(&self, watch: Stopwatch) {
+        if let (Some(record), Some(true)) = (&self.record, watch.is_timed) {
+            let time = (self.micros_at(Instant::now()) as u32).wrapping_sub(watch.began);
+            lock(record).tally.add(Evidence::Late(time));
+        }
+    }
+
+    /// The next review is due soon, or after `failures`. `record` is its own.
+    pub(crate) fn on_review(&self, record: &mut Record, now: Instant, failures: usize) {
+        (record.review_at, record.review_after) =
+            (self.micros_at(now) + REVIEW_INTERVAL_MICROS, failures);
     }
 
     /// A stream whose beginning has been counted as a call has ended with `status`.
@@ -113,16 +164,10 @@ impl Remote {
     }
 }
 
-impl Record {
-    /// The next review is due soon, or after `failures`.
-    pub(crate) fn on_review(&mut self, now: Instant, failures: usize) {
-        (self.review_at, self.review_after) = (Some(now + REVIEW_INTERVAL), failures);
-    }
-}
-
 impl Tally {
+    #[inline]
     pub(crate) fn add(&mut self, evidence: Evidence) {
-        let log = |time: Duration| f64::from(time.max(QUICK).as_secs_f32().log2());
+        let log = |micros: u32| f64::from((micros.max(QUICK_MICROS) as f32).log2());
         let log = match evidence {
             Evidence::Served(time) => Some(log(time)),
             // The true time is longer, so this can only show that the server is slower than was thought.

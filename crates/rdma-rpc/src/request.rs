@@ -213,7 +213,8 @@ impl<T> Request<T> {
     #[must_use]
     #[inline]
     pub fn with_route(mut self, route: Route) -> Self {
-        self.head.rare.get_or_insert_default().route = Some(route);
+        let (attachment, route) = (self.take_attachment(), Some(route));
+        self.head.rare = Some(Box::new(Rare { attachment, route }));
         self
     }
 

@@ -294,20 +294,19 @@ impl State {
         }
     }
 
+    /// Stops at the first queue that has any, which on average spares a lone completion half of the empty ones.
     #[inline(never)]
     fn poll_in_turn(&mut self, mut routed: Option<&mut Vec<Routed>>) -> Result<usize> {
-        let mut total = 0;
         for _ in 0..self.queues.len() {
             self.turn += 1;
             if self.turn >= self.queues.len() {
                 self.turn = 0;
             }
-            total += self.hand_out(self.turn, POLL_LIMIT - total, routed.as_deref_mut())?;
-            if total >= POLL_LIMIT {
-                break;
+            if let count @ 1.. = self.hand_out(self.turn, POLL_LIMIT, routed.as_deref_mut())? {
+                return Ok(count);
             }
         }
-        Ok(total)
+        Ok(0)
     }
 
     /// Polls one queue until it is empty or has given `limit` completions.

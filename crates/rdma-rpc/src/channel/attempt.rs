@@ -1,13 +1,12 @@
 //! One try of a call, on one connection, and what it shows of the server.
 
 use std::{
+    mem,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use bytes::Bytes;
-use tokio::time::Instant;
 
 use super::picker::Picker;
 use crate::{
@@ -15,26 +14,21 @@ use crate::{
     conn::{Connection, RecvStream},
     origin::Origin,
     proto::{Failure, Retry},
-    remote::{Evidence, Remote},
+    remote::Evidence,
 };
 
 /// Dropping it cancels the call on that connection.
 pub(super) struct Attempt {
     pub(super) reader: RecvStream,
-    /// Until it ends, if the channel ejects servers.
-    began: Option<Instant>,
-    /// Not if the request is a stream, whose sender then decides how long it takes.
-    is_timed: bool,
 }
 
 impl Attempt {
     #[inline(always)]
-    pub(super) fn new(reader: RecvStream, ejects: bool, is_timed: bool) -> Self {
-        Self {
-            reader,
-            began: ejects.then(Instant::now),
-            is_timed,
+    pub(super) fn new(mut reader: RecvStream, ejects: bool, is_timed: bool) -> Self {
+        if ejects && let Some(remote) = &reader.connection().remote {
+            reader.stopwatch = remote.start_stopwatch(is_timed);
         }
+        Self { reader }
     }
 
     /// The reply to a small call, which ends the attempt, or `None` if the call has grown.
@@ -47,9 +41,7 @@ impl Attempt {
         let Some(reply) = ready!(self.reader.poll_small_reply(cx)) else {
             return Poll::Ready(None);
         };
-        if self.began.is_some() {
-            self.end(picker, None);
-        }
+        self.end(picker, None);
         Poll::Ready(Some((reply, self.reader.take_connection())))
     }
 
@@ -76,41 +68,23 @@ impl Attempt {
         })
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn end(&mut self, picker: &Picker, failure: Option<&Failure>) {
+        if self.reader.stopwatch.is_running() {
+            self.report(picker, failure);
+        }
+    }
+
+    #[inline(never)]
+    fn report(&mut self, picker: &Picker, failure: Option<&Failure>) {
         let evidence = |time: Option<_>| match failure {
             None => Some(time.map_or(Evidence::Answered, Evidence::Served)),
             Some(failure) if failure.retry != Retry::Never => None,
             Some(failure) => Evidence::of_failure(&failure.status, time),
         };
-        if let Some(now) = self.report(evidence) {
-            picker.review(now);
-        }
-    }
-
-    /// Gives the time, if a review is due.
-    #[inline(always)]
-    fn report(
-        &mut self,
-        evidence: impl FnOnce(Option<Duration>) -> Option<Evidence>,
-    ) -> Option<Instant> {
-        let (began, now) = (self.began.take()?, Instant::now());
-        let evidence = evidence(self.is_timed.then(|| now - began))?;
-        let remote: &Remote = self.reader.connection().remote.as_ref()?;
-        remote.note(evidence, now).then_some(now)
-    }
-
-    #[cold]
-    fn give_up(&mut self) {
-        self.report(|time| time.map(Evidence::Late));
-    }
-}
-
-impl Drop for Attempt {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if self.began.is_some() {
-            self.give_up();
+        let watch = mem::take(&mut self.reader.stopwatch);
+        if (self.reader.connection().remote.as_ref()).is_some_and(|it| it.on_end(watch, evidence)) {
+            picker.review();
         }
     }
 }

@@ -24,9 +24,9 @@ use crate::{
 /// calls that it has, so they come in bursts.
 const FIRST_TOKENS: f64 = 2.0;
 const MOST_TOKENS: f64 = 100.0;
-/// A percentile is of a method's last so many calls, and is worked out again after each few.
+/// A percentile is of a method's last so many calls, and is worked out again after each few: fewer at first.
 const RECENT_CALLS: usize = 1000;
-const FEW_CALLS: usize = 25;
+const FEW_CALLS: [usize; 2] = [25, 200];
 /// A proxy's clients choose the names.
 const MOST_METHODS: usize = 256;
 
@@ -123,7 +123,10 @@ impl RecentTimes {
             None => self.times.push(micros),
         }
         self.count += 1;
-        if self.count.is_multiple_of(FEW_CALLS) {
+        if self
+            .count
+            .is_multiple_of(FEW_CALLS[usize::from(self.count > RECENT_CALLS)])
+        {
             let mut times = self.times.clone();
             let rank = (times.len() as f64 * percent / 100.0) as usize;
             let (_, micros, _) = times.select_nth_unstable(rank);
@@ -268,6 +271,6 @@ mod tests {
         assert_eq!(add(5000..5024), None);
         assert_eq!(add(5024..5025), Some(5024));
         assert_eq!(add(0..975), Some(5024));
-        assert_eq!(add(0..25), Some(974));
+        assert_eq!(add(0..200), Some(974));
     }
 }

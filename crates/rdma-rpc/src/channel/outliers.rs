@@ -134,10 +134,6 @@ mod tests {
     use super::{Fault::*, *};
     use crate::remote::Evidence::{self, *};
 
-    fn served(micros: u64) -> Evidence {
-        Served(Duration::from_micros(micros))
-    }
-
     fn faults<const N: usize>(servers: [&[(usize, Evidence)]; N]) -> Vec<Option<Fault>> {
         judge(&servers.map(|calls| {
             let mut tally = Tally::default();
@@ -151,7 +147,7 @@ mod tests {
 
     #[test]
     fn failures_eject_only_those_that_stand_out() {
-        let (sound, broken) = (&[(20, served(50))][..], &[(5, Failed)][..]);
+        let (sound, broken) = (&[(20, Served(50))][..], &[(5, Failed)][..]);
         assert_eq!(faults([sound, sound, broken]), [None, None, Some(Failing)]);
         assert_eq!(
             faults([sound, broken, broken]),
@@ -160,7 +156,7 @@ mod tests {
         assert_eq!(faults([sound, &[(4, Failed)]]), [None, None]);
         assert_eq!(faults([broken, broken, broken]), [None; 3]);
         assert_eq!(faults([broken, &[]]), [None; 2]);
-        let shedding = |failures| [(failures, Failed), (20 - failures, served(50))];
+        let shedding = |failures| [(failures, Failed), (20 - failures, Served(50))];
         assert_eq!(
             faults([&shedding(6), &shedding(8), &shedding(13)]),
             [None; 3]
@@ -169,23 +165,23 @@ mod tests {
 
     #[test]
     fn only_a_large_and_steady_gap_in_time_ejects() {
-        let takes = |micros| [(20, served(micros))];
+        let takes = |micros| [(20, Served(micros))];
         assert_eq!(faults([&takes(100), &takes(900)]), [None, Some(Slow)]);
         assert_eq!(faults([&takes(100), &takes(700)]), [None, None]);
         assert_eq!(faults([&takes(1), &takes(2), &takes(100)]), [None; 3]);
-        let mix = |slow| [(slow, served(100_000)), (8 - slow, served(20))];
+        let mix = |slow| [(slow, Served(100_000)), (8 - slow, Served(20))];
         assert_eq!(faults([&mix(2), &mix(3), &mix(7)]), [None; 3]);
-        let hung = [(5, Late(Duration::from_secs(1)))];
+        let hung = [(5, Late(1_000_000))];
         assert_eq!(faults([&takes(100), &hung]), [None, Some(Slow)]);
-        let cut_short = [(20, served(9000)), (200, Late(Duration::ZERO))];
+        let cut_short = [(20, Served(9000)), (200, Late(0))];
         assert_eq!(faults([&takes(100), &cut_short]), [None, Some(Slow)]);
     }
 
     #[test]
     fn one_that_fails_and_one_that_is_slow_do_not_both_go() {
-        let erratic = [(5, served(20)), (50, Failed)];
+        let erratic = [(5, Served(20)), (50, Failed)];
         assert_eq!(
-            faults([&erratic, &[(20, served(9000))]]),
+            faults([&erratic, &[(20, Served(9000))]]),
             [Some(Failing), None]
         );
     }

@@ -42,6 +42,23 @@ struct Inner {
 struct Points {
     hashes: Vec<u64>,
     servers: Vec<u32>,
+    /// For each of as many equal parts of the ring as there are points, the first point that is not before it. A binary
+    /// search would miss the cache a dozen times.
+    starts: Vec<u32>,
+}
+
+impl Points {
+    fn part_of(&self, hash: u64) -> usize {
+        ((u128::from(hash) * self.hashes.len() as u128) >> 64) as usize
+    }
+
+    /// The first point from `hash` upwards, wrapping round. `None` if there is no server.
+    #[inline]
+    fn next_from(&self, hash: u64) -> Option<usize> {
+        let start = *self.starts.get(self.part_of(hash))? as usize;
+        let steps = self.hashes[start..].iter().position(|point| *point >= hash);
+        Some(steps.map_or(0, |steps| start + steps))
+    }
 }
 
 /// A key's servers in their order, by their places in the list.
@@ -87,12 +104,18 @@ impl Ring {
         new
     }
 
+    /// The first of [`walk`](Self::walk).
     #[inline]
+    pub(super) fn owner(&self, hash: u64) -> Option<usize> {
+        let points = self.points();
+        Some(points.servers[points.next_from(hash)?] as usize)
+    }
+
     pub(super) fn walk(&self, hash: u64) -> Walk<'_> {
         let (points, count) = (self.points(), self.0.servers.len());
         Walk {
             points: &points.servers,
-            at: points.hashes.partition_point(|point| *point < hash),
+            at: points.next_from(hash).unwrap_or(0),
             unseen: count,
             seen: smallvec![0; count.div_ceil(64)],
         }
@@ -109,7 +132,18 @@ impl Ring {
             }
             points.sort_unstable();
             let (hashes, servers) = points.into_iter().unzip();
-            Points { hashes, servers }
+            let mut points = Points {
+                hashes,
+                servers,
+                starts: Vec::new(),
+            };
+            for (index, hash) in (0..).zip(&points.hashes) {
+                points.starts.resize(points.part_of(*hash) + 1, index);
+            }
+            points
+                .starts
+                .resize(points.hashes.len(), points.hashes.len() as u32);
+            points
         })
     }
 }

@@ -23,6 +23,7 @@ use crate::{
     destination::Named,
     origin::Origin,
     proto::{Answer, Failure, Key, Plain, Read, Record, Retry},
+    remote::Stopwatch,
     request::Head,
     wire::brief::Brief,
 };
@@ -37,6 +38,8 @@ pub(crate) struct RecvStream {
     /// Whether dropping it has to release the call.
     owns_call: bool,
     reads: u8,
+    /// Runs until the response begins, if the channel ejects servers.
+    pub(crate) stopwatch: Stopwatch,
     /// Few calls need it, and the others stay cheap to move.
     waits: Option<Box<Waits>>,
 }
@@ -139,6 +142,7 @@ impl RecvStream {
             key,
             owns_call,
             reads: 0,
+            stopwatch: Stopwatch::default(),
             waits: None,
         }
     }
@@ -250,6 +254,14 @@ impl RecvStream {
             Answer::Failed(failure) => Err(failure),
             Answer::Ungranted(_) => unreachable!("it has been seen to"),
         })
+    }
+
+    #[inline(never)]
+    fn give_up(&mut self) {
+        self.connection.with(|state| state.proto.release(self.key));
+        if let (true, Some(remote)) = (self.stopwatch.is_running(), &self.connection.remote) {
+            remote.on_given_up(self.stopwatch);
+        }
     }
 
     fn count_against(&mut self, origin: &Origin) {
@@ -451,7 +463,7 @@ impl Drop for RecvStream {
     #[inline]
     fn drop(&mut self) {
         if self.owns_call {
-            self.connection.with(|state| state.proto.release(self.key));
+            self.give_up();
         }
     }
 }

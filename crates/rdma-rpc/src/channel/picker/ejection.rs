@@ -23,8 +23,8 @@ pub(super) struct Reviews {
 
 impl Picker {
     #[cold]
-    pub(in crate::channel) fn review(&self, now: Instant) {
-        let ejected = lock(&self.inner).review(now);
+    pub(in crate::channel) fn review(&self) {
+        let ejected = lock(&self.inner).review(Instant::now());
         for (server, fault, Ejection { penalty, .. }) in ejected {
             let reason = fault.name();
             tracing::warn!(%server, reason, ?penalty, "leaving a server out");
@@ -48,7 +48,7 @@ impl Inner {
                 continue;
             };
             let record = &mut *lock(record);
-            record.on_review(now, failures);
+            remote.on_review(record, now, failures);
             let mut ejection = earlier.remove(&remote.address);
             if remote.is_ejected() && ejection.is_none_or(|it| it.is_over(now)) {
                 remote.is_ejected.store(false, Relaxed);

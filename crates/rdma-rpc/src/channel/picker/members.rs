@@ -5,7 +5,7 @@ use std::{
     ops::Range,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
 };
 
@@ -24,6 +24,8 @@ use crate::{
 pub(in crate::channel) struct Member {
     pub(in crate::channel) remote: Arc<Remote>,
     subchannels: Range<u64>,
+    /// Where its connections were last found among those that are up.
+    last_place: AtomicUsize,
     /// Until it has connected, failed or taken too long, no call passes it over for a replica. Changed
     /// only under the picker's lock.
     is_new: AtomicBool,
@@ -72,10 +74,20 @@ impl Members {
     ) -> Option<T> {
         match &route.aim {
             Aim::Key(hash) => {
-                let mut walk = self.ring.walk(*hash);
-                let first = walk.nth(route.replica)?;
                 let mut visit = |place: usize| visit(&self.list[place]);
-                visit(first).or_else(|| walk.take(route.alternatives).find_map(visit))
+                let (mut first, mut count) = (route.replica, route.alternatives.saturating_add(1));
+                // Most calls end at the owner, which is found without a walk's record of the servers seen.
+                if first == 0 {
+                    if let found @ Some(_) = visit(self.ring.owner(*hash)?) {
+                        return found;
+                    }
+                    (first, count) = (1, route.alternatives);
+                }
+                self.ring
+                    .walk(*hash)
+                    .skip(first)
+                    .take(count)
+                    .find_map(visit)
             }
             Aim::Server(address) => {
                 let place = (self.list).binary_search_by(|it| it.remote.address.cmp(address));
@@ -105,6 +117,7 @@ impl Picker {
         let member = Arc::new(Member {
             remote: Arc::new(remote),
             subchannels: subchannels[0].number..subchannels[0].number + count as u64,
+            last_place: AtomicUsize::new(0),
             is_new: AtomicBool::new(true),
             news: Arc::default(),
         });
@@ -238,7 +251,12 @@ impl Inner {
     #[inline]
     pub(super) fn connections_of(&self, member: &Member) -> &[Up] {
         let (up, own) = (&self.up[Tier::Main as usize], &member.subchannels);
-        let rest = &up[up.partition_point(|(number, _)| *number < own.start)..];
+        let mut place = member.last_place.load(Relaxed);
+        if up.get(place).is_none_or(|(number, _)| *number != own.start) {
+            place = up.partition_point(|(number, _)| *number < own.start);
+            member.last_place.store(place, Relaxed);
+        }
+        let rest = &up[place..];
         let most = rest.len().min((own.end - own.start) as usize);
         &rest[..rest[..most].partition_point(|(number, _)| *number < own.end)]
     }

@@ -102,19 +102,22 @@ pub(super) struct Prospect {
     pub(super) is_suspended: bool,
 }
 
-/// The less busy of two drawn at random.
-#[inline]
+#[inline(always)]
 fn less_busy(connections: &[Up]) -> Option<Arc<Connection>> {
     match connections {
-        [] => None,
         [(_, only)] => Some(only.clone()),
-        many => {
-            let first = fastrand::usize(..many.len());
-            let second = (first + fastrand::usize(1..many.len())) % many.len();
-            let drawn = [&many[first].1, &many[second].1];
-            drawn.into_iter().min_by_key(|it| it.load()).cloned()
-        }
+        others => less_busy_of_two(others),
     }
+}
+
+/// They are drawn at random.
+#[inline(never)]
+fn less_busy_of_two(connections: &[Up]) -> Option<Arc<Connection>> {
+    let others = connections.len().checked_sub(1)?;
+    let first = fastrand::usize(..=others);
+    let second = (first + fastrand::usize(1..=others)) % connections.len();
+    let drawn = [&connections[first].1, &connections[second].1];
+    drawn.into_iter().min_by_key(|it| it.load()).cloned()
 }
 
 impl Picker {
