@@ -198,6 +198,7 @@ fn the_sharded_cache_outlives_a_server_on_a_device() {
     shard(&device_address());
 }
 
+#[cfg(feature = "opentelemetry")]
 #[test]
 fn a_trace_passes_through_a_client_a_proxy_and_a_server() {
     let output = start!("traced-proxy", "tcp://127.0.0.1:0").ends_with(0);

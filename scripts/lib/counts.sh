@@ -29,9 +29,3 @@ count_per_call() {
   short=$(count "$1" "${@:4}" "$2") && long=$(count "$1" "${@:4}" $((6 * $2))) &&
     awk "BEGIN { printf \"%.3f\", ($long - $short) / (5 * $2) / $3 }"
 }
-
-# count_per_call_in_slow_motion ROUNDS CALLS COMMAND...: its instructions, for a load that has timers of its own.
-count_per_call_in_slow_motion() {
-  # shellcheck disable=SC2016 # for the inner shell
-  faketime -f '+0 x0.02' bash -c 'source "$0" && count_per_call instructions "$@"' "${BASH_SOURCE[0]}" "$@"
-}
