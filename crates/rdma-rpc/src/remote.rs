@@ -164,10 +164,16 @@ impl Remote {
     }
 }
 
+/// A float's bits, read as a number, are its logarithm to within 0.09, and rise by exactly 1 when it doubles.
+#[inline]
+fn rough_log2(value: u32) -> f64 {
+    f64::from((value as f32).to_bits()) / f64::from(1 << 23) - 127.0
+}
+
 impl Tally {
     #[inline]
     pub(crate) fn add(&mut self, evidence: Evidence) {
-        let log = |micros: u32| f64::from((micros.max(QUICK_MICROS) as f32).log2());
+        let log = |micros: u32| rough_log2(micros.max(QUICK_MICROS));
         let log = match evidence {
             Evidence::Served(time) => Some(log(time)),
             // The true time is longer, so this can only show that the server is slower than was thought.
