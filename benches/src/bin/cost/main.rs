@@ -20,7 +20,7 @@ use futures::{
     stream,
 };
 use rdma_rpc::{
-    Address, Channel, Server,
+    Address, Channel, Server, Wait,
     channel::{Endpoints, Hedge},
     memory,
 };
@@ -100,6 +100,9 @@ struct Load {
     /// Call from `main` itself, and not from spawned tasks
     #[arg(long)]
     from_main: bool,
+    /// Never spin, so that a count of instructions does not depend on how long the connections take to open
+    #[arg(long, conflicts_with_all = ["proxy", "servers"])]
+    sleep: bool,
     /// Turn resumption on
     #[arg(long)]
     resume: bool,
@@ -164,7 +167,11 @@ impl Load {
     }
 
     async fn run<S: Stubs>(&self, server_runtime: Handle) -> Result<String, Error> {
-        let server = Server::builder().max_connections(usize::MAX);
+        let wait = match self.sleep {
+            true => Wait::Sleep,
+            false => Wait::default(),
+        };
+        let server = Server::builder().max_connections(usize::MAX).wait(wait);
         let server = match self.pages().await? {
             Some(pages) => server.add_service(pages.into_service()),
             None if self.shape.is_some() => server.add_service(shapes::service()),
@@ -189,7 +196,7 @@ impl Load {
             let backend = server_runtime.spawn(Channel::connect(address)).await??;
             address = serve(Server::builder().fallback_service(backend)).await?;
         }
-        let mut builder = Channel::builder(&address);
+        let mut builder = Channel::builder(&address).wait(wait);
         if let Some(count) = self.servers {
             let mut list = vec![address];
             for _ in 1..count {
