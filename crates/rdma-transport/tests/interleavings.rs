@@ -195,6 +195,7 @@ fn a_notice_is_read_or_given_back_as_the_role_closes() {
         let posted = thread::spawn(move || caller.post(()).is_ok());
         let mut jobs = role.take();
         role.close();
+        assert!(role.is_closed());
         read_notices(&role, &mut jobs);
         assert_eq!(posted.join().unwrap(), jobs.left == 1);
     });

@@ -19,7 +19,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 /// A short job ends its runtime at once, whether or not it has closed its channel or has a call running.
 async fn a_channel_tells_its_server_even_as_its_runtime_ends(fabric: Fabric) {
     let rig = Rig::start(&fabric.address()).await;
-    for way in 0..6 {
+    for way in 0..14 {
         let builder = rig.builder().resume(MINUTE);
         let job = move || {
             let mut runtime = match way % 2 {
@@ -32,17 +32,25 @@ async fn a_channel_tells_its_server_even_as_its_runtime_ends(fabric: Fabric) {
                 match way / 2 {
                     0 => channel.close(),
                     1 => drop(begin(&client, hanging(0)).await),
-                    _ => return Some(channel),
+                    2 => return Some(channel),
+                    // The runtime ends at each step of the goodbye in turn.
+                    late => {
+                        channel.close();
+                        for _ in 2..late {
+                            tokio::task::yield_now().await;
+                        }
+                    }
                 }
                 None
             })
         };
         let _outlives_its_runtime = tokio::task::spawn_blocking(job).await.unwrap();
+        let suspensions = || rig.handle.stats().transport.suspensions;
         eventually("the server has let go", || {
-            rig.handle.stats().connections.is_empty()
+            rig.handle.stats().connections.is_empty() || suspensions() > 0
         })
         .await;
-        assert_eq!(rig.handle.stats().transport.suspensions, 0, "way {way}");
+        assert_eq!(suspensions(), 0, "way {way}");
     }
 }
 

@@ -162,6 +162,10 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
         loop {
             let event = ready!(self.parts.id.poll_event(cx))?;
             if let Some(event) = self.handle(event) {
+                // The peer's last messages came first, and may say why it left.
+                if matches!(event, Event::Disconnected) {
+                    self.parts.queue_pair.catch_up();
+                }
                 return Poll::Ready(Ok(event));
             }
         }

@@ -296,13 +296,13 @@ impl State {
 
     /// Stops at the first queue that has any, which on average spares a lone completion half of the empty ones.
     #[inline(never)]
-    fn poll_in_turn(&mut self, mut routed: Option<&mut Vec<Routed>>) -> Result<usize> {
-        for _ in 0..self.queues.len() {
-            self.turn += 1;
-            if self.turn >= self.queues.len() {
-                self.turn = 0;
-            }
-            if let count @ 1.. = self.hand_out(self.turn, POLL_LIMIT, routed.as_deref_mut())? {
+    fn poll_in_turn(&mut self, routed: Option<&mut Vec<Routed>>) -> Result<usize> {
+        let (queues, mut turn) = (&mut self.queues[..], self.turn);
+        for _ in 0..queues.len() {
+            turn = if turn + 1 < queues.len() { turn + 1 } else { 0 };
+            if let count @ 1.. = queues[turn].queue.poll(&mut self.polled)? {
+                self.turn = turn;
+                self.deliver(count, routed);
                 return Ok(count);
             }
         }
@@ -320,24 +320,30 @@ impl State {
         let mut total = 0;
         loop {
             let count = self.queues[index].queue.poll(&mut self.polled)?;
-            for completion in &self.polled[..count] {
-                let tag = (completion.wr_id >> TAG_SHIFT) as usize;
-                let Some(Some(recipient)) = self.recipients.get(tag) else {
-                    continue;
-                };
-                let (serial, polled) = (recipient.serial, completion.into());
-                match (recipient.owner, &mut routed) {
-                    (Some(owner), Some(routed)) => routed.push(Routed {
-                        owner,
-                        serial,
-                        polled,
-                    }),
-                    _ => recipient.mailbox.deliver(Some(polled)),
-                }
-            }
+            self.deliver(count, routed.as_deref_mut());
             total += count;
             if count < self.polled.len() || total >= limit {
                 return Ok(total);
+            }
+        }
+    }
+
+    /// The first `count` completions of the last poll.
+    #[inline(always)]
+    fn deliver(&self, count: usize, mut routed: Option<&mut Vec<Routed>>) {
+        for completion in &self.polled[..count] {
+            let tag = (completion.wr_id >> TAG_SHIFT) as usize;
+            let Some(Some(recipient)) = self.recipients.get(tag) else {
+                continue;
+            };
+            let (serial, polled) = (recipient.serial, completion.into());
+            match (recipient.owner, &mut routed) {
+                (Some(owner), Some(routed)) => routed.push(Routed {
+                    owner,
+                    serial,
+                    polled,
+                }),
+                _ => recipient.mailbox.deliver(Some(polled)),
             }
         }
     }
@@ -443,9 +449,7 @@ impl Member {
         let mut state = lock(&self.group.state);
         // A destroy discards completions badly on some: mana 53 to 56 miscounts them, and irdma 64
         // later follows a null pointer from that of a failed send.
-        if let Some(index) = state.index_of(self.raw) {
-            let _ = state.drain(index);
-        }
+        self.drain_with(&mut state);
         let held = numbers.is_some().then_some(state);
         destroy().inspect_err(|_| self.outlived = true)?;
         if let Some(mut state) =
@@ -454,6 +458,17 @@ impl Member {
             state.sweep(self.raw);
         }
         Ok(())
+    }
+
+    /// Hands out all that its completion queue holds, even if the group has been closed.
+    pub(super) fn drain_queue(&self) {
+        self.drain_with(&mut lock(&self.group.state));
+    }
+
+    fn drain_with(&self, state: &mut State) {
+        if let Some(index) = state.index_of(self.raw) {
+            let _ = state.drain(index);
+        }
     }
 
     pub(super) fn route_to(&self, owner: Option<u32>) {

@@ -14,6 +14,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::ops::Range;
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 pub use completion::{Completion, Done, WorkError};
 pub use config::QueueConfig;
@@ -244,6 +245,32 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         } else {
             None
         })
+    }
+
+    /// Blocks until every signalled send has finished, and returns false if `limit` passes first. A drop would cancel them.
+    ///
+    /// It polls the card itself, so it works where no task runs, and even if its group has been closed.
+    pub fn wait_for_sends(&mut self, limit: Duration) -> bool {
+        let began = Instant::now();
+        while (self.0.sends.entries()).any(|it| it.signalled && it.outcome.is_none()) {
+            if began.elapsed() > limit {
+                return false;
+            }
+            std::thread::yield_now();
+            self.catch_up();
+            // The next poll meets any error again.
+            while let Ok(Some(completion)) = self.0.cq.next() {
+                self.0.record(completion);
+            }
+        }
+        true
+    }
+
+    /// Lets [`poll`](Self::poll) see all that has finished by now, without waiting for its group's task.
+    pub(crate) fn catch_up(&self) {
+        if let Completions::Shared(member) = &self.0.cq {
+            member.drain_queue();
+        }
     }
 
     /// Has [`CompletionGroup::poll_routed`] keep this queue pair's completions for its caller, marked

@@ -19,6 +19,8 @@ pub(super) const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 pub(crate) struct Lifetime {
     connection: Arc<Connection>,
     ended: oneshot::Receiver<Error>,
+    /// While it says goodbye, which the end of the runtime can interrupt.
+    closing: Option<Box<Link>>,
     process: Process,
     _registration: Registration,
 }
@@ -46,6 +48,7 @@ impl Lifetime {
         Self {
             connection,
             ended,
+            closing: None,
             process: Process::current(),
             _registration: registration,
         }
@@ -63,10 +66,8 @@ impl Lifetime {
                 ErrorKind::Closed => String::new(),
                 _ => cause.to_string(),
             };
-            if let Some(mut link) = self
-                .connection
-                .with(|state| state.link.take().map(Box::new))
-            {
+            self.closing = self.connection.with(|it| it.link.take().map(Box::new));
+            if let Some(link) = &mut self.closing {
                 let _ = Box::pin(link.close(&reason, CLOSE_TIMEOUT)).await;
             }
         };
@@ -82,6 +83,7 @@ impl Drop for Lifetime {
     fn drop(&mut self) {
         let Self {
             connection,
+            closing,
             process,
             ..
         } = self;
@@ -93,7 +95,8 @@ impl Drop for Lifetime {
         let is_own_session = connection.session.is_some()
             && connection.side() == Side::Client
             && process.is_current();
-        link.filter(|_| is_own_session)
+        link.or(closing.take().map(|it| *it))
+            .filter(|_| is_own_session)
             .into_iter()
             .for_each(Link::hang_up);
         services.into_iter().for_each(user_code::discard);

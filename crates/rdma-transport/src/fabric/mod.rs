@@ -263,6 +263,11 @@ pub(crate) trait Endpoint: Send {
     /// Has the next reap ask the system, and not go by what the runtime last heard from it.
     fn look_afresh(&mut self) {}
 
+    /// Blocks until what was posted no longer needs this endpoint, and returns false if `limit` passes first.
+    fn wait_for_sends(&mut self, _limit: Duration) -> bool {
+        true
+    }
+
     /// A short cut past arming and reaping: true if nothing has completed, and the next completion
     /// is sure to wake `cx`.
     fn is_quiet(&mut self, _cx: &mut Context<'_>) -> bool {

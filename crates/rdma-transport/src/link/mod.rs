@@ -96,7 +96,7 @@ use tracing::Span;
 
 use self::{active::ActiveLink, driven::Driven, writer::Writer};
 use crate::{
-    Config, Error, ErrorKind, Peer, Scheme,
+    Config, Error, ErrorKind, Peer,
     fabric::{Routed, armed_queue::ArmedQueue},
     memory::Key,
     packet::{recv::Inbox, send::Bounds},
@@ -561,15 +561,15 @@ impl Link {
         Err(Error::new(ErrorKind::Disconnected, CUT_SHORT))
     }
 
-    /// Closes where nothing can be awaited, as when the runtime is ending. The peer may not hear of it, and
-    /// then takes it for a broken connection. On a card this blocks for up to 50 ms.
+    /// Closes where nothing can be awaited, as when the runtime is ending, or finishes a [`close`](Self::close) that was
+    /// cancelled. The peer may not hear of it, and then takes it for a broken connection. On a card this blocks for up to 250 ms.
     pub fn hang_up(mut self) {
         self.detach();
         let is_interrupted = self.session.as_ref().is_some_and(|it| it.is_interrupted());
-        let is_card = matches!(self.peer.address.scheme(), Scheme::Rdma | Scheme::Ib);
         if let Some(active) = self.working() {
-            let _ = active.hang_up(if is_interrupted { CUT_SHORT } else { "" }, is_card);
+            let _ = active.hang_up(if is_interrupted { CUT_SHORT } else { "" });
         }
+        self.active.iter_mut().for_each(|it| it.linger());
     }
 
     async fn close_connection(&mut self, reason: &str, limit: Duration) -> Result<(), Error> {
@@ -577,13 +577,14 @@ impl Link {
         let failure = self.failure.get_or_insert_with(closed);
         self.transfers.stir().clear();
         self.session.iter_mut().for_each(|session| session.end());
-        let Some(mut active) = self.active.take() else {
+        let Some(active) = &mut self.active else {
             return match failure.kind() {
                 ErrorKind::Closed => Ok(()),
                 _ => Err(failure.clone()),
             };
         };
         let outcome = tokio::time::timeout(limit, active.say_goodbye(reason)).await;
+        self.active = None;
         outcome.unwrap_or_else(|_| {
             let text = format!("the peer did not confirm the close within {limit:?}");
             Err(Error::new(ErrorKind::TimedOut, text))

@@ -326,6 +326,8 @@ impl Outbox {
         slot.buffer[HEADER..][..reason.len()].copy_from_slice(reason.as_bytes());
         self.urgent = Some(packet::CLOSE);
         self.seal_control(slot, HEADER + reason.len());
+        // That has it signalled, so that a thread can wait for it to leave.
+        self.unsignalled = self.bounds.depth;
         true
     }
 

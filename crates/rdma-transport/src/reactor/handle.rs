@@ -117,6 +117,11 @@ impl ReactorHandle {
         self.resources.completions.as_ref()
     }
 
+    /// Whether its runtime is ending.
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.reactor.role.is_closed()
+    }
+
     pub(crate) fn has_other_workers(&self) -> bool {
         !self.reactor.has_one_worker
     }

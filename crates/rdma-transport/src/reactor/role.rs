@@ -112,6 +112,10 @@ impl<N, D: Duties> Role<N, D> {
         wake(lock(&self.inbox));
     }
 
+    pub(super) fn is_closed(&self) -> bool {
+        lock(&self.inbox).is_closed
+    }
+
     /// Takes no more notices.
     pub(super) fn close(&self) {
         let mut inbox = lock(&self.inbox);

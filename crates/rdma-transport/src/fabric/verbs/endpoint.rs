@@ -6,6 +6,7 @@ use std::{
     net::SocketAddr,
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use futures::{
@@ -368,6 +369,11 @@ impl Endpoint for VerbsEndpoint {
             }
         }
         Ok(())
+    }
+
+    fn wait_for_sends(&mut self, limit: Duration) -> bool {
+        self.queue_pair()
+            .map_or(true, |it| it.wait_for_sends(limit))
     }
 
     fn trace(&mut self, footprint: &mut Footprint) {

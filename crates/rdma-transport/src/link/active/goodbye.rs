@@ -15,37 +15,30 @@ use crate::{
     wire::packet::{self, Header},
 };
 
-/// How long a thread waits for a card to send a last packet.
-const LAST_WAIT: Duration = Duration::from_millis(50);
+/// How long a thread waits for a card to send a last packet. It leaves time to send a lost one again.
+const LAST_WAIT: Duration = Duration::from_millis(250);
 
 /// When that wait was last in vain. A process with a thousand links to a dead host must still end promptly.
 static LAST_MISS: Mutex<Option<Instant>> = Mutex::new(None);
 
 impl ActiveLink {
-    /// Sends the last packet if there is room for it now. It needs no runtime. A card would drop the packet
-    /// with its queue pair, so with `waits` this blocks until it has left.
-    pub(in crate::link) fn hang_up(&mut self, reason: &str, waits: bool) -> Result<(), Error> {
+    /// Sends the last packet if there is room for it now. It needs no runtime.
+    pub(in crate::link) fn hang_up(&mut self, reason: &str) -> Result<(), Error> {
         self.queue.endpoint.look_afresh();
-        if !self.outbox.seal_close(reason) {
-            return Ok(());
+        match self.outbox.seal_close(reason) {
+            true => self.outbox.post(&mut *self.queue.endpoint),
+            false => Ok(()),
         }
-        self.outbox.post(&mut *self.queue.endpoint)?;
-        let (began, last_miss) = (Instant::now(), *lock(&LAST_MISS));
-        let waits = waits && last_miss.is_none_or(|at| at.elapsed() > 20 * LAST_WAIT);
-        while waits && !self.outbox.has_delivered_slots() {
-            if began.elapsed() > LAST_WAIT {
-                *lock(&LAST_MISS) = Some(Instant::now());
-                break;
-            }
-            std::thread::yield_now();
-            self.queue.reap()?;
-            for completion in self.queue.completions.drain(..) {
-                if let Completion::Sent(payload) = completion {
-                    self.outbox.on_sent(payload);
-                }
-            }
+    }
+
+    /// Blocks until the last packet has left, since a card would drop it with its queue pair.
+    pub(in crate::link) fn linger(&mut self) {
+        let last_miss = *lock(&LAST_MISS);
+        if last_miss.is_none_or(|at| at.elapsed() > 4 * LAST_WAIT)
+            && !self.queue.endpoint.wait_for_sends(LAST_WAIT)
+        {
+            *lock(&LAST_MISS) = Some(Instant::now());
         }
-        Ok(())
     }
 
     /// Sends the last packet, and waits for the peer to hang up, which shows that it arrived.
@@ -82,6 +75,9 @@ impl ActiveLink {
             }
         })
         .await;
+        if said && self.reactor.has_stopped() {
+            self.linger();
+        }
         error.or_else(|error| match error.kind() {
             ErrorKind::Closed => Ok(()),
             ErrorKind::Disconnected if said => Ok(()),
