@@ -1,4 +1,4 @@
-"""Turns the results of scripts/bench into the tables and the plot of docs/performance.md.
+"""Turns the results of scripts/bench into the tables and the plot of docs/performance.md, and prints the targets.
 
 Usage: bench-report.py RESULTS PAGE OUT FABRIC
 """
@@ -10,12 +10,14 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench_results import MIB, NAMES, OURS, Results, number, table, verdict
+from bench_results import MIB, NAMES, OURS, Results, Targets, number, table
 
 folder, page, out = map(Path, sys.argv[1:4])
 fabric = sys.argv[4]
 results = Results(folder)
 figure, rate, trip, own, count = results.figure, results.rate, results.trip, results.own, results.count
+targets = Targets()
+hold = targets.hold
 
 SIZE_TICKS = "set xtics ('64 B' 64, '1 KiB' 2**10, '16 KiB' 2**14, '64 KiB' 2**16, '1 MiB' 2**20, '16 MiB' 2**24); set xrange [50:2e7]"
 
@@ -62,22 +64,24 @@ def null_card_costs() -> str:
         ("The same, of a client stream", count("null-upload-instructions")),
         ("System calls a serial call", count("null-system-calls")),
     ]
+    for load, goal in (("serial", 8000), ("busy", 4500), ("headers", 7000), ("download", 1600), ("upload", 1600)):
+        hold(f"Instructions: {load}", count(f"null-{load}-instructions"), "", "at most", goal)
     return table(["Measure", "rdma-rpc"], [[name, number(value)] for name, value in rows])
 
 
 def bulk() -> str:
     def row(name: str, size: int, who: str, goal: float) -> list[str]:
         ours, floor = (rate(f"size-{size}", each) for each in (who, "floor"))
-        return [f"{name}: time over the floor's", number(1e6 / ours), number(1e6 / floor), *verdict(floor / ours, "×", "at most", goal)]
+        return [*hold(f"{name}: time over the floor's", floor / ours, "×", "at most", goal), number(1e6 / ours), number(1e6 / floor)]
 
     bridge, rival = (rate(f"size-{MIB}", who) for who in ("bridge", "rdma-io-tonic"))
     rows = [
         row("1 MiB message", MIB, OURS, 4),
         row("1 MiB attachment", MIB, "attachment", 1.25),
         row("64 KiB attachment", 64 << 10, "attachment", 6),
-        ["1 MiB through the bridge: rate over rdma-io-tonic's", number(1e6 / bridge), number(1e6 / rival), *verdict(bridge / rival, "×", "at least", 1.2)],
+        [*hold("1 MiB through the bridge: rate over rdma-io-tonic's", bridge / rival, "×", "at least", 1.2), number(1e6 / bridge), number(1e6 / rival)],
     ]
-    return table(["A serial echo on one thread", "Ours, µs", "The other, µs", "Ratio", "Target", "Met"], rows)
+    return table(["A serial echo on one thread", "Ratio", "Ours, µs", "The other, µs"], rows)
 
 
 def gigabits(load: str, workers: int = 1) -> float:
@@ -104,6 +108,10 @@ def wire() -> str:
         return f"{count(counted):,.0f} a {'call' if load == 'busy' else 'page'}" if results.has(counted) else ""
 
     rows = [[name, *(f"{gigabits(load, workers):.0f}" for workers in (1, 2)), instructions(load)] for load, name in loads.items()]
+    for load, goal in (("list-4096", 200), ("list-16384", 340), ("slices-65536", 360), ("serial", 230), ("named", 280)):
+        hold(loads[load], gigabits(load), " Gb/s", "at least", goal)
+    for load, goal in (("list-4096", 300), ("slices-4096", 1800), ("busy", 15000)):
+        hold(loads[load], count(f"wire-{load}-instructions"), " instructions", "at most", goal)
     return table(["Gb/s, of 400", "One thread", "Two workers", "Instructions, both ends"], rows)
 
 
@@ -114,20 +122,23 @@ def resumption() -> str:
     rows = []
     for name, load in (("serial", "serial"), ("64 in flight", "busy")):
         off, on = both(f"{load}-instructions", "each")
+        hold(f"Instructions with resumption, {name}", 100 * (on / off - 1), "% more", "at most", 10)
         rows += [
-            ["Null card", f"Instructions a call, {name}", number(off), number(on), *verdict(100 * (on / off - 1), "% more", "at most", 10)],
-            ["Null card", f"Calls/s, {name}", *map(number, both(load, "calls_per_sec")), "", "", ""],
+            ["Null card", f"Instructions a call, {name}", number(off), number(on)],
+            ["Null card", f"Calls/s, {name}", *map(number, both(load, "calls_per_sec"))],
         ]
     copied = both("attachment", "copied_per_call")
+    hold("Of an attachment, copied with resumption", 100 * copied[1] / (2 * MIB), "%", "at most", 0.1)
     rows += [
-        ["Null card", "A 1 MiB attachment's echo, µs", *(number(1e6 / each) for each in both("attachment", "calls_per_sec")), "", "", ""],
-        ["Null card", "The same: bytes that the client copies", *map(number, copied), *verdict(100 * copied[1] / (2 * MIB), "%", "at most", 0.1)],
+        ["Null card", "A 1 MiB attachment's echo, µs", *(number(1e6 / each) for each in both("attachment", "calls_per_sec"))],
+        ["Null card", "The same: bytes that the client copies", *map(number, copied)],
     ]
     for name, load in (("another device", "failover-rdma"), ("`tcp://`", "failover-tcp")):
         if results.has(load):
             waits = figure(load, OURS, "longest_ms")
-            rows.append(["rxe in the lab", f"From a device's loss to a reply over {name}, ms", "", str(waits), *verdict(waits.high, " ms", "at most", 1000)])
-    return table(["Where", "Measure", "Off", "On", "Result", "Target", "Met"], rows)
+            hold(f"The longest move to {name}", waits.high, " ms", "at most", 1000)
+            rows.append(["rxe in the lab", f"From a device's loss to a reply over {name}, ms", "", str(waits)])
+    return table(["Where", "Measure", "Off", "On"], rows)
 
 
 def routing() -> str:
@@ -135,10 +146,12 @@ def routing() -> str:
              "raw": "With a key, through `raw`", "bridge": "With a key, through the bridge", "hedged": "Through `raw`, hedged and with no key"}
     rows = [[name, number(count(f"routed-{load}-instructions")), *(number(rate(f"load-routed-{load}-{threads}")) for threads in (1, 2))]
             for load, name in loads.items()]
+    keyed, plain = (count(f"routed-{load}-instructions") for load in ("keyed", "plain"))
+    hold("Instructions with a key, among 100 servers", 100 * (keyed / plain - 1), "% more", "at most", 15)
     return table(["Serial calls of 64 B", "Instructions a call", "Calls/s: one thread", "Two workers"], rows)
 
 
-def tls() -> list[str]:
+def tls() -> str:
     entrants = (OURS, "tls", "tonic-tls", "cipher")
 
     def row(name: str, load: str, value: Callable[[str, str], float]) -> list[str]:
@@ -155,10 +168,10 @@ def tls() -> list[str]:
         row("Instructions a call, serial", "tls-serial-instructions", count),
         row("Instructions a call, 64 in flight", "tls-busy-instructions", count),
     ]
-    goals = [["Calls/s at 64 in flight, over tonic's", *verdict(rate("tls-busy", "tls") / rate("tls-busy", "tonic-tls"), "×", "at least", 5)]]
-    goals += [[f"1 MiB {kind}s, of what the cipher allows", *verdict(100 * rate(f"tls-{kind}", "tls") / rate("tls-message", "cipher"), "%", "at least", 50)]
-              for kind in ("message", "attachment")]
-    return [table(["", *(NAMES[who] for who in entrants)], costs), table(["With TLS", "Result", "Target", "Met"], goals)]
+    hold("With TLS: calls/s at 64 in flight, over tonic's", rate("tls-busy", "tls") / rate("tls-busy", "tonic-tls"), "×", "at least", 5)
+    for kind in ("message", "attachment"):
+        hold(f"With TLS: 1 MiB {kind}s, of what the cipher allows", 100 * rate(f"tls-{kind}", "tls") / rate("tls-message", "cipher"), "%", "at least", 50)
+    return table(["", *(NAMES[who] for who in entrants)], costs)
 
 
 def grpc() -> str:
@@ -166,6 +179,7 @@ def grpc() -> str:
              "upload": "Items of 64 B to the server", "get": "Replies of 8 MiB", "put": "Requests of 8 MiB"}
 
     def cells(load: str) -> list[str]:
+        hold(f"{load}, over tonic's server", rate(load, "native") / rate(load, "tonic"), "×", "at least", 0.9)
         return [number(rate(load, "tonic")), *(f"{rate(load, who) / rate(load, 'tonic'):.2f}×" for who in ("native", "bridge"))]
 
     rows = [[name, *cells(f"grpc-{load}-0"), *cells(f"grpc-{load}-20")] for load, name in loads.items()]
@@ -182,29 +196,28 @@ def neighbours() -> str:
 
 def crowds() -> str:
     rows = [
-        ["Null card", "10,000 connections over 1,000: instructions",
-         *verdict(count("null-crowd-10000-counted") / count("null-crowd-1000-counted"), "×", "at most", 11)],
-        ["Null card", "The same: resident memory",
-         *verdict(own("null-crowd-10000", "risen_kib") / own("null-crowd-1000", "risen_kib"), "×", "at most", 11)],
+        ("Null card", "10,000 connections over 1,000: instructions",
+         count("null-crowd-10000-counted") / count("null-crowd-1000-counted"), "×", "at most", 11),
+        ("Null card", "The same: resident memory",
+         own("null-crowd-10000", "risen_kib") / own("null-crowd-1000", "risen_kib"), "×", "at most", 11),
     ]
     for where, load, connections in (("Null card", "null-closed", "10,000"), ("RDMA", "closed", "3,000")):
         risen, kept = own(load, "risen_kib"), own(load, "kept_kib")
         registered = own(load, "registered_after") - own(load, "registered_before")
         rows += [
-            [where, f"55 s after {connections} have closed: returned, of {risen / 1024:,.0f} MiB resident",
-             *verdict(100 * (1 - kept / risen), "%", "at least", 75)],
-            [where, "The same: registered, above the idle level", *verdict(registered / 1024, " KiB", "at most", 0)],
+            (where, f"55 s after {connections} have closed: returned, of {risen / 1024:,.0f} MiB resident",
+             100 * (1 - kept / risen), "%", "at least", 75),
+            (where, "The same: registered, above the idle level", registered / 1024, " KiB", "at most", 0),
         ]
-    rows.append(["RDMA", "Registered for an idle connection", *verdict(own("lifecycle", "idle_bytes") / 1024, " KiB", "at most", 32)])
+    rows.append(("RDMA", "Registered for an idle connection", own("lifecycle", "idle_bytes") / 1024, " KiB", "at most", 32))
     if results.has("capacity"):
-        rows.append(["RDMA", "Connections in 8 MiB of locked memory and 1,024 descriptors",
-                     *verdict(count("capacity"), "", "at least", 200)])
-    rows.append(["RDMA", "Calls/s over 1,000 connections, of that over 100",
-                 *verdict(100 * rate("connections-1000") / rate("connections-100"), "%", "at least", 70)])
-    return table(["Where", "Measure", "Result", "Target", "Met"], rows)
+        rows.append(("RDMA", "Connections in 8 MiB of locked memory and 1,024 descriptors", count("capacity"), "", "at least", 200))
+    rows.append(("RDMA", "Calls/s over 1,000 connections, of that over 100",
+                 100 * rate("connections-1000") / rate("connections-100"), "%", "at least", 70))
+    return table(["Where", "Measure", "Result"], [[row[0], *hold(*row[1:])] for row in rows])
 
 
-def targets() -> str:
+def beside_peers() -> str:
     def over_raw(settings: str) -> float:
         return trip("floor", OURS, settings) / trip("floor", "raw", settings)
 
@@ -230,7 +243,7 @@ def targets() -> str:
         ("`tcp://`", "Calls/s at 64 in flight, over ruapc", rate("tcp") / rate("tcp", "ruapc-tcp"), "×", "at least", 2),
         ("`tcp://`", "The same, over tonic", rate("tcp") / rate("tcp", "tonic"), "×", "at least", 6),
     ]
-    return table(["Where", "Measure", "Result", "Target", "Met"], [[*row[:2], *verdict(*row[2:])] for row in rows])
+    return table(["Where", "Measure", "Result"], [[row[0], *hold(*row[1:])] for row in rows])
 
 
 def comparison(title: str, load: str, field: str) -> str:
@@ -316,7 +329,7 @@ if results.has("serial"):
 if results.has("routed-plain-instructions"):
     sections["routing"] = [machine, routing()]
 if results.has("tls-serial"):
-    sections["tls"] = [machine, *tls()]
+    sections["tls"] = [machine, tls()]
 if results.has("grpc-serial-0", "tonic"):
     sections["grpc"] = [machine, grpc()]
 if results.has("wire-serial"):
@@ -340,7 +353,7 @@ if results.has("load-serial-1"):
         ],
         "peers": [
             f"RDMA rows: {fabric}.",
-            targets(),
+            beside_peers(),
             "![Round trip against throughput](performance.svg)",
             comparison("Round trip, one in flight, µs", "calls-1", "p50_us"),
             beside_raw_verbs(),
@@ -363,3 +376,4 @@ for name, parts in sections.items():
     text = before + body + rest.split(end, 1)[1]
     print(body)
 (out / page.name).write_text(text)
+print(f"\n{targets}")

@@ -90,7 +90,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, cells)) + " |" for cells in lines)
 
 
-def verdict(value: float, unit: str, relation: str, goal: float) -> list[str]:
-    """The cells of a result, its target and whether that is met."""
-    met = value <= goal if relation == "at most" else value >= goal
-    return [f"{number(value)}{unit}", f"{relation} {goal:,}{unit}", "yes" if met else "**no**"]
+class Targets:
+    """What the figures are held against. The page has the figures alone."""
+
+    def __init__(self) -> None:
+        self.rows: list[list[str]] = []
+
+    def hold(self, name: str, value: float, unit: str, relation: str, goal: float) -> list[str]:
+        """Notes a target, and gives the cells of its name and its result."""
+        met = value <= goal if relation == "at most" else value >= goal
+        cells = [name, f"{number(value)}{unit}"]
+        self.rows.append([*cells, f"{relation} {goal:,}{unit}", "yes" if met else "**no**"])
+        return cells
+
+    def __str__(self) -> str:
+        return table(["Measure", "Result", "Target", "Met"], self.rows)
