@@ -1,6 +1,6 @@
 //! Guards on the costs that do not depend on timing. One test, since the allocator is shared.
 
-use std::alloc::System;
+use std::{alloc::System, time::Duration};
 
 use bytes::Bytes;
 use rdma_rpc::{Channel, Request, Response, Server, Status, raw};
@@ -40,6 +40,33 @@ async fn cost(size: usize, in_flight: usize) -> Cost {
         sends: each(after.sends - before.sends),
         copied_bytes: each(after.copied_bytes - before.copied_bytes),
     }
+}
+
+/// The SENDs of 500 serial calls that follow an answer to the server's ping.
+async fn sends_after_a_ping() -> u64 {
+    let mirror = tower::service_fn(async |request: Request<Bytes>| {
+        Ok::<_, Status>(Response::new(request.into_inner()))
+    });
+    let server = Server::builder()
+        .keepalive(Duration::from_millis(500), Duration::from_secs(60))
+        .fallback_service(raw::Unary::new(mirror));
+    let server = server.bind("mem://pinged").await.unwrap();
+    let handle = server.handle();
+    tokio::spawn(server.serve());
+    let channel = Channel::builder("mem://pinged").no_keepalive();
+    let channel = channel.connect().await.unwrap();
+    let client = raw::Client::new(channel.clone());
+    client.unary("/a/B", Bytes::new()).await.unwrap();
+    let quiet = channel.stats().transport.sends;
+    while channel.stats().transport.sends == quiet {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    let sends = || channel.stats().transport.sends + handle.stats().transport.sends;
+    let before = sends();
+    for _ in 0..500 {
+        client.unary("/a/B", Bytes::new()).await.unwrap();
+    }
+    sends() - before
 }
 
 /// The bytes of heap that each kept reply of 8 B holds, having come in among larger things.
@@ -94,6 +121,8 @@ fn a_call_stays_within_its_allocations_sends_and_copies() {
             larger.copied_bytes <= 4.0 * 4023.0 && larger.sends == 2.0,
             "{larger:?}"
         );
+        let pinged = sends_after_a_ping().await;
+        assert!(pinged <= 1010, "{pinged} SENDs");
         let retained = retained().await;
         assert!(retained <= 128, "{retained} B");
     });

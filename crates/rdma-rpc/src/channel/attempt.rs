@@ -14,7 +14,7 @@ use crate::{
     conn::{Connection, RecvStream},
     origin::Origin,
     proto::{Failure, Retry},
-    remote::Evidence,
+    remote::{Evidence, Stopwatch},
 };
 
 /// Dropping it cancels the call on that connection.
@@ -25,10 +25,16 @@ pub(super) struct Attempt {
 impl Attempt {
     #[inline(always)]
     pub(super) fn new(mut reader: RecvStream, ejects: bool, is_timed: bool) -> Self {
-        if ejects && let Some(remote) = &reader.connection().remote {
-            reader.stopwatch = remote.start_stopwatch(is_timed);
-        }
+        reader.stopwatch = Self::stopwatch(reader.connection(), ejects, is_timed);
         Self { reader }
+    }
+
+    #[inline(always)]
+    pub(super) fn stopwatch(connection: &Connection, ejects: bool, is_timed: bool) -> Stopwatch {
+        match &connection.remote {
+            Some(remote) if ejects => remote.start_stopwatch(is_timed),
+            _ => Stopwatch::default(),
+        }
     }
 
     /// The reply to a small call, which ends the attempt, or `None` if the call has grown.

@@ -83,7 +83,7 @@ impl<T: RpcService, M: Message + 'static, R: Message + Default> Future for Unary
                     let picker = &channel.shared.picker;
                     if let Some((reply, connection)) = ready!(attempt.poll_small_reply(cx, picker))
                     {
-                        break Response::over(reply, connection);
+                        return Poll::Ready(Response::over(reply, connection).decode());
                     }
                     match ready!(attempt.poll_full_response(cx, picker, false, &Origin::default()))
                     {
@@ -124,7 +124,8 @@ impl Channel {
             return None;
         }
         let connection = channel.picker.pick(head.route())?;
-        let reader = RecvStream::start_and_wait(connection, head, message, cx)?;
-        Some(Attempt::new(reader, channel.policy.ejects, true))
+        let stopwatch = Attempt::stopwatch(&connection, channel.policy.ejects, true);
+        let reader = RecvStream::start_and_wait(connection, head, message, stopwatch, cx)?;
+        Some(Attempt { reader })
     }
 }

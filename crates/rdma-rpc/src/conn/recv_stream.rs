@@ -114,6 +114,7 @@ impl RecvStream {
         connection: Arc<Connection>,
         head: &Head,
         message: &[u8],
+        stopwatch: Stopwatch,
         cx: &mut Context<'_>,
     ) -> Option<Self> {
         let metadata = head
@@ -130,10 +131,16 @@ impl RecvStream {
             wait(state, key, cx, &mut waits);
             Some(key)
         })?;
-        let mut reader = Self::new(connection, key, true);
-        reader.waits = waits;
-        let _: Poll<()> = reader.wait(cx);
-        Some(reader)
+        spin(&mut waits, cx);
+        // It is made in one step, since a move just after a write to one field stalls.
+        Some(Self {
+            connection: UntilAnswered(Some(connection)),
+            key,
+            owns_call: true,
+            reads: 0,
+            stopwatch,
+            waits,
+        })
     }
 
     pub(super) fn new(connection: Arc<Connection>, key: Key, owns_call: bool) -> Self {
@@ -287,17 +294,7 @@ impl RecvStream {
 
     /// The task has been registered as the call's reader, so any news wakes it.
     fn wait<T>(&mut self, cx: &mut Context<'_>) -> Poll<T> {
-        if let Some(Waits {
-            spin: Some(spin), ..
-        }) = self.waits.as_deref_mut()
-            && let Spin::Running(running) = spin
-        {
-            match running.spin() {
-                // Between these polls, whatever else its thread is waiting for gets its turn.
-                true => cx.waker().wake_by_ref(),
-                false => *spin = Spin::Over,
-            }
-        }
+        spin(&mut self.waits, cx);
         Poll::Pending
     }
 
@@ -382,6 +379,21 @@ fn wait(state: &mut State, key: Key, cx: &Context<'_>, waits: &mut Option<Box<Wa
         && let Some(spin) = state.link.as_ref().and_then(|link| link.caller_spin())
     {
         waits.get_or_insert_default().spin = Some(Spin::Running(spin));
+    }
+}
+
+#[inline]
+fn spin(waits: &mut Option<Box<Waits>>, cx: &Context<'_>) {
+    if let Some(Waits {
+        spin: Some(spin), ..
+    }) = waits.as_deref_mut()
+        && let Spin::Running(running) = spin
+    {
+        match running.spin() {
+            // Between these polls, whatever else its thread is waiting for gets its turn.
+            true => cx.waker().wake_by_ref(),
+            false => *spin = Spin::Over,
+        }
     }
 }
 

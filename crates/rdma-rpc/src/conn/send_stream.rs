@@ -284,6 +284,21 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
         &mut self,
         outcome: Result<Response<Body>, Status>,
     ) -> Option<Response<Body>> {
+        // It is only lent, since each move of it costs as much as a lock.
+        if let Ok(response) = &outcome
+            && self.respond_briefly(response).is_some()
+        {
+            user_code::discard(outcome);
+            return None;
+        }
+        self.respond_at_length(outcome)
+    }
+
+    #[inline(never)]
+    fn respond_at_length(
+        &mut self,
+        outcome: Result<Response<Body>, Status>,
+    ) -> Option<Response<Body>> {
         let outcome = match outcome {
             Ok(response)
                 if response
@@ -296,13 +311,13 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
             Ok(Response {
                 message, extras, ..
             }) => match message.into_single() {
-                Ok(payload) if payload.needs_room() && !self.has_room_to_encode() => {
+                Ok(payload) if self.lacks_room_for(&payload) => {
                     return Some(Response {
                         extras,
                         ..Response::new(payload.into())
                     });
                 }
-                Ok(payload) => self.respond_with(payload, extras),
+                Ok(payload) => self.respond_in_record(payload, extras),
                 Err(message) => {
                     return Some(Response {
                         extras,
@@ -316,6 +331,11 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
             self.fail(status);
         }
         None
+    }
+
+    #[inline(always)]
+    fn lacks_room_for(&self, payload: &Payload) -> bool {
+        payload.needs_room() && !self.has_room_to_encode()
     }
 
     #[inline(never)]
@@ -332,30 +352,31 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
         account.is_none_or(|it| it.first_with_room([claim()]).is_some())
     }
 
-    #[inline]
-    fn respond_with(
-        &mut self,
-        payload: Payload,
-        extras: Option<Box<Extras>>,
-    ) -> Result<(), Status> {
-        let metadata = match &extras {
+    /// `None` if it is not a [`Brief`], and nothing was sent.
+    #[inline(always)]
+    fn respond_briefly(&mut self, response: &Response<Body>) -> Option<()> {
+        let payload = response.message.single()?;
+        let limit = self.connection.terms.limits.max_metadata;
+        let metadata = match &response.extras {
             None => &[],
-            Some(it) if it.attachment.is_none() && it.trailers.is_empty() => it
-                .metadata
-                .encoded(self.connection.terms.limits.max_metadata)?,
-            Some(_) => return self.respond_in_record(payload, extras),
+            Some(it) if it.attachment.is_none() && it.trailers.is_empty() => {
+                it.metadata.encoded(limit).ok()?
+            }
+            Some(_) => return None,
         };
-        if metadata.len() + payload.len() > self.connection.largest_brief {
-            return self.respond_in_record(payload, extras);
+        if metadata.len() + payload.len() > self.connection.largest_brief
+            || self.lacks_room_for(payload)
+        {
+            return None;
         }
         let finish =
             |message: Option<&[u8]>| self.finish_brief(Brief::new(metadata, message, true));
-        let outcome = Payload::with_encoded(Some(&payload), finish);
-        user_code::discard(payload);
-        outcome
+        if let Err(status) = Payload::with_encoded(Some(payload), finish) {
+            self.fail(status);
+        }
+        Some(())
     }
 
-    #[inline(never)]
     fn respond_in_record(
         &mut self,
         payload: Payload,

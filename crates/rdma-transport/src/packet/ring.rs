@@ -26,7 +26,9 @@ pub(crate) struct Ring {
     own_key: Key,
     most: usize,
     /// Packets of frames since we last sent one, or since the last tick.
-    pub(crate) run: usize,
+    run: usize,
+    /// Packets that we sent only to give credits, since the last pressure or tick.
+    updates: usize,
     /// How long there has been no pressure.
     calm: Duration,
     had_frames: bool,
@@ -45,6 +47,7 @@ impl Ring {
             own_key,
             most,
             run: 0,
+            updates: 0,
             calm: Duration::ZERO,
             had_frames: false,
             pings: None,
@@ -54,7 +57,8 @@ impl Ring {
     }
 
     /// A packet of frames has come. There is pressure if the peer `is_short` of credits, or has used
-    /// half of them in a row and so is about to be.
+    /// half of them in a row and so is about to be, or if credits keep needing packets of their own.
+    /// In the smallest ring, one such packet and the next request make another due, and so on for ever.
     #[inline]
     pub(crate) fn on_frames(
         &mut self,
@@ -64,15 +68,24 @@ impl Ring {
     ) {
         (self.had_frames, self.is_draining) = (true, false);
         self.run += 1;
-        if is_short || self.run >= (credits.posted() / 2).max(2) {
+        if is_short || self.updates >= 2 || self.run >= (credits.posted() / 2).max(2) {
             self.on_pressure(credits, reactor.slots());
+        }
+    }
+
+    /// This side is about to post what it has.
+    #[inline]
+    pub(crate) fn on_flush(&mut self, has_frames: bool, credits: &Credits) {
+        match has_frames {
+            true => self.run = 0,
+            false => self.updates += usize::from(credits.update_due()),
         }
     }
 
     /// What the pool cannot give now, it may at the next pressure.
     #[inline(never)]
     fn on_pressure(&mut self, credits: &mut Credits, pool: &Arc<SlotPool>) {
-        (self.run, self.calm) = (0, Duration::ZERO);
+        (self.run, self.updates, self.calm) = (0, 0, Duration::ZERO);
         let wanted = (2 * credits.posted()).min(self.most);
         while credits.posted() < wanted
             && let Some(slot) = pool.take(Need::Extra)
@@ -105,7 +118,7 @@ impl Ring {
     /// Returns whether there were frames since the last tick.
     pub(crate) fn on_tick(&mut self, passed: Duration) -> bool {
         let had_frames = std::mem::take(&mut self.had_frames);
-        self.run = 0;
+        (self.run, self.updates) = (0, 0);
         self.calm = (self.calm + passed).min(CALM);
         self.is_draining = self.calm >= CALM && !had_frames;
         had_frames

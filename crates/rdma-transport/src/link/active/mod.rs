@@ -311,9 +311,9 @@ impl ActiveLink {
     #[inline(never)]
     fn flush_frames(&mut self) -> Result<(), Error> {
         let has_frames = self.outbox.has_frames();
+        self.inbound.ring.on_flush(has_frames, &self.outbox.credits);
         self.outbox.flush(&mut *self.queue.endpoint)?;
         if has_frames {
-            self.inbound.ring.run = 0;
             self.reactor.on_sent();
         }
         if self.is_dozing && (has_frames || self.outbox.blocked) {
