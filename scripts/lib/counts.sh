@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Costs that do not depend on timing, for the benchmarks and for the tests that guard them.
 
-# count instructions|allocations|system-calls COMMAND...: prints the total of a whole run. It fails,
+# count instructions|allocations|system-calls|brk COMMAND...: prints the total of a whole run. It fails,
 # and prints nothing, if the run does.
 count() {
   local log total
@@ -9,7 +9,9 @@ count() {
   case $1 in
     instructions) valgrind --log-file="$log" --tool=callgrind --callgrind-out-file=/dev/null "${@:2}" ;;
     allocations) valgrind --log-file="$log" "${@:2}" ;;
-    system-calls) strace --follow-forks --summary-only --summary-columns=name,calls --output="$log" "${@:2}" ;;
+    system-calls | brk)
+      strace --follow-forks --trace="${1/system-calls/all}" --summary-only --summary-columns=name,calls --output="$log" "${@:2}"
+      ;;
   esac >/dev/null && total=$(tr -d , <"$log" | sed -n 's/.*\(Collected :\|heap usage:\|^total\) *\([0-9]*\).*/\2/p')
   rm "$log"
   [[ ${total:-} ]] && echo "$total"

@@ -16,7 +16,7 @@ use rdma_rpc::{
 };
 use tonic::body::Body as HttpBody;
 
-use crate::{Direction, heap, status};
+use crate::{Direction, status};
 
 /// tonic's buffer for decoding starts at 8 KiB.
 const SHARED_FRAME: usize = 4 << 10;
@@ -67,7 +67,7 @@ impl Frames {
 
     /// The first frame of a message. A small one of a request shares it with those that came with it.
     fn begin(&mut self, message: Bytes, cx: &mut Context<'_>) -> Result<Bytes, Status> {
-        heap::keep_room_for(message.len());
+        rdma_rpc::heap::keep_room_for(message.len());
         if message.len() > COPY_LIMIT {
             let prefix = prefix(self.unsent.insert(message).len())?;
             return Ok(Bytes::copy_from_slice(&prefix));

@@ -40,7 +40,6 @@ mod channel;
 mod exchange;
 mod frames;
 mod grpc_channel;
-mod heap;
 mod messages;
 mod service;
 mod status;

@@ -16,7 +16,7 @@ use rdma_rpc::{
 };
 use tonic::body::Body as HttpBody;
 
-use crate::{Direction, heap, status};
+use crate::{Direction, status};
 
 /// What follows a larger reply may be large too, and would be held outside the server's budget.
 const READ_AHEAD_LIMIT: usize = 32 << 10;
@@ -93,7 +93,7 @@ impl Messages {
                 (self.encoding.decompress(&message, most, most)?).map_err(too_large)?
             }
         };
-        heap::keep_room_for(message.len());
+        rdma_rpc::heap::keep_room_for(message.len());
         Ok(Some(message))
     }
 

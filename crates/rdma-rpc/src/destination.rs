@@ -12,6 +12,7 @@ use crate::{
     attachment::as_given,
     conn::Expectation,
     memory::{Filled, Lent, Target},
+    proto::INLINE_ATTACHMENT,
     sync::lock,
     user_code,
 };
@@ -19,7 +20,8 @@ use crate::{
 /// Where a response's attachment is to land, from [`Request::set_destination`](crate::Request::set_destination).
 ///
 /// The client readies this memory as the request leaves, so the server can send without waiting to be asked.
-/// That is done on RDMA while the connection is receiving no other transfer, which is when a round trip counts.
+/// That is done for over 16 KiB, on RDMA, while the connection is receiving no other transfer, which is when a round
+/// trip counts.
 /// Otherwise, [`receive`](Self::receive) is just like [`Attachment::receive_into`].
 ///
 /// ```
@@ -55,10 +57,11 @@ enum Custody {
 }
 
 impl Named {
+    /// What fits a small one travels with its message, and receives for it would take a round trip to use up.
     pub(crate) fn lend(&self) -> Option<Target> {
         let mut custody = lock(&self.0);
         match mem::replace(&mut *custody, Custody::Gone) {
-            Custody::Here(mut target) => {
+            Custody::Here(mut target) if target.capacity() > INLINE_ATTACHMENT => {
                 *custody = Custody::Lent(target.lend(), None);
                 Some(target)
             }
@@ -134,5 +137,20 @@ impl<M> Drop for Destination<M> {
 impl<M> fmt::Debug for Destination<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Destination({} B)", self.capacity)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::BufferPool;
+
+    #[test]
+    fn only_memory_that_could_take_an_offer_is_readied_early() {
+        for (len, is_lent) in [(INLINE_ATTACHMENT, false), (INLINE_ATTACHMENT + 1, true)] {
+            let buffer = BufferPool::global().get(len).unwrap();
+            let (_destination, named) = Destination::new(vec![buffer]);
+            assert_eq!(named.lend().is_some(), is_lent);
+        }
     }
 }

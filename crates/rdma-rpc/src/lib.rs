@@ -52,6 +52,8 @@ mod erased;
 #[cfg(feature = "grpc")]
 mod grpc;
 pub mod health;
+#[doc(hidden)]
+pub mod heap;
 #[cfg(feature = "_http-mapping")]
 #[doc(hidden)]
 pub mod http_mapping;

@@ -112,6 +112,9 @@ async fn conformance_of_lists_of_pages_and_of_destinations(fabric: Fabric) {
             false => assert!(holds(&outcome.unwrap(), 7, len)),
         }
     }
+    let small = scattered(&target, PAGE, 0..4).await;
+    let small = fetch(&client, asking(9, 2 * PAGE), small, true).await;
+    assert!(holds(&small.unwrap(), 9, 2 * PAGE));
     let mut request = asking(8, 0);
     let destination = request.set_destination(scattered(&target, PAGE, 0..200).await);
     assert!(

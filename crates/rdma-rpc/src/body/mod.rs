@@ -133,14 +133,6 @@ impl Body {
     }
 
     #[inline]
-    pub(crate) fn single(&self) -> Option<&Payload> {
-        match &self.0 {
-            Kind::Single(payload) => Some(payload),
-            _ => None,
-        }
-    }
-
-    #[inline]
     pub(crate) fn into_single(self) -> Result<Payload, Self> {
         match self.0 {
             Kind::Single(payload) => Ok(payload),

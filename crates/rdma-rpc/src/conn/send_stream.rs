@@ -355,7 +355,7 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
     /// `None` if it is not a [`Brief`], and nothing was sent.
     #[inline(always)]
     fn respond_briefly(&mut self, response: &Response<Body>) -> Option<()> {
-        let payload = response.message.single()?;
+        let payload = response.message.as_single()?;
         let limit = self.connection.terms.limits.max_metadata;
         let metadata = match &response.extras {
             None => &[],

@@ -40,7 +40,7 @@ pub(crate) use connection::{
 };
 pub(crate) use offers::Ticket;
 pub(crate) use output::{Ending, Event, Report, Transfer, TransferCommand, Unusable};
-pub(crate) use record::{Purpose, Record, Terms};
+pub(crate) use record::{INLINE_ATTACHMENT, Purpose, Record, Terms};
 pub(crate) use recv::{Message, ReceivedAttachment};
 pub(crate) use role::Side;
 

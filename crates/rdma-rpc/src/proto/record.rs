@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// An attachment of up to this size travels with its message.
-pub(super) const INLINE_ATTACHMENT: usize = 16 << 10;
+pub(crate) const INLINE_ATTACHMENT: usize = 16 << 10;
 /// A message from this size up is offered under any window, unless it fits a frame.
 const LARGE_MESSAGE: usize = (64 << 10) - 63;
 /// Nothing of up to this size is offered as a message or a batch, which bounds how many a window holds.

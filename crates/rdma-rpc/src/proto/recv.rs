@@ -13,7 +13,7 @@ use super::{
     send::KEPT_CAPACITY,
 };
 use crate::{
-    Error, Status,
+    Error, Status, heap,
     metadata::MetadataMap,
     wire::{frame::RecordHeader, limits::Limits, violation},
 };
@@ -134,6 +134,7 @@ impl RecvHalf {
         header: &RecordHeader,
         cost: Option<usize>,
     ) -> Result<(), Error> {
+        heap::keep_room_for(cost.map_or(0, |_| header.body_len() as usize));
         let partial = PartialRecord {
             header: *header,
             cost: cost.unwrap_or(0),
