@@ -179,8 +179,8 @@ def grpc() -> str:
              "upload": "Items of 64 B to the server", "get": "Replies of 8 MiB", "put": "Requests of 8 MiB"}
 
     def cells(load: str) -> list[str]:
-        hold(f"{load}, over tonic's server", rate(load, "native") / rate(load, "tonic"), "×", "at least", 0.9)
-        return [number(rate(load, "tonic")), *(f"{rate(load, who) / rate(load, 'tonic'):.2f}×" for who in ("native", "bridge"))]
+        hold(f"{load}, over tonic's server", results.paired_ratio(load, "native", "tonic"), "×", "at least", 0.9)
+        return [number(rate(load, "tonic")), *(f"{results.paired_ratio(load, who, 'tonic'):.2f}×" for who in ("native", "bridge"))]
 
     rows = [[name, *cells(f"grpc-{load}-0"), *cells(f"grpc-{load}-20")] for load, name in loads.items()]
     return table(["A second", "Loopback: tonic's server", "Native stubs", "The bridge", "20 ms round trip: tonic's", "Native", "Bridge"], rows)

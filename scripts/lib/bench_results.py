@@ -71,6 +71,11 @@ class Results:
     def rate(self, load: str, who: str = OURS) -> float:
         return self.figure(load, who, "calls_per_sec").value
 
+    def paired_ratio(self, load: str, who: str, other: str) -> float:
+        """The median ratio of rates in neighbouring runs, which a host that changes speed affects alike."""
+        pairs = zip(self.runs[load, who][""], self.runs[load, other][""])
+        return median(one["calls_per_sec"] / two["calls_per_sec"] for one, two in pairs)
+
     def trip(self, load: str, who: str = OURS, settings: str | None = None) -> float:
         return self.figure(load, who, "p50_us", settings).value
 
