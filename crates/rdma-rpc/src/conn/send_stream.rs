@@ -311,7 +311,7 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
             Ok(Response {
                 message, extras, ..
             }) => match message.into_single() {
-                Ok(payload) if self.lacks_room_for(&payload) => {
+                Ok(payload) if payload.needs_room() && !self.has_room_to_encode() => {
                     return Some(Response {
                         extras,
                         ..Response::new(payload.into())
@@ -331,11 +331,6 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
             self.fail(status);
         }
         None
-    }
-
-    #[inline(always)]
-    fn lacks_room_for(&self, payload: &Payload) -> bool {
-        payload.needs_room() && !self.has_room_to_encode()
     }
 
     #[inline(never)]
@@ -364,9 +359,7 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
             }
             Some(_) => return None,
         };
-        if metadata.len() + payload.len() > self.connection.largest_brief
-            || self.lacks_room_for(payload)
-        {
+        if metadata.len() + payload.len() > self.connection.largest_brief {
             return None;
         }
         let finish =
