@@ -429,19 +429,28 @@ async fn small_calls_overtake_a_large_one(fabric: Fabric) {
     }
     let rig = Rig::start(&fabric.address()).await;
     let (client, channel) = rig.connect().await;
-    let large = tokio::spawn({
-        let client = client.clone();
-        async move { echoed(&client, 1, 15 << 20).await }
-    });
-    let mut in_mid_transfer = 0;
-    while !large.is_finished() {
-        echoed(&client, 2, 10).await;
+    let moved = || {
         let stats = channel.stats().transport;
-        let moved = (stats.copied_bytes + stats.direct_bytes) % (15 << 20);
-        in_mid_transfer += usize::from((1 << 20..14 << 20).contains(&moved));
+        stats.copied_bytes + stats.direct_bytes
+    };
+    // siw sends a whole window within one post, so two turns can move all of a message.
+    for _ in 0..12 {
+        let before = moved();
+        let large = tokio::spawn({
+            let client = client.clone();
+            async move { echoed(&client, 1, 15 << 20).await }
+        });
+        let mut is_overtaken = false;
+        while !large.is_finished() {
+            echoed(&client, 2, 10).await;
+            is_overtaken |= (1 << 20..14 << 20).contains(&((moved() - before) % (15 << 20)));
+        }
+        large.await.unwrap();
+        if is_overtaken {
+            return;
+        }
     }
-    large.await.unwrap();
-    assert!(in_mid_transfer > 0);
+    panic!("no small call ended in the middle of a large one");
 }
 
 async fn more_methods_than_have_numbers_all_work(fabric: Fabric) {
