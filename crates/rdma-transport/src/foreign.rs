@@ -1,4 +1,4 @@
-//! Values whose destructor is a user's code.
+//! Values whose destructor is a user's code, and tasks that such code must not hold up.
 
 use std::{
     cell::{Cell, RefCell},
@@ -16,6 +16,21 @@ enum Drops {
 thread_local! {
     static DROPS: Cell<Drops> = const { Cell::new(Drops::AtOnce) };
     static WAITING: RefCell<Vec<Box<dyn Send>>> = const { RefCell::new(Vec::new()) };
+    static HAS_WOKEN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Says that this thread has woken a task other than by [`Turn::wake`](crate::link::Turn::wake), as a destructor
+/// does that gives memory back.
+///
+/// Tokio keeps that task on this thread, where no other worker can take it. So a reactor sets it free before
+/// its next job, which may block.
+pub fn note_wake() {
+    HAS_WOKEN.set(true);
+}
+
+#[inline]
+pub(crate) fn take_wake() -> bool {
+    HAS_WOKEN.replace(false)
 }
 
 /// Drops `value`, and lets no panic in that reach the connection that happened to hold it last.

@@ -10,7 +10,7 @@ use std::{
         Arc, Mutex, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    task::{Context, Poll, Waker},
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -104,7 +104,10 @@ impl Pool {
         }
         let wakers = mem::take(&mut books.ledger.wakers);
         drop(books);
-        wakers.into_iter().for_each(Waker::wake);
+        for waker in wakers {
+            waker.wake();
+            rdma_transport::link::note_wake();
+        }
         result
     }
 

@@ -108,6 +108,7 @@ use crate::{
     wire::packet::{self, FRAME_HEADER, HEADER},
 };
 pub use crate::{
+    foreign::note_wake,
     id_map::IdMap,
     memory::{copy_reason::CopyReason, footprint::Footprint},
     reactor::{

@@ -20,6 +20,7 @@ use super::{
     pool::FreeLists,
     region::{Memory, Region},
 };
+use crate::foreign::note_wake;
 
 /// Bytes at a stable address, which can be sent and received without a copy.
 ///
@@ -97,6 +98,7 @@ impl Drop for Lease {
             Self::Loan(loan) => {
                 if let Some((whole, lender)) = loan.take() {
                     let _ = lender.send(whole);
+                    note_wake();
                 }
             }
             Self::Arena { .. } | Self::Bare(_) | Self::Guarded(..) => {}

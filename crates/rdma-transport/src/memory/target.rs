@@ -10,7 +10,7 @@ use std::{
 use tokio::sync::oneshot;
 
 use super::{Buffer, BufferWriter, Cursor, PagesMut, Source};
-use crate::foreign::drop_contained;
+use crate::foreign::{drop_contained, note_wake};
 
 /// Where a [transfer](crate::link#transfers) lands: buffers in order, a list of an arena's pages, or a
 /// writer. Its bytes can be seen again only once it is [`Filled`].
@@ -157,7 +157,7 @@ impl Drop for Target {
         let mut memory = self.take_memory();
         if let Some(home) = self.home.take() {
             let _ = home.send(Self::new(memory, self.capacity));
-            return;
+            return note_wake();
         }
         match &mut memory {
             Filled::Buffers(buffers) if buffers.is_empty() => return,

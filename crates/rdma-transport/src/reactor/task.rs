@@ -23,7 +23,7 @@ use super::{
     spin::Spinner,
     turn::{Backlog, Job, Serving},
 };
-use crate::{Wait, wake_flag::WakeFlag};
+use crate::{Wait, foreign, wake_flag::WakeFlag};
 
 /// How long slots have to lie unused before they are given back.
 const TRIM_PERIOD: Duration = Duration::from_secs(2);
@@ -169,6 +169,10 @@ impl State {
                     duties.serving = Some(member.signal.place);
                 }
                 drop(duties);
+                if !reactor.has_one_worker && foreign::take_wake() {
+                    // This takes the woken task's place, and that goes where other workers find it.
+                    reactor.runtime.spawn(async {});
+                }
                 let (work, spawned) = run(job, reactor, self.number);
                 duties = reactor.role.take();
                 if reactor.task.load(Relaxed) != self.number {

@@ -18,6 +18,7 @@ use super::{
 use crate::{
     Error,
     fabric::{Completion, Depths, Endpoint, Event, Payload, Receive, SharedCompletions},
+    foreign::note_wake,
     memory::{
         Device, Slot,
         layout::{Scatter, Segments},
@@ -97,6 +98,7 @@ impl SimEndpoint {
             (_, Some(listener)) => {
                 listener.requests.push_back(request);
                 listener.waker.take().into_iter().for_each(Waker::wake);
+                note_wake();
             }
         }
         Ok(())

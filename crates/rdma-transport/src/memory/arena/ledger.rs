@@ -12,6 +12,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 use tokio::sync::oneshot;
 
 use super::{ranges::Ranges, table::Table};
+use crate::foreign::note_wake;
 
 /// A range of a few such pages is counted as those pages.
 const COMMON_PAGE: usize = 4096;
@@ -285,7 +286,10 @@ impl Ledger {
             if let Some(mut waiter) = (!stands).then(|| self.line.remove(&ticket)).flatten() {
                 let turn = self.check_line(ticket, &waiter.sorted, waiter.access);
                 match turn.and_then(|()| self.book(&waiter.claim, waiter.access)) {
-                    Ok(()) => _ = waiter.granted.send(()),
+                    Ok(()) => {
+                        let _ = waiter.granted.send(());
+                        note_wake();
+                    }
                     Err(obstacle) => {
                         waiter.obstacle = obstacle;
                         self.line.insert(ticket, waiter);

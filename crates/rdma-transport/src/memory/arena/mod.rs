@@ -24,7 +24,7 @@ use super::{
     buffer::Lease,
     region::{Memory, Region},
 };
-use crate::{Error, ErrorKind, sync::lock};
+use crate::{Error, ErrorKind, foreign::note_wake, sync::lock};
 
 /// Each page of a size that is in use takes four bytes to count.
 const MAX_PAGES: usize = 1 << 30;
@@ -390,6 +390,7 @@ impl Inner {
         if mem::take(&mut books.is_watched) {
             drop(books);
             self.released.notify_waiters();
+            note_wake();
         }
     }
 
