@@ -83,12 +83,11 @@ impl Cache {
         pages: impl Iterator<Item = usize> + Clone,
         mut meanwhile: impl AsyncFnMut(&Address),
     ) -> Result<PagesMut, Status> {
-        let mut replica = 0;
+        // The channel passes over a replica that is down, and asks the next beside one that is slow. So a failure
+        // may be either's, and each is then asked by itself.
+        let mut route = Route::key(key).or_next(REPLICAS - 1);
+        let mut alone = (0..REPLICAS).map(|it| Route::key(key).replica(it).fail_fast());
         loop {
-            // The channel passes over a replica that is down, and asks the next beside one that is slow.
-            let route = Route::key(key)
-                .replica(replica)
-                .or_next(REPLICAS - 1 - replica);
             let read = async {
                 let mut response = self.shards.get(request(key, route)).await?;
                 let value = response
@@ -100,14 +99,11 @@ impl Cache {
                 value.receive_into_pages(places).await
             };
             // The channel cannot repeat a transfer, whose call is over. A new server may also lack the key.
-            match read.await {
-                Err(status)
-                    if replica + 1 < REPLICAS
-                        && matches!(status.code(), Code::Unavailable | Code::NotFound) =>
-                {
-                    replica += 1
-                }
-                outcome => return outcome,
+            let outcome = read.await;
+            let code = outcome.as_ref().err().map(Status::code);
+            match (code, alone.next()) {
+                (Some(Code::Unavailable | Code::NotFound), Some(next)) => route = next,
+                _ => return outcome,
             }
         }
     }
@@ -172,7 +168,7 @@ async fn cluster() -> Outcome {
         .hedge(Hedge::at_percentile(99.0))
         .lazy();
     let cache = Cache {
-        shards: ShardClient::new(channel),
+        shards: ShardClient::new(channel.clone()),
         arena: Arena::register(vec![0; KEYS * PAGES * PAGE]).await?,
     };
     let wait_for = async |server: &Address| {
@@ -192,10 +188,15 @@ async fn cluster() -> Outcome {
         asked.push(server.clone());
         if let Some(running) = servers.get_mut(server).filter(|_| asked.len() == 1) {
             running.shutdown().await;
+            // Its connections end a moment later, and could still finish the transfer.
+            while channel.stats().connections.len() == list.len() {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
         }
     };
     cache.check(0, kill_the_first).await?;
-    if !asked.iter().eq(ring.replicas(key(0)).take(REPLICAS)) {
+    let mut replicas = ring.replicas(key(0)).take(REPLICAS);
+    if asked.len() != REPLICAS || !replicas.all(|it| asked.contains(it)) {
         return Err(format!("the read went to {asked:?}").into());
     }
     println!("one killed in mid-transfer: its replica filled the same pages");
