@@ -40,10 +40,13 @@ struct profile {
   int stopped_post;
   // The doorbell counts the receives of one post in eight bits.
   bool narrow_doorbell;
+  // It takes a dma-buf. Its library copies a receive of up to this many bytes with the CPU.
+  uint32_t small_receive;
 };
 
 static const struct profile profiles[] = {
-    {"mlx5", 0x02c9, .max_inline = 828, .max_send_sge = 30, .max_recv_sge = 30, .send_entry = 512},
+    {"mlx5", 0x02c9, .max_inline = 828, .max_send_sge = 30, .max_recv_sge = 30, .send_entry = 512,
+     .small_receive = 64},
     {"irdma", 0x8086, .max_inline = 101, .max_send_sge = 13, .max_recv_sge = 13, .send_entry = 512,
      .extra_pages = 2},
     {"bnxt_re", 0x14e4, .max_inline = 96, .refuses_silently = true, .max_send_sge = 6,
@@ -185,6 +188,11 @@ static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *first, struct ibv_re
     alone.next = NULL;
     *bad = request;
     if ((uint32_t)request->num_sge > card->max_recv_sge) return EINVAL;
+    // The peer chooses a message's size, so any receive may be a small one. This faults on a dma-buf.
+    for (uint32_t i = 0, passed = 0; i < (uint32_t)alone.num_sge && passed < card->small_receive; i++) {
+      if (alone.sg_list[i].length) (void)*(volatile char *)alone.sg_list[i].addr;
+      passed += alone.sg_list[i].length;
+    }
     int result = provider.post_recv(qp, &alone, &ignored);
     if (result) return result;
   }
@@ -313,6 +321,22 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
 // RDMA_TEST_CARD_OLD_KERNEL stands for a kernel that does not copy pinned pages at a fork.
 enum ibv_fork_status ibv_is_fork_initialized(void) {
   return getenv("RDMA_TEST_CARD_OLD_KERNEL") ? IBV_FORK_DISABLED : IBV_FORK_UNNEEDED;
+}
+
+// ---- Device memory
+
+// A dma-buf here is a file. The device beneath is given a mapping of it, under the addresses that were asked for.
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access) {
+  errno = EOPNOTSUPP;
+  void *start = card->small_receive ? mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset) : MAP_FAILED;
+  if (start == MAP_FAILED) return NULL;
+  __typeof__(&ibv_reg_mr_iova2) beneath = dlvsym(RTLD_NEXT, "ibv_reg_mr_iova2", "IBVERBS_1.8");
+  struct ibv_mr *mr = beneath(pd, start, length, iova, access);
+  // The kernel has pinned the pages, and needs the mapping no more.
+  int cause = errno;
+  munmap(start, length);
+  errno = cause;
+  return mr;
 }
 
 // ---- Calls that are only recorded

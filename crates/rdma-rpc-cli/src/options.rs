@@ -4,7 +4,7 @@ use std::{fmt::Display, net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use rdma_rpc::{Address, Channel, Server, Wait, channel::ChannelBuilder};
+use rdma_rpc::{Address, Channel, Rails, Server, Wait, channel::ChannelBuilder};
 
 use crate::tls::Tls;
 
@@ -32,6 +32,12 @@ pub(crate) struct Link {
     /// When connecting: the card to connect from, such as mlx5_2
     #[arg(long, global = true, value_name = "NAME")]
     device: Option<String>,
+    /// When connecting: spread large data over these cards, as `all` or as mlx5_0,mlx5_1
+    #[arg(long, global = true, value_name = "CARDS", value_parser = rails)]
+    pub(crate) rails: Option<Rails>,
+    /// With --rails: the queue pairs on each pair of cards, for a bond [default: 1]
+    #[arg(long, global = true, value_name = "N", requires = "rails", value_parser = clap::value_parser!(u8).range(1..=16))]
+    queue_pairs: Option<u8>,
     /// When connecting: an address to use while ADDR is unavailable, such as tcp://node1:7472
     #[arg(long, global = true, value_name = "ADDR")]
     fallback: Option<Address>,
@@ -63,6 +69,11 @@ impl Link {
             .into_iter()
             .fold(builder, ChannelBuilder::source);
         let builder = self.device.iter().fold(builder, ChannelBuilder::device);
+        let rails = self
+            .rails
+            .clone()
+            .map(|it| it.queue_pairs(self.queue_pairs.unwrap_or(1).into()));
+        let builder = rails.into_iter().fold(builder, ChannelBuilder::rails);
         let builder = self.fallback.iter().fold(builder, ChannelBuilder::fallback);
         let builder = self
             .resume
@@ -100,6 +111,7 @@ impl Link {
             .or(self.resume.map(|_| "--resume"))
             .or(source)
             .or(self.device.as_ref().map(|_| "--device"))
+            .or(self.rails.as_ref().map(|_| "--rails"))
             .or(name)
     }
 
@@ -139,6 +151,16 @@ pub(crate) fn size(text: &str) -> Result<usize, String> {
         Ok(size) if size.0 <= 1 << 30 => Ok(size.0 as usize),
         Ok(_) => Err("the most is 1GiB".into()),
         Err(_) => Err(like("not a size", "64, 4KiB or 1MiB")),
+    }
+}
+
+fn rails(text: &str) -> Result<Rails, String> {
+    match Vec::from_iter(text.split(',').map(str::trim))[..] {
+        ["all"] => Ok(Rails::all()),
+        ref names if names.iter().all(|it| !["", "all"].contains(it)) => {
+            Ok(Rails::on(names.iter().copied()))
+        }
+        _ => Err(like("not a list of cards", "mlx5_0,mlx5_1 or all")),
     }
 }
 

@@ -8,7 +8,9 @@ use crate::{
     Delivery, Receipt, Status,
     body::Payload,
     conn::{Expectation, Offered},
-    memory::{Buffer, BufferPool, Filled, Pages, PagesMut, Source, Target},
+    memory::{
+        Buffer, BufferPool, DeviceSlice, DeviceSliceMut, Filled, Pages, PagesMut, Source, Target,
+    },
     proto::{Record, Terms},
     receipt::Reporter,
 };
@@ -16,7 +18,7 @@ use crate::{
 /// Bulk data beside a message.
 ///
 /// **To send**, make one from a [`Buffer`], from `Bytes`, from a list of either, or from an arena's
-/// [`Pages`]. Memory that came from a `Buffer` or an arena, in any slice, moves without a copy; other memory
+/// [`Pages`], or from a [`DeviceSlice`]. Memory that came from a `Buffer` or an arena, in any slice, moves without a copy; other memory
 /// is copied on the way.
 /// [`Buffer::on_return`] gives a buffer back when the connection has finished with it.
 ///
@@ -138,6 +140,15 @@ impl Attachment {
         as_given(self.fill(pages.into()).await?)
     }
 
+    /// The same for device memory. When it returns, the device's kernels can see the data.
+    pub async fn receive_into_device(
+        self,
+        memory: DeviceSliceMut,
+    ) -> Result<DeviceSliceMut, Status> {
+        self.check_room(memory.len())?;
+        as_given(self.fill(memory.into()).await?)
+    }
+
     pub(crate) fn check_room(&self, room: usize) -> Result<(), Status> {
         match self.len() {
             len if len > room => Err(too_large(len, room)),
@@ -149,9 +160,7 @@ impl Attachment {
     pub(crate) async fn fill(self, target: Target) -> Result<Filled, Status> {
         let filled = match &self.0.place {
             Place::WithSender(offer) => offer.fetch(target).await?,
-            Place::Here(source) => {
-                (target.copy_from(source)).map_err(|it| too_large(source.len(), it.capacity()))?
-            }
+            Place::Here(source) => Box::pin(target.copy_from(source.clone())).await?,
         };
         self.report_taken();
         Ok(filled)
@@ -270,6 +279,18 @@ impl From<Pages> for Attachment {
 impl From<PagesMut> for Attachment {
     fn from(pages: PagesMut) -> Self {
         pages.freeze().into()
+    }
+}
+
+impl From<DeviceSlice> for Attachment {
+    fn from(slice: DeviceSlice) -> Self {
+        Self::at(Place::Here(slice.into()))
+    }
+}
+
+impl From<DeviceSliceMut> for Attachment {
+    fn from(slice: DeviceSliceMut) -> Self {
+        slice.freeze().into()
     }
 }
 

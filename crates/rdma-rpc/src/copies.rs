@@ -78,6 +78,9 @@ reasons! {
     /// The card gathers too few segments in one SEND.
     too_many_segments, TooManySegments:
         "it has too many segments for this card to gather; use fewer and larger ones",
+    /// It was device memory, and had no dma-buf or the card took none.
+    device_memory, DeviceMemory:
+        "it is device memory that this card cannot reach; that takes a card and a GPU driver with dma-buf",
     /// The peer could not move it in place.
     peer, Peer:
         "the peer cannot move it in place; see the peer's log",
@@ -98,6 +101,7 @@ impl From<CopyReason> for Copied {
             CopyReason::RegistrationRefused => Self::RegistrationRefused,
             CopyReason::FileMapping => Self::FileMapping,
             CopyReason::TooManySegments => Self::TooManySegments,
+            CopyReason::DeviceMemory => Self::DeviceMemory,
             CopyReason::Peer => Self::Peer,
             CopyReason::Resumed => Self::Resumed,
             _ => Self::NoQueuePair,

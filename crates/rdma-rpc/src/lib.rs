@@ -91,7 +91,8 @@ pub use rdma_transport::test_util;
 #[cfg(feature = "tls")]
 pub use rdma_transport::tls;
 pub use rdma_transport::{
-    Address, Error, ErrorKind, Peer, RejectReason, Scheme, ToAddress, Wait, memory,
+    Address, Error, ErrorKind, Peer, RailStats, Rails, RejectReason, Scheme, ToAddress, Wait,
+    memory,
 };
 pub use receipt::{Delivery, Receipt};
 pub use request::{IntoRequest, Request};

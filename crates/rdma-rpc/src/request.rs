@@ -265,7 +265,8 @@ impl<T> Request<T> {
     }
 
     /// On a client, says where the response's attachment is to land; in a stream, its first. `memory` is a
-    /// [`PagesMut`](crate::memory::PagesMut) or a `Vec` of [`Buffer`](crate::memory::Buffer)s.
+    /// [`PagesMut`](crate::memory::PagesMut), a [`DeviceSliceMut`](crate::memory::DeviceSliceMut) or a `Vec` of
+    /// [`Buffer`](crate::memory::Buffer)s.
     ///
     /// The data can then leave with the response, which saves a round trip. See [`Destination`].
     pub fn set_destination<M: Into<Target> + TryFrom<Filled>>(

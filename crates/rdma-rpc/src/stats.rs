@@ -7,7 +7,7 @@ use std::{
 
 pub use rdma_transport::Stats as TransportStats;
 
-use crate::{Copies, Error, ErrorKind, Peer, conn::Connection, sync::lock};
+use crate::{Copies, Error, ErrorKind, Peer, RailStats, conn::Connection, sync::lock};
 
 /// What a channel or a server has done since it was made.
 #[derive(Clone, Debug, Default)]
@@ -62,6 +62,8 @@ pub struct ConnectionStats {
     pub copies: Copies,
     /// SENDs, doorbells, completions, wake-ups, credit stalls, copied bytes and suspensions.
     pub transport: TransportStats,
+    /// With [rails](crate::channel::ChannelBuilder::rails), each pair of cards that it has used or tried.
+    pub rails: Vec<RailStats>,
 }
 
 /// The open connections of one channel or server, and the totals of those that have ended.

@@ -11,7 +11,7 @@ use std::{
 use bytes::Bytes;
 
 use crate::{
-    Error, ErrorKind, tls,
+    Error, ErrorKind, Rails, tls,
     wire::Side,
     wire::packet::{TLS_EXPANSION, TLS_PACKET},
 };
@@ -63,6 +63,7 @@ pub struct Config {
     pub(crate) source: Option<IpAddr>,
     source_scope: Option<u32>,
     pub(crate) device: Option<Arc<str>>,
+    pub(crate) rails: Option<Rails>,
     pub(crate) ack_timeout: Option<Duration>,
     pub(crate) partition_key: Option<u16>,
     pub(crate) traffic_class: Option<u8>,
@@ -86,6 +87,7 @@ impl Default for Config {
             source: None,
             source_scope: None,
             device: None,
+            rails: None,
             ack_timeout: None,
             partition_key: None,
             traffic_class: None,
@@ -172,6 +174,14 @@ impl Config {
     #[must_use]
     pub fn device(mut self, name: impl Into<Arc<str>>) -> Self {
         self.device = Some(name.into());
+        self
+    }
+
+    /// Has a connector spread transfers over several cards. A listener needs no setting, but has to listen on each
+    /// of its cards, as a wildcard does. `tcp://` ignores it, and with TLS it is an error.
+    #[must_use]
+    pub fn rails(mut self, rails: Rails) -> Self {
+        self.rails = Some(rails);
         self
     }
 
@@ -290,6 +300,9 @@ impl Config {
         }
         if let Some(timeout) = self.ack_timeout {
             check_range("ack_timeout", timeout, ACK_TIMEOUTS)?;
+        }
+        if let Some(rails) = &self.rails {
+            rails.validate(self.has_tls())?;
         }
         if let Some(key) = self.partition_key {
             let name = "partition_key without its membership bit";

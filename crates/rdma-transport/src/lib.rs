@@ -69,8 +69,10 @@ pub use connection::Connection;
 pub use error::{Error, ErrorKind, RejectReason};
 pub use fork::Process;
 pub use peer::Peer;
-pub use setup::{Connecting, Connector, Incoming, Listener, first_to_connect};
-pub use stats::Stats;
+pub use setup::{
+    Connecting, Connector, Incoming, Listener, ListenerGroup, RailRequest, Rails, first_to_connect,
+};
+pub use stats::{RailStats, Stats};
 
 /// Property tests draw from a fixed seed, so that a failure repeats.
 #[cfg(test)]

@@ -49,7 +49,7 @@ fn size(value: usize) -> [u8; 4] {
 
 /// The offer of a transfer that goes in frames.
 fn offer(id: usize, len: usize) -> Vec<u8> {
-    [&size(id)[..], &(len as u64).to_le_bytes(), &[0; 12]].concat()
+    [&size(id)[..], &(len as u64).to_le_bytes(), &[0; 20]].concat()
 }
 
 /// The sizes of a record with an empty message, and such an attachment.

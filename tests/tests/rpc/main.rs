@@ -8,6 +8,8 @@ mod bystanders;
 mod clusters;
 mod conformance;
 mod deadlines;
+#[cfg(target_os = "linux")]
+mod device_memory;
 mod ejection;
 mod extremes;
 mod generated;
@@ -24,6 +26,8 @@ mod overload;
 mod pages;
 mod paths;
 mod pauses;
+#[cfg(target_os = "linux")]
+mod rails;
 mod receipts;
 mod reconnect;
 mod resumption;
@@ -42,7 +46,7 @@ mod user_code;
 
 use rdma_rpc::{Body, Request, Response, Server, Status};
 use rdma_rpc_tests::{Probe, Rig, as_run};
-use rdma_transport::testing::{Fabric, Sim};
+use rdma_transport::testing::{Fabric, Sim, is_with_tls, with_tls};
 
 /// Serves every method with `handler`.
 async fn serve_with<F>(
@@ -78,4 +82,15 @@ fn another_address(fabric: &Fabric) -> rdma_rpc::Address {
         Fabric::Sim(_) => Sim::new().address(),
         _ => fabric.address(),
     }
+}
+
+/// Runs `test` on a runtime with one thread, since the steps before a planted loss are counted for each thread.
+async fn on_one_thread(test: impl AsyncFnOnce() + Send + 'static) {
+    let has_tls = is_with_tls();
+    let alone = move || {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let runtime = runtime.enable_all().build().unwrap();
+        runtime.block_on(with_tls(has_tls, test()));
+    };
+    tokio::task::spawn_blocking(alone).await.unwrap();
 }

@@ -130,14 +130,7 @@ async fn conformance_of_lists_of_pages_and_of_destinations(fabric: Fabric) {
 }
 
 async fn conformance_of_transfers_whose_second_queue_pair_is_lost_at_any_step(fabric: Fabric) {
-    // Steps are counted for one thread.
-    let alone = || {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build();
-        runtime.unwrap().block_on(lose_a_lane_at_each_step(fabric));
-    };
-    tokio::task::spawn_blocking(alone).await.unwrap();
+    crate::on_one_thread(async move || lose_a_lane_at_each_step(fabric).await).await;
 }
 
 async fn lose_a_lane_at_each_step(fabric: Fabric) {

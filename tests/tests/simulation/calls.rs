@@ -186,6 +186,11 @@ impl Plan {
                 .for_each(|(page, data)| page.copy_from_slice(data));
             item.attachment = Some(pages.into());
         }
+        if self.panic != Panic::AsAttachmentIsDropped {
+            item.attachment = memory
+                .filled_on_gpu(id, self.attachment)
+                .or(item.attachment);
+        }
         item
     }
 
@@ -250,7 +255,10 @@ impl Plan {
                     .attachment
                     .into_iter()
                     .fold(self.request(item.message), Request::with_attachment);
-                let pages = memory.list(!self.id, self.attachment + self.len % 9000);
+                let room = self.attachment + self.len % 9000;
+                let pages = memory.list(!self.id, room);
+                let slice = memory.on_gpu(!self.id, room).filter(|_| pages.is_none());
+                let on_gpu = slice.map(|slice| request.set_destination(slice));
                 let destination = pages.map(|pages| request.set_destination(pages));
                 let mut response = match self.shape {
                     Shape::Unary => client.run(request).await?,
@@ -261,6 +269,13 @@ impl Plan {
                     && let Some(offered) = attachment.take()
                 {
                     let data = front(&destination.receive(offered).await?, self.attachment);
+                    attachment = Some(Bytes::from(data).into());
+                }
+                if let Some(destination) = on_gpu.filter(|_| self.trusts_peer)
+                    && let Some(offered) = attachment.take()
+                {
+                    let data =
+                        memory.front_on_gpu(&destination.receive(offered).await?, self.attachment);
                     attachment = Some(Bytes::from(data).into());
                 }
                 self.check(self.id, response.into_inner(), attachment, memory)

@@ -9,7 +9,7 @@ use tokio::{task::yield_now, time::sleep};
 
 use crate::world::{World, pick};
 
-/// The first so many of [`strike`]'s faults only delay packets, or cost a second queue pair.
+/// The first so many of [`strike`]'s faults only delay packets, or cost a second queue pair or a rail.
 const DELAYS: u8 = 5;
 
 /// Lets time pass: a few turns of the runtime, so as to strike inside a call, or some milliseconds.
@@ -70,7 +70,10 @@ pub(crate) async fn strike(sim: &Sim, side: Side, fault: u8, rng: &mut Rng) {
         0 => sim.faults(|faults| faults.hold_towards = Some(side)),
         1 => sim.faults(|faults| faults.hold_send_completions = true),
         2 => sim.faults(|faults| faults.hold_pieces = true),
-        3 => sim.faults(heal),
+        3 => {
+            sim.faults(heal);
+            harm_a_rail(sim, rng).await;
+        }
         4 => {
             sim.faults(heal);
             lose_lane_after(rng.bool().then(|| rng.usize(..12)));
@@ -113,5 +116,26 @@ pub(crate) async fn strike(sim: &Sim, side: Side, fault: u8, rng: &mut Rng) {
             pause(rng, 100).await;
             sim.plug_in();
         }
+    }
+}
+
+/// Perhaps strikes a card other than the first, which connections prefer.
+async fn harm_a_rail(sim: &Sim, rng: &mut Rng) {
+    let mut cards = 0;
+    sim.hardware(|it| cards = it.cards);
+    let Some(card) = rng.choice(1..cards) else {
+        return;
+    };
+    let delay = Duration::from_millis(rng.u64(1..30));
+    match rng.u8(..5) {
+        0 => sim.faults(|it| it.silent_card = Some(card)),
+        1 => sim.faults(|it| it.card_mtu = Some((card, 1024))),
+        2 => sim.faults(|it| it.slow_card = Some((card, delay))),
+        3 => {
+            sim.unplug_card(card);
+            pause(rng, 100).await;
+            sim.plug_in();
+        }
+        _ => {}
     }
 }

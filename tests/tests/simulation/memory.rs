@@ -1,12 +1,14 @@
-//! Where a seed's callers keep their attachments: in a pool, on the heap, or in an arena's pages.
+//! Where a seed's callers keep their attachments: in a pool, on the heap, in an arena's pages, or on a GPU.
+
+use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
 use rdma_rpc::{
     Attachment, Status,
-    memory::{Arena, Buffer, BufferPool, PagesMut},
+    memory::{Arena, Buffer, BufferPool, DeviceArena, DeviceSliceMut, PagesMut},
 };
-use rdma_transport::testing::pattern;
+use rdma_transport::testing::{StandIn, copy_on_this_thread, pattern};
 
 use crate::world::pick;
 
@@ -16,24 +18,43 @@ const PAGES: usize = 16;
 const SMALL_PAGE: usize = 4096;
 
 thread_local! {
-    /// Made outside any story, since looking for the host's devices takes real time.
-    static ARENA: Arena = std::thread::spawn(|| {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        runtime.unwrap().block_on(Arena::register(vec![0; PAGES * PAGE])).unwrap()
-    })
-    .join()
-    .unwrap();
+    static ARENA: Arena = outside(|| Arena::register(vec![0; PAGES * PAGE]));
+    /// Without a dma-buf, with one, and with one that needs a flush.
+    static GPUS: [Gpu; 3] = [0, 1, 2].map(|kind| {
+        let memory = StandIn::new(PAGES * PAGE);
+        memory.with(|it| (it.has_dma_buf, it.needs_flush) = (kind > 0, kind > 1));
+        let arena = outside(|| DeviceArena::register(memory.clone()));
+        Gpu { arena, memory }
+    });
+}
+
+/// Arenas are made outside any story, since looking for the host's devices takes real time.
+fn outside<T: Send, F: Future<Output = Result<T, rdma_rpc::Error>>>(
+    register: impl FnOnce() -> F + Send,
+) -> T {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let run = || runtime.enable_all().build().unwrap().block_on(register());
+    std::thread::scope(|it| it.spawn(run).join().unwrap().unwrap())
+}
+
+#[derive(Clone)]
+struct Gpu {
+    arena: DeviceArena,
+    memory: StandIn,
 }
 
 #[derive(Clone)]
 pub(crate) struct Memory {
     pool: BufferPool,
     arena: Option<Arena>,
+    gpu: Option<Gpu>,
 }
 
 impl Memory {
     pub(crate) fn draw(rng: &mut Rng) -> Self {
+        copy_on_this_thread(Some(Duration::from_millis(pick(rng, [0, 1, 5]))));
         Self {
+            gpu: GPUS.with(|all| all.get(rng.usize(..6)).cloned()),
             pool: BufferPool::new(pick(rng, [0, 1 << 20])),
             arena: rng.bool().then(|| ARENA.with(Arena::clone)),
         }
@@ -60,9 +81,50 @@ impl Memory {
             .ok()
     }
 
+    /// The same on the GPU, as a range or a list.
+    pub(crate) fn on_gpu(&self, id: u64, len: usize) -> Option<DeviceSliceMut> {
+        let rng = &mut Rng::with_seed(!id);
+        let arena = &self.gpu.as_ref().filter(|_| rng.u8(..3) > 0)?.arena;
+        let start = rng.usize(..=arena.len().checked_sub(len)?);
+        let pages = start / SMALL_PAGE..(start + len) / SMALL_PAGE;
+        match len.is_multiple_of(SMALL_PAGE) {
+            true => arena.pages_mut(SMALL_PAGE, pages.rev()).ok(),
+            false => arena.slice_mut(start..start + len).ok(),
+        }
+    }
+
+    /// The attachment of this id, if it is to come from the GPU.
+    pub(crate) fn filled_on_gpu(&self, id: u64, len: usize) -> Option<Attachment> {
+        let slice = self.on_gpu(id, len).filter(|it| !it.is_empty())?;
+        (self.gpu.as_ref()?.memory).write(&slice.ranges(), &pattern(id, len));
+        Some(slice.into())
+    }
+
+    pub(crate) fn front_on_gpu(&self, slice: &DeviceSliceMut, len: usize) -> Vec<u8> {
+        self.gpu.as_ref().unwrap().memory.read(&slice.ranges())[..len].to_vec()
+    }
+
+    async fn watch_free_gpu_pages(&self) {
+        let Some(Gpu { arena, memory }) = &self.gpu else {
+            return;
+        };
+        let free = |number| arena.pages_mut(SMALL_PAGE, [number]).ok();
+        let pages = Vec::from_iter((0..arena.len() / SMALL_PAGE).filter_map(free));
+        let ranges = Vec::from_iter(pages.iter().flat_map(DeviceSliceMut::ranges));
+        let marks = vec![0xEE; ranges.len() * SMALL_PAGE];
+        memory.write(&ranges, &marks);
+        // For longer than a copy takes.
+        tokio::time::sleep(Duration::from_millis(7)).await;
+        assert!(memory.read(&ranges) == marks, "a late write to the GPU");
+    }
+
     /// Nothing may write to memory that a call has given back. So this borrows what is free, marks it, and after
     /// a while looks again.
     pub(crate) async fn watch_free_pages(&self) {
+        tokio::join!(biased; self.watch_free_host_pages(), self.watch_free_gpu_pages());
+    }
+
+    async fn watch_free_host_pages(&self) {
         let Some(arena) = &self.arena else { return };
         let free = |number| arena.pages_mut(SMALL_PAGE, [number]).ok();
         let mut pages = Vec::from_iter((0..arena.len() / SMALL_PAGE).filter_map(free));
@@ -70,7 +132,7 @@ impl Memory {
             .iter_mut()
             .flat_map(PagesMut::iter_mut)
             .for_each(|page| page.fill(0xEE));
-        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        tokio::time::sleep(Duration::from_millis(1)).await;
         let is_untouched = |page: &[u8]| page == [0xEE; SMALL_PAGE];
         assert!(
             pages.iter().flat_map(PagesMut::iter).all(is_untouched),
@@ -102,6 +164,9 @@ impl Memory {
 
     pub(crate) async fn receive(&self, id: u64, attachment: Attachment) -> Result<Vec<u8>, Status> {
         let len = attachment.len();
+        if let Some(slice) = self.on_gpu(id + 1, len) {
+            return Ok(self.front_on_gpu(&attachment.receive_into_device(slice).await?, len));
+        }
         if let Some(pages) = self.list(id + 1, len) {
             return Ok(front(&attachment.receive_into_pages(pages).await?, len));
         }
@@ -123,6 +188,9 @@ impl Memory {
             arena
                 .slice_mut(0..arena.len())
                 .expect("no page is borrowed");
+        }
+        if let Some(Gpu { arena, .. }) = &self.gpu {
+            (arena.slice_mut(0..arena.len())).expect("nothing on the GPU is borrowed");
         }
     }
 }

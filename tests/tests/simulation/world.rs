@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures::future::try_join_all;
-use rdma_rpc::{Body, Channel, Request, Server, Stats, channel::ChannelBuilder};
+use rdma_rpc::{Body, Channel, Rails, Request, Server, Stats, channel::ChannelBuilder};
 use rdma_rpc_tests::{Client, Probe, Rig, order, pb::probe_server::ProbeServer, tls};
 use rdma_transport::testing::{Resources, Sim};
 use tokio::{
@@ -59,6 +59,7 @@ impl World {
             hardware.inline = pick(rng, [0, 80, 256]);
             hardware.bulk = rng.u8(..5) > 0;
             hardware.segments = pick(rng, [(1, 1), (6, 1), (3, 3), (17, 4), (30, 30)]);
+            (hardware.cards, hardware.dma_buf) = (pick(rng, [1, 1, 2, 3]), rng.u32(..8));
         });
         sim.limit_locked_memory(LOCKED_MEMORY);
         sim.faults(|faults| {
@@ -110,8 +111,13 @@ impl World {
     }
 
     pub(crate) fn channel(&self, rng: &mut Rng) -> ChannelBuilder {
+        let builder = match (rng.u8(..8), self.plain_channel()) {
+            (_, builder) if self.has_tls => builder,
+            (0..3, builder) => builder.rails(Rails::all()),
+            (3, builder) => builder.rails(Rails::on(["sim1"]).queue_pairs(2)),
+            (_, builder) => builder,
+        };
         // Only a window that is left alone can widen.
-        let builder = self.plain_channel();
         (if self.widens {
             builder
         } else {

@@ -87,6 +87,12 @@ impl Device {
         self.0.provider.software
     }
 
+    /// The NUMA node that the card is attached to. A software device has none, and nor has a host with one node.
+    pub fn numa_node(&self) -> Option<u32> {
+        let path = format!("/sys/class/infiniband/{}/device/numa_node", self.name());
+        std::fs::read_to_string(path).ok()?.trim().parse().ok()
+    }
+
     /// The current state of every port.
     pub fn ports(&self) -> Result<Vec<Port>> {
         self.present()?;

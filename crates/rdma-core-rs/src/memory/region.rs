@@ -1,6 +1,7 @@
 //! Registered memory.
 
 use std::fmt;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::{ProtectionDomain, StableMemory};
@@ -57,6 +58,7 @@ impl Registration {
         domain: &ProtectionDomain,
         owner: Box<dyn StableMemory>,
         access: sys::ibv_access_flags,
+        dma_buf: Option<(BorrowedFd<'_>, u64)>,
     ) -> Result<Self> {
         let device = domain.device();
         device.present()?;
@@ -64,11 +66,20 @@ impl Registration {
         let (start, len) = (range.cast::<u8>().cast_mut(), range.len());
         let max = usize::try_from(device.limits().max_region_len).unwrap_or(usize::MAX);
         in_range("the length of a memory region", len, 1..=max)?;
-        let register = |flags: u32| {
+        let register = |flags: u32| match dma_buf {
             // SAFETY: the domain is live, and `owner` keeps the range mapped until deregistration.
-            created("ibv_reg_mr", || unsafe {
+            None => created("ibv_reg_mr", || unsafe {
                 sys::ibv_reg_mr(domain.raw(), start.cast(), len, flags as _)
-            })
+            }),
+            Some((descriptor, offset)) => {
+                let name = "ibv_reg_dmabuf_mr";
+                let register = sys::reg_dmabuf_mr().ok_or(Error::LibraryTooOld(name))?;
+                let (iova, descriptor) = (start.addr() as u64, descriptor.as_raw_fd());
+                // SAFETY: the domain and the descriptor are live. The kernel keeps the dma-buf from here on.
+                created(name, || unsafe {
+                    register(domain.raw(), offset, len, iova, descriptor, flags as _)
+                })
+            }
         };
         let raw = register(access.0).or_else(|error| match error {
             // An old libibverbs passes the flag on to a kernel that may not know it.
@@ -88,7 +99,7 @@ impl Registration {
                     ..
                 },
                 Some(limit),
-            ) => Error::LockedMemory { wanted: len, limit },
+            ) if dma_buf.is_none() => Error::LockedMemory { wanted: len, limit },
             (error, _) => error,
         })?;
         // SAFETY: the region has just been created.
@@ -152,6 +163,34 @@ impl ProtectionDomain {
     /// }
     /// ```
     pub fn register(&self, owner: impl StableMemory, access: LocalAccess) -> Result<MemoryRegion> {
+        self.register_local(Box::new(owner), access, None)
+    }
+
+    /// Registers a dma-buf, such as a GPU's memory, from `offset` on. Requests name its bytes by the addresses
+    /// that `owner` keeps, which are never followed, and must begin as far into a page as `offset` does.
+    ///
+    /// It needs Linux 5.12 and a provider that has it, as mlx5, irdma and bnxt_re do. rxe and siw give `EOPNOTSUPP`.
+    ///
+    /// # Safety
+    ///
+    /// The CPU copies inline sends, and on mlx5 any message of up to 64 B that is received. So the region is used for
+    /// no inline send, and for none of the first 64 B of a receive.
+    pub unsafe fn register_dma_buf(
+        &self,
+        owner: impl StableMemory,
+        descriptor: BorrowedFd<'_>,
+        offset: u64,
+        access: LocalAccess,
+    ) -> Result<MemoryRegion> {
+        self.register_local(Box::new(owner), access, Some((descriptor, offset)))
+    }
+
+    fn register_local(
+        &self,
+        owner: Box<dyn StableMemory>,
+        access: LocalAccess,
+        dma_buf: Option<(BorrowedFd<'_>, u64)>,
+    ) -> Result<MemoryRegion> {
         let flags = match access {
             LocalAccess::Read => sys::ibv_access_flags(0),
             LocalAccess::ReadWrite => sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
@@ -160,7 +199,7 @@ impl ProtectionDomain {
         // completion still means that all have landed, and nothing sees a buffer before that.
         let flags = flags | sys::ibv_access_flags(sys::ACCESS_RELAXED_ORDERING);
         // SAFETY: these flags let no peer in.
-        let registration = unsafe { Registration::new(self, Box::new(owner), flags) }?;
+        let registration = unsafe { Registration::new(self, owner, flags, dma_buf) }?;
         let pool = (registration.len > LARGE).then_some(BlockingPool::Memory);
         Ok(MemoryRegion(Arc::new(Deferred::new(registration, pool))))
     }

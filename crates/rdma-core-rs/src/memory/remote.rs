@@ -60,7 +60,8 @@ impl ProtectionDomain {
         // SAFETY: the mapping is `len` bytes long, and nothing else has it yet.
         unsafe { pages.start.write_bytes(0, len) };
         // SAFETY: from here on the memory is reached only through `bytes`.
-        let registration = unsafe { Registration::new(self, Box::new(pages.clone()), flags) }?;
+        let registration =
+            unsafe { Registration::new(self, Box::new(pages.clone()), flags, None) }?;
         Ok(RemoteRegion {
             registration,
             pages,

@@ -73,6 +73,19 @@ fn make_fork_safe() {
     }
 }
 
+type RegDmabufMr = unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+
+/// `ibv_reg_dmabuf_mr`, which rdma-core before 34 lacks. It takes the offset, length, iova, descriptor and access.
+pub(crate) fn reg_dmabuf_mr() -> Option<RegDmabufMr> {
+    // SAFETY: the name is terminated, and the result is null or a function of this type.
+    unsafe {
+        std::mem::transmute(libc::dlsym(
+            libc::RTLD_DEFAULT,
+            c"ibv_reg_dmabuf_mr".as_ptr(),
+        ))
+    }
+}
+
 /// `struct ibv_async_event` with its type as a number. The bindings use a closed enum, for which
 /// an event from a newer kernel would be undefined behaviour.
 #[repr(C)]

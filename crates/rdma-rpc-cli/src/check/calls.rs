@@ -187,6 +187,20 @@ async fn compare_attachment(sent: &[u8], returned: Option<Attachment>) -> Result
     compare(sent, &returned.receive().await?)
 }
 
+/// One attachment that is long enough for every rail to get some.
+pub(super) async fn long_attachment(channel: &Channel) -> Result<()> {
+    let (client, segments) = (EchoClient::new(channel.clone()), vec![registered(MIB)?; 4]);
+    let call = async {
+        let request = Request::new(message(8)).with_attachment(segments.clone());
+        compare_attachment(
+            &segments.concat(),
+            client.echo(request).await?.take_attachment(),
+        )
+        .await
+    };
+    step("an attachment of 4 MiB", call).await
+}
+
 pub(super) async fn attachments(channel: &Channel) -> Result<String> {
     let client = EchoClient::new(channel.clone());
     let request = |segments: &[Bytes]| Request::new(message(8)).with_attachment(segments.to_vec());

@@ -4,6 +4,7 @@ mod calls;
 mod connections;
 mod host;
 mod pb;
+mod rails;
 mod report;
 mod service;
 
@@ -49,7 +50,8 @@ impl Check {
             report: Report::start(&self.address.to_string(), self.json)?,
             stopped_by: None,
         };
-        run.every_case(link.keepalive()).await?;
+        run.every_case(link.keepalive(), link.rails.is_some())
+            .await?;
         Ok(ExitCode::from(u8::from(!run.report.finish()?)))
     }
 }
@@ -62,7 +64,7 @@ struct Run {
 }
 
 impl Run {
-    async fn every_case(&mut self, keepalive: Duration) -> Result<()> {
+    async fn every_case(&mut self, keepalive: Duration, has_rails: bool) -> Result<()> {
         let builder = &self.builder.clone();
         let started = Instant::now();
         let met = meet(builder).await;
@@ -113,6 +115,12 @@ impl Run {
         let in_place = peer.is_some_and(|it| host::is_rdma(it) && !it.is_encrypted());
         self.on_a_channel("attachments", async |it| attachments(it, in_place).await)
             .await?;
+        if has_rails {
+            let mut rails = Vec::new();
+            self.on_a_channel("rails", async |it| rails::try_each(it, &mut rails).await)
+                .await?;
+            self.report.rails(&rails)?;
+        }
         self.on_a_channel("cancels", calls::cancels).await?;
         self.case("connections", connections::many(builder)).await?;
         let mut figures = json!(null);

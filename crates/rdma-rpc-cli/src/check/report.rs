@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
+use rdma_rpc::RailStats;
 use serde_json::{Value, json};
 
 use super::pb::{Device, Host};
@@ -73,6 +74,13 @@ impl Report {
             .try_for_each(|text| self.line(&format!("        {text}")))
     }
 
+    pub(super) fn rails(&mut self, rails: &[RailStats]) -> Result<()> {
+        self.json["rails"] = rails.iter().map(rail_json).collect();
+        rails
+            .iter()
+            .try_for_each(|it| self.line(&format!("        {}", rail_line(it))))
+    }
+
     pub(super) fn speed(&mut self, figures: Value) {
         self.json["speed"] = figures;
     }
@@ -108,6 +116,36 @@ impl Report {
         }
         Ok(passed)
     }
+}
+
+fn rail_json(rail: &RailStats) -> Value {
+    let (local, peer) = rail.addresses.unzip();
+    json!({
+        "device": &*rail.device,
+        "local": local,
+        "peer": peer,
+        "queue_pairs": rail.queue_pairs,
+        "sent_bytes": rail.sent_bytes,
+        "received_bytes": rail.received_bytes,
+        "failures": rail.failures,
+        "last_error": rail.last_error.as_ref().map(ToString::to_string),
+    })
+}
+
+fn rail_line(rail: &RailStats) -> String {
+    let ends = rail
+        .addresses
+        .map(|(local, peer)| format!(", {local} to {peer}"));
+    let state = match (rail.queue_pairs, &rail.last_error) {
+        (0, Some(error)) => format!("not in use: {error}"),
+        (0, None) => "not in use".into(),
+        _ => format!(
+            "sent {}, received {}",
+            ByteSize(rail.sent_bytes),
+            ByteSize(rail.received_bytes)
+        ),
+    };
+    format!("{}{}: {state}", rail.device, ends.unwrap_or_default())
 }
 
 fn device_json(device: &Device) -> Value {

@@ -98,6 +98,15 @@ impl ChannelBuilder {
         self
     }
 
+    /// Spreads each attachment and large message, in both directions, over several cards. It is off by default.
+    ///
+    /// The server needs no setting, but has to listen on each of its cards, as `rdma://0.0.0.0` does. `tcp://` ignores
+    /// it, and with TLS it is an error.
+    pub fn rails(mut self, rails: crate::Rails) -> Self {
+        self.settings.transport = self.settings.transport.rails(rails);
+        self
+    }
+
     /// The index of the interface that a link-local [`source`](Self::source) is on. By default it
     /// is the interface in the server's address, as in `rdma://[fe80::1%eth0]:7471`.
     pub fn source_scope(mut self, interface: u32) -> Self {

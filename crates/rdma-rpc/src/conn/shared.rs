@@ -300,6 +300,7 @@ impl Connection {
             reply_bytes: self.replies().map_or(0, |replies| replies.bytes()),
             copies,
             transport: self.counters.snapshot(),
+            rails: self.counters.rails(),
         }
     }
 }

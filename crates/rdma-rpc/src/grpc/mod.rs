@@ -209,6 +209,7 @@ impl GrpcConnection {
             reply_bytes: self.memory.replies.bytes(),
             copies: Default::default(),
             transport: Default::default(),
+            rails: Vec::new(),
         }
     }
 }

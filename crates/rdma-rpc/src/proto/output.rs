@@ -71,6 +71,8 @@ pub(crate) enum Ending {
     TimedOut,
     /// By a server that was out of memory.
     Evicted,
+    /// Its device memory could not be copied.
+    Failed,
     /// With its connection.
     Lost,
 }

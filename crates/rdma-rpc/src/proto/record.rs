@@ -117,7 +117,7 @@ pub(super) struct Cargo {
 }
 
 impl Record {
-    /// A record of one message, with its attachment. One with a receipt is offered whatever its size.
+    /// A record of one message, with its attachment. One with a receipt, or in device memory, is offered whatever its size.
     pub(crate) fn message(
         terms: &Terms,
         payload: Payload,
@@ -181,15 +181,17 @@ impl Record {
         if len > limit {
             let what = "an attachment";
             return Err(Status::over_limit(what, len, "max_attachment", limit));
-        } else if len > INLINE_ATTACHMENT || reporter.is_some() {
+        }
+        let is_inline = len <= INLINE_ATTACHMENT && reporter.is_none();
+        let Some(segments) = is_inline.then(|| source.to_segments()).flatten() else {
             self.offer(
                 Purpose::Attachment,
                 Load::Whole(source.clone()),
                 reporter.cloned(),
             );
             return Ok(0);
-        }
-        self.sections.get_or_insert_default().attachment = Parts::new(source.to_segments());
+        };
+        self.sections.get_or_insert_default().attachment = Parts::new(segments);
         (self.flags, self.is_foreign) = (self.flags | flag::ATTACHMENT, true);
         Ok(len)
     }

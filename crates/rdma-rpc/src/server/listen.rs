@@ -2,7 +2,7 @@
 
 use std::{fmt, future::pending, pin::pin};
 
-use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
+use futures::{FutureExt, StreamExt, future::BoxFuture};
 use rdma_transport::session::Sessions;
 use sync_wrapper::SyncWrapper;
 use tokio::task::JoinSet;
@@ -151,7 +151,7 @@ impl Acceptor {
         tracing::info!(?addresses, "serving");
         let budget = Budget::new(policy.max_total_calls, policy.memory_budget);
         let _enforcement = JoinSet::from_iter([budget.clone().enforce()]);
-        let mut requests = stream::select_all(ports.into_iter().map(Port::requests));
+        let mut requests = Port::all_requests(ports);
         let sessions = Sessions::new(
             policy.max_resume_time,
             policy.max_suspended_sessions,
@@ -161,12 +161,17 @@ impl Acceptor {
         let shutdown_grace = policy.shutdown_grace;
         let mut screening = Screening::new(policy, service, handle.registry.clone());
         let reject = |incoming: Incoming, reason| {
-            handle.registry.note(|stats| stats.connections_failed += 1);
+            let is_connection = !matches!(incoming, Incoming::Rail(_));
+            (handle.registry).note(|stats| stats.connections_failed += u64::from(is_connection));
             incoming.reject(reason);
         };
         let task_of = |incoming, service| {
             let (budget, sessions, handle) = (budget.clone(), sessions.clone(), handle.clone());
-            match (incoming, service) {
+            Some(match (incoming, service) {
+                (Incoming::Rail(rail), _) => {
+                    rail.admit();
+                    return None;
+                }
                 (Incoming::Native(incoming), None) => {
                     async move { drop(accept(incoming, &sessions, &handle).await) }.boxed()
                 }
@@ -179,7 +184,7 @@ impl Acceptor {
                     crate::grpc::serve_connection(incoming, service, options, budget, handle)
                         .boxed()
                 }
-            }
+            })
         };
         let mut draining = pin!(handle.draining());
         loop {
@@ -191,9 +196,9 @@ impl Acceptor {
                 Some(verdicts) = screening.verdicts() => for (incoming, verdict) in verdicts {
                     let tasks = if incoming.is_resuming() { &mut resuming } else { &mut connections };
                     match verdict {
-                        Ok(service) => {
+                        Ok(service) => if let Some(task) = task_of(incoming, service) {
                             let (runtime, place) = workers.choose();
-                            tasks.spawn_on(task_of(incoming, service).map(|()| drop(place)), &runtime);
+                            tasks.spawn_on(task.map(|()| drop(place)), &runtime);
                         }
                         Err(reason) => reject(incoming, reason),
                     }

@@ -9,7 +9,7 @@ use futures::{
 };
 #[cfg(feature = "grpc")]
 use rdma_transport::grpc;
-use rdma_transport::{self as native, Config};
+use rdma_transport::{self as native, Config, ListenerGroup};
 
 use super::states::{Entries, ListenerState};
 use crate::{Address, Error, ErrorKind, Peer, RejectReason};
@@ -21,6 +21,7 @@ const RETRY: Duration = Duration::from_secs(2);
 pub(super) struct Port {
     address: Address,
     config: Config,
+    group: ListenerGroup,
     entries: Entries,
     /// For an optional address, why there is none yet.
     listener: Result<Listener, Error>,
@@ -34,6 +35,7 @@ enum Listener {
 
 pub(super) enum Incoming {
     Native(native::Incoming),
+    Rail(native::RailRequest),
     #[cfg(feature = "grpc")]
     Grpc(grpc::Incoming),
 }
@@ -82,6 +84,7 @@ impl Port {
         let mut port = Self {
             address,
             config,
+            group: ListenerGroup::new(),
             entries,
             listener,
         };
@@ -111,7 +114,24 @@ impl Port {
             .map_err(Error::clone)
     }
 
-    pub(super) fn requests(self) -> BoxStream<'static, Incoming> {
+    fn join_group(&mut self) {
+        if let Ok(Listener::Native(listener)) = &mut self.listener {
+            listener.join(&self.group);
+        }
+    }
+
+    /// What comes to any of `ports`. A connection to one can have rails to all.
+    pub(super) fn all_requests(
+        ports: Vec<Self>,
+    ) -> stream::SelectAll<BoxStream<'static, Incoming>> {
+        let (group, rails) = ListenerGroup::screened();
+        let ports = ports.into_iter().map(|it| it.requests(group.clone()));
+        stream::select_all(ports.chain([rails.map(Incoming::Rail).boxed()]))
+    }
+
+    fn requests(mut self, group: ListenerGroup) -> BoxStream<'static, Incoming> {
+        self.group = group;
+        self.join_group();
         stream::unfold(self, |port| port.accept().map(Some)).boxed()
     }
 
@@ -125,6 +145,7 @@ impl Port {
             if self.listener.is_ok() {
                 tracing::info!(address = %self.address, "listening on an optional address");
             }
+            self.join_group();
             self.show();
         }
     }
@@ -179,6 +200,7 @@ impl Incoming {
     pub(super) fn peer(&self) -> &Peer {
         match self {
             Self::Native(incoming) => incoming.peer(),
+            Self::Rail(rail) => rail.peer(),
             #[cfg(feature = "grpc")]
             Self::Grpc(incoming) => incoming.peer(),
         }
@@ -192,6 +214,7 @@ impl Incoming {
     pub(super) fn reject(self, reason: RejectReason) {
         match self {
             Self::Native(incoming) => incoming.reject(reason),
+            Self::Rail(rail) => rail.reject(reason),
             #[cfg(feature = "grpc")]
             Self::Grpc(incoming) => {
                 tracing::debug!(peer = %incoming.peer().address(), ?reason, "rejected a connection");

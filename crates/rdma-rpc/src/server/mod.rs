@@ -262,7 +262,8 @@ impl<L> Server<L> {
     }
 
     /// Rejects as not allowed each peer for which `allow` returns false, or panics. It is asked before
-    /// any TLS handshake, so it sees no certificates.
+    /// any TLS handshake, so it sees no certificates. It is also asked about each further
+    /// [rail](crate::Rails) of a connection, which goes on without those that it rejects.
     pub fn accept_filter(mut self, allow: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Self {
         self.policy.filter = Some(Arc::new(allow));
         self

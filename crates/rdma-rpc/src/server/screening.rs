@@ -14,7 +14,7 @@ use crate::{RejectReason, erased::BoxService, stats::ConnectionRegistry, user_co
 /// Requests that wait behind one whose filter is slow. More are rejected as busy.
 const MAX_WAITING: usize = 1024;
 
-/// The service for a new connection, or none for one that resumes; or the reason to reject it.
+/// The service for a new connection, or none for a rail or one that resumes; or the reason to reject it.
 pub(super) type Verdict = Result<Option<BoxService>, RejectReason>;
 
 pub(super) struct Screening {
@@ -104,6 +104,8 @@ impl Screen {
         };
         if user_code::run("the accept filter", allows) != Ok(true) {
             return Err(RejectReason::NotAllowed);
+        } else if matches!(incoming, Incoming::Rail(_)) {
+            return Ok(None);
         } else if *count >= self.policy.max_connections
             && (incoming.is_resuming() || !self.registry.end_an_idle_session())
         {

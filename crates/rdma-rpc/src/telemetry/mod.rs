@@ -147,6 +147,7 @@ fn record_transfer(
         Ending::Withdrawn => "withdrawn",
         Ending::TimedOut => "timed_out",
         Ending::Evicted => "evicted",
+        Ending::Failed => "failed",
         Ending::Lost => "lost",
     };
     let labels = vec![

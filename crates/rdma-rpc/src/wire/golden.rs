@@ -186,7 +186,7 @@ fn offers() {
         flags: flag::OFFERED | flag::BATCH,
         ..message
     };
-    let offer: &[u8] = b"\x04\0\0\0\0\0\x10\0\0\0\0\0\0\x10\0\0\0\0\0\0\0\0\0\0";
+    let offer: &[u8] = b"\x04\0\0\0\0\0\x10\0\0\0\0\0\0\x10\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
     let cases: [(_, &[u8]); 3] = [
         (batch, &[b"\x02\x60\0\0\x07\0\0\0", offer].concat()),
         (message, &[b"\x02\x20\0\0\x07\0\0\0", offer].concat()),

@@ -2,7 +2,10 @@
 
 use std::future::ready;
 
-use crate::{Error, memory::Arena};
+use crate::{
+    Error,
+    memory::{Arena, DeviceArena, DeviceMemory},
+};
 
 impl Arena {
     /// Takes over `memory`, such as a `Vec<u8>`, an mmap or huge pages, and registers it with every
@@ -47,5 +50,22 @@ impl Arena {
     ) -> Result<Self, Error> {
         let names = devices.into_iter().map(Into::into).collect();
         Self::read_only(memory, ready(super::devices_named(names).await)).await
+    }
+}
+
+impl DeviceArena {
+    /// Takes over `memory`, and offers its dma-buf to every RDMA device that the host has. A card that refuses it is
+    /// no error, since the data can be copied: see [`devices`](Self::devices). It takes none of the locked-memory limit.
+    pub async fn register(memory: impl DeviceMemory) -> Result<Self, Error> {
+        Self::new(memory, super::devices()).await
+    }
+
+    /// The same with only the cards that have these names, as in [`Arena::register_on`].
+    pub async fn register_on(
+        devices: impl IntoIterator<Item: Into<String>>,
+        memory: impl DeviceMemory,
+    ) -> Result<Self, Error> {
+        let names = devices.into_iter().map(Into::into).collect();
+        Self::new(memory, ready(super::devices_named(names).await)).await
     }
 }

@@ -13,7 +13,7 @@ mod verbs;
 
 use std::{
     any::Any,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
@@ -304,7 +304,7 @@ pub(crate) trait Acceptor: Send {
 /// Finds the device and the route to a numeric address.
 pub(crate) async fn resolve(peer: &Address, config: &Config) -> Result<Box<dyn Endpoint>, Error> {
     match peer.scheme() {
-        Scheme::Mem => sim::resolve(peer.host(), config).await,
+        Scheme::Mem => sim::resolve(peer.host(), None, config).await,
         Scheme::Tcp => tcp::resolve(socket(peer)?, config).await,
         Scheme::Grpc => Err(Error::new(
             ErrorKind::InvalidAddress,
@@ -314,6 +314,35 @@ pub(crate) async fn resolve(peer: &Address, config: &Config) -> Result<Box<dyn E
         scheme => verbs::resolve(scheme, socket(peer)?, config).await,
         #[cfg(not(has_verbs))]
         _ => Err(no_verbs()),
+    }
+}
+
+/// The same for another `port` on the fabric of `peer`.
+pub(crate) async fn resolve_beside(
+    peer: &Address,
+    port: SocketAddr,
+    config: &Config,
+) -> Result<Box<dyn Endpoint>, Error> {
+    match peer.scheme() {
+        Scheme::Mem => sim::resolve(peer.host(), Some(port.ip()), config).await,
+        _ => resolve(&peer.at(port), config).await,
+    }
+}
+
+/// One address of a card that is up.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Card {
+    pub(crate) name: Arc<str>,
+    pub(crate) ip: IpAddr,
+}
+
+/// This host's cards on the fabric of `address`, in order.
+pub(crate) async fn cards(address: &Address) -> Vec<Card> {
+    match address.scheme() {
+        Scheme::Mem => sim::cards(address.host()),
+        #[cfg(has_verbs)]
+        scheme @ (Scheme::Rdma | Scheme::Ib) => verbs::cards(scheme).await,
+        _ => Vec::new(),
     }
 }
 

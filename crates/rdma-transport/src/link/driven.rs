@@ -17,7 +17,7 @@ use crate::{
     Error,
     fabric::Routed,
     stats::Counters,
-    transfer::{TransferEvent, Transfers},
+    transfer::{TransferEvent, Transfers, lanes::Supply},
     wake_flag::WakeFlag,
 };
 
@@ -35,6 +35,7 @@ pub(super) struct Driven {
 }
 
 struct Rest {
+    supply: Option<Box<Supply>>,
     transfers: Transfers,
     /// Raises the flag.
     waker: Waker,
@@ -51,6 +52,7 @@ impl Driven {
             is_overdue: false,
             flag: WakeFlag::new(),
             rest: Box::new(Rest {
+                supply: None,
                 transfers: Transfers::new(counters),
                 waker: Waker::noop().clone(),
                 timer: None,
@@ -96,7 +98,24 @@ impl Driven {
         self.stir().detach();
     }
 
+    /// With `awaits_session`, the lanes stay untouched until [`begin`](Self::begin), since frames about them would
+    /// come among those that begin or join the session.
+    pub(super) fn allow_lanes(&mut self, supply: Supply, awaits_session: bool) {
+        self.rest.supply = Some(Box::new(supply));
+        if !awaits_session {
+            self.begin();
+        }
+    }
+
+    pub(super) fn begin(&mut self) {
+        if let Some(supply) = self.rest.supply.take() {
+            self.must_look = true;
+            self.stir().allow_lanes(*supply);
+        }
+    }
+
     pub(super) fn adopt(&mut self, unused: &mut Self) {
+        unused.begin();
         self.must_look = true;
         self.stir().adopt(&mut unused.rest.transfers);
     }
@@ -121,6 +140,7 @@ impl Driven {
             transfers,
             waker,
             timer,
+            ..
         } = &mut *self.rest;
         let before = transfers.pieces;
         self.is_active = true;
@@ -148,6 +168,7 @@ impl Driven {
             transfers,
             waker,
             timer,
+            ..
         } = &mut *self.rest;
         let unread = transfers.unread_events();
         transfers.post();

@@ -81,7 +81,7 @@ impl Link {
             };
             let has_link = self.active.is_some();
             let outcome = match (kind, self.session.as_mut().map(|it| &mut it.stream)) {
-                (kind::DATA | kind::INVITE..=kind::BYTES, stream) => {
+                (kind::DATA | kind::RAILS..=kind::BYTES, stream) => {
                     match stream.map_or(Ok(()), |it| it.on_read(kind, content.len())) {
                         Ok(()) if kind == kind::DATA => return Ok(Some(content)),
                         Ok(()) => self.transfers.stir().on_frame(kind, &content),

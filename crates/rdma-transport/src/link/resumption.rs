@@ -33,6 +33,7 @@ impl Link {
             active.enter_session(&self.counters);
         }
         self.session = Some(Box::new(session));
+        self.transfers.begin();
     }
 
     #[inline(never)]

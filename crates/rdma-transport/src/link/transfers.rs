@@ -3,14 +3,13 @@
 use std::task::Context;
 
 use super::{Accept, Link, Offer, TransferEvent, writer::Writer};
+#[cfg(feature = "testing")]
+use crate::transfer::losses;
 use crate::{
     Error,
     fabric::Routed,
     memory::{Source, Target},
-    transfer::{
-        Transfers,
-        lane::{Opener, Opening},
-    },
+    transfer::{Transfers, lanes::Supply},
 };
 
 /// [Transfers](super#transfers). Each side's have ids of their own. Once the link has failed, these drop
@@ -119,9 +118,8 @@ impl Link {
         self.failure.is_none().then(|| self.transfers.stir())
     }
 
-    pub(crate) fn allow_lanes(&mut self, opener: Opener, first: Opening) {
-        self.transfers.must_look = true;
-        self.transfers.stir().allow_lanes(opener, first);
+    pub(crate) fn allow_lanes(&mut self, supply: Supply, awaits_session: bool) {
+        self.transfers.allow_lanes(supply, awaits_session);
     }
 
     #[inline(always)]
@@ -137,7 +135,13 @@ impl Link {
             return;
         }
         let place = self.membership.as_ref().map(|it| it.place());
-        match (self.transfers.receive(routed, place), &self.active) {
+        let received = self.transfers.receive(routed, place);
+        #[cfg(feature = "testing")]
+        let received = match self.active {
+            Some(_) => received.and_then(|it| losses::count_link_step().map(|()| it)),
+            None => received,
+        };
+        match (received, &self.active) {
             (Ok(true), Some(active)) => active.on_pieces(),
             (Ok(_), _) => {}
             (Err(error), _) => self.fail(error),

@@ -14,6 +14,8 @@ pub enum CopyReason {
     RegistrationRefused,
     /// The memory is a mapping of a file, which no card may write to.
     FileMapping,
+    /// It is [device memory](crate::memory::DeviceArena) that has no dma-buf, or whose dma-buf the card does not take.
+    DeviceMemory,
     /// The connection has no second queue pair, as on `tcp://` or with TLS.
     NoQueuePair,
     /// The peer cannot move it in place.

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     task::{Poll, Waker},
     time::Duration,
@@ -39,10 +39,14 @@ pub(crate) struct Limits {
     pub(crate) segments: Option<(usize, usize)>,
     /// A registration locks every page that it touches.
     pub(crate) page_size: usize,
+    /// The NUMA node that the card is attached to.
+    pub(crate) numa_node: Option<u32>,
 }
 
 pub(crate) struct Device {
     pub(crate) name: Arc<str>,
+    /// No other device of the process has had it.
+    pub(crate) serial: u64,
     pub(crate) limits: Limits,
     /// Whether the locked-memory limit, when it was opened, left room for deep queues on many connections.
     pub(crate) is_roomy: bool,
@@ -78,8 +82,10 @@ impl Device {
         budget: Arc<Budget>,
         registrar: Arc<dyn Registrar>,
     ) -> Arc<Self> {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
         let device = Arc::new(Self {
             name: name.into(),
+            serial: SERIALS.fetch_add(1, Relaxed),
             limits,
             is_roomy: budget
                 .usage()
@@ -211,7 +217,10 @@ impl Device {
         if let Some(key) = state.key(region.address()) {
             return Poll::Ready(Ok(key));
         }
-        let now = Instant::now();
+        let (now, copier) = (Instant::now(), region.memory.copier.as_ref());
+        if copier.is_some_and(|it| !it.has_dma_buf()) {
+            return Poll::Ready(Err(CopyReason::DeviceMemory));
+        }
         match state.registrations.get_mut(&region.address()) {
             Some(Registration::UnderWay(wakers)) => {
                 if !wakers.iter().any(|known| known.will_wake(waker)) {
@@ -237,6 +246,10 @@ impl Device {
                 false => Purpose::Optional,
             };
             let key = device.register(&region, purpose, now).map_err(|error| {
+                if region.memory.copier.is_some() {
+                    tracing::debug!(device = &*device.name, %error, "a dma-buf was not registered");
+                    return CopyReason::DeviceMemory;
+                }
                 warn_of_copying(&device.name, &error);
                 match region.memory.check_mapping() {
                     Ok(()) => CopyReason::RegistrationRefused,
@@ -258,12 +271,18 @@ impl Device {
     fn register(&self, region: &Region, purpose: Purpose, now: Instant) -> Result<Key, Error> {
         region.memory.check_mapping()?;
         let (registrar, page) = (self.registrar()?, self.limits.page_size);
+        let register = |_charge| {
+            let memory = region.memory.clone();
+            registrar.register(Pinned { memory, _charge })
+        };
+        // A dma-buf locks none of the host's memory, and a card that takes none is no reason to evict.
+        if let Some(copier) = &region.memory.copier {
+            copier.dma_buf.as_ref().map_err(Error::clone)?;
+            return register(self.budget.nothing(purpose));
+        }
         let bytes = (region.address() % page + region.len()).next_multiple_of(page);
         self.making_room(purpose, now, || {
-            registrar.register(Pinned {
-                memory: region.memory.clone(),
-                _charge: self.budget.charge(bytes, purpose)?,
-            })
+            register(self.budget.charge(bytes, purpose)?)
         })
     }
 
@@ -373,6 +392,7 @@ mod tests {
             default_slot_size: 4096,
             segments: None,
             page_size,
+            numa_node: None,
         };
         Device::new("test", limits, budget.clone(), Arc::new(registrar))
     }

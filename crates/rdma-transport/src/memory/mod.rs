@@ -11,23 +11,28 @@ mod arena;
 mod budget;
 mod buffer;
 mod changes;
+pub(crate) mod copier;
 pub(crate) mod copy_reason;
 mod device;
+mod device_memory;
 pub(crate) mod footprint;
 pub(crate) mod layout;
 #[cfg(all(target_os = "linux", not(miri)))]
 mod mapping;
+mod numa;
 mod pool;
 mod region;
 mod registrar;
 mod slot;
 pub(crate) mod slot_pool;
 mod source;
+#[cfg(all(feature = "testing", target_os = "linux"))]
+pub(crate) mod stand_in;
 mod system;
 mod target;
 mod writer;
 
-pub use arena::{Arena, Pages, PagesMut};
+pub use arena::{Arena, DeviceArena, DeviceSlice, DeviceSliceMut, Pages, PagesMut};
 #[cfg(has_verbs)]
 pub(crate) use budget::Charge;
 pub(crate) use budget::{Budget, Purpose};
@@ -35,6 +40,7 @@ pub use budget::{Usage, set_limit, usage};
 pub use buffer::{Buffer, Returned};
 pub use changes::on_change;
 pub(crate) use device::{Device, Limits};
+pub use device_memory::{DeviceMemory, DmaBuf};
 pub use pool::{BufferPool, PoolStats};
 pub(crate) use registrar::{Job, Key, Pinned, Registrar, Unregistered};
 pub(crate) use slot::Slot;

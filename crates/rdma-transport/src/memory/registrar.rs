@@ -2,7 +2,7 @@
 
 use std::{any::Any, ptr::NonNull, sync::Arc};
 
-use super::{budget::Charge, region::Memory};
+use super::{DmaBuf, budget::Charge, region::Memory};
 use crate::Error;
 
 /// A fabric's proof that some memory is registered. Dropping the last clone deregisters it.
@@ -20,6 +20,11 @@ impl Pinned {
     /// The range to register. It is stable while `self` lives, but not ours to read or write.
     pub(crate) fn range(&self) -> NonNull<[u8]> {
         self.memory.bytes()
+    }
+
+    /// For device memory: what to register, under the addresses of [`range`](Self::range).
+    pub(crate) fn dma_buf(&self) -> Option<&DmaBuf> {
+        self.memory.copier.as_ref()?.dma_buf.as_ref().ok()
     }
 
     /// Whether the card may receive into it.

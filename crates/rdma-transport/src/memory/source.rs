@@ -4,11 +4,11 @@ use std::{fmt, mem, sync::Arc};
 
 use bytes::Bytes;
 
-use super::{Buffer, Pages, region::Region};
-use crate::foreign::drop_contained;
+use super::{Buffer, DeviceSlice, Pages, region::Region};
+use crate::{Error, ErrorKind, foreign::drop_contained};
 
-/// What a [transfer](crate::link#transfers) sends: segments, or a list of an arena's pages. Clones
-/// share it.
+/// What a [transfer](crate::link#transfers) sends: segments, a list of an arena's pages, or device
+/// memory. Clones share it.
 #[derive(Clone)]
 pub struct Source(Arc<Content>);
 
@@ -21,6 +21,8 @@ enum List {
     One(Bytes),
     Many(Segments),
     Pages(Pages),
+    /// It has no segments that the CPU could read.
+    Device(DeviceSlice),
 }
 
 /// None is empty.
@@ -88,7 +90,7 @@ impl Source {
         match &self.0.list {
             List::One(bytes) => outside(bytes),
             List::Many(segments) => segments.0.iter().map(outside).sum(),
-            List::Pages(_) => 0,
+            List::Pages(_) | List::Device(_) => 0,
         }
     }
 
@@ -97,12 +99,46 @@ impl Source {
         (self.count() == 1).then(|| self.segment(0))
     }
 
-    /// Its bytes as segments of their own. Pages are copied, and the others shared.
-    pub fn to_segments(&self) -> Vec<Bytes> {
+    /// Its bytes as segments of their own, unless it is device memory. Pages are copied, and the others shared.
+    pub fn to_segments(&self) -> Option<Vec<Bytes>> {
         match &self.0.list {
-            List::One(bytes) => vec![bytes.clone()],
-            List::Many(segments) => segments.0.clone(),
-            List::Pages(pages) => vec![Vec::from_iter(pages.iter()).concat().into()],
+            List::One(bytes) => Some(vec![bytes.clone()]),
+            List::Many(segments) => Some(segments.0.clone()),
+            List::Pages(pages) => Some(vec![Vec::from_iter(pages.iter()).concat().into()]),
+            List::Device(_) => None,
+        }
+    }
+
+    /// Itself, or of device memory a copy.
+    pub(super) async fn into_host(self) -> Result<Self, Error> {
+        match self.as_device() {
+            Some(slice) => Ok(slice.to_host().await?.into()),
+            None => Ok(self),
+        }
+    }
+
+    pub(super) fn check_fits(&self, room: usize) -> Result<(), Error> {
+        let text = || format!("{} B do not fit memory of {room} B", self.len());
+        (self.len() <= room)
+            .then_some(())
+            .ok_or_else(|| Error::new(ErrorKind::InvalidInput, text()))
+    }
+
+    #[inline]
+    pub(crate) fn as_device(&self) -> Option<&DeviceSlice> {
+        match &self.0.list {
+            List::Device(slice) => Some(slice),
+            _ => None,
+        }
+    }
+
+    /// The NUMA node of its middle segment's region, if that has one.
+    pub(crate) fn numa_node(&self) -> Option<u32> {
+        match self.as_device() {
+            Some(slice) => slice.place().copier().numa_node,
+            None => Region::containing(self.segment(self.count() / 2))?
+                .memory
+                .numa_node(),
         }
     }
 
@@ -111,6 +147,7 @@ impl Source {
             List::One(bytes) => usize::from(!bytes.is_empty()),
             List::Many(segments) => segments.0.len(),
             List::Pages(pages) => pages.count(),
+            List::Device(_) => 0,
         }
     }
 
@@ -121,6 +158,7 @@ impl Source {
             List::One(bytes) => (index == 0).then_some(&bytes[..]),
             List::Many(segments) => segments.0.get(index).map(|it| &it[..]),
             List::Pages(pages) => pages.get(index),
+            List::Device(_) => None,
         };
         segment.unwrap_or_default()
     }
@@ -136,9 +174,9 @@ impl Source {
         self.0.clone()
     }
 
-    /// Fills `space` with the bytes from `position` on, of which there are enough.
+    /// Fills `space` with the bytes from `position` on, of which there are enough. It must be host memory.
     pub(crate) fn read(&self, cursor: &mut Cursor, position: usize, mut space: &mut [u8]) {
-        assert!(position + space.len() <= self.len());
+        assert!(position + space.len() <= self.len() && self.as_device().is_none());
         cursor.seek(position, |index| self.segment(index).len());
         while !space.is_empty() {
             let segment = self.segment(cursor.index);
@@ -190,6 +228,13 @@ impl From<Pages> for Source {
     fn from(pages: Pages) -> Self {
         let len = pages.len();
         Self::new(List::Pages(pages), len)
+    }
+}
+
+impl From<DeviceSlice> for Source {
+    fn from(slice: DeviceSlice) -> Self {
+        let len = slice.len();
+        Self::new(List::Device(slice), len)
     }
 }
 

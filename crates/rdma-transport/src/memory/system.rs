@@ -38,6 +38,30 @@ pub(super) fn allocate(len: usize) -> Result<Memory, Error> {
     Ok(Memory::own(Box::new(Aligned { vec, len })))
 }
 
+/// Addresses, with their owner.
+type Reserved = (NonNull<[u8]>, Box<dyn Send>);
+
+/// Addresses for `len` bytes that no memory backs. They begin as far into a huge page as `offset` lies.
+pub(super) fn reserve(len: usize, offset: u64) -> Result<Reserved, Error> {
+    let text = || format!("cannot reserve addresses for {len} B of device memory");
+    let skip = (offset % HUGE_PAGE as u64) as usize;
+    #[cfg(all(target_os = "linux", not(miri)))]
+    let reserved = (len.checked_add(skip))
+        .and_then(|it| huge::Pages::map(it, libc::PROT_NONE))
+        .map(|it| (it.start, Box::new(it) as Box<dyn Send>));
+    #[cfg(not(all(target_os = "linux", not(miri))))]
+    let reserved = {
+        let mut space = Vec::<u8>::new();
+        let is_reserved = space.try_reserve_exact(len.saturating_add(skip)).is_ok();
+        is_reserved.then(|| (space.as_mut_ptr(), Box::new(space) as Box<dyn Send>))
+    };
+    let place = |(start, owner): (*mut u8, _)| {
+        let start = NonNull::new(start.wrapping_add(skip))?;
+        Some((NonNull::slice_from_raw_parts(start, len), owner))
+    };
+    (reserved.and_then(place)).ok_or_else(|| Error::new(ErrorKind::OutOfMemory, text()))
+}
+
 struct Aligned {
     vec: Vec<u8>,
     len: usize,
@@ -60,7 +84,7 @@ mod huge {
     pub(super) struct Pages {
         mapping: *mut libc::c_void,
         mapped: usize,
-        start: *mut u8,
+        pub(super) start: *mut u8,
         len: usize,
     }
 
@@ -69,8 +93,15 @@ mod huge {
 
     impl Pages {
         pub(super) fn new(len: usize) -> Option<Self> {
+            let pages = Self::map(len, libc::PROT_READ | libc::PROT_WRITE)?;
+            // SAFETY: the range lies within the mapping. A kernel that refuses the advice loses nothing.
+            unsafe { libc::madvise(pages.start.cast(), footprint(len), libc::MADV_HUGEPAGE) };
+            Some(pages)
+        }
+
+        /// Only one that may be read and written may be used as a slice.
+        pub(super) fn map(len: usize, access: libc::c_int) -> Option<Self> {
             let mapped = footprint(len).checked_add(HUGE_PAGE)?;
-            let access = libc::PROT_READ | libc::PROT_WRITE;
             let kind = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
             // SAFETY: a new anonymous mapping overlaps nothing.
             let mapping = unsafe { libc::mmap(std::ptr::null_mut(), mapped, access, kind, -1, 0) };
@@ -78,8 +109,6 @@ mod huge {
                 return None;
             }
             let start = mapping.map_addr(|at| at.next_multiple_of(HUGE_PAGE));
-            // SAFETY: the range lies within the mapping. A kernel that refuses the advice loses nothing.
-            unsafe { libc::madvise(start, footprint(len), libc::MADV_HUGEPAGE) };
             Some(Self {
                 mapping,
                 mapped,

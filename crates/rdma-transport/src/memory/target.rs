@@ -9,11 +9,14 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::{Buffer, BufferWriter, Cursor, PagesMut, Source};
-use crate::foreign::{drop_contained, note_wake};
+use super::{Buffer, BufferWriter, Cursor, DeviceSliceMut, PagesMut, Source, region::Region};
+use crate::{
+    Error,
+    foreign::{drop_contained, note_wake},
+};
 
-/// Where a [transfer](crate::link#transfers) lands: buffers in order, a list of an arena's pages, or a
-/// writer. Its bytes can be seen again only once it is [`Filled`].
+/// Where a [transfer](crate::link#transfers) lands: buffers in order, a list of an arena's pages, device
+/// memory, or a writer. Its bytes can be seen again only once it is [`Filled`].
 ///
 /// A pool's buffers keep nothing from before. They are zeroed past the end of what fills them, and
 /// wholly if the target is dropped. Your own memory and an arena's are left as they are.
@@ -35,6 +38,8 @@ pub enum Filled {
     Pages(PagesMut),
     /// What a writer was filled with, and no more.
     Written(Buffer),
+    /// The device memory that was given.
+    Device(DeviceSliceMut),
 }
 
 /// A [`Target`] on its way back: see [`Target::lend`].
@@ -65,11 +70,20 @@ impl Target {
         Lent(lent)
     }
 
-    /// Fills it by copying. It comes back untouched if `source` does not fit.
-    pub fn copy_from(mut self, source: &Source) -> Result<Filled, Self> {
-        if source.len() > self.capacity {
-            return Err(self);
+    /// Fills it by copying. It fails if `source` does not fit. Only device memory makes it wait.
+    pub async fn copy_from(mut self, source: Source) -> Result<Filled, Error> {
+        source.check_fits(self.capacity)?;
+        match self.take_memory() {
+            Filled::Device(slice) => {
+                self.home = None;
+                return Box::pin(slice.copy_from(source)).await.map(Filled::Device);
+            }
+            memory => self.memory = memory,
         }
+        let source = match source.as_device() {
+            Some(_) => Box::pin(source.into_host()).await?,
+            None => source,
+        };
         let mut position = 0;
         for segment in (0..source.count()).map(|index| source.segment(index)) {
             self.write(position, segment);
@@ -83,6 +97,7 @@ impl Target {
             Filled::Buffers(buffers) => buffers.len(),
             Filled::Pages(pages) => pages.count(),
             Filled::Written(_) => 1,
+            Filled::Device(_) => 0,
         }
     }
 
@@ -93,6 +108,7 @@ impl Target {
             Filled::Buffers(buffers) => buffers[index].as_raw(),
             Filled::Pages(pages) => pages.raw(index),
             Filled::Written(buffer) => buffer.as_raw(),
+            Filled::Device(_) => unreachable!("device memory has no segments on the host"),
         }
     }
 
@@ -103,7 +119,24 @@ impl Target {
         }
     }
 
-    /// Puts `data` at `position`, where there is room for it.
+    #[inline]
+    pub(crate) fn as_device(&self) -> Option<&DeviceSliceMut> {
+        match &self.memory {
+            Filled::Device(slice) => Some(slice),
+            _ => None,
+        }
+    }
+
+    /// The NUMA node of its middle segment's region, if that has one.
+    pub(crate) fn numa_node(&self) -> Option<u32> {
+        if let Some(slice) = self.as_device() {
+            return slice.place().copier().numa_node;
+        }
+        let middle = (self.count() > 0).then(|| self.raw_segment(self.count() / 2))?;
+        Region::containing(middle.as_ptr())?.memory.numa_node()
+    }
+
+    /// Puts `data` at `position`, where there is room for it. It must be host memory.
     pub(crate) fn write(&mut self, position: usize, mut data: &[u8]) {
         assert!(position + data.len() <= self.capacity);
         let mut cursor = self.cursor;
@@ -113,6 +146,7 @@ impl Target {
                 Filled::Buffers(buffers) => &mut buffers[cursor.index],
                 Filled::Pages(pages) => pages.get_mut(cursor.index).unwrap_or_default(),
                 Filled::Written(buffer) => buffer,
+                Filled::Device(_) => unreachable!("device memory is written by its copier"),
             };
             let front;
             (front, data) = data.split_at(data.len().min(segment.len() - cursor.offset));
@@ -137,7 +171,7 @@ impl Target {
                 }
             }
             Filled::Written(buffer) => buffer.truncate(len),
-            Filled::Buffers(_) | Filled::Pages(_) => {}
+            Filled::Buffers(_) | Filled::Pages(_) | Filled::Device(_) => {}
         }
         memory
     }
@@ -165,7 +199,7 @@ impl Drop for Target {
                 let pooled = buffers.iter_mut().filter(|it| it.is_pooled());
                 pooled.for_each(|buffer| buffer.fill(0));
             }
-            Filled::Pages(_) | Filled::Written(_) => {}
+            Filled::Pages(_) | Filled::Written(_) | Filled::Device(_) => {}
         }
         drop_contained(memory);
     }
@@ -182,6 +216,13 @@ impl From<PagesMut> for Target {
     fn from(pages: PagesMut) -> Self {
         let capacity = pages.len();
         Self::new(Filled::Pages(pages), capacity)
+    }
+}
+
+impl From<DeviceSliceMut> for Target {
+    fn from(slice: DeviceSliceMut) -> Self {
+        let capacity = slice.len();
+        Self::new(Filled::Device(slice), capacity)
     }
 }
 
@@ -208,7 +249,12 @@ macro_rules! comes_back_as {
     )*};
 }
 
-comes_back_as!(Buffers(Vec<Buffer>), Pages(PagesMut), Written(Buffer));
+comes_back_as!(
+    Buffers(Vec<Buffer>),
+    Pages(PagesMut),
+    Written(Buffer),
+    Device(DeviceSliceMut)
+);
 
 impl Future for Lent {
     type Output = Option<Target>;
@@ -249,7 +295,8 @@ mod tests {
 
             let target = Target::from(vec![filled.split_to(2), filled.split_to(0), filled]);
             let source = vec![Bytes::from_static(&[1]), Bytes::from_static(&[2, 3])].into();
-            let filled = Vec::try_from(target.copy_from(&source).unwrap()).unwrap();
+            let filled =
+                Vec::try_from(target.copy_from(source).now_or_never().unwrap().unwrap()).unwrap();
             assert_eq!(*filled[0], [1, 2]);
             assert_eq!(*filled[2], [3, old, old, old, old, old]);
         }

@@ -164,6 +164,7 @@ async fn connect(
     }
     let mut own = Greeting {
         bulk: device.limits.segments.is_some() && !config.has_tls(),
+        rails: config.rails.is_some(),
         probe: (config.proves_path || purpose == Purpose::Join) && address.scheme() != Scheme::Tcp,
         resume: purpose != Purpose::Plain,
         token: Token::default(),
@@ -177,8 +178,13 @@ async fn connect(
         exchange::prove_path(&mut link, config.handshake_timeout).await?;
     }
     if own.bulk && theirs.bulk {
-        let (opener, first) = lane::dialler(address.clone(), config.clone(), site, theirs.token);
-        link.allow_lanes(opener, first);
+        let supply = lane::supply(
+            (link.peer(), device),
+            config,
+            (site, own.rails),
+            theirs.token,
+        );
+        link.allow_lanes(supply, has_session);
     }
     Ok((link, has_session))
 }

@@ -153,7 +153,12 @@ pub(super) async fn prove_path(link: &mut Link, limit: Duration) -> Result<(), E
         drive(link, |link| Ok(link.has_delivered_slots().then_some(()))).await
     };
     let outcome = within(limit, "it never arrived", proof).await;
-    outcome.map_err(|error| match error.kind() {
+    outcome.map_err(|error| blame_mtu(error, size))
+}
+
+/// Explains the end of a new connection's first SEND of full `size`.
+pub(super) fn blame_mtu(error: Error, size: usize) -> Error {
+    match error.kind() {
         ErrorKind::TimedOut | ErrorKind::PeerDead | ErrorKind::Disconnected => {
             let text = format!(
                 "small packets get through, but one of {size} B did not; most likely the MTUs of \
@@ -162,5 +167,5 @@ pub(super) async fn prove_path(link: &mut Link, limit: Duration) -> Result<(), E
             Error::new(ErrorKind::LargePacketsLost, text)
         }
         _ => error,
-    })
+    }
 }

@@ -1,248 +1,284 @@
-//! Making second queue pairs, and tying each to its connection by a token that works once.
+//! Making the queue pairs of lanes.
 
-use std::{
-    collections::HashMap,
-    future::poll_fn,
-    net::SocketAddr,
-    sync::{Arc, Mutex, Weak},
-    task::Poll,
-    time::Duration,
+use std::{future::poll_fn, net::SocketAddr, sync::Arc, task::Poll};
+
+use futures::FutureExt;
+use tokio::runtime::Handle;
+
+use super::{
+    exchange::blame_mtu,
+    group::{Claim, Issuer},
+    handshake::established,
+    rails, within,
 };
-
-use tokio::sync::oneshot;
-
-use super::{handshake::established, within};
 use crate::{
-    Address, Config, Error, ErrorKind, RejectReason,
+    Address, Config, Error, ErrorKind, Peer,
     fabric::{self, Completion, Endpoint, Payload, SharedCompletions, armed_queue::ArmedQueue},
     link::Established,
     memory::{Device, Slot},
-    sync::lock,
-    transfer::lane::{Opener, Opening, Role, depths},
+    reactor::ReactorHandle,
+    transfer::{
+        lane::{Opened, Opener, Opening, Role, depths},
+        lanes::Supply,
+    },
     wire::{Side, Token, private_data::PrivateData},
 };
 
-/// Each side's first SEND on the second queue pair.
+/// Each side's first SEND on a lane.
 const HELLO: &[u8] = b"RRPCLANE";
+/// On a link with rails, zeros make it this long. That is over any MTU, so it proves the path.
+const PROVING_HELLO: usize = 8192;
 const COMPLAINT: &str = "the second queue pair did not open";
 
-type Claims = Mutex<HashMap<Token, (SocketAddr, oneshot::Sender<Box<dyn Endpoint>>)>>;
-
-/// Where a connection's first queue pair is, and so its second has to be.
+/// Where a lane goes.
 #[derive(Clone)]
-pub(super) struct Site {
-    device: Arc<Device>,
-    completions: Option<Arc<dyn SharedCompletions>>,
+pub(super) enum Site {
+    /// Beside the link's own queue pair.
+    Home {
+        device: Arc<Device>,
+        completions: Option<Arc<dyn SharedCompletions>>,
+        has_rails: bool,
+    },
+    /// On any card, with a reactor on the link's runtime.
+    Rail(Handle),
 }
 
 impl Site {
     pub(super) fn of(first: &Established) -> Self {
-        Self {
+        Self::Home {
             device: first.queue.endpoint.device().clone(),
             completions: first.reactor.completions().cloned(),
+            has_rails: false,
+        }
+    }
+
+    fn with_rails(mut self, has: bool) -> Self {
+        if let Self::Home { has_rails, .. } = &mut self {
+            *has_rails = has;
+        }
+        self
+    }
+
+    fn hello_len(&self) -> usize {
+        match self {
+            Self::Home {
+                has_rails: false, ..
+            } => HELLO.len(),
+            _ => PROVING_HELLO,
         }
     }
 }
 
-/// The tokens that one listener has given out and that are still unused.
-#[derive(Default)]
-pub(super) struct Tokens(Arc<Claims>);
+/// How a server comes by the lanes of one site.
+#[derive(Clone)]
+pub(super) struct Inviter {
+    pub(super) issuer: Issuer,
+    pub(super) config: Arc<Config>,
+    pub(super) ack_exponent: Option<u8>,
+    pub(super) site: Site,
+    pub(super) client: SocketAddr,
+}
 
-/// A connection's way to get tokens. It does not keep the listener's tokens alive.
-pub(super) struct Issuer(Weak<Claims>);
+impl Inviter {
+    /// `None` once the listener has closed.
+    pub(super) fn claim(&self) -> Option<Claim> {
+        let is_home = matches!(self.site, Site::Home { .. });
+        self.issuer.claim(is_home.then(|| self.client.ip()))
+    }
 
-struct Claim {
-    claims: Weak<Claims>,
+    /// For a link on `device`, whose greeting had the token of `first`.
+    pub(super) fn supply(
+        mut self,
+        device: Arc<Device>,
+        first: Claim,
+        rails_for: Option<&Peer>,
+    ) -> Supply {
+        self.site = self.site.with_rails(rails_for.is_some());
+        let rails = rails_for.map(|peer| {
+            let site = Site::Rail(Handle::current());
+            let inviter = Self {
+                site,
+                ..self.clone()
+            };
+            Box::new(rails::server::Server::new(
+                peer,
+                self.issuer.clone(),
+                inviter,
+            )) as _
+        });
+        Supply {
+            device,
+            first: self.clone().accept(first),
+            opener: self.opener(),
+            rails,
+        }
+    }
+
+    pub(super) fn opener(self) -> Opener {
+        let config = self.config.clone();
+        let invite = move || self.claim().map(|it| (it.token, self.clone().accept(it)));
+        opener(Role::Invite(Box::new(invite)), &config)
+    }
+
+    fn accept(self, claim: Claim) -> Opening {
+        Box::pin(async move {
+            let (token, endpoint) = (claim.token, claim.request().await?);
+            let open = async {
+                let mut lane =
+                    Prepared::new(endpoint, Side::Passive, self.site, &self.config).await?;
+                (self.ack_exponent).map_or(Ok(()), |it| lane.endpoint.set_ack_timeout(it))?;
+                // Not offloaded: this HELLO cannot be nudged, so on siw it must not race the accept.
+                lane.endpoint.accept(&PrivateData::Bulk(token).encode())?;
+                lane.exchange_hellos(Side::Passive, &self.config).await
+            };
+            Box::pin(open).await
+        })
+    }
+}
+
+/// How a client's link on `device` comes by lanes, the first of them with `token`.
+pub(super) fn supply(
+    (peer, device): (&Peer, Arc<Device>),
+    config: &Arc<Config>,
+    (site, has_rails): (Site, bool),
     token: Token,
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        if let Some(claims) = self.claims.upgrade() {
-            lock(&claims).remove(&self.token);
-        }
-    }
-}
-
-impl Drop for Tokens {
-    /// Wakes the connections in an order that owes nothing to chance, so a simulation replays.
-    fn drop(&mut self) {
-        let mut unused: Vec<_> = lock(&self.0).drain().map(|(_, claim)| claim).collect();
-        unused.sort_by_key(|(peer, _)| *peer);
-    }
-}
-
-impl Tokens {
-    pub(super) fn issuer(&self) -> Issuer {
-        Issuer(Arc::downgrade(&self.0))
-    }
-
-    /// Hands a request to the connection whose token it shows, if it comes from the same host.
-    pub(super) fn redeem(&self, token: Token, endpoint: Box<dyn Endpoint>) {
-        let mut claims = lock(&self.0);
-        let from = endpoint.peer_addr().ip();
-        let valid = claims
-            .get(&token)
-            .is_some_and(|(peer, _)| peer.ip() == from);
-        let claim = valid.then(|| claims.remove(&token)).flatten();
-        drop(claims);
-        let refused = match claim {
-            Some((_, connection)) => connection.send(endpoint).err(),
-            None => Some(endpoint),
-        };
-        if let Some(endpoint) = refused {
-            tracing::debug!(%from, "rejected a second queue pair with an unknown token");
-            endpoint.reject(&PrivateData::Reject(RejectReason::NotAllowed).encode());
-        }
-    }
-}
-
-impl Issuer {
-    /// The first token for `peer`, how it comes by second queue pairs, and the one that this token brings.
-    pub(super) fn inviter(
-        self,
-        peer: SocketAddr,
-        site: Site,
-        ack_exponent: Option<u8>,
-        config: &Config,
-    ) -> Option<(Token, (Opener, Opening))> {
-        let (device, limit) = (site.device.clone(), config.handshake_timeout);
-        let invite = move || self.issue(peer, site.clone(), ack_exponent, limit);
-        let (token, first) = invite()?;
-        Some((
-            token,
-            (
-                opener(device, Role::Invite(Box::new(invite)), config),
-                first,
-            ),
-        ))
-    }
-
-    /// A fresh token for `peer`, and the queue pair that it will bring.
-    fn issue(
-        &self,
-        peer: SocketAddr,
-        site: Site,
-        ack_exponent: Option<u8>,
-        limit: Duration,
-    ) -> Option<(Token, Opening)> {
-        let mut token = Token::default();
-        getrandom::fill(&mut token).ok()?;
-        let (sender, request) = oneshot::channel();
-        lock(&*self.0.upgrade()?).insert(token, (peer, sender));
-        let claim = Claim {
-            claims: self.0.clone(),
-            token,
-        };
-        let queue = async move {
-            let closed = |_| Error::new(ErrorKind::NotListening, "the listener has closed");
-            let endpoint = request.await.map_err(closed)?;
-            drop(claim);
-            let (mut endpoint, hello) = prepare(endpoint, site).await?;
-            ack_exponent.map_or(Ok(()), |it| endpoint.set_ack_timeout(it))?;
-            // Not offloaded: this HELLO cannot be nudged, so on siw it must not race the accept.
-            endpoint.accept(&PrivateData::Bulk(token).encode())?;
-            within(
-                limit,
-                COMPLAINT,
-                exchange_hellos(endpoint, Side::Passive, hello),
-            )
-            .await
-        };
-        Some((token, Box::pin(queue)))
-    }
-}
-
-/// How a connection to `address` comes by second queue pairs, and the one that `token` brings.
-pub(super) fn dialler(
-    address: Address,
-    config: Arc<Config>,
-    site: Site,
-    token: Token,
-) -> (Opener, Opening) {
-    let (device, settings) = (site.device.clone(), config.clone());
-    let dial = move |token| {
-        Box::pin(connect(
-            address.clone(),
+) -> Supply {
+    let rails = config.rails.clone().filter(|_| has_rails).map(|rails| {
+        let site = Site::Rail(Handle::current());
+        Box::new(rails::client::Client::new(
+            peer,
+            rails,
             config.clone(),
-            site.clone(),
-            token,
-        )) as Opening
+            site,
+        )) as _
+    });
+    let shared = Arc::new((
+        peer.address.clone(),
+        config.clone(),
+        site.with_rails(has_rails),
+    ));
+    let dial = move |token| {
+        let shared = shared.clone();
+        async move { connect((&shared.0, None), &shared.1, shared.2.clone(), token).await }.boxed()
     };
-    let first = dial(token);
-    (opener(device, Role::Dial(Box::new(dial)), &settings), first)
+    Supply {
+        device,
+        first: dial(token),
+        opener: opener(Role::Dial(Box::new(dial)), config),
+        rails,
+    }
 }
 
-async fn connect(
-    address: Address,
-    config: Arc<Config>,
+/// Dials `address`, or another `port` on its fabric.
+pub(super) async fn connect(
+    (address, port): (&Address, Option<SocketAddr>),
+    config: &Config,
     site: Site,
     token: Token,
-) -> Result<ArmedQueue, Error> {
+) -> Result<Opened, Error> {
+    let reach = async {
+        let endpoint = match port {
+            Some(port) => fabric::resolve_beside(address, port, config).await?,
+            None => fabric::resolve(address, config).await?,
+        };
+        let mut lane = Prepared::new(endpoint, Side::Active, site, config).await?;
+        lane.endpoint = lane
+            .endpoint
+            .connect(PrivateData::Bulk(token).encode())
+            .await?;
+        Ok(lane)
+    };
     let open = async {
-        let endpoint = fabric::resolve(&address, &config).await?;
-        let (endpoint, hello) = prepare(endpoint, site).await?;
-        let endpoint = endpoint.connect(PrivateData::Bulk(token).encode()).await?;
-        exchange_hellos(endpoint, Side::Active, hello).await
+        let lane = within(config.connect_timeout, COMPLAINT, reach).await?;
+        lane.exchange_hellos(Side::Active, config).await
     };
     // Boxed, so that a connection which never needs it stays small.
-    Box::pin(within(config.connect_timeout, COMPLAINT, open)).await
+    Box::pin(open).await
 }
 
-fn opener(device: Arc<Device>, role: Role, config: &Config) -> Opener {
-    Opener {
-        device,
-        role,
-        patience: config.connect_timeout + config.handshake_timeout,
-    }
+pub(super) fn opener(role: Role, config: &Config) -> Opener {
+    let patience = config.connect_timeout + config.handshake_timeout;
+    Opener { role, patience }
 }
 
-/// Posts the receive for the peer's HELLO, and returns ours.
-async fn prepare(
-    mut endpoint: Box<dyn Endpoint>,
-    Site {
-        device,
-        completions,
-    }: Site,
-) -> Result<(Box<dyn Endpoint>, Slot), Error> {
-    // Keys belong to one device, and the route may have changed since the first queue pair.
-    if !Arc::ptr_eq(endpoint.device(), &device) {
-        let text = "the second queue pair would be on another device";
-        return Err(Error::new(ErrorKind::Unreachable, text));
-    }
-    let depths = depths(&device);
-    let step = move || {
-        let mut slots = endpoint.device().slots(2, HELLO.len())?;
-        let mut hello = slots.swap_remove(0);
-        hello.buffer.copy_from_slice(HELLO);
-        endpoint.create_queue_pair(depths, completions.as_deref())?;
-        endpoint.post_receives(&mut slots)?;
-        Ok((endpoint, hello))
-    };
-    device.set_up(step).await?
-}
-
-async fn exchange_hellos(
+/// A queue pair with the receive for the peer's HELLO posted.
+struct Prepared {
     endpoint: Box<dyn Endpoint>,
-    side: Side,
-    slot: Slot,
-) -> Result<ArmedQueue, Error> {
-    let (mut queue, _) = established(endpoint, side).await?;
-    if side == Side::Passive {
-        completions(&mut queue, 1).await?;
+    hello: Slot,
+    reactor: Option<ReactorHandle>,
+}
+
+impl Prepared {
+    async fn new(
+        mut endpoint: Box<dyn Endpoint>,
+        side: Side,
+        site: Site,
+        config: &Config,
+    ) -> Result<Self, Error> {
+        let (device, len) = (endpoint.device().clone(), site.hello_len());
+        let (reactor, completions) = match site {
+            // The route may have changed since the first queue pair.
+            Site::Home { device: home, .. } if !Arc::ptr_eq(&home, &device) => {
+                let text = "the second queue pair would be on another device";
+                return Err(Error::new(ErrorKind::Unreachable, text));
+            }
+            Site::Home { completions, .. } => (None, completions),
+            Site::Rail(runtime) => {
+                let _entered = runtime.enter();
+                if side == Side::Passive {
+                    endpoint.join_runtime()?;
+                }
+                let reactor = ReactorHandle::new(&*endpoint, config)?;
+                let completions = reactor.completions().cloned();
+                (Some(reactor), completions)
+            }
+        };
+        let depths = depths(&device);
+        let step = move || {
+            let mut slots = endpoint.device().slots(2, len)?;
+            let mut hello = slots.swap_remove(0);
+            hello.buffer.fill(0);
+            hello.buffer[..HELLO.len()].copy_from_slice(HELLO);
+            endpoint.create_queue_pair(depths, completions.as_deref())?;
+            endpoint.post_receives(&mut slots)?;
+            Ok(Self {
+                endpoint,
+                hello,
+                reactor,
+            })
+        };
+        device.set_up(step).await?
     }
-    let len = HELLO.len();
-    queue
-        .endpoint
-        .post_sends(&mut vec![Payload::Slot { slot, len }], true)?;
-    completions(&mut queue, 2).await?;
-    let greeted = queue.completions.drain(..).any(|done| match done {
-        Completion::Received { slot, len } => &slot.buffer[..len] == HELLO,
-        Completion::Sent(_) | Completion::SentInline(_) | Completion::Landed(_) => false,
-    });
-    match greeted {
-        true => Ok(queue),
-        false => Err(Error::protocol("a wrong HELLO on the second queue pair")),
+
+    async fn exchange_hellos(self, side: Side, config: &Config) -> Result<Opened, Error> {
+        let (limit, slot) = (config.handshake_timeout, self.hello);
+        let (mut queue, _) = within(limit, COMPLAINT, established(self.endpoint, side)).await?;
+        let len = slot.buffer.len();
+        let exchange = async {
+            if side == Side::Passive {
+                completions(&mut queue, 1).await?;
+            }
+            (queue.endpoint).post_sends(&mut vec![Payload::Slot { slot, len }], true)?;
+            completions(&mut queue, 2).await
+        };
+        let outcome = within(limit, COMPLAINT, exchange).await;
+        outcome.map_err(|error| match len {
+            PROVING_HELLO => blame_mtu(error, len),
+            _ => error,
+        })?;
+        let greeted = queue.completions.drain(..).any(|done| match done {
+            Completion::Received { slot, len: own } => own == len && slot.buffer.starts_with(HELLO),
+            Completion::Sent(_) | Completion::SentInline(_) | Completion::Landed(_) => false,
+        });
+        let (lease, reactor) = (None, self.reactor);
+        match greeted {
+            true => Ok(Opened {
+                queue,
+                lease,
+                reactor,
+            }),
+            false => Err(Error::protocol("a wrong HELLO on the second queue pair")),
+        }
     }
 }
 

@@ -16,8 +16,9 @@ use super::{
     Connecting,
     every_address::{listen_on_all, poll_in_turn},
     exchange,
+    group::{Issuer, ListenerGroup},
     handshake::{Prepared, established},
-    lane::{Issuer, Site, Tokens},
+    lane::{Inviter, Site},
     within,
 };
 use crate::{
@@ -39,7 +40,7 @@ pub struct Listener {
     ports: Vec<Port>,
     turn: usize,
     config: Arc<Config>,
-    tokens: Tokens,
+    group: ListenerGroup,
     on_outage: Option<Box<OnOutage>>,
 }
 
@@ -112,7 +113,7 @@ impl Listener {
             }
         };
         let ports = listen_on_all(wanted, found, listen).await?.into_iter();
-        Ok(Self {
+        let mut listener = Self {
             ports: Vec::from_iter(ports.map(|(address, acceptor)| Port {
                 address,
                 acceptor,
@@ -120,9 +121,22 @@ impl Listener {
             })),
             turn: 0,
             config,
-            tokens: Tokens::default(),
+            group: ListenerGroup::new(),
             on_outage: None,
-        })
+        };
+        listener.join(&ListenerGroup::new());
+        Ok(listener)
+    }
+
+    /// Makes it one of `group`, which it leaves when it is dropped. Call it before the first [`accept`](Self::accept).
+    pub fn join(&mut self, group: &ListenerGroup) {
+        self.leave();
+        self.group = group.clone();
+        self.local_addresses().for_each(|it| group.add(it));
+    }
+
+    fn leave(&self) {
+        self.local_addresses().for_each(|it| self.group.remove(it));
     }
 
     /// The address listened on, with the port that was picked. For a name, the first of them.
@@ -180,11 +194,12 @@ impl Listener {
                     receives,
                     is_resuming: matches!(data, PrivateData::Join(_)),
                     config: self.config.clone(),
-                    issuer: self.tokens.issuer(),
+                    issuer: self.group.issuer(),
                 });
             }
             Ok(PrivateData::Bulk(token)) => {
-                self.tokens.redeem(token, endpoint);
+                let peer = Peer::of(&*endpoint, self.local_address().at(socket));
+                self.group.redeem(token, peer, endpoint);
                 return None;
             }
             Ok(PrivateData::Reject(_)) => Error::protocol("it connected with a reject"),
@@ -202,6 +217,12 @@ impl Listener {
     }
 }
 
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
 async fn listen_again(address: Address, config: Arc<Config>) -> Box<dyn Acceptor> {
     loop {
         sleep(REBIND_PAUSE).await;
@@ -211,7 +232,7 @@ async fn listen_again(address: Address, config: Arc<Config>) -> Box<dyn Acceptor
     }
 }
 
-fn reject(endpoint: Box<dyn Endpoint>, reason: RejectReason) {
+pub(super) fn reject(endpoint: Box<dyn Endpoint>, reason: RejectReason) {
     endpoint.reject(&PrivateData::Reject(reason).encode());
 }
 
@@ -306,26 +327,29 @@ impl Incoming {
             Box::pin(tls.handshake(&mut link)).await?;
         }
         let bulk = device.limits.segments.is_some() && !self.config.has_tls();
-        let issued = bulk.then(|| {
-            self.issuer
-                .inviter(socket, site, ack_exponent, &self.config)
-        });
-        let (token, opener) = issued.flatten().unzip();
+        let inviter = Inviter {
+            issuer: self.issuer,
+            config: self.config.clone(),
+            ack_exponent,
+            site,
+            client: socket,
+        };
+        let first = bulk.then(|| inviter.claim()).flatten();
         let mut own = Greeting {
-            bulk: opener.is_some(),
+            bulk: first.is_some(),
+            rails: false,
             probe: false,
             resume: allows_session,
-            token: token.unwrap_or_default(),
+            token: first.as_ref().map(|it| it.token).unwrap_or_default(),
             application: self.config.greeting.clone(),
         };
         let theirs = exchange::greet(&mut link, Side::Passive, &mut own).await?;
         if theirs.probe {
             exchange::send_probe(&mut link).await?;
         }
-        if theirs.bulk
-            && let Some((opener, first)) = opener
-        {
-            link.allow_lanes(opener, first);
+        if let Some(first) = first.filter(|_| theirs.bulk) {
+            let supply = inviter.supply(device, first, theirs.rails.then(|| link.peer()));
+            link.allow_lanes(supply, own.resume);
         }
         Ok((link, own.resume))
     }

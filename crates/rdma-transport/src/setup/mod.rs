@@ -4,10 +4,12 @@ mod connect_limit;
 mod connector;
 mod every_address;
 pub(crate) mod exchange;
+mod group;
 mod handshake;
 mod lane;
 mod listener;
 mod race;
+mod rails;
 mod session;
 #[cfg(feature = "tls")]
 mod tls;
@@ -23,10 +25,12 @@ pub use connector::Connector;
 #[cfg(feature = "grpc")]
 pub(crate) use every_address::{listen_on_all, poll_in_turn};
 use futures::future::BoxFuture;
+pub use group::{ListenerGroup, RailRequest};
 #[cfg(feature = "testing")]
 pub(crate) use handshake::established;
 pub use listener::{Incoming, Listener};
 pub use race::first_to_connect;
+pub use rails::Rails;
 
 use crate::{Connection, Error, ErrorKind, link::Link};
 

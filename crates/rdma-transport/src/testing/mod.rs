@@ -9,12 +9,15 @@ pub use fabrics::{Fabric, eventually, is_with_tls, open_sockets, pattern, with_t
 pub use parsers::{parse_handshake, parse_packet};
 pub use raw_peer::RawPeer;
 
+#[cfg(target_os = "linux")]
+pub use crate::memory::stand_in::{StandIn, Traits};
 pub use crate::{
     fabric::sim::{
         controls::{Resources, Sim},
         faults::{Faults, Hardware, Incident, Order, Step},
         table::Id,
     },
-    transfer::lane::lose_lane_after,
+    memory::copier::copy_on_this_thread,
+    transfer::losses::{lose_lane_after, lose_link_after},
     wire::Side,
 };

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::{
+    Error,
     memory::{Filled, copy_reason::CopyReason},
     wire::transfer::{Offer, TransferFrame},
 };
@@ -19,9 +20,9 @@ pub enum TransferEvent {
         /// How many of its bytes are copied on this side, if any, and the reason for most of them.
         copied: Option<(usize, CopyReason)>,
     },
-    /// The peer has asked for one of ours in frames. It is said once.
+    /// One of ours is copied after all, as when the peer has asked for it in frames. It is said once.
     #[non_exhaustive]
-    SendingInFrames {
+    SendCopied {
         /// The transfer.
         id: u32,
         /// Why.
@@ -35,9 +36,9 @@ pub enum TransferEvent {
         /// How it ended.
         outcome: SendOutcome,
     },
-    /// One of the peer's comes in frames. It is said once.
+    /// One of the peer's is copied, as when it comes in frames. It is said once.
     #[non_exhaustive]
-    ReceivingInFrames {
+    ReceiveCopied {
         /// The transfer.
         id: u32,
         /// Why.
@@ -51,6 +52,23 @@ pub enum TransferEvent {
         /// Its memory. Or else it was wanted [in place](Accept::InPlace) and has been declined, for this
         /// reason.
         outcome: Result<Filled, CopyReason>,
+    },
+    /// The device memory of one of ours could not be read. Answer with [`withdraw`](crate::link::Link::withdraw).
+    #[non_exhaustive]
+    SourceFailed {
+        /// The transfer.
+        id: u32,
+        /// Why.
+        error: Error,
+    },
+    /// The device memory for one of the peer's could not be written. Answer with
+    /// [`decline`](crate::link::Link::decline).
+    #[non_exhaustive]
+    TargetFailed {
+        /// The transfer.
+        id: u32,
+        /// Why.
+        error: Error,
     },
     /// The peer wants to drop one of its own. If you have had its offer and no
     /// [`Received`](Self::Received), answer with [`decline`](crate::link::Link::decline).
@@ -81,7 +99,7 @@ pub enum SendOutcome {
 pub enum Accept {
     /// In place if it can, and otherwise in frames.
     Anyhow,
-    /// Not if it would have to begin in frames. One that has begun may still end in them.
+    /// Not if it would have to begin by being copied. One that has begun may still end so.
     InPlace,
 }
 

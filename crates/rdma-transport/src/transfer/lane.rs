@@ -1,4 +1,4 @@
-//! The lane, which is a link's second queue pair: opening it when it is needed, and replacing it.
+//! A lane, which is a queue pair for pieces: opening it when it is needed, and replacing it.
 //!
 //! Only the client dials. The server invites it with a token that works once, in its greeting and
 //! again after each loss. Lanes are numbered, so a frame about one that is gone is known for stale.
@@ -13,7 +13,8 @@
 //!
 //! Transfers wait for a lane that is opening. But after one has failed to open, or several have carried
 //! nothing, both sides *rest*: they use frames, and for a while try no other. The next is then opened in
-//! the background, and nothing waits for it.
+//! the background, and nothing waits for it. A lane on a further [rail](super::lanes) never rests, since its
+//! client keeps time for each pair of cards.
 
 use std::{
     mem,
@@ -29,8 +30,18 @@ use super::{WINDOW, event::Output};
 use crate::{
     Error, ErrorKind,
     fabric::{Depths, armed_queue::ArmedQueue},
-    memory::{Device, layout::SMALL_SEGMENT},
-    wire::{Token, packet::kind, session::out_of_turn, transfer::TransferFrame},
+    memory::{
+        Device,
+        layout::{Notice, SMALL_SEGMENT},
+    },
+    reactor::ReactorHandle,
+    stats::{Counters, RailGauge},
+    wire::{
+        Token,
+        packet::kind,
+        session::out_of_turn,
+        transfer::{LaneId, TransferFrame},
+    },
 };
 
 /// The most receives that either side has posted.
@@ -63,11 +74,27 @@ pub(crate) fn depths(device: &Device) -> Depths {
     }
 }
 
-pub(crate) type Opening = BoxFuture<'static, Result<ArmedQueue, Error>>;
+pub(crate) type Opening = BoxFuture<'static, Result<Opened, Error>>;
 
-/// How a link comes by its lanes.
+/// A lane's queue pair, and what has to last as long.
+pub(crate) struct Opened {
+    pub(crate) queue: ArmedQueue,
+    pub(crate) lease: Option<Box<dyn Lease>>,
+    /// On a further rail, the one that polls its card. Last, so that it outlasts the queue pair's use of it.
+    pub(crate) reactor: Option<ReactorHandle>,
+}
+
+/// A client's claim on a pair of cards.
+pub(crate) trait Lease: Send {
+    /// Whether a better pair has taken its place.
+    fn is_revoked(&self) -> bool;
+
+    /// Its lane has failed. With `rests`, another would fare no better.
+    fn on_lost(&mut self, rests: bool);
+}
+
+/// How a link comes by the lanes of one rail.
 pub(crate) struct Opener {
-    pub(crate) device: Arc<Device>,
     pub(crate) role: Role,
     /// How long a transfer waits for one.
     pub(crate) patience: Duration,
@@ -123,21 +150,42 @@ enum State {
 }
 
 pub(super) struct Open {
-    pub(super) queue: ArmedQueue,
+    pub(super) opened: Opened,
+    pub(super) device: Arc<Device>,
     pub(super) depths: Depths,
-    /// Each target that is posted holds a clone, so the last goes when all are free again.
-    notice: Arc<oneshot::Sender<()>>,
+    pub(super) notice: Notice,
     gone: oneshot::Receiver<()>,
     /// The place on the reactor that its completions are routed to.
     route: Option<u32>,
+    /// If the link has rails.
+    pub(super) gauge: Option<RailGauge>,
+}
+
+impl Open {
+    #[inline]
+    pub(super) fn queue(&mut self) -> &mut ArmedQueue {
+        &mut self.opened.queue
+    }
+
+    /// The most segments of a SEND and of a receive.
+    #[inline]
+    pub(super) fn segments(&self) -> (usize, usize) {
+        self.depths.segments.unwrap_or((1, 1))
+    }
+
+    /// Pieces are on their way, so its card is worth spinning for.
+    #[inline]
+    pub(super) fn on_traffic(&self) {
+        self.opened.reactor.iter().for_each(ReactorHandle::on_sent);
+    }
 }
 
 pub(super) struct Lane {
     state: State,
     opener: Option<Opener>,
-    pub(super) number: u32,
-    /// How many lanes have been lost, over all of a session's links.
-    pub(super) epoch: u64,
+    pub(super) id: LaneId,
+    /// It is opened without being wanted, as all are on a link with rails.
+    pub(super) is_eager: bool,
     /// Has [`Transfers::attend`](super::Transfers::attend) called.
     pub(super) waker: Waker,
     is_wanted: bool,
@@ -150,13 +198,13 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(rail: u8, waker: Waker) -> Self {
         Self {
             state: State::Closed,
             opener: None,
-            number: 0,
-            epoch: 0,
-            waker: Waker::noop().clone(),
+            id: LaneId { rail, number: 0 },
+            is_eager: rail > 0,
+            waker,
             is_wanted: false,
             has_failed: false,
             waits_until: None,
@@ -165,28 +213,30 @@ impl Lane {
         }
     }
 
-    pub(super) fn allow(&mut self, opener: Opener, first: Opening) {
-        (self.opener, self.state, self.number) = (Some(opener), State::Opening(first), 1);
+    /// With no `first`, that has yet to be invited.
+    pub(super) fn allow(&mut self, opener: Opener, first: Option<Opening>) {
+        (self.opener, self.id.number) = (Some(opener), first.is_some().into());
+        self.state = first.map_or(State::Closed, State::Opening);
     }
 
     /// A session has lost its link. The lane has been [disposed](Self::dispose) of.
     pub(super) fn detach(&mut self) {
-        (self.opener, self.number, self.has_failed) = (None, DETACHED, false);
+        (self.opener, self.id.number, self.has_failed) = (None, DETACHED, false);
         (self.waits_until, self.rests_until) = (None, None);
     }
 
     /// Takes over from the unused lane of a session's new link.
     pub(super) fn adopt(&mut self, new: Self) {
-        (self.state, self.opener, self.number) = (new.state, new.opener, new.number);
-        self.has_failed = new.has_failed;
+        (self.state, self.opener, self.id.number) = (new.state, new.opener, new.id.number);
+        (self.has_failed, self.is_eager) = (new.has_failed, new.is_eager);
     }
 
     pub(super) fn is_detached(&self) -> bool {
-        self.number == DETACHED
+        self.id.number == DETACHED
     }
 
-    pub(super) fn device(&self) -> Option<&Arc<Device>> {
-        self.opener.as_ref().map(|opener| &opener.device)
+    pub(super) fn has_opener(&self) -> bool {
+        self.opener.is_some()
     }
 
     #[inline]
@@ -197,10 +247,19 @@ impl Lane {
         }
     }
 
-    /// Its device and its notice, if it is open.
-    pub(super) fn parts(&self) -> Option<(&Arc<Device>, Arc<oneshot::Sender<()>>)> {
+    #[inline]
+    pub(super) fn open_with_waker(&mut self) -> Option<(&mut Open, &Waker)> {
+        match &mut self.state {
+            State::Open(open) => Some((open, &self.waker)),
+            _ => None,
+        }
+    }
+
+    /// It, if it is open and may be given new pieces.
+    #[inline]
+    pub(super) fn usable(&self) -> Option<&Open> {
         match &self.state {
-            State::Open(open) => Some((self.device()?, open.notice.clone())),
+            State::Open(open) if self.rests_until.is_none() => Some(open),
             _ => None,
         }
     }
@@ -241,22 +300,22 @@ impl Lane {
 
     /// Whether a frame about lane `number` still holds.
     pub(super) fn is_current(&self, number: u32) -> Result<bool, Error> {
-        if number > self.number {
+        if number > self.id.number {
             return Err(Error::protocol(format_args!(
                 "it speaks of second queue pair {number}, and there have been {}",
-                self.number
+                self.id.number
             )));
         }
-        Ok(number == self.number && !matches!(self.state, State::Closed))
+        Ok(number == self.id.number && !matches!(self.state, State::Closed))
     }
 
     pub(super) fn on_invite(&mut self, number: u32, token: Token) -> Result<(), Error> {
         match (self.opener.as_ref().map(|it| &it.role), &self.state) {
             _ if self.is_detached() => {}
             (Some(Role::Dial(dial)), State::Closed)
-                if number == self.number + 1 && number != DETACHED =>
+                if number == self.id.number + 1 && number != DETACHED =>
             {
-                (self.state, self.number) = (State::Opening(dial(token)), number);
+                (self.state, self.id.number) = (State::Opening(dial(token)), number);
                 self.waker.wake_by_ref();
             }
             _ => return Err(out_of_turn(kind::INVITE)),
@@ -267,33 +326,49 @@ impl Lane {
     pub(super) fn route_to(&mut self, place: Option<u32>) {
         if let Some(open) = self.open().filter(|open| open.route != place) {
             open.route = place;
-            open.queue.endpoint.route_to(place);
+            open.queue().endpoint.route_to(place);
         }
     }
 
     /// Drives the opening, and watches for the end.
-    pub(super) fn poll(&mut self, now: Instant) -> Result<(), Loss> {
+    pub(super) fn poll(&mut self, now: Instant, counters: &Counters) -> Result<(), Loss> {
         let cx = &mut Context::from_waker(&self.waker);
         self.closing
             .retain_mut(|(_, gone)| gone.poll_unpin(cx).is_pending());
         self.rests_until.take_if(|at| *at <= now);
         if let (State::Opening(opening), Some(opener)) = (&mut self.state, &self.opener)
-            && (self.is_wanted || matches!(opener.role, Role::Invite(_)))
+            && (self.is_wanted
+                || self.is_eager && self.rests_until.is_none()
+                || matches!(opener.role, Role::Invite(_)))
             && let Poll::Ready(outcome) = opening.as_mut().poll(cx)
         {
-            let (notice, gone) = oneshot::channel();
+            let opened = outcome.map_err(|cause| Loss::fault(cause).lasting())?;
+            let (endpoint, (notice, gone)) = (&opened.queue.endpoint, oneshot::channel());
+            let (device, local, peer) = (
+                endpoint.device().clone(),
+                || endpoint.local_addr(),
+                || endpoint.peer_addr(),
+            );
+            let gauge = (self.is_eager)
+                .then(|| counters.rails.open(&device.name, local().ip(), peer().ip()));
             self.state = State::Open(Box::new(Open {
-                queue: outcome.map_err(|cause| Loss::fault(cause).lasting())?,
-                depths: depths(&opener.device),
+                depths: depths(&device),
+                device,
+                opened,
                 notice: Arc::new(notice),
                 gone,
                 route: None,
+                gauge,
             }));
             (self.has_failed, self.waits_until) = (false, None);
-            tracing::debug!(number = self.number, "the second queue pair is open");
+            tracing::debug!(lane = ?self.id, "a queue pair for transfers is open");
         }
         match &mut self.state {
-            State::Open(open) => match open.queue.poll_ended(cx) {
+            State::Open(open) if open.opened.lease.as_ref().is_some_and(|it| it.is_revoked()) => {
+                (open.opened.lease, open.gauge) = (None, None);
+                Err(Loss::because("a better pair of cards has taken its place"))
+            }
+            State::Open(open) => match open.queue().poll_ended(cx) {
                 Poll::Ready(cause) => Err(Loss::fault(cause)),
                 Poll::Pending => Ok(()),
             },
@@ -327,7 +402,6 @@ impl Lane {
             self.closing
                 .push((Instant::now() + LONGEST_DESTROY, open.gone));
         }
-        self.epoch += 1;
         // One that opened during a rest proves nothing, and the peer will not dial the next.
         self.has_failed |= self.rests_until.is_some();
         (self.is_wanted, self.waits_until) = (false, None);
@@ -336,32 +410,52 @@ impl Lane {
 
     /// Disposes of it and tells the peer. A server then invites the next.
     pub(super) fn replace(&mut self, Loss { cause, mut rests }: Loss, out: &mut Output) {
-        let next = match self.opener.as_ref().map(|it| &it.role) {
-            Some(Role::Invite(invite)) => Some(invite().filter(|_| self.number + 1 < DETACHED)),
-            _ => None,
-        };
+        let next = self.invite();
         rests |= matches!(next, Some(None));
         // A listener that closes fails every lane that it had promised, and a client finds that out.
         let is_news = self.is_wanted || self.open().is_some() || !matches!(next, Some(None));
         if is_news {
-            match rests {
-                true => {
+            match (self.is_eager, rests) {
+                // A server cannot tell that from a client that is closing.
+                (true, _) if self.open().is_some() && next.is_none() => {
+                    tracing::warn!(%cause, "a rail has been left for now")
+                }
+                (true, _) => tracing::info!(%cause, "a rail is not in use"),
+                (_, true) => {
                     tracing::warn!(%cause, "no second queue pair; transfers are copied for now")
                 }
-                false => tracing::info!(%cause, "the second queue pair is being replaced"),
+                (_, false) => tracing::info!(%cause, "the second queue pair is being replaced"),
             }
-            let lane = self.number;
+            let lane = self.id;
             out.send(TransferFrame::Lost { lane, rests });
+        }
+        if let Some(open) = self.open() {
+            (open.opened.lease.iter_mut()).for_each(|it| it.on_lost(rests));
+            open.gauge.iter().for_each(|it| it.on_failure(&cause));
         }
         self.dispose();
         if rests {
             self.rest();
         }
+        self.announce(next, out);
+    }
+
+    /// `None` on a client, and `Some(None)` on a server that can have no more.
+    pub(super) fn invite(&self) -> Option<Option<(Token, Opening)>> {
+        match &self.opener.as_ref()?.role {
+            Role::Invite(invite) => Some(invite().filter(|_| self.id.number + 1 < DETACHED)),
+            Role::Dial(_) => None,
+        }
+    }
+
+    /// Waits for the lane that has been [invited](Self::invite).
+    pub(super) fn announce(&mut self, next: Option<Option<(Token, Opening)>>, out: &mut Output) {
         match next {
             Some(Some((token, opening))) => {
-                (self.state, self.number) = (State::Opening(opening), self.number + 1);
-                let lane = self.number;
+                (self.state, self.id.number) = (State::Opening(opening), self.id.number + 1);
+                let lane = self.id;
                 out.send(TransferFrame::Invite { lane, token });
+                self.waker.wake_by_ref();
             }
             Some(None) => (self.opener, self.rests_until) = (None, None),
             None => {}
@@ -369,33 +463,10 @@ impl Lane {
     }
 
     pub(super) fn rest(&mut self) {
-        if self.opener.is_some() {
+        if self.opener.is_some() && self.id.rail == 0 {
             (self.has_failed, self.waits_until) = (true, None);
             self.rests_until = Some(Instant::now() + REST);
             self.waker.wake_by_ref();
         }
-    }
-}
-
-#[cfg(feature = "testing")]
-thread_local!(static STEPS_LEFT: std::cell::Cell<Option<usize>> = const { std::cell::Cell::new(None) });
-
-/// Has a second queue pair that this thread drives fail, on any fabric, after this many more frames about
-/// transfers and looks at their completions. Returns whether an earlier one had yet to.
-#[cfg(feature = "testing")]
-pub fn lose_lane_after(steps: Option<usize>) -> bool {
-    STEPS_LEFT.replace(steps).is_some()
-}
-
-#[cfg(feature = "testing")]
-impl Lane {
-    pub(super) fn count_step(&mut self) -> Result<(), Loss> {
-        let Some(left) = STEPS_LEFT.get().filter(|_| self.open().is_some()) else {
-            return Ok(());
-        };
-        STEPS_LEFT.set(left.checked_sub(1));
-        (left > 0)
-            .then_some(())
-            .ok_or_else(|| Loss::because("a test has broken it"))
     }
 }

@@ -1,11 +1,11 @@
-//! Transfers, which move any bulk data: on a second queue pair, called the *lane*, or else in frames.
+//! Transfers, which move any bulk data: on queue pairs of their own, called *lanes*, or else in frames.
 //!
 //! A transfer is a range of bytes, and each side has its own list of segments for it. The offer gives
 //! the length, and the longest range that the sender's card can gather. The receiver cuts its own list
 //! into *pieces* no longer than that, posts a receive for each, and names their sizes in a READY. So
 //! neither side learns the other's list. Where there is no lane, it sends ASK, and gets BYTES frames.
 //!
-//! The lane has no credits, and its pieces have no header. Receives are filled in the order in which they
+//! A link has one lane, and one more for each further [rail](lanes). A lane has no credits, and its pieces have no header. Receives are filled in the order in which they
 //! were posted, so a piece finds its place by order alone. Three rules keep it in the right one:
 //!
 //! 1. The receiver sends a READY for every receive that it posts, in that order, and DECLINE only behind
@@ -20,13 +20,14 @@
 //! Nothing here waits or has a timer. The link calls [`Transfers::attend`] when the waker that it gave has
 //! been woken or the next timeout has passed, and [`Transfers::post`] and [`Transfers::write`] in each turn.
 
-mod early;
 mod event;
 pub(crate) mod lane;
+pub(crate) mod lanes;
+#[cfg(feature = "testing")]
+pub(crate) mod losses;
 mod recall;
 mod recv;
 mod send;
-mod staging;
 #[cfg(test)]
 mod tests;
 
@@ -41,7 +42,8 @@ use tokio::time::Instant;
 pub use self::event::{Accept, SendOutcome, TransferEvent};
 use self::{
     event::Output,
-    lane::{Lane, Loss, Opener, Opening},
+    lane::Loss,
+    lanes::{Lanes, Supply},
     recv::{Name, Receives},
     send::Sends,
 };
@@ -53,7 +55,7 @@ use crate::{
     wire::{
         packet::kind,
         session::out_of_turn,
-        transfer::{Offer, TransferFrame},
+        transfer::{LaneId, Offer, TransferFrame},
     },
 };
 
@@ -71,16 +73,10 @@ pub(crate) trait FrameSink {
     fn commit(&mut self, kind: u8, len: usize);
 }
 
-/// What ends the lane alone, or the whole link.
+/// What ends one rail's lane, or the whole link.
 enum Fault {
-    Lane(Loss),
+    Lane(usize, Loss),
     Link(Error),
-}
-
-impl From<Loss> for Fault {
-    fn from(loss: Loss) -> Self {
-        Self::Lane(loss)
-    }
 }
 
 impl From<Error> for Fault {
@@ -93,7 +89,7 @@ impl From<Error> for Fault {
 pub(crate) struct Transfers {
     sends: Sends,
     receives: Receives,
-    lane: Lane,
+    lanes: Lanes,
     out: Output,
     fruitless: u8,
     /// How many pieces have ever completed.
@@ -109,7 +105,7 @@ impl Transfers {
         source: Source,
         tag: Option<u32>,
     ) -> Result<(), Error> {
-        (self.sends).begin(id, source, tag, &mut self.lane, &mut self.out)
+        (self.sends).begin(id, source, tag, &mut self.lanes, &mut self.out)
     }
 
     pub(crate) fn discard(&mut self, id: u32) {
@@ -125,7 +121,7 @@ impl Transfers {
     }
 
     pub(crate) fn withdraw_if_idle(&mut self, id: u32) {
-        if self.sends.is_idle(id) && !self.lane.is_detached() {
+        if self.sends.is_idle(id) && !self.lanes.is_detached() {
             self.withdraw(id, 0);
         }
     }
@@ -136,7 +132,7 @@ impl Transfers {
         target: Option<Target>,
         accept: Accept,
     ) -> Result<(), Error> {
-        (self.receives).accept(offer, target, accept, &mut self.lane, &mut self.out)
+        (self.receives).accept(offer, target, accept, &mut self.lanes, &mut self.out)
     }
 
     pub(crate) fn decline(&mut self, id: u32) {
@@ -145,8 +141,8 @@ impl Transfers {
     }
 
     pub(crate) fn expect(&mut self, tag: u32, target: Target) {
-        let posted = (self.receives).expect(tag, target, &mut self.lane, &mut self.out);
-        posted.unwrap_or_else(|loss| self.lose_lane(loss));
+        let posted = (self.receives).expect(tag, target, &mut self.lanes, &mut self.out);
+        posted.unwrap_or_else(|loss| self.lose_lane(0, loss));
     }
 
     pub(crate) fn forget(&mut self, tag: u32) {
@@ -167,7 +163,7 @@ impl Transfers {
         Self {
             sends: Sends::default(),
             receives: Receives::default(),
-            lane: Lane::new(),
+            lanes: Lanes::new(),
             out: Output::default(),
             fruitless: 0,
             pieces: 0,
@@ -175,12 +171,13 @@ impl Transfers {
         }
     }
 
-    pub(crate) fn allow_lanes(&mut self, opener: Opener, first: Opening) {
-        self.lane.allow(opener, first);
+    pub(crate) fn allow_lanes(&mut self, supply: Supply) {
+        self.lanes.allow(supply);
     }
 
+    /// Further rails have reactors of their own, which leave their completions in mailboxes.
     pub(crate) fn route_to(&mut self, place: Option<u32>) {
-        self.lane.route_to(place);
+        self.lanes.get(0).route_to(place);
     }
 
     pub(crate) fn unread_events(&self) -> usize {
@@ -193,98 +190,111 @@ impl Transfers {
 
     /// Whether a piece is queued or on its way, in either direction.
     pub(crate) fn has_pieces(&self) -> bool {
-        !self.sends.recalls.is_idle() || self.receives.has_posted()
+        self.sends.has_pieces() || self.receives.has_posted(u32::MAX)
     }
 
     pub(crate) fn next_timeout(&self) -> Option<Instant> {
-        let recall = self.receives.recalls.next_due();
-        [self.lane.next_timeout(), self.sends.next_timeout(), recall]
-            .into_iter()
-            .flatten()
-            .min()
+        let (lanes, sends, receives) = (&self.lanes, &self.sends, &self.receives);
+        [
+            lanes.next_timeout(),
+            sends.next_timeout(),
+            receives.next_timeout(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
-    /// Looks at all that happens seldom: the lane's opening and end, registrations and timeouts. `waker` is
+    /// Looks at all that happens seldom: lanes' openings and ends, registrations and timeouts. `waker` is
     /// woken when that has to be done again.
     #[cold]
     pub(crate) fn attend(&mut self, waker: &Waker, now: Instant) -> Result<(), Error> {
-        self.lane.waker.clone_from(waker);
+        self.lanes.set_waker(waker);
         // Whatever has landed is neither late nor lost.
         self.reap(&mut [])?;
-        let is_late = self.receives.recalls.next_due().is_some_and(|at| at <= now);
-        let recalled = self
-            .sends
-            .on_timeout(now, &mut self.out)
-            .and(match is_late {
-                true => Err(Loss::because(
-                    "it holds the target of a transfer that has ended",
-                )),
-                false => Ok(()),
-            });
-        if let Err(loss) = self.lane.poll(now).and(recalled) {
-            self.lose_lane(loss);
+        let mut losses = self.lanes.poll(now, &self.counters, &mut self.out);
+        self.receives.on_timeout(now, &self.lanes, &mut losses);
+        self.sends.on_timeout(now, &mut losses, &mut self.out);
+        losses.sort_by_key(|(rail, _)| *rail);
+        losses.dedup_by_key(|(rail, _)| *rail);
+        for (rail, loss) in losses {
+            self.lose_lane(rail, loss);
         }
-        self.sends.unblock(&mut self.lane, &mut self.out);
-        self.receives.unblock(&mut self.lane, &mut self.out);
-        self.lane.check_closing(now)
+        self.sends.unblock(&mut self.lanes, &mut self.out);
+        self.receives.unblock(&mut self.lanes, &mut self.out);
+        self.lanes.check_closing(now)
     }
 
-    /// Takes in the lane's completions, among which may be some of `routed`.
+    /// Takes in the lanes' completions, among which may be some of `routed`.
     pub(crate) fn reap(&mut self, routed: &mut [Routed]) -> Result<(), Error> {
-        let outcome = self.take_completions(routed);
-        self.settle(outcome)
+        let outcome = self.take_completions(0, routed);
+        self.settle(0, outcome)?;
+        for rail in 1..self.lanes.count() {
+            let outcome = self.take_completions(rail, &mut []);
+            self.settle(rail, outcome)?;
+        }
+        Ok(())
     }
 
-    fn take_completions(&mut self, routed: &mut [Routed]) -> Result<(), Fault> {
-        let Some(queue) = self.lane.open().map(|open| &mut open.queue) else {
+    fn take_completions(&mut self, rail: usize, routed: &mut [Routed]) -> Result<(), Fault> {
+        let Some(queue) = self.lanes.get(rail).open().map(|open| open.queue()) else {
             return Ok(());
         };
         for completion in routed.iter_mut().filter(|it| !it.is_spent()) {
             queue.endpoint.complete(completion);
         }
-        let reaped = queue.reap();
+        let reaped = queue
+            .reap()
+            .map_err(|cause| Fault::Lane(rail, Loss::fault(cause)));
+        if queue.completions.is_empty() {
+            return reaped;
+        }
         let mut completions = mem::take(&mut queue.completions);
         self.counters.wakeups.add(mem::take(&mut queue.wakeups));
         self.counters.completions.add(completions.len());
         self.pieces += completions.len() as u64;
+        let (now, mut sent, mut received) = ((self.lanes.count() > 1).then(Instant::now), 0, 0);
         for completion in completions.drain(..) {
             match completion {
                 Completion::Sent(Payload::Piece(piece)) => {
-                    self.sends.on_sent(piece, &self.counters)
+                    sent += piece.len();
+                    self.sends.on_sent(rail, piece, &self.counters);
                 }
                 Completion::Landed(len) => {
-                    self.fruitless = 0;
-                    let data = self
-                        .receives
-                        .on_landed(len, &mut self.lane, &mut self.out)?;
-                    self.counters.direct_bytes.add(data);
+                    self.fruitless *= u8::from(rail > 0);
+                    let (lanes, out) = (&mut self.lanes, &mut self.out);
+                    received +=
+                        (self.receives).on_landed((rail, len), now, &self.counters, lanes, out)?;
                 }
                 // The HELLOs were reaped before it counted as open.
                 Completion::Sent(_) | Completion::SentInline(_) | Completion::Received { .. } => {}
             }
         }
-        if let Some(open) = self.lane.open() {
-            open.queue.completions = completions;
+        if let Some(open) = self.lanes.get(rail).open() {
+            open.queue().completions = completions;
+            open.gauge.iter().for_each(|it| it.add(sent, received));
+            open.on_traffic();
         }
-        Ok(reaped.map_err(Loss::fault)?)
+        reaped
     }
 
-    /// Ready when there is something to [`reap`](Self::reap), or the lane has been lost.
+    /// Ready when there is something to [`reap`](Self::reap), or a lane has been lost.
     pub(crate) fn poll_completions(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Some(queue) = self.lane.open().map(|open| &mut open.queue) else {
-            return Poll::Pending;
-        };
-        if queue.endpoint.is_quiet(cx) {
-            return Poll::Pending;
-        } else if let Err(cause) = std::task::ready!(queue.poll_completions(cx)) {
-            self.lose_lane(Loss::fault(cause));
+        for rail in 0..self.lanes.count() {
+            if let Some(queue) = self.lanes.get(rail).open().map(|open| open.queue())
+                && !queue.endpoint.is_quiet(cx)
+                && let Poll::Ready(outcome) = queue.poll_completions(cx)
+            {
+                outcome.unwrap_or_else(|cause| self.lose_lane(rail, Loss::fault(cause)));
+                return Poll::Ready(());
+            }
         }
-        Poll::Ready(())
+        Poll::Pending
     }
 
     pub(crate) fn on_frame(&mut self, kind: u8, content: &[u8]) -> Result<(), Error> {
         let outcome = self.take_frame(kind, content);
-        self.settle(outcome)?;
+        self.settle(0, outcome)?;
         let backlog = self.out.frames.len() + self.out.events.len() + self.sends.unanswered.len();
         match backlog > MAX_BACKLOG {
             true => Err(Error::protocol(
@@ -298,7 +308,7 @@ impl Transfers {
         let Self {
             sends,
             receives,
-            lane,
+            lanes,
             out,
             ..
         } = self;
@@ -306,38 +316,47 @@ impl Transfers {
             let (id, data) = content
                 .split_first_chunk()
                 .ok_or_else(|| out_of_turn(kind))?;
-            return Ok(receives.on_bytes(u32::from_le_bytes(*id), data, lane, out)?);
+            return Ok(receives.on_bytes(u32::from_le_bytes(*id), data, lanes, out)?);
         }
         match TransferFrame::decode(kind, content)? {
-            TransferFrame::Ready { lane: number, .. }
-            | TransferFrame::Early { lane: number, .. }
-                if !lane.is_current(number)? => {}
             TransferFrame::Ready {
-                id, offset, sizes, ..
-            } => sends.on_ready(id, offset, &sizes, lane)?,
-            TransferFrame::Early { tag, sizes, .. } => sends.on_early(tag, sizes, lane)?,
+                lane,
+                id,
+                offset,
+                is_padded,
+                sizes,
+            } => match lanes.current(lane)? {
+                Some(rail) => sends.on_ready(rail, (id, offset), (&sizes, is_padded), lanes)?,
+                None => sends.on_stale_ready(id),
+            },
+            TransferFrame::Early {
+                lane: number,
+                tag,
+                sizes,
+            } => {
+                if lanes.current(LaneId { rail: 0, number })?.is_some() {
+                    sends.on_early(tag, sizes, lanes)?;
+                }
+            }
             TransferFrame::Forget { tag } => sends.on_forget(tag),
             TransferFrame::Ask { id, offset, len } => {
-                sends.on_ask(id, offset, len as usize, lane, out)?
+                sends.on_ask(id, offset, len as usize, out)?
             }
             TransferFrame::Done { id } => sends.on_done(id, out)?,
             TransferFrame::Decline { id } => sends.on_decline(id, out),
             TransferFrame::Withdraw { id, reason } => {
                 out.event(TransferEvent::Withdrawn { id, reason })
             }
-            TransferFrame::Invite {
-                lane: number,
-                token,
-            } => lane.on_invite(number, token)?,
-            TransferFrame::Lost {
-                lane: number,
-                rests,
-            } => match lane.is_current(number)? {
-                true => Err(Loss {
-                    rests,
-                    ..Loss::because("the peer has given it up")
-                })?,
-                false => _ = rests.then(|| lane.rest()),
+            TransferFrame::Rails { count } => lanes.on_rails(count as usize, out)?,
+            TransferFrame::Addresses(ports) => lanes.on_addresses(ports)?,
+            TransferFrame::Invite { lane, token } => lanes.on_invite(lane, token)?,
+            TransferFrame::Lost { lane, rests } => match lanes.current(lane)? {
+                Some(rail) => {
+                    let cause = Loss::because("the peer has given it up").cause;
+                    return Err(Fault::Lane(rail, Loss { cause, rests }));
+                }
+                None if rests && lane.rail == 0 => lanes.get(0).rest(),
+                None => {}
             },
         }
         Ok(())
@@ -345,19 +364,11 @@ impl Transfers {
 
     /// Posts receives and pieces. The READYs for those receives are still to be [written](Self::write).
     pub(crate) fn post(&mut self) {
-        let Self {
-            sends,
-            receives,
-            lane,
-            out,
-            counters,
-            ..
-        } = self;
-        if let Err(loss) = receives
-            .post(lane, out)
-            .and_then(|()| sends.post(lane, counters, out))
+        let (lanes, out) = (&mut self.lanes, &mut self.out);
+        let posted = self.receives.post(lanes, out);
+        if let Err((rail, loss)) = posted.and_then(|()| self.sends.post(lanes, &self.counters, out))
         {
-            self.lose_lane(loss);
+            self.lose_lane(rail, loss);
         }
     }
 
@@ -373,20 +384,28 @@ impl Transfers {
             self.out.frames.pop_front();
         }
         let written = (0..most)
-            .take_while(|_| self.sends.write_bytes(sink))
+            .take_while(|_| {
+                self.sends
+                    .write_bytes(sink, self.lanes.waker(), &mut self.out)
+            })
             .count();
         written > 0 || !self.sends.has_bytes_to_write()
     }
 
-    fn settle(&mut self, outcome: Result<(), Fault>) -> Result<(), Error> {
+    /// `_rail` is the one that a test may break at this step.
+    fn settle(&mut self, _rail: usize, outcome: Result<(), Fault>) -> Result<(), Error> {
         #[cfg(feature = "testing")]
-        let outcome = outcome.and_then(|()| Ok(self.lane.count_step()?));
+        let outcome = outcome.and_then(|()| {
+            let is_open = self.lanes.get(_rail).open().is_some();
+            let step = is_open.then(losses::count_lane_step).unwrap_or(Ok(()));
+            step.map_err(|cause| Fault::Lane(_rail, Loss::fault(cause)))
+        });
         match outcome {
             Ok(()) => {}
-            Err(Fault::Lane(loss)) => self.lose_lane(loss),
+            Err(Fault::Lane(rail, loss)) => self.lose_lane(rail, loss),
             Err(Fault::Link(error)) => {
                 // Pieces are matched by order alone, so none may count after one that was wrong.
-                self.drop_lane();
+                self.drop_lanes();
                 return Err(error);
             }
         }
@@ -394,51 +413,51 @@ impl Transfers {
     }
 
     #[cold]
-    fn lose_lane(&mut self, mut loss: Loss) {
-        self.fruitless = self
-            .fruitless
-            .saturating_add(self.receives.has_posted().into());
-        loss.rests |= self.receives.has_posted() && self.fruitless >= MAX_FRUITLESS;
-        let is_stale = |frame: &_| {
-            matches!(
-                frame,
-                TransferFrame::Ready { .. } | TransferFrame::Early { .. }
-            )
-        };
-        self.out.frames.retain(|frame| !is_stale(frame));
-        self.lane.replace(loss, &mut self.out);
-        self.receives.on_lane_lost();
-        if self.sends.on_lane_lost(false) {
-            self.lane.want();
+    fn lose_lane(&mut self, rail: usize, mut loss: Loss) {
+        if rail == 0 && self.receives.has_posted(1) {
+            self.fruitless = self.fruitless.saturating_add(1);
+            loss.rests |= self.fruitless >= MAX_FRUITLESS;
+        }
+        let lane = self.lanes.get(rail);
+        let was_open = lane.open().is_some();
+        lane.replace(loss, &mut self.out);
+        // A further rail that did not open has held nothing of this side's.
+        if was_open || rail == 0 {
+            self.lanes.epoch += 1;
+            self.receives.on_lanes_lost(1 << rail);
+        }
+        self.sends.on_lanes_lost(1 << rail, false);
+        if self.sends.want_lane() {
+            self.lanes.want();
         }
     }
 
-    fn drop_lane(&mut self) {
+    fn drop_lanes(&mut self) {
         self.out
             .frames
             .retain(|frame| kind::outlives_link(frame.kind()));
-        self.lane.dispose();
-        self.lane.detach();
-        self.receives.on_lane_lost();
-        self.sends.on_lane_lost(true);
+        self.lanes.detach();
+        self.receives.on_lanes_lost(u32::MAX);
+        self.sends.on_lanes_lost(u32::MAX, true);
     }
 
     /// The link has lost its connection. A transfer that was complete before that still counts.
     #[cold]
     pub(crate) fn detach(&mut self) {
-        let _ = self.take_completions(&mut []);
-        self.drop_lane();
+        let is_lawful = |outcome| !matches!(outcome, Err(Fault::Link(_)));
+        (0..self.lanes.count()).all(|rail| is_lawful(self.take_completions(rail, &mut [])));
+        self.drop_lanes();
     }
 
     /// Goes on over the link that `unused` was made for.
     pub(crate) fn adopt(&mut self, unused: &mut Self) {
-        self.lane.adopt(mem::replace(&mut unused.lane, Lane::new()));
-        self.out.frames.append(&mut unused.out.frames);
+        self.lanes
+            .adopt(mem::replace(&mut unused.lanes, Lanes::new()));
         self.fruitless = 0;
         if self.sends.want_lane() {
-            self.lane.want();
+            self.lanes.want();
         }
-        self.lane.waker.wake_by_ref();
+        self.lanes.waker().wake_by_ref();
     }
 
     /// The link has ended. Only the unread events are kept.

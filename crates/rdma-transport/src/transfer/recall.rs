@@ -12,7 +12,7 @@ use tokio::time::Instant;
 /// then has to be destroyed, all within a second.
 pub(super) const GRACE: Duration = Duration::from_millis(400);
 
-/// The pieces of one direction, numbered from 1. They complete in that order.
+/// The pieces of one rail and direction, numbered from 1. They complete in that order.
 #[derive(Default)]
 pub(super) struct Recalls {
     issued: u64,
@@ -43,6 +43,11 @@ impl Recalls {
 
     pub(super) fn is_idle(&self) -> bool {
         self.completed == self.issued
+    }
+
+    /// The number of the piece that has this many ahead of it.
+    pub(super) fn behind(&self, ahead: usize) -> u64 {
+        self.completed + ahead as u64 + 1
     }
 
     /// A transfer has ended whose last piece has this number, or 0 if it had none.

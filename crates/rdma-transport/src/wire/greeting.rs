@@ -11,12 +11,15 @@ const BULK: u32 = 1;
 const PROBE: u32 = 2;
 /// In HELLO it asks for a session, and in SETTINGS it allows one.
 const RESUME: u32 = 4;
+/// HELLO asks for rails.
+const RAILS: u32 = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Greeting {
     pub(crate) bulk: bool,
     pub(crate) probe: bool,
     pub(crate) resume: bool,
+    pub(crate) rails: bool,
     /// Zero in HELLO.
     pub(crate) token: Token,
     pub(crate) application: Bytes,
@@ -26,7 +29,12 @@ impl Greeting {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
         let bit = |is_set: bool, bit| u32::from(is_set) * bit;
-        out.put_u32_le(bit(self.bulk, BULK) | bit(self.probe, PROBE) | bit(self.resume, RESUME));
+        out.put_u32_le(
+            bit(self.bulk, BULK)
+                | bit(self.probe, PROBE)
+                | bit(self.resume, RESUME)
+                | bit(self.rails, RAILS),
+        );
         out.put_slice(&self.token);
         out.put_slice(&self.application);
         out
@@ -41,6 +49,7 @@ impl Greeting {
             bulk: features & BULK != 0,
             probe: features & PROBE != 0,
             resume: features & RESUME != 0,
+            rails: features & RAILS != 0,
             token,
             application: Bytes::copy_from_slice(bytes),
         })
@@ -57,6 +66,7 @@ mod tests {
             bulk: true,
             probe: false,
             resume: false,
+            rails: false,
             token: *b"0123456789abcdef",
             application: Bytes::from_static(b"hi"),
         };
@@ -65,6 +75,8 @@ mod tests {
         assert_eq!(greeting.encode()[..4], [3, 0, 0, 0]);
         greeting.resume = true;
         assert_eq!(greeting.encode()[..4], [7, 0, 0, 0]);
+        greeting.rails = true;
+        assert_eq!(greeting.encode()[..4], [15, 0, 0, 0]);
         let later = Greeting::decode(b"\xff\xff\xff\xff0123456789abcdefhi");
         assert_eq!(later.unwrap(), greeting);
     }

@@ -30,6 +30,8 @@ pub(crate) mod kind {
     #[cfg(feature = "tls")]
     pub(crate) const TLS: u8 = 13;
     /// This one and those below `BYTES` are a [`TransferFrame`](crate::wire::transfer::TransferFrame).
+    pub(crate) const RAILS: u8 = 14;
+    pub(crate) const ADDRESSES: u8 = 15;
     pub(crate) const INVITE: u8 = 16;
     pub(crate) const ASK: u8 = 21;
     /// A transfer's id, and its next bytes.

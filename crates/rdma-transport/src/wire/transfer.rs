@@ -1,5 +1,7 @@
 //! An offer, and the frames by which its transfer is asked for, moved and ended.
 
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
 use bytes::{Buf, BufMut, TryGetError};
 
 use super::{
@@ -15,6 +17,29 @@ pub(crate) const MIN_PIECE_LIMIT: usize = 4096;
 /// The most pieces that one frame lists.
 pub(crate) const MAX_LISTED: usize = 64;
 
+/// The zeros that go ahead of a piece for device memory.
+pub(crate) const PADDING: usize = 64;
+/// A connection has lanes in this many places, of which the first is beside its own queue pair. Each has a bit in a `u32`.
+pub(crate) const MAX_RAILS: usize = 32;
+/// The most addresses that a server announces. They fit the smallest frame.
+pub(crate) const MAX_PORTS: usize = 24;
+
+/// One of the queue pairs that a connection has had in one place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LaneId {
+    pub(crate) rail: u8,
+    /// From 1.
+    pub(crate) number: u32,
+}
+
+/// Where a server can be reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Port {
+    pub(crate) socket: SocketAddr,
+    /// Those of one card have the same number.
+    pub(crate) card: u8,
+}
+
 /// The sizes of the pieces that one frame lists.
 pub(crate) type Sizes = smallvec::SmallVec<[u32; 4]>;
 
@@ -28,11 +53,15 @@ pub struct Offer {
     pub(crate) largest_piece: u32,
     /// The tag of the receiver's early receives, and how many of its first bytes go into those.
     pub(crate) early: (u32, u32),
+    /// `largest_piece` for pieces with padding, which takes a segment.
+    pub(crate) largest_padded: u32,
+    /// A bit for each rail that the sender would rather not use.
+    pub(crate) far: u32,
 }
 
 impl Offer {
     /// The length of its encoding.
-    pub const SIZE: usize = 24;
+    pub const SIZE: usize = 32;
 
     /// The id that its sender chose.
     pub fn id(&self) -> u32 {
@@ -56,7 +85,14 @@ impl Offer {
         let mut space = &mut bytes[..];
         space.put_u32_le(self.id);
         space.put_u64_le(self.len);
-        for field in [self.largest_piece, self.early.0, self.early.1] {
+        let (tag, early_len) = self.early;
+        for field in [
+            self.largest_piece,
+            tag,
+            early_len,
+            self.largest_padded,
+            self.far,
+        ] {
             space.put_u32_le(field);
         }
         bytes
@@ -70,37 +106,48 @@ impl Offer {
             len: bytes.get_u64_le(),
             largest_piece: bytes.get_u32_le(),
             early: (bytes.get_u32_le(), bytes.get_u32_le()),
+            largest_padded: bytes.get_u32_le(),
+            far: bytes.get_u32_le(),
         };
+        let padded = MIN_PIECE_LIMIT as u32..=offer.largest_piece;
         let is_lawful = match offer.largest_piece as usize {
             0 => offer.early.1 == 0,
             MIN_PIECE_LIMIT..=MAX_PIECE => u64::from(offer.early.1) <= offer.len,
             _ => false,
         };
-        is_lawful.then_some(offer)
+        (is_lawful && (offer.largest_padded == 0 || padded.contains(&offer.largest_padded)))
+            .then_some(offer)
     }
 }
 
-/// `lane` numbers a link's second queue pairs from 1.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum TransferFrame {
-    /// From the server: the token for the next lane.
+    /// From the client: how many rails it wants invitations for, beside the first.
+    Rails {
+        count: u32,
+    },
+    /// From the server: where rails can reach it, in place of any earlier list.
+    Addresses(Vec<Port>),
+    /// From the server: the token for a rail's next lane.
     Invite {
-        lane: u32,
+        lane: LaneId,
         token: Token,
     },
     /// That lane is gone. With `rests`, neither side should use another for a while.
     Lost {
-        lane: u32,
+        lane: LaneId,
         rests: bool,
     },
     /// Receives of these sizes are posted, for a transfer's bytes from `offset` on.
     Ready {
-        lane: u32,
+        lane: LaneId,
         id: u32,
         offset: u64,
+        /// Each receive has room for [`PADDING`] ahead of its size.
+        is_padded: bool,
         sizes: Sizes,
     },
-    /// Receives are posted for the start of a transfer that has yet to be offered.
+    /// Receives are posted on the first rail, for the start of a transfer that has yet to be offered.
     Early {
         lane: u32,
         tag: u32,
@@ -132,6 +179,8 @@ pub(crate) enum TransferFrame {
 impl TransferFrame {
     pub(crate) fn kind(&self) -> u8 {
         match self {
+            Self::Rails { .. } => 14,
+            Self::Addresses(_) => 15,
             Self::Invite { .. } => 16,
             Self::Lost { .. } => 17,
             Self::Ready { .. } => 18,
@@ -147,35 +196,50 @@ impl TransferFrame {
     /// The length of its content.
     pub(crate) fn len(&self) -> usize {
         match self {
-            Self::Invite { .. } => 20,
-            Self::Lost { .. } | Self::Withdraw { .. } => 5,
-            Self::Ready { sizes, .. } => 16 + 4 * sizes.len(),
+            Self::Addresses(ports) => 4 + 19 * ports.len(),
+            Self::Invite { .. } => 21,
+            Self::Lost { .. } => 6,
+            Self::Withdraw { .. } => 5,
+            Self::Ready { sizes, .. } => 18 + 4 * sizes.len(),
             Self::Early { sizes, .. } => 8 + 4 * sizes.len(),
             Self::Ask { .. } => 16,
-            Self::Forget { .. } | Self::Done { .. } | Self::Decline { .. } => 4,
+            Self::Rails { .. } | Self::Forget { .. } | Self::Done { .. } | Self::Decline { .. } => {
+                4
+            }
         }
     }
 
     pub(crate) fn encode(&self, mut space: &mut [u8]) {
         let mut put = |bytes: &[u8]| space.put_slice(bytes);
         match self {
+            Self::Addresses(ports) => {
+                put(&(ports.len() as u32).to_le_bytes());
+                for Port { socket, card } in ports {
+                    put(&mapped(socket.ip()).octets());
+                    put(&socket.port().to_le_bytes());
+                    put(&[*card]);
+                }
+            }
             Self::Invite { lane, token } => {
-                put(&lane.to_le_bytes());
+                put(&lane.number.to_le_bytes());
                 put(token);
+                put(&[lane.rail]);
             }
             Self::Lost { lane, rests } => {
-                put(&lane.to_le_bytes());
-                put(&[u8::from(*rests)]);
+                put(&lane.number.to_le_bytes());
+                put(&[u8::from(*rests), lane.rail]);
             }
             Self::Ready {
                 lane,
                 id,
                 offset,
+                is_padded,
                 sizes,
             } => {
-                put(&lane.to_le_bytes());
+                put(&lane.number.to_le_bytes());
                 put(&id.to_le_bytes());
                 put(&offset.to_le_bytes());
+                put(&[lane.rail, u8::from(*is_padded)]);
                 sizes.iter().for_each(|size| put(&size.to_le_bytes()));
             }
             Self::Early { lane, tag, sizes } => {
@@ -191,7 +255,10 @@ impl TransferFrame {
                 put(&id.to_le_bytes());
                 put(&[*reason]);
             }
-            Self::Forget { tag: id } | Self::Done { id } | Self::Decline { id } => {
+            Self::Rails { count: id }
+            | Self::Forget { tag: id }
+            | Self::Done { id }
+            | Self::Decline { id } => {
                 put(&id.to_le_bytes());
             }
         }
@@ -204,22 +271,32 @@ impl TransferFrame {
 
     fn read(kind: u8, mut content: &[u8]) -> Result<Option<Self>, TryGetError> {
         let first = content.try_get_u32_le()?;
+        let lane = |rail| LaneId {
+            rail,
+            number: first,
+        };
         Ok(match kind {
+            14 => (first < MAX_RAILS as u32).then_some(Self::Rails { count: first }),
+            15 if first as usize <= MAX_PORTS => {
+                let ports = (0..first).map(|_| read_port(&mut content));
+                Some(Self::Addresses(ports.collect::<Result<_, _>>()?))
+            }
             16 => Some(Self::Invite {
-                lane: first,
                 token: read_token(&mut content)?,
+                lane: lane(content.try_get_u8()?),
             }),
             17 => Some(Self::Lost {
-                lane: first,
                 rests: content.try_get_u8()? != 0,
+                lane: lane(content.try_get_u8()?),
             }),
             18 => {
-                let (lane, id, offset) =
-                    (first, content.try_get_u32_le()?, content.try_get_u64_le()?);
+                let (id, offset) = (content.try_get_u32_le()?, content.try_get_u64_le()?);
+                let (lane, is_padded) = (lane(content.try_get_u8()?), content.try_get_u8()? != 0);
                 read_sizes(content).map(|sizes| Self::Ready {
                     lane,
                     id,
                     offset,
+                    is_padded,
                     sizes,
                 })
             }
@@ -244,6 +321,22 @@ impl TransferFrame {
     }
 }
 
+/// An address of either family as 16 bytes.
+pub(crate) fn mapped(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    }
+}
+
+fn read_port(content: &mut &[u8]) -> Result<Port, TryGetError> {
+    let ip = Ipv6Addr::from_bits(content.try_get_u128()?).to_canonical();
+    Ok(Port {
+        socket: SocketAddr::new(ip, content.try_get_u16_le()?),
+        card: content.try_get_u8()?,
+    })
+}
+
 fn read_sizes(content: &[u8]) -> Option<Sizes> {
     let (sizes, rest) = content.as_chunks();
     if !rest.is_empty() || !(1..=MAX_LISTED).contains(&sizes.len()) {
@@ -260,30 +353,38 @@ mod tests {
 
     #[test]
     fn golden_bytes_and_every_cut() {
-        let (lane, id, tag, offset) = (1, 2, 3, 0x0504);
-        let golden: [(TransferFrame, u8, &[u8]); 9] = [
+        let (lane, id, tag, offset) = (LaneId { rail: 9, number: 1 }, 2, 3, 0x0504);
+        let (socket, card) = ("192.0.2.1:258".parse().unwrap(), 7);
+        let golden: [(TransferFrame, u8, &[u8]); 11] = [
+            (Rails { count: 3 }, 14, b"\x03\0\0\0"),
+            (
+                Addresses(vec![Port { socket, card }]),
+                15,
+                b"\x01\0\0\0\0\0\0\0\0\0\0\0\0\0\xff\xff\xc0\0\x02\x01\x02\x01\x07",
+            ),
             (
                 Invite {
                     lane,
                     token: *b"0123456789abcdef",
                 },
                 16,
-                b"\x01\0\0\x000123456789abcdef",
+                b"\x01\0\0\x000123456789abcdef\x09",
             ),
-            (Lost { lane, rests: true }, 17, b"\x01\0\0\0\x01"),
+            (Lost { lane, rests: true }, 17, b"\x01\0\0\0\x01\x09"),
             (
                 Ready {
                     lane,
                     id,
                     offset,
+                    is_padded: true,
                     sizes: vec![0x1000].into(),
                 },
                 18,
-                b"\x01\0\0\0\x02\0\0\0\x04\x05\0\0\0\0\0\0\0\x10\0\0",
+                b"\x01\0\0\0\x02\0\0\0\x04\x05\0\0\0\0\0\0\x09\x01\0\x10\0\0",
             ),
             (
                 Early {
-                    lane,
+                    lane: 1,
                     tag,
                     sizes: vec![7].into(),
                 },
@@ -318,13 +419,24 @@ mod tests {
             len: 0x02_0000,
             largest_piece,
             early,
+            largest_padded: largest_piece,
+            far: 5,
         };
-        let bytes = *b"\x01\0\0\0\0\0\x02\0\0\0\0\0\0\x10\0\0\x03\0\0\0\x04\0\0\0";
+        let bytes =
+            *b"\x01\0\0\0\0\0\x02\0\0\0\0\0\0\x10\0\0\x03\0\0\0\x04\0\0\0\0\x10\0\0\x05\0\0\0";
         assert_eq!(offer(4096, (3, 4)).encode(), bytes);
         assert_eq!(Offer::decode(bytes), Some(offer(4096, (3, 4))));
         for unlawful in [
             offer(4095, (0, 0)),
             offer(0, (3, 4)),
+            Offer {
+                largest_padded: 4097,
+                ..offer(4096, (0, 0))
+            },
+            Offer {
+                largest_padded: 1,
+                ..offer(4096, (0, 0))
+            },
             offer(4096, (3, 0x02_0001)),
         ] {
             assert_eq!(Offer::decode(unlawful.encode()), None);

@@ -28,13 +28,13 @@ fn packet(credits: u8, flags: u8, frames: &[(u8, &[u8])]) -> Vec<u8> {
     bytes
 }
 
-/// Shakes hands, offering every feature there will ever be, except the one that asks for a probe.
+/// Shakes hands, offering every feature there will ever be, except those that ask for a probe and for rails.
 /// Returns the second queue pair's token too.
 pub(crate) async fn greeted(listener: &mut Listener) -> (RawPeer, Connection, Vec<u8>) {
     let address = listener.local_address().clone();
     let client = async {
         let mut peer = raw_client(&address, &RawPeer::HANDSHAKE).await;
-        let hello = [&[0xfd, 0xff, 0xff, 0xff][..], &[0; 16]].concat();
+        let hello = [&[0xf5, 0xff, 0xff, 0xff][..], &[0; 16]].concat();
         peer.send(&packet(0, 0, &[(0x99, b"?"), (1, &hello)]))
             .await
             .unwrap();

@@ -72,7 +72,7 @@ async fn receive(receiver: &mut Link, sender: &mut Link, offer: Offer) {
         .unwrap();
     loop {
         match next_event(receiver, sender).await {
-            TransferEvent::ReceivingInFrames { .. } => {}
+            TransferEvent::ReceiveCopied { .. } => {}
             TransferEvent::Received { id, outcome, .. } if id == offer.id() => {
                 let buffer = Buffer::try_from(outcome.unwrap()).unwrap();
                 return assert!(buffer[..] == pattern(id.into(), offer.size()));

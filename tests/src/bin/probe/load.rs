@@ -10,7 +10,7 @@ use std::{
 };
 
 use rdma_rpc::{
-    Address, Channel,
+    Address, Channel, Rails,
     channel::{ChannelBuilder, ChannelState, Endpoints},
 };
 use rdma_rpc_tests::Client;
@@ -65,6 +65,9 @@ pub(crate) async fn run(mut options: Options) -> Outcome {
     }
     if let Some(time) = options.millis("--keepalive-ms")? {
         builder = builder.keepalive(time, time);
+    }
+    if let Some(count) = options.optional("--rails")? {
+        builder = builder.rails(Rails::all().queue_pairs(count));
     }
     let series: u16 = options.optional("--series")?.unwrap_or(1);
     let load = Arc::new(Load {
@@ -152,7 +155,10 @@ impl Load {
             ("resting", stats.is_none().into()),
             ("path", path.map_or(0, |index| index + 1)),
         ];
-        let figures = report::of(&stats.unwrap_or_default()).into_iter();
+        let stats = stats.unwrap_or_default();
+        let figures = report::of(&stats)
+            .into_iter()
+            .chain(report::of_rails(&stats));
         report::print(figures.chain(own).chain(self.tally.figures()));
         self.tally.check()
     }

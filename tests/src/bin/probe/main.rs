@@ -20,6 +20,7 @@ probe serve ADDR,... [--runs FILE] [--keepalive-ms N] [--tls NAME]
     Serves, and appends the id of each non-idempotent call to FILE before it runs.
 probe load ADDR,... --verdicts FILE [--series N] [--workers N] [--max-size BYTES] [--churn-ms N]
                 [--keepalive-ms N] [--resume-ms N] [--fallback ADDR] [--slow-ms N] [--tls NAME]
+                [--rails QUEUE_PAIRS]
     Mixed calls, until the input ends. The line `rest` finishes the calls and closes the channel,
     and `run` starts another. Loads that share a server need different series. It fails at once
     on a wrong reply or a hung call. Its `path` is the place of the address in use, counting from 1

@@ -58,6 +58,18 @@ pub(crate) fn of(stats: &Stats) -> [(&'static str, usize); 6] {
     ]
 }
 
+/// How many rails are in use, what the one that has carried the least has, and how often any has failed.
+pub(crate) fn of_rails(stats: &Stats) -> [(&'static str, usize); 3] {
+    let all = || stats.connections.iter().flat_map(|it| &it.rails);
+    let in_use = || all().filter(|it| it.queue_pairs > 0);
+    let least = in_use().map(|it| it.sent_bytes + it.received_bytes).min();
+    [
+        ("rails", in_use().count()),
+        ("least_rail_kib", least.unwrap_or(0) as usize >> 10),
+        ("rail_failures", all().map(|it| it.failures as usize).sum()),
+    ]
+}
+
 /// The calls and attachments that its connections keep a record of.
 pub(crate) fn active(stats: &Stats) -> usize {
     let connections = stats.connections.iter();

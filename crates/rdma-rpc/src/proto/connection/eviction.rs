@@ -31,14 +31,7 @@ impl Protocol {
     pub(crate) fn evict_requests(&mut self, calls: &BTreeSet<Key>, why: &Status) {
         let offers = self.incoming.moving().filter(|(_, it)| calls.contains(it));
         for (id, _) in Vec::from_iter(offers) {
-            self.on_offer_evicted(id, why.clone());
-        }
-    }
-
-    pub(super) fn on_offer_evicted(&mut self, id: u32, why: Status) {
-        match self.incoming.call_that_awaits(id) {
-            Some(_) => self.on_offer_lapsed(id, Ending::Evicted, why),
-            None => (self.incoming).evict(id, why, &mut self.timers, &mut self.output),
+            self.fail_offer(id, Ending::Evicted, why.clone());
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     memory::{Filled, Target},
     proto::{
         Ending, Event, Key, Report, Side, Ticket, TransferCommand, batch, deadline_passed,
-        offers::{AGES, EVICTED, MAX_OFFERS, MAX_OFFERS_PER_CALL},
+        offers::{AGES, EVICTED, MAX_OFFERS, MAX_OFFERS_PER_CALL, UNREADABLE},
         record::{INLINE_ATTACHMENT, Purpose},
         timers::{STALL_TIME, Timer},
     },
@@ -76,15 +76,15 @@ impl Protocol {
     pub(crate) fn on_transfer_event(&mut self, event: TransferEvent) {
         match event {
             TransferEvent::Prepared { offer, copied, .. } => self.on_prepared(offer, copied),
-            TransferEvent::SendingInFrames { id, reason, .. } => {
-                self.on_sending_in_frames(id, reason)
-            }
+            TransferEvent::SendCopied { id, reason, .. } => self.on_send_copied(id, reason),
             TransferEvent::Sent { id, outcome, .. } => self.on_sent(id, outcome),
-            TransferEvent::ReceivingInFrames { id, reason, .. } => {
-                self.on_receiving_in_frames(id, reason)
-            }
+            TransferEvent::ReceiveCopied { id, reason, .. } => self.on_receive_copied(id, reason),
             TransferEvent::Received { id, outcome, .. } => self.on_received(id, outcome),
             TransferEvent::Withdrawn { id, reason, .. } => self.on_withdrawn(id, reason),
+            TransferEvent::SourceFailed { id, error, .. } => self.on_source_failed(id, &error),
+            TransferEvent::TargetFailed { id, error, .. } => {
+                self.fail_offer(id, Ending::Failed, Status::internal(error.to_string()))
+            }
             _ => {}
         }
     }
@@ -113,7 +113,7 @@ impl Protocol {
         }
     }
 
-    pub(in crate::proto) fn on_sending_in_frames(&mut self, id: u32, reason: CopyReason) {
+    pub(in crate::proto) fn on_send_copied(&mut self, id: u32, reason: CopyReason) {
         if let Some(offer) = self
             .outgoing
             .get(id)
@@ -145,6 +145,23 @@ impl Protocol {
         self.output.event(Event::Copied(reason.into()));
     }
 
+    #[cold]
+    fn on_source_failed(&mut self, id: u32, error: &crate::Error) {
+        if let Some(key) = self.outgoing.get(id).map(|it| it.call) {
+            tracing::warn!(%error, "an attachment cannot be sent");
+            self.outgoing.withdraw(id, Ending::Failed, &mut self.output);
+            self.abort(key, Status::internal(error.to_string()));
+        }
+    }
+
+    /// Declines one of the peer's offers, and tells whoever waits for it why.
+    pub(super) fn fail_offer(&mut self, id: u32, ending: Ending, why: Status) {
+        match self.incoming.call_that_awaits(id) {
+            Some(_) => self.on_offer_lapsed(id, ending, why),
+            None => (self.incoming).fail(id, (ending, why), &mut self.timers, &mut self.output),
+        }
+    }
+
     pub(in crate::proto) fn on_sent(&mut self, id: u32, outcome: SendOutcome) {
         self.remove_outgoing(
             id,
@@ -156,7 +173,7 @@ impl Protocol {
         );
     }
 
-    pub(in crate::proto) fn on_receiving_in_frames(&mut self, id: u32, reason: CopyReason) {
+    pub(in crate::proto) fn on_receive_copied(&mut self, id: u32, reason: CopyReason) {
         if self.incoming.size_of(id) > INLINE_ATTACHMENT {
             self.output.event(Event::Copied(reason.into()));
         }
@@ -178,10 +195,19 @@ impl Protocol {
 
     pub(in crate::proto) fn on_withdrawn(&mut self, id: u32, reason: u8) {
         let status = match self.role.side() {
+            _ if reason == UNREADABLE => {
+                let text =
+                    "the sender could not read the attachment from its device memory; see its log";
+                return self.fail_offer(id, Ending::Withdrawn, Status::internal(text));
+            }
             Side::Client if reason == EVICTED => {
                 let text = "the server's memory_budget limit was reached, so it dropped this reply, which \
                             had lain unread";
-                return self.on_offer_evicted(id, Status::resource_exhausted(text).ran(true));
+                return self.fail_offer(
+                    id,
+                    Ending::Evicted,
+                    Status::resource_exhausted(text).ran(true),
+                );
             }
             // Otherwise a server withdraws a message only at its deadline.
             Side::Client => deadline_passed(),

@@ -53,7 +53,7 @@ enum Phase {
 pub(in crate::proto) struct IncomingOffers {
     by_id: IdMap<u32, IncomingOffer>,
     /// Why these are gone, until their holders let go.
-    evicted: IdMap<Ticket, Status>,
+    failed: IdMap<Ticket, Status>,
     serial: u32,
     require_zero_copy: bool,
     /// Attachments only, since windows bound the number of messages.
@@ -89,7 +89,7 @@ impl IncomingOffers {
     pub(in crate::proto) fn new(require_zero_copy: bool) -> Self {
         Self {
             by_id: IdMap::default(),
-            evicted: IdMap::default(),
+            failed: IdMap::default(),
             serial: 0,
             require_zero_copy,
             untaken: 0,
@@ -142,7 +142,7 @@ impl IncomingOffers {
         ticket: Ticket,
     ) -> Option<Option<Result<Filled, Status>>> {
         let Some(own) = self.find(ticket) else {
-            return self.evicted.remove(&ticket).map(|why| Some(Err(why)));
+            return self.failed.remove(&ticket).map(|why| Some(Err(why)));
         };
         match &mut own.phase {
             Phase::Settled(outcome) => outcome.take().map(|it| Some(it.map_err(Copied::refusal))),
@@ -337,7 +337,7 @@ impl IncomingOffers {
     ) {
         match self.find(ticket) {
             Some(_) => self.remove(ticket.id, Ending::Declined, timers, output),
-            None => drop(self.evicted.remove(&ticket)),
+            None => drop(self.failed.remove(&ticket)),
         }
     }
 
@@ -360,18 +360,18 @@ impl IncomingOffers {
     }
 
     /// Declines an attachment that has yet to land, and keeps the reason for its holder.
-    pub(in crate::proto) fn evict(
+    pub(in crate::proto) fn fail(
         &mut self,
         id: u32,
-        why: Status,
+        (ending, why): (Ending, Status),
         timers: &mut Timers,
         output: &mut Output,
     ) {
         if !self.has_landed(id)
             && let Some(own) = self.by_id.remove(&id)
         {
-            self.decline(&own, Ending::Evicted, timers, output);
-            self.evicted.insert(own.ticket(), why);
+            self.decline(&own, ending, timers, output);
+            self.failed.insert(own.ticket(), why);
         }
     }
 

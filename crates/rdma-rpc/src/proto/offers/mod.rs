@@ -15,5 +15,7 @@ pub(super) use outgoing::{AGES, OutgoingOffers};
 pub(super) const MAX_OFFERS_PER_CALL: usize = 16;
 /// Attachments that one side may have on offer.
 pub(super) const MAX_OFFERS: usize = 1 << 16;
-/// The reason in WITHDRAW from a server that is out of memory. Any other means that the sender gave up.
+/// The reason in WITHDRAW from a server that is out of memory.
 pub(super) const EVICTED: u8 = 1;
+/// That from a sender whose device memory cannot be read. Any other means that it gave up.
+pub(super) const UNREADABLE: u8 = 2;

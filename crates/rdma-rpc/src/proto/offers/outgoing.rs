@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use rdma_transport::link::IdMap;
 
-use super::{EVICTED, MAX_OFFERS};
+use super::{EVICTED, MAX_OFFERS, UNREADABLE};
 use crate::{
     admission::Held,
     proto::{
@@ -124,10 +124,12 @@ impl OutgoingOffers {
     pub(in crate::proto) fn withdraw(&mut self, id: u32, why: Ending, output: &mut Output) {
         if let Some(offer) = self.get(id).filter(|it| it.is_offered) {
             offer.withdrawn.get_or_insert(why);
-            output.command(TransferCommand::Withdraw(
-                id,
-                if why == Ending::Evicted { EVICTED } else { 0 },
-            ));
+            let reason = match why {
+                Ending::Evicted => EVICTED,
+                Ending::Failed => UNREADABLE,
+                _ => 0,
+            };
+            output.command(TransferCommand::Withdraw(id, reason));
         }
     }
 
@@ -160,7 +162,9 @@ impl OutgoingOffers {
             Ending::Completed => (ending, Delivery::Taken),
             Ending::Declined => (ending, Delivery::Refused),
             Ending::Withdrawn => (offer.withdrawn.unwrap_or(Ending::TimedOut), Delivery::Lost),
-            Ending::TimedOut | Ending::Evicted | Ending::Lost => (ending, Delivery::Lost),
+            Ending::TimedOut | Ending::Evicted | Ending::Failed | Ending::Lost => {
+                (ending, Delivery::Lost)
+            }
         };
         output.report(|| Report::Resolved(Transfer::Sent(id), ending));
         if let Some(guard) = offer.guard.take() {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
+use futures::FutureExt;
 use rdma_transport::link::{Accept, CopyReason, SendOutcome};
 
 use crate::{
@@ -98,7 +99,7 @@ impl Link {
                 assert!(target.capacity() >= offer.size());
                 frames.push_back(frame(ASK, offer.id(), &[]));
                 if self.has_no_lane {
-                    proto.on_receiving_in_frames(offer.id(), CopyReason::NoQueuePair);
+                    proto.on_receive_copied(offer.id(), CopyReason::NoQueuePair);
                 }
                 if self.targets.insert(offer.id(), target).is_some() {
                     return Err(misuse("a transfer was accepted twice"));
@@ -131,9 +132,11 @@ impl Link {
             .filter(|_| !self.preparing.contains(&id));
         match (kind, source) {
             (ASK, Some((_, true))) | (DECLINE, None) => {}
-            (ASK, Some((source, false))) => {
-                frames.push_back(frame(BYTES, id, &source.to_segments().concat()))
-            }
+            (ASK, Some((source, false))) => frames.push_back(frame(
+                BYTES,
+                id,
+                &source.to_segments().unwrap_or_default().concat(),
+            )),
             (DONE | DECLINE, Some(&(_, is_withdrawn))) => {
                 self.sources.remove(&id);
                 proto.on_sent(
@@ -147,7 +150,8 @@ impl Link {
             }
             (BYTES, _) => {
                 if let Some(target) = self.targets.remove(&id) {
-                    let filled = target.copy_from(&bytes.slice(5..).into());
+                    let filled = target.copy_from(bytes.slice(5..).into()).now_or_never();
+                    let filled = filled.expect("host memory is copied at once");
                     proto.on_received(id, Ok(filled.map_err(|_| misuse("too many bytes"))?));
                     frames.push_back(frame(DONE, id, &[]));
                 }

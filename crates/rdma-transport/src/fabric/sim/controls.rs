@@ -95,15 +95,20 @@ impl Sim {
         }
     }
 
-    /// Removes the device.
+    /// Removes the first card.
     pub fn unplug(&self) {
-        let device = lock(&self.network.state).unplug();
+        self.unplug_card(0);
+    }
+
+    /// Removes a card.
+    pub fn unplug_card(&self, card: usize) {
+        let device = lock(&self.network.state).unplug(card);
         device.inspect(|device| device.retire());
     }
 
-    /// Brings the device back.
+    /// Brings every card back.
     pub fn plug_in(&self) {
-        lock(&self.network.state).unplugged = false;
+        (lock(&self.network.state).cards.iter_mut()).for_each(|it| it.is_unplugged = false);
     }
 
     /// How many times a connector has begun to resolve this address.
@@ -120,11 +125,11 @@ impl Sim {
     pub fn resources(&self) -> Resources {
         let state = lock(&self.network.state);
         let with_queue_pair = state.ends.ids(|end| end.depths.is_some());
-        let slots = state.device.as_ref().map(|device| device.slot_stats());
+        let devices = state.cards.iter().flat_map(|it| &it.device);
         Resources {
             ids: state.ends.ids(|_| true).len() + usize::from(state.listener.is_some()),
             queue_pairs: with_queue_pair.len(),
-            slot_blocks: slots.unwrap_or_default().buffers_in_use,
+            slot_blocks: devices.map(|it| it.slot_stats().buffers_in_use).sum(),
         }
     }
 

@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 use super::{
     Network, covers,
     faults::{Order, Step},
-    state::{PendingRequest, Send, State},
+    state::{Generation, PendingRequest, Send, State},
     table::Id,
 };
 use crate::{
@@ -81,14 +81,16 @@ impl SimEndpoint {
         if private_data.len() > CONNECT_DATA {
             return Err(state.violation("more than 56 B of private data"));
         }
-        let socket = state.end(self.id).socket;
+        let (socket, card) = (state.end(self.id).socket, state.end(self.id).card());
         let request = PendingRequest {
             from: self.id,
+            card,
             socket,
             private_data: state.carry(private_data, CONNECT_DATA),
         };
+        let is_unheard = state.faults.silences(card) || state.faults.ignore_requests;
         match (&mut state.faults.reject, &mut state.listener) {
-            _ if state.faults.partition || state.faults.ignore_requests => {}
+            _ if is_unheard => {}
             (Some((status, times)), _) if *times > 0 => {
                 *times -= 1;
                 let status = *status;
@@ -147,9 +149,9 @@ impl SimEndpoint {
     /// Checks one SEND, and puts it on the wire.
     fn enqueue(&self, state: &mut State, send: Send) -> Result<(), Error> {
         let end = state.end(self.id);
-        let (side, number) = (end.side, end.sends_posted);
-        let breaks = state.faults.breaks(side, number, send.len);
-        if let Some(delay) = state.faults.delay {
+        let (side, number, card) = (end.side, end.sends_posted, end.card());
+        let breaks = state.faults.breaks((side, card), number, send.len);
+        if let Some(delay) = state.faults.delay_on(card) {
             self.delay_next_send(state, delay);
         }
         let end = state.end(self.id);
@@ -188,7 +190,7 @@ impl SimEndpoint {
 fn check_list(
     segments: Segments<'_>,
     most: usize,
-    generation: u64,
+    generation: Generation,
     for_writing: bool,
 ) -> Option<&'static str> {
     let is_covered = |(key, group): (_, Segments<'_>)| {
@@ -258,8 +260,8 @@ impl Endpoint for SimEndpoint {
         };
         let end = state.end(self.id);
         end.accepted = true;
-        let active = end.peer;
-        let partition = state.faults.partition;
+        let (active, card) = (end.peer, end.card());
+        let partition = state.faults.silences(card);
         match (state.reachable(active), order) {
             (None, _) if partition => {}
             (None, _) => state.reject(self.id, Vec::new(), 4),
@@ -329,7 +331,7 @@ impl Endpoint for SimEndpoint {
         for (number, payload) in (1..).zip(payloads.drain(..)) {
             let send = Send {
                 len: match &payload {
-                    Payload::Piece(piece) => piece.len(),
+                    Payload::Piece(piece) => piece.segments().len(),
                     Payload::Slot { len, .. } => *len,
                 },
                 payload: Some(payload),

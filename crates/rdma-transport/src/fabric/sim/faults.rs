@@ -36,6 +36,12 @@ pub struct Faults {
     pub cut: Option<(Side, usize, usize)>,
     /// Longer SENDs from this side are lost, as between unequal MTUs.
     pub mtu: Option<(Side, usize)>,
+    /// The same on this card, in both directions.
+    pub card_mtu: Option<(usize, usize)>,
+    /// A `partition` of this card alone.
+    pub silent_card: Option<usize>,
+    /// A `delay` on this card alone.
+    pub slow_card: Option<(usize, Duration)>,
     /// Private data arrives at its exact length, as on iWARP, and not padded.
     pub exact_private_data: bool,
     /// Draws the order of events, and the size of each batch of completions.
@@ -103,7 +109,7 @@ pub enum Incident {
     Crash,
 }
 
-/// The limits of the simulated device.
+/// The simulated cards, and the limits of each.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Hardware {
@@ -117,6 +123,12 @@ pub struct Hardware {
     pub bulk: bool,
     /// Segments in one SEND, and in one receive.
     pub segments: (usize, usize),
+    /// How many cards there are. They are named `sim`, `sim1` and so on, and the nth has the address 127.n.0.1.
+    pub cards: usize,
+    /// Each card's NUMA node.
+    pub node_of: Option<fn(usize) -> u32>,
+    /// A bit for each card that takes a dma-buf.
+    pub dma_buf: u32,
 }
 
 impl Default for Hardware {
@@ -127,6 +139,9 @@ impl Default for Hardware {
             inline: 256,
             bulk: true,
             segments: (30, 30),
+            cards: 1,
+            node_of: None,
+            dma_buf: 0,
         }
     }
 }
@@ -147,8 +162,22 @@ impl Faults {
         }
     }
 
+    pub(super) fn silences(&self, card: usize) -> bool {
+        self.partition || self.silent_card == Some(card)
+    }
+
+    pub(super) fn delay_on(&self, card: usize) -> Option<Duration> {
+        let slow = self.slow_card.filter(|it| it.0 == card);
+        slow.map(|it| it.1).or(self.delay)
+    }
+
     /// Whether `side`'s SEND of this number and length fails its queue pair.
-    pub(super) fn breaks(&mut self, side: Side, number: usize, len: usize) -> bool {
+    pub(super) fn breaks(
+        &mut self,
+        (side, card): (Side, usize),
+        number: usize,
+        len: usize,
+    ) -> bool {
         if let Some((whose, at, times)) = &mut self.cut
             && (*whose, *at) == (side, number)
             && *times > 0
@@ -158,6 +187,9 @@ impl Faults {
         }
         self.mtu
             .is_some_and(|(whose, most)| whose == side && len > most)
+            || self
+                .card_mtu
+                .is_some_and(|(own, most)| own == card && len > most)
     }
 
     pub(super) fn draw_order(&mut self) -> Order {

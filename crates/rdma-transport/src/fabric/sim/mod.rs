@@ -1,6 +1,6 @@
 //! The fabric of `mem://`: a strict simulation of reliable connections inside one process.
 //!
-//! Each name is a network of its own, with one device. Whatever a real card might punish is
+//! Each name is a network of its own, with one card unless a test adds more. Whatever a real card might punish is
 //! refused here and recorded: a send before ESTABLISHED, a passive side that sends first, a send
 //! with no receive posted or of zero length, a full queue, too many segments, and memory that is not registered.
 
@@ -16,7 +16,7 @@ pub(crate) mod table;
 
 use std::{
     collections::BTreeMap,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     ops::Range,
     sync::{Arc, Mutex, Weak},
     task::{Context, Poll},
@@ -25,9 +25,9 @@ use std::{
 use self::{
     endpoint::SimEndpoint,
     faults::Step,
-    state::{Listening, State},
+    state::{Generation, Listening, State},
 };
-use super::{Acceptor, Endpoint, Request};
+use super::{Acceptor, Card, Endpoint, Request};
 use crate::{
     Config, Error, ErrorKind,
     config::DEFAULT_SLOT_SIZE,
@@ -60,8 +60,8 @@ impl Network {
         network
     }
 
-    fn device(self: &Arc<Self>, state: &mut State) -> Result<Arc<Device>, Error> {
-        if state.unplugged {
+    fn device(self: &Arc<Self>, state: &mut State, card: usize) -> Result<Arc<Device>, Error> {
+        if state.card(card).is_unplugged {
             return Err(Error::new(ErrorKind::NoDevice, "there is no RDMA device"));
         }
         state.faults.pass(Step::ProtectionDomain)?;
@@ -72,13 +72,16 @@ impl Network {
             segments: Some(state.hardware.segments).filter(|_| state.hardware.bulk),
             // Where the allocator puts a buffer must not change how a seed runs.
             page_size: 1,
+            numa_node: state.hardware.node_of.map(|it| it(card)),
         };
-        let device = state.device.get_or_insert_with(|| {
+        let generation = state.generation(card);
+        let device = state.card(card).device.get_or_insert_with(|| {
+            let network = Arc::downgrade(self);
             let registrar = Arc::new(SimRegistrar {
-                network: Arc::downgrade(self),
-                generation: state.generation,
+                network,
+                generation,
             });
-            Device::new("sim", limits, self.budget.clone(), registrar)
+            Device::new(&name_of(card), limits, self.budget.clone(), registrar)
         });
         Ok(device.clone())
     }
@@ -98,19 +101,23 @@ impl Drop for Network {
 
 struct SimRegistrar {
     network: Weak<Network>,
-    generation: u64,
+    generation: Generation,
 }
 
 struct SimKey {
     range: Range<usize>,
-    generation: u64,
+    generation: Generation,
     pinned: Pinned,
 }
 
 impl Registrar for SimRegistrar {
     fn register(&self, pinned: Pinned) -> Result<Key, Error> {
         if let Some(network) = self.network.upgrade() {
-            lock(&network.state).faults.pass(Step::Register)?;
+            let state = &mut *lock(&network.state);
+            state.faults.pass(Step::Register)?;
+            if pinned.dma_buf().is_some() && state.hardware.dma_buf >> self.generation.0 & 1 == 0 {
+                return Err(Error::new(ErrorKind::Io, "the card takes no dma-buf"));
+            }
         }
         let start = pinned.range().addr().get();
         Ok(Arc::new(SimKey {
@@ -122,7 +129,7 @@ impl Registrar for SimRegistrar {
 }
 
 /// Whether `key` is of this generation of the device, covers `bytes`, and allows their use.
-fn covers(key: &Key, generation: u64, bytes: *const [u8], for_writing: bool) -> bool {
+fn covers(key: &Key, generation: Generation, bytes: *const [u8], for_writing: bool) -> bool {
     let start = bytes.addr();
     key.downcast_ref::<SimKey>().is_some_and(|key| {
         key.generation == generation
@@ -132,32 +139,71 @@ fn covers(key: &Key, generation: u64, bytes: *const [u8], for_writing: bool) -> 
     })
 }
 
-pub(super) async fn resolve(name: &str, config: &Config) -> Result<Box<dyn Endpoint>, Error> {
+fn name_of(card: usize) -> String {
+    match card {
+        0 => "sim".to_owned(),
+        _ => format!("sim{card}"),
+    }
+}
+
+/// Both hosts have the same cards, and each card is a subnet of its own.
+fn address_of(card: usize) -> IpAddr {
+    Ipv4Addr::new(127, card as u8, 0, 1).into()
+}
+
+pub(super) fn cards(name: &str) -> Vec<Card> {
+    let network = Network::named(name);
+    let plugged = lock(&network.state).plugged();
+    let card = |card| Card {
+        name: name_of(card).into(),
+        ip: address_of(card),
+    };
+    plugged.into_iter().map(card).collect()
+}
+
+pub(super) async fn resolve(
+    name: &str,
+    peer: Option<IpAddr>,
+    config: &Config,
+) -> Result<Box<dyn Endpoint>, Error> {
     let network = Network::named(name);
     // A real look-up takes a turn of the runtime, at which the caller can be dropped.
     tokio::task::yield_now().await;
     let state = &mut *lock(&network.state);
     state.attempts += 1;
     state.faults.pass(Step::ResolveAddress)?;
-    let device = network.device(state)?;
+    let named = (0..state.hardware.cards).find(|it| config.source == Some(address_of(*it)));
+    let card = named.or(state.plugged().first().copied()).unwrap_or(0);
+    let device = network.device(state, card)?;
     state.faults.pass(Step::ResolveRoute)?;
+    if peer.is_some_and(|it| it != address_of(card)) {
+        return Err(Error::new(
+            ErrorKind::Unreachable,
+            "the card has no route there",
+        ));
+    }
     if state.faults.has_lost_source && (config.source.is_some() || config.device.is_some()) {
         return Err(Error::new(
             ErrorKind::NoDevice,
             "no RDMA device has the source address",
         ));
     }
-    let host = config.source.unwrap_or(Ipv4Addr::LOCALHOST.into());
-    let id = state.add_end(Side::Active, host);
-    Ok(SimEndpoint::boxed(&network, id, device, LISTENER))
+    let host = config.source.unwrap_or(address_of(card));
+    let id = state.add_end(Side::Active, host, card);
+    Ok(SimEndpoint::boxed(
+        &network,
+        id,
+        device,
+        (address_of(card), 0).into(),
+    ))
 }
 
-const LISTENER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
+const LISTENER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
 pub(super) fn listen(name: &str) -> Result<Box<dyn Acceptor>, Error> {
     let network = Network::named(name);
     let mut state = lock(&network.state);
-    if state.unplugged {
+    if state.plugged().is_empty() {
         return Err(Error::new(ErrorKind::NoDevice, "there is no RDMA device"));
     }
     if state.listener.is_some() {
@@ -186,9 +232,9 @@ impl Acceptor for SimAcceptor {
                 listener.waker = Some(cx.waker().clone());
                 break;
             };
-            match self.0.device(state) {
+            match self.0.device(state, request.card) {
                 Ok(device) => {
-                    let id = state.add_passive_end(request.from);
+                    let id = state.add_passive_end(request.from, request.card);
                     return Poll::Ready(Ok(Request {
                         endpoint: SimEndpoint::boxed(&self.0, id, device, request.socket),
                         private_data: request.private_data,

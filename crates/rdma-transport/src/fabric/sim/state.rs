@@ -3,7 +3,7 @@
 use std::{
     collections::VecDeque,
     io::Read,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     task::Waker,
 };
@@ -25,16 +25,24 @@ use crate::{
 pub(crate) struct State {
     pub(crate) faults: Faults,
     pub(crate) hardware: Hardware,
-    pub(crate) device: Option<Arc<Device>>,
-    pub(crate) unplugged: bool,
-    /// Counts the device's removals; a key is good for one generation.
-    pub(super) generation: u64,
+    /// As many as have been used.
+    pub(crate) cards: Vec<CardState>,
     pub(crate) listener: Option<Listening>,
     pub(crate) ends: Table<End>,
     pub(crate) attempts: usize,
     pub(crate) violations: Vec<String>,
     pub(crate) meddler: Option<Meddler>,
 }
+
+#[derive(Default)]
+pub(crate) struct CardState {
+    pub(crate) device: Option<Arc<Device>>,
+    pub(crate) is_unplugged: bool,
+    removals: u64,
+}
+
+/// A card, and how often it has been removed. A key is good for one.
+pub(super) type Generation = (usize, u64);
 
 /// Sees, and may change, what is carried.
 pub(crate) type Meddler = Box<dyn FnMut(&mut [u8]) + std::marker::Send>;
@@ -48,6 +56,7 @@ pub(crate) struct Listening {
 
 pub(super) struct PendingRequest {
     pub(super) from: Id,
+    pub(super) card: usize,
     pub(super) socket: SocketAddr,
     pub(super) private_data: Vec<u8>,
 }
@@ -56,7 +65,7 @@ pub(super) struct PendingRequest {
 pub(crate) struct End {
     pub(crate) side: Side,
     pub(super) socket: SocketAddr,
-    pub(super) generation: u64,
+    pub(super) generation: Generation,
     pub(super) peer: Option<Id>,
     pub(crate) depths: Option<Depths>,
     pub(super) events: VecDeque<Event>,
@@ -91,6 +100,10 @@ pub(super) struct Send {
 }
 
 impl End {
+    pub(crate) fn card(&self) -> usize {
+        self.generation.0
+    }
+
     pub(super) fn push_event(&mut self, event: Event) {
         self.events.push_back(event);
         self.event_waker.take().into_iter().for_each(Waker::wake);
@@ -146,11 +159,27 @@ fn rejection(status: i32) -> Error {
 }
 
 impl State {
-    pub(super) fn add_end(&mut self, side: Side, host: IpAddr) -> Id {
+    pub(crate) fn card(&mut self, card: usize) -> &mut CardState {
+        let count = self.cards.len().max(card + 1);
+        self.cards.resize_with(count, CardState::default);
+        &mut self.cards[card]
+    }
+
+    pub(super) fn generation(&mut self, card: usize) -> Generation {
+        (card, self.card(card).removals)
+    }
+
+    pub(super) fn plugged(&self) -> Vec<usize> {
+        let is_gone = |card: &usize| self.cards.get(*card).is_some_and(|it| it.is_unplugged);
+        Vec::from_iter((0..self.hardware.cards).filter(|it| !is_gone(it)))
+    }
+
+    pub(super) fn add_end(&mut self, side: Side, host: IpAddr, card: usize) -> Id {
+        let generation = self.generation(card);
         self.ends.insert(|id| End {
             side,
             socket: SocketAddr::new(host, id.serial as u16),
-            generation: self.generation,
+            generation,
             peer: None,
             depths: None,
             events: VecDeque::new(),
@@ -175,8 +204,8 @@ impl State {
         })
     }
 
-    pub(super) fn add_passive_end(&mut self, active: Id) -> Id {
-        let id = self.add_end(Side::Passive, Ipv4Addr::LOCALHOST.into());
+    pub(super) fn add_passive_end(&mut self, active: Id, card: usize) -> Id {
+        let id = self.add_end(Side::Passive, super::address_of(card), card);
         self.end(id).peer = Some(active);
         if let Some(active) = self.ends.get_mut(active) {
             active.peer = Some(id);
@@ -190,7 +219,9 @@ impl State {
 
     /// The end that a CM packet for `id` would reach now.
     pub(super) fn reachable(&mut self, id: Option<Id>) -> Option<&mut End> {
-        self.ends.get_mut(id?).filter(|_| !self.faults.partition)
+        self.ends
+            .get_mut(id?)
+            .filter(|it| !self.faults.silences(it.card()))
     }
 
     pub(super) fn reject(&mut self, id: Id, private_data: Vec<u8>, status: i32) {
@@ -251,7 +282,7 @@ impl State {
         let [Some(from), mut to] = ends.pair(id, peer) else {
             return;
         };
-        let held = faults.partition
+        let held = faults.silences(from.card())
             || faults.hold_towards.is_some_and(|side| side != from.side)
             || faults.overlook_hello && from.side == Side::Active && from.sends_posted == 1;
         let is_piece = |send: &Send| matches!(send.payload, Some(Payload::Piece(_)));
@@ -295,23 +326,27 @@ impl State {
         }
     }
 
-    /// Removes the device. The caller retires it outside the lock.
-    pub(crate) fn unplug(&mut self) -> Option<Arc<Device>> {
+    /// Removes a card. The caller retires it outside the lock. The listener is a wildcard, and fails with the last.
+    pub(crate) fn unplug(&mut self, card: usize) -> Option<Arc<Device>> {
         let removed = || Error::new(ErrorKind::DeviceRemoved, "the device was removed");
-        self.unplugged = true;
-        self.generation += 1;
-        for id in self.ends.ids(|_| true) {
+        self.card(card).is_unplugged = true;
+        self.card(card).removals += 1;
+        for id in self.ends.ids(|it| it.card() == card) {
             let end = self.end(id);
             end.broken = true;
             end.push_event(Event::Failed(removed()));
         }
-        if let Some(listener) = &mut self.listener {
+        let is_last = self.plugged().is_empty();
+        if let Some(listener) = self.listener.as_mut().filter(|_| is_last) {
             listener.failure = Some(removed());
             listener.waker.take().into_iter().for_each(Waker::wake);
         }
-        self.device.take()
+        self.card(card).device.take()
     }
 }
+
+/// mlx5 delivers up to this much inside a completion, from where the CPU copies it.
+const SCATTERED_BY_CPU: usize = 64;
 
 /// Puts one SEND into the first posted receive.
 fn land(
@@ -324,7 +359,7 @@ fn land(
     let (len, is_watched) = (send.len, meddler.is_some());
     let fits = |receive: &mut Receive| match receive {
         Receive::Slot(slot) => slot.buffer.len() >= len,
-        Receive::Piece(piece) => piece.len() >= len,
+        Receive::Piece(piece) => piece.segments().len() >= len,
     };
     let Some(mut receive) = to.receives.pop_front_if(fits) else {
         if to.receives.is_empty() {
@@ -334,11 +369,16 @@ fn land(
         to.fail("LOC_LEN_ERR");
         return from.fail("REM_INV_REQ_ERR");
     };
+    if matches!(&receive, Receive::Piece(space) if len <= SCATTERED_BY_CPU && space.reaches_device(len))
+    {
+        violations
+            .push("a receive so small that the CPU would write it to device memory".to_owned());
+    }
     let mut write = |target: &mut [u8]| {
         match &send.payload {
             Some(Payload::Piece(piece)) => {
                 let mut rest = &mut *target;
-                piece.chunks().for_each(|chunk| rest.put_slice(chunk));
+                piece.chunks().for_each(|chunk| rest.put_slice(&chunk));
             }
             Some(packet) => target.copy_from_slice(packet.bytes()),
             None => from.inline.read_exact(target).expect("the bytes were kept"),

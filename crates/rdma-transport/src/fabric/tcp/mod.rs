@@ -45,6 +45,7 @@ static DEVICE: LazyLock<Arc<Device>> = LazyLock::new(|| {
         default_slot_size: 64 << 10,
         segments: None,
         page_size: 1,
+        numa_node: None,
     };
     Device::new("tcp", limits, Arc::default(), Arc::new(Unregistered))
 });

@@ -1,11 +1,11 @@
 //! Connecting from a card that is known by its name. The CM knows cards only by their addresses.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use rdma_core_rs::{self as rdma, Fabric, PortState};
 
 use super::errors::convert;
-use crate::{Error, ErrorKind, Scheme};
+use crate::{Error, ErrorKind, Scheme, wire::transfer::mapped};
 
 /// The address of the card `name` from which to reach `peer`. There is none to give for a link-local
 /// peer, whose own address names the interface. This blocks.
@@ -55,7 +55,7 @@ pub(super) fn check(name: &str, used: &rdma::Device) -> Result<(), Error> {
     Err(Error::new(ErrorKind::Unreachable, text))
 }
 
-fn gids(card: &rdma::Device) -> rdma::Result<Vec<IpAddr>> {
+pub(super) fn gids(card: &rdma::Device) -> rdma::Result<Vec<IpAddr>> {
     let mut gids = Vec::new();
     for port in card.ports()? {
         if (port.fabric, port.state) == (Fabric::InfiniBand, PortState::Active) {
@@ -70,10 +70,7 @@ fn gids(card: &rdma::Device) -> rdma::Result<Vec<IpAddr>> {
 
 /// The one that shares the longest prefix with `peer`, as a card with several VLANs needs.
 fn nearest(own: &[IpAddr], peer: IpAddr) -> Option<IpAddr> {
-    let bits = |ip: IpAddr| match ip {
-        IpAddr::V4(ip) => ip.to_ipv6_mapped().to_bits(),
-        IpAddr::V6(ip) => Ipv6Addr::to_bits(ip),
-    };
+    let bits = |ip| mapped(ip).to_bits();
     let of_its_family = own.iter().filter(|it| it.is_ipv4() == peer.is_ipv4());
     of_its_family
         .min_by_key(|it| bits(**it) ^ bits(peer))

@@ -2,7 +2,10 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex};
+use std::{
+    os::fd::AsFd,
+    sync::{Arc, Mutex},
+};
 
 use rdma_core_rs::{self as rdma, MemoryRegion, ProtectionDomain};
 
@@ -51,6 +54,7 @@ impl Domain {
             )),
             // SAFETY: the call takes an integer.
             page_size: unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize,
+            numa_node: card.numa_node(),
         };
         let registrar = Arc::new(protection.clone());
         let device = Device::new(card.name(), limits, Budget::process().clone(), registrar);
@@ -82,7 +86,16 @@ impl Registrar for ProtectionDomain {
             true => rdma::LocalAccess::ReadWrite,
             false => rdma::LocalAccess::Read,
         };
-        let region = ProtectionDomain::register(self, pinned, access);
+        let region = match pinned.dma_buf().map(|it| (it.file.try_clone(), it.offset)) {
+            None => ProtectionDomain::register(self, pinned, access),
+            Some((file, offset)) => {
+                let file = file.map_err(|it| {
+                    Error::new(ErrorKind::Io, format!("cannot share a dma-buf: {it}"))
+                })?;
+                // SAFETY: only pieces name device memory. None is inline, and each that is received begins with padding.
+                unsafe { self.register_dma_buf(pinned, file.as_fd(), offset, access) }
+            }
+        };
         Ok(Arc::new(region.map_err(convert)?))
     }
 
@@ -153,7 +166,8 @@ unsafe impl rdma::SendList for Payload {
     }
 }
 
-// SAFETY: `Scatter::segments` promises that they stay allocated and registered, and are its alone.
+// SAFETY: `Scatter::segments` promises that they stay allocated and registered, and are its alone. Only
+// the sink of padding is shared, and nothing but cards and their providers ever touches that.
 unsafe impl rdma::RecvList for Receive {
     #[inline(always)]
     fn list(&self, list: &mut rdma::List<'_>) -> rdma::Result<()> {

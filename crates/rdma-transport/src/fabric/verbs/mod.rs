@@ -1,6 +1,7 @@
 //! The fabric of `rdma://` and `ib://`: real queue pairs, through `rdma-core-rs`.
 
 mod by_name;
+mod cards;
 mod completions;
 mod domain;
 mod endpoint;
@@ -16,6 +17,7 @@ use std::{
 use futures::{FutureExt, future::BoxFuture};
 use rdma_core_rs as rdma;
 
+pub(super) use self::cards::cards;
 use self::{endpoint::VerbsEndpoint, outage::OutageWatch};
 use super::{Acceptor, Endpoint, Request};
 use crate::{Config, Error, ErrorKind, Scheme, memory::Device, sync::offloaded};

@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures::{FutureExt, future::BoxFuture};
-use rdma_core_rs::{self as rdma, PortState};
+use rdma_core_rs::{self as rdma};
 use tokio::time::{Sleep, sleep};
 
 use super::errors::convert;
@@ -88,10 +88,7 @@ fn check(address: rdma::Address, device: Option<rdma::Device>) -> Result<(), Err
     if matches!(address, rdma::Address::Ip(_)) && has_left_this_host(socket) {
         return down("its address is on no interface");
     }
-    let is_active = |device: &rdma::Device| {
-        (device.ports()).is_ok_and(|ports| ports.iter().any(|it| it.state == PortState::Active))
-    };
-    match devices.iter().any(is_active) {
+    match devices.iter().any(super::cards::is_up) {
         true => Ok(()),
         false => down("no RDMA port that it listens on is up: see `rdma link show`"),
     }

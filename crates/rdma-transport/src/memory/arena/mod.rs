@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod device;
 mod ledger;
 mod pages;
 mod ranges;
@@ -17,8 +18,12 @@ use std::{
 use bytes::Bytes;
 use tokio::sync::{Notify, oneshot};
 
+pub(crate) use self::device::Place;
 use self::ledger::{Access, Claim, Ledger, Refusal};
-pub use self::pages::{Pages, PagesMut};
+pub use self::{
+    device::{DeviceArena, DeviceSlice, DeviceSliceMut},
+    pages::{Pages, PagesMut},
+};
 use super::{
     Buffer, Device,
     buffer::Lease,
@@ -135,8 +140,13 @@ impl Arena {
             for device in devices.await? {
                 let (registered, name) =
                     (device.register_ahead(region.clone()).await, &device.name);
-                registered.map_err(|error| error.context(format_args!("{context} with {name}")))?;
-                inner.devices.push(name.to_string());
+                match registered {
+                    Ok(()) => inner.devices.push(name.to_string()),
+                    Err(error) if region.memory.copier.is_some() => {
+                        tracing::info!(device = &**name, %error, "device memory will be copied through the host");
+                    }
+                    Err(error) => return Err(error.context(format_args!("{context} with {name}"))),
+                }
             }
         }
         let inner = Arc::new(inner);

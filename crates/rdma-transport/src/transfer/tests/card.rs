@@ -17,8 +17,13 @@ use crate::{
         Completion, Depths, Endpoint, Event, Payload, SharedCompletions, armed_queue::ArmedQueue,
     },
     memory::{Device, Limits, Slot, Unregistered, layout::Scatter},
+    stats::Counters,
     sync::lock,
-    transfer::lane::{Opener, Opening, Role},
+    transfer::{
+        lane::{Opened, Opener, Opening, Role},
+        lanes::{RailSetup, Supply},
+    },
+    wire::transfer::TransferFrame,
 };
 
 /// One lane's two queue pairs: the client's, and the server's.
@@ -54,12 +59,14 @@ impl Cable {
         let Some(Payload::Piece(piece)) = own.sends.pop_front_if(|_| !peer.has_failed) else {
             return false;
         };
-        let Some(mut receive) = peer.receives.pop_front_if(|it| piece.len() <= it.len()) else {
+        let len = piece.segments().len();
+        let Some(mut receive) = peer.receives.pop_front_if(|it| len <= it.segments().len()) else {
             (own.has_failed, peer.has_failed, self.was_misused) = (true, true, true);
             return false;
         };
+        assert!(len > 64 || !receive.reaches_device(len));
         receive.fill(piece.chunks());
-        peer.completions.push(Completion::Landed(piece.len()));
+        peer.completions.push(Completion::Landed(len));
         own.completions
             .push(Completion::Sent(Payload::Piece(piece)));
         true
@@ -77,69 +84,120 @@ impl Cable {
     }
 }
 
-/// A side's way to lanes, on a device with these limits on segments, and its first.
+/// One side of a link.
+#[derive(Clone)]
+struct Host {
+    network: Arc<Mutex<Network>>,
+    side: usize,
+    segments: (usize, usize),
+    /// How many further rails a client has yet to ask for.
+    rails: u32,
+}
+
+/// A side's way to lanes on this many further `rails`, each on a card of its own with these limits on segments.
 pub(super) fn connect(
     network: &Arc<Mutex<Network>>,
     side: usize,
     segments: (usize, usize),
-) -> (Opener, Opening) {
-    let limits = Limits {
-        max_queue_depth: 1 << 10,
-        max_completions: 1 << 11,
-        default_slot_size: 4096,
-        segments: Some(segments),
-        page_size: 1,
+    rails: u32,
+) -> Supply {
+    let network = network.clone();
+    let host = Host {
+        network,
+        side,
+        segments,
+        rails: rails * u32::from(side == 0),
     };
-    let device = Device::new("test", limits, Arc::default(), Arc::new(Unregistered));
-    let (network, own) = (network.clone(), device.clone());
-    let add = {
-        let network = network.clone();
-        move || {
-            let cables = &mut lock(&network).cables;
-            cables.push(Cable::default());
-            cables.len() - 1
-        }
-    };
-    let last = lock(&network).cables.len().wrapping_sub(1);
-    let open = move |cable: usize| -> Opening {
-        let (network, device) = (network.clone(), own.clone());
+    let (device, last) = (
+        host.card(),
+        lock(&host.network).cables.len().wrapping_sub(1),
+    );
+    Supply {
+        first: host.open(
+            device.clone(),
+            if side == 0 { last } else { host.add_cable() },
+        ),
+        opener: host.opener_on(device.clone()),
+        device,
+        rails: (rails > 0).then(|| Box::new(host) as _),
+    }
+}
+
+impl Host {
+    fn card(&self) -> Arc<Device> {
+        let limits = Limits {
+            max_queue_depth: 1 << 10,
+            max_completions: 1 << 11,
+            default_slot_size: 4096,
+            segments: Some(self.segments),
+            page_size: 1,
+            numa_node: None,
+        };
+        Device::new("test", limits, Arc::default(), Arc::new(Unregistered))
+    }
+
+    fn add_cable(&self) -> usize {
+        let cables = &mut lock(&self.network).cables;
+        cables.push(Cable::default());
+        cables.len() - 1
+    }
+
+    fn open(&self, device: Arc<Device>, cable: usize) -> Opening {
+        let (network, side) = (self.network.clone(), self.side);
         Box::pin(poll_fn(move |_| {
             let Network { cables, refuses } = &mut *lock(&network);
             if side == 0 && (*refuses || cables.get(cable).is_none_or(|it| it.is_dialled)) {
                 return Poll::Ready(Err(Error::new(ErrorKind::Io, "refused")));
             }
             cables[cable].is_dialled |= side == 0;
-            let (network, device) = (network.clone(), device.clone());
-            match cables[cable].is_dialled {
-                true => Poll::Ready(Ok(ArmedQueue::new(Box::new(Port {
-                    network,
-                    device,
-                    cable,
-                    side,
-                })))),
-                false => Poll::Pending,
+            if !cables[cable].is_dialled {
+                return Poll::Pending;
             }
+            let (network, device) = (network.clone(), device.clone());
+            let queue = ArmedQueue::new(Box::new(Port {
+                network,
+                device,
+                cable,
+                side,
+            }));
+            Poll::Ready(Ok(Opened {
+                queue,
+                lease: None,
+                reactor: None,
+            }))
         }))
-    };
-    let first = open(if side == 0 { last } else { add() });
-    let role = match side {
-        0 => Role::Dial(Box::new(move |token| {
-            open(u128::from_le_bytes(token) as usize)
-        })),
-        _ => Role::Invite(Box::new(move || {
-            let cable = add();
-            Some(((cable as u128).to_le_bytes(), open(cable)))
-        })),
-    };
-    let patience = Duration::from_secs(5);
-    (
-        Opener {
-            device,
-            role,
-            patience,
-        },
-        first,
-    )
+    }
+
+    fn opener_on(&self, device: Arc<Device>) -> Opener {
+        let host = self.clone();
+        let role = match self.side {
+            0 => Role::Dial(Box::new(move |token| {
+                host.open(device.clone(), u128::from_le_bytes(token) as usize)
+            })),
+            _ => Role::Invite(Box::new(move || {
+                let cable = host.add_cable();
+                Some((
+                    (cable as u128).to_le_bytes(),
+                    host.open(device.clone(), cable),
+                ))
+            })),
+        };
+        let patience = Duration::from_secs(5);
+        Opener { role, patience }
+    }
+}
+
+impl RailSetup for Host {
+    fn poll_news(&mut self, _: &mut Context<'_>, _: &Counters) -> Poll<TransferFrame> {
+        match std::mem::take(&mut self.rails) {
+            0 => Poll::Pending,
+            count => Poll::Ready(TransferFrame::Rails { count }),
+        }
+    }
+
+    fn opener(&self) -> Opener {
+        self.opener_on(self.card())
+    }
 }
 
 struct Port {
@@ -199,11 +257,11 @@ impl Endpoint for Port {
     }
 
     fn peer_addr(&self) -> SocketAddr {
-        unreachable!()
+        self.local_addr()
     }
 
     fn local_addr(&self) -> SocketAddr {
-        unreachable!()
+        ([127, 0, 0, 1], 0).into()
     }
 
     fn create_queue_pair(

@@ -1,6 +1,7 @@
 //! Two sides' transfers, stepped against each other with no runtime.
 
 mod card;
+mod rails;
 mod rules;
 mod stories;
 
@@ -15,7 +16,7 @@ use bytes::Bytes;
 use self::card::{Cable, Network};
 use super::*;
 use crate::{
-    memory::{Buffer, Filled, Lent, copy_reason::CopyReason},
+    memory::{Buffer, Filled, Lent, copy_reason::CopyReason, stand_in::StandIn},
     sync::lock,
 };
 
@@ -49,12 +50,16 @@ struct Party {
     sent: BTreeMap<u32, SendOutcome>,
     received: BTreeMap<u32, Result<Filled, CopyReason>>,
     copies: Vec<CopyReason>,
+    /// The device memory that it receives each transfer into, if any.
+    gpus: BTreeMap<u32, StandIn>,
 }
 
 struct Pair {
     parties: [Party; 2],
     network: Arc<Mutex<Network>>,
     segments: [(usize, usize); 2],
+    /// Beside the first.
+    rails: u32,
     /// Earlier than any timeout, however slowly the test runs.
     began: Instant,
     /// False if frames are tampered with. A side that then finds fault ends its link.
@@ -79,10 +84,12 @@ impl Party {
                     assert!(self.received.insert(id, outcome).is_none());
                 }
                 TransferEvent::Withdrawn { id, .. } => self.decline(id),
-                TransferEvent::SendingInFrames { reason, .. }
-                | TransferEvent::ReceivingInFrames { reason, .. } => {
+                TransferEvent::SendCopied { reason, .. }
+                | TransferEvent::ReceiveCopied { reason, .. } => {
                     self.copies.push(reason);
                 }
+                TransferEvent::SourceFailed { error, .. }
+                | TransferEvent::TargetFailed { error, .. } => panic!("{error}"),
             }
         }
     }
@@ -123,15 +130,18 @@ impl Party {
     /// A target in pages that it will not have to wait to register.
     fn ready_target(&self, len: usize, segment: usize) -> Target {
         let buffer = Buffer::register(vec![0; len]);
-        let device = self.transfers.lane.device();
-        device.inspect(|device| drop(device.poll_key_of(Waker::noop(), &buffer)));
+        let device = self.transfers.lanes.device(1);
+        device.inspect(|(_, device)| drop(device.poll_key_of(Waker::noop(), &buffer)));
         split(buffer, segment).into()
     }
 
     /// The first `len` bytes of what it has received.
     fn bytes(&mut self, id: u32, len: usize) -> Vec<u8> {
-        let buffers = Vec::<Buffer>::try_from(self.received.remove(&id).unwrap().unwrap()).unwrap();
-        let mut bytes = Vec::from_iter(buffers.iter().map(|it| &it[..])).concat();
+        let mut bytes = match self.received.remove(&id).unwrap().unwrap() {
+            Filled::Buffers(buffers) => Vec::from_iter(buffers.iter().map(|it| &it[..])).concat(),
+            Filled::Device(slice) => self.gpus[&id].read(&slice.ranges()),
+            other => panic!("{other:?}"),
+        };
         bytes.truncate(len);
         bytes
     }
@@ -144,6 +154,10 @@ impl Pair {
 
     /// Each side's card has its own limits on segments.
     fn with(segments: [(usize, usize); 2]) -> Self {
+        Self::with_rails(segments, 0)
+    }
+
+    fn with_rails(segments: [(usize, usize); 2], rails: u32) -> Self {
         let party = || Party {
             transfers: Transfers::new(Arc::default()),
             frames: Frames::default(),
@@ -151,11 +165,13 @@ impl Pair {
             sent: BTreeMap::new(),
             received: BTreeMap::new(),
             copies: Vec::new(),
+            gpus: BTreeMap::new(),
         };
         let mut pair = Self {
             parties: [party(), party()],
             network: Arc::default(),
             segments,
+            rails,
             began: Instant::now(),
             is_honest: true,
         };
@@ -167,8 +183,12 @@ impl Pair {
 
     fn new_link(&self, side: usize) -> Transfers {
         let mut transfers = Transfers::new(Arc::default());
-        let (opener, first) = card::connect(&self.network, side, self.segments[side]);
-        transfers.allow_lanes(opener, first);
+        transfers.allow_lanes(card::connect(
+            &self.network,
+            side,
+            self.segments[side],
+            self.rails,
+        ));
         transfers
     }
 
@@ -234,7 +254,7 @@ impl Pair {
     /// Moves everything. Returns the number of pieces.
     fn settle(&mut self) -> usize {
         let mut pieces = 0;
-        loop {
+        for _ in 0..10_000 {
             self.destroy();
             let frames = self.talk();
             let moved = self.carry(CLIENT, usize::MAX) + self.carry(SERVER, usize::MAX);
@@ -243,6 +263,7 @@ impl Pair {
                 return pieces;
             }
         }
+        panic!("it never settles")
     }
 
     /// The server offers the transfer `id`, and the client learns of it.

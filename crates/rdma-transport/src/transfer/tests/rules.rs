@@ -263,8 +263,9 @@ fn a_short_piece_is_never_made_up_for_by_the_next() {
 #[test]
 fn a_frame_that_breaks_the_rules_ends_the_link() {
     use TransferFrame::*;
-    let ready = |lane, id, offset, sizes: &[u32]| Ready {
-        lane,
+    let ready = |number, id, offset, sizes: &[u32]| Ready {
+        lane: LaneId { rail: 0, number },
+        is_padded: false,
         id,
         offset,
         sizes: sizes.into(),
@@ -297,7 +298,7 @@ fn a_frame_that_breaks_the_rules_ends_the_link() {
         (Done { id: 9 }, "cannot have had"),
         (
             Invite {
-                lane: 2,
+                lane: LaneId { rail: 0, number: 2 },
                 token: [0; 16],
             },
             "kind 16",
@@ -341,6 +342,6 @@ fn a_peer_cannot_make_anything_pile_up() {
     // Each loss that it claims is answered with two frames, which it does not read.
     let mut pair = Pair::new();
     let transfers = &mut pair.parties[SERVER].transfers;
-    let lose = |lane: u32| transfers.on_frame(LOST, &[&lane.to_le_bytes()[..], &[0]].concat());
+    let lose = |lane: u32| transfers.on_frame(LOST, &[&lane.to_le_bytes()[..], &[0, 0]].concat());
     assert!((1..MAX_BACKLOG as u32).map(lose).any(|it| it.is_err()));
 }

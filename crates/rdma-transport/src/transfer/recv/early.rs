@@ -5,8 +5,7 @@
 //! says how much that was. The pieces may land before the offer is read, so their lengths are kept, and
 //! count for nothing until then.
 
-use super::wrong_size;
-use crate::Error;
+use crate::{Error, transfer::wrong_size};
 
 pub(super) struct Early {
     /// The size of each receive, and once it has completed, the length of what it got.
@@ -33,8 +32,8 @@ impl Early {
         }
     }
 
-    /// How many of the transfer's bytes are known to have landed.
-    pub(super) fn landed(&self) -> Result<usize, Error> {
+    /// Fails if a piece that has landed is not as long as the offer says.
+    pub(super) fn check(&self) -> Result<(), Error> {
         let mut landed = 0;
         for (size, arrived) in &self.pieces {
             let Some((total, arrived)) = self.len.zip(*arrived) else {
@@ -46,6 +45,6 @@ impl Early {
             }
             landed += due;
         }
-        Ok(landed)
+        Ok(())
     }
 }
