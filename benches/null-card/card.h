@@ -13,7 +13,8 @@
 #include <unistd.h>
 
 // The limits of a ConnectX card, more or less.
-enum { MAX_SEGMENTS = 30, MAX_INLINE = 828, MAX_DEPTH = 32768, MAX_QUEUE_PAIRS = 1 << 20 };
+enum { MAX_SEGMENTS = 30, MAX_INLINE = 828, SMALL_RECEIVE = 64, MAX_DEPTH = 32768, MAX_QUEUE_PAIRS = 1 << 20 };
+enum { MAX_CARDS = 8 };
 
 #define INTERNAL __attribute__((visibility("hidden")))
 
@@ -67,14 +68,18 @@ INTERNAL struct notice *notices_wait(struct notices *queue, void (*on_taken)(str
 INTERNAL struct notice *notices_withdraw(struct notices *queue, void *subject);
 
 // device.c
-INTERNAL extern struct ibv_device the_device;
+INTERNAL extern struct ibv_device cards[MAX_CARDS];
+INTERNAL extern bool has_dma_buf;
+// Where a segment's bytes really are, which for a dma-buf is not at their address.
+INTERNAL char *bytes_of(const struct ibv_sge *segment);
 
 // wire.c. Times are in nanoseconds, and mean something only if it has a wire.
 INTERNAL extern bool has_wire;
+INTERNAL extern int card_count;
 INTERNAL extern uint64_t wire_delay;
 INTERNAL uint64_t wire_clock(void);
 // Returns when the last of these bytes arrives.
-INTERNAL uint64_t wire_carry(bool is_outward, uint32_t length);
+INTERNAL uint64_t wire_carry(const struct ibv_device *card, bool is_outward, uint32_t length);
 INTERNAL void wire_copy(char *to, const char *from, uint32_t length);
 
 // completions.c. With a wire, a completion is hidden until it is `due`.

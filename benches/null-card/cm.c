@@ -1,9 +1,14 @@
 // The connection manager. Every address is this process, so a port alone finds a listener.
 #include "card.h"
 
+#include <dlfcn.h>
+#include <ifaddrs.h>
+
 // InfiniBand's reasons for a reject.
 enum { NOBODY_LISTENS = 8, REFUSED = 28 };
 enum { FIRST_FREE_PORT = 32768, PORTS = 65536 };
+// With several cards, the nth has 198.18.n.1, of the range for benchmarks. Any other address is the first card's.
+static const uint32_t FIRST_ADDRESS = 0xc6120001;
 
 struct channel {
   struct rdma_event_channel public;
@@ -45,10 +50,32 @@ static int unlock_with(int error) {
 }
 
 // Under the mutex.
-static struct ibv_context *shared_context(void) {
-  static struct ibv_context *context;
-  if (!context) context = ibv_open_device(&the_device);
-  return context;
+static struct ibv_context *shared_context(int card) {
+  static struct ibv_context *contexts[MAX_CARDS];
+  if (!contexts[card]) contexts[card] = ibv_open_device(&cards[card]);
+  return contexts[card];
+}
+
+static int card_at(const struct sockaddr *address) {
+  uint32_t card = (ntohl(((struct sockaddr_in *)address)->sin_addr.s_addr) - FIRST_ADDRESS) >> 8;
+  return address->sa_family == AF_INET && card < (unsigned)card_count ? card : 0;
+}
+
+int getifaddrs(struct ifaddrs **out) {
+  if (card_count == 1) return ((__typeof__(&getifaddrs))dlsym(RTLD_NEXT, "getifaddrs"))(out);
+  // One block, as freeifaddrs expects.
+  struct {
+    struct ifaddrs public;
+    struct sockaddr_in address;
+  } *list = allocate(card_count, sizeof *list);
+  for (int i = 0; i < card_count; i++) {
+    list[i].address = (struct sockaddr_in){AF_INET, .sin_addr = {htonl(FIRST_ADDRESS + (i << 8))}};
+    list[i].public.ifa_addr = (struct sockaddr *)&list[i].address;
+    list[i].public.ifa_name = cards[i].name;
+    if (i > 0) list[i - 1].public.ifa_next = &list[i].public;
+  }
+  *out = &list->public;
+  return 0;
 }
 
 static struct event *new_event(struct id *id, enum rdma_cm_event_type kind, const struct rdma_conn_param *sent) {
@@ -82,10 +109,10 @@ static struct id *part(struct id *id) {
 }
 
 struct ibv_context **rdma_get_devices(int *count) {
-  struct ibv_context **list = allocate(2, sizeof *list);
-  if (count) *count = 1;
+  struct ibv_context **list = allocate(card_count + 1, sizeof *list);
+  if (count) *count = card_count;
   pthread_mutex_lock(&mutex);
-  list[0] = shared_context();
+  for (int i = 0; i < card_count; i++) list[i] = shared_context(i);
   pthread_mutex_unlock(&mutex);
   return list;
 }
@@ -172,7 +199,7 @@ static size_t size_of(const struct sockaddr *address) {
 // Under the mutex. The port is in the same place in both families of address.
 static void bind_to(struct rdma_cm_id *id, const struct sockaddr *address, bool keeps_port) {
   static unsigned ports_given;
-  id->verbs = shared_context();
+  id->verbs = shared_context(card_at(address));
   memcpy(&id->route.addr.src_storage, address, size_of(address));
   if (keeps_port && rdma_get_src_port(id) != 0) return;
   unsigned port;
@@ -261,6 +288,7 @@ int rdma_connect(struct rdma_cm_id *public, struct rdma_conn_param *given) {
   }
   struct id *server = allocate(1, sizeof *server);
   server->public = listener->public;
+  server->public.verbs = shared_context(card_at(&public->route.addr.dst_addr));
   server->public.route.addr.src_storage = public->route.addr.dst_storage;
   server->public.route.addr.dst_storage = public->route.addr.src_storage;
   server->peer = client;

@@ -1,8 +1,9 @@
-// The one device, which describes itself as a Mellanox card on InfiniBand, and registers for free.
+// The devices, which describe themselves as Mellanox cards on InfiniBand, and register for free.
 #include "card.h"
 
 #include <dlfcn.h>
 #include <stddef.h>
+#include <sys/mman.h>
 
 // The header puts inline wrappers in front of these two.
 #undef ibv_query_port
@@ -10,18 +11,19 @@
 
 enum { MELLANOX = 0x02c9, CONNECTX_6 = 4123, KEY = 7 };
 
-struct ibv_device the_device = {.name = "null0", .node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB};
+#define CARD(number) {.name = "null" #number, .node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB}
+struct ibv_device cards[MAX_CARDS] = {CARD(0), CARD(1), CARD(2), CARD(3), CARD(4), CARD(5), CARD(6), CARD(7)};
 
 struct ibv_device **ibv_get_device_list(int *count) {
-  struct ibv_device **list = allocate(2, sizeof *list);
-  list[0] = &the_device;
-  if (count) *count = 1;
+  struct ibv_device **list = allocate(card_count + 1, sizeof *list);
+  for (int i = 0; i < card_count; i++) list[i] = &cards[i];
+  if (count) *count = card_count;
   return list;
 }
 
 void ibv_free_device_list(struct ibv_device **list) { free(list); }
 
-__be64 ibv_get_device_guid(struct ibv_device *device) { return htobe64(1); }
+__be64 ibv_get_device_guid(struct ibv_device *device) { return htobe64(1 + (device - cards)); }
 
 struct ibv_context *ibv_open_device(struct ibv_device *device) {
   struct ibv_context *context = allocate(1, sizeof *context);
@@ -124,7 +126,29 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, size_t lengt
   return ibv_reg_mr(domain, start, length, access);
 }
 
+// A dma-buf here is a file, and has a key of its own, which says how far its mapping is from its addresses.
+bool has_dma_buf;
+static uintptr_t shifts[1024];
+static atomic_uint last_key = KEY;
+
+char *bytes_of(const struct ibv_sge *segment) {
+  return (char *)(segment->addr + (segment->lkey <= last_key ? shifts[segment->lkey] : 0));
+}
+
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *domain, uint64_t offset, size_t length, uint64_t iova, int fd,
+                                 int access) {
+  char *start = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, offset);
+  if (start == MAP_FAILED) return NULL;
+  struct ibv_mr *region = ibv_reg_mr(domain, start, length, access);
+  region->lkey = region->rkey = ++last_key;
+  if (region->lkey >= sizeof shifts / sizeof *shifts) abort();
+  shifts[region->lkey] = (uintptr_t)start - iova;
+  has_dma_buf = true;
+  return region;
+}
+
 int ibv_dereg_mr(struct ibv_mr *region) {
+  if (region->lkey != KEY) munmap(region->addr, region->length);
   free(region);
   return 0;
 }
@@ -135,6 +159,6 @@ void *dlopen(const char *name, int flags) {
   void *(*real)(const char *, int) = dlsym(RTLD_NEXT, "dlopen");
   bool is_rdma = name && (strcmp(name, "libibverbs.so.1") == 0 || strcmp(name, "librdmacm.so.1") == 0);
   Dl_info this_library;
-  if (is_rdma && dladdr(&the_device, &this_library)) name = this_library.dli_fname;
+  if (is_rdma && dladdr(cards, &this_library)) name = this_library.dli_fname;
   return real(name, flags);
 }

@@ -54,14 +54,23 @@ static void copy_segments(const struct ibv_sge *to, const struct ibv_sge *from, 
     for (; written == to->length; written = 0) to++;
     uint32_t step = from->length - read;
     if (step > to->length - written) step = to->length - written;
+    char *target = (char *)to->addr, *source = (char *)from->addr;
+    if (has_dma_buf) target = bytes_of(to), source = bytes_of(from);
     if (has_wire) {
-      wire_copy((char *)to->addr + written, (char *)from->addr + read, step);
+      wire_copy(target + written, source + read, step);
     } else {
-      memcpy((char *)to->addr + written, (char *)from->addr + read, step);
+      memcpy(target + written, source + read, step);
     }
     read += step;
     written += step;
     length -= step;
+  }
+}
+
+// mlx5 copies inline sends and small receives with the CPU, which faults on the addresses of a dma-buf.
+static void touch(const struct ibv_sge *segments, uint32_t length) {
+  for (uint32_t passed = 0; passed < length; passed += segments++->length) {
+    if (segments->length) (void)*(volatile char *)segments->addr;
   }
 }
 
@@ -89,6 +98,7 @@ static enum ibv_wc_status consume_receive(struct pair *receiver, const struct ib
   if (request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
     done.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
   } else if (length <= length_of(receive->segments, receive->segment_count)) {
+    if (has_dma_buf && length <= SMALL_RECEIVE) touch(receive->segments, length);
     copy_segments(receive->segments, request->sg_list, length);
   } else {
     done.status = IBV_WC_LOC_LEN_ERR;
@@ -155,9 +165,10 @@ int post_sends(struct ibv_qp *public, struct ibv_send_wr *request, struct ibv_se
   struct pair *pair = (struct pair *)public;
   for (; request; request = request->next) {
     uint32_t length = length_of(request->sg_list, request->num_sge);
+    if (has_dma_buf && request->send_flags & IBV_SEND_INLINE) touch(request->sg_list, length);
     if (has_wire && pair->peer) {
-      bool is_client = public->qp_num < pair->peer->public.qp_num;
-      uint64_t arrives = wire_carry(is_client != (request->opcode == IBV_WR_RDMA_READ), length);
+      bool is_outward = (public->qp_num < pair->peer->public.qp_num) != (request->opcode == IBV_WR_RDMA_READ);
+      uint64_t arrives = wire_carry(public->context->device, is_outward, length);
       atomic_store_explicit(&pair->arrives, arrives, memory_order_relaxed);
     }
     enum ibv_wc_status status = carry_out(pair, request, length);

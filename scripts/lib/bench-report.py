@@ -115,6 +115,29 @@ def wire() -> str:
     return table(["Gb/s, of 400", "One thread", "Two workers", "Instructions, both ends"], rows)
 
 
+def rails() -> str:
+    # Each with the most Gb/s that its model allows, and the share of that which is its target.
+    loads: dict[str, tuple[str, int, int | None]] = {
+        "rails-100-100-100-100": ("Four rails of 100 Gb/s", 400, 90),
+        "rails-100-100-100-10": ("The same, with one at 10 Gb/s", 310, 90),
+        "rails-400-400-400-400": ("Four rails of 400 Gb/s", 1600, None),
+        "rails-pages": ("Four of 100 Gb/s, and calls for scattered pages", 400, None),
+        "gpu-direct": ("GPU to GPU in place, on one card of 400 Gb/s", 400, None),
+        "gpu-direct-pages": ("The same, and calls for scattered pages", 400, None),
+        "gpu-rails": ("GPU to GPU in place, on four rails of 100 Gb/s", 400, None),
+    } | {
+        f"gpu-{side}-{link}": (f"Staged {name}, on a card of {link} Gb/s", min(link, 200), 80)
+        for link in (400, 100) for side, name in (("sender", "by the sender"), ("receiver", "by the receiver"), ("both", "by both"))
+    }
+    rows = []
+    for load, (name, most, goal) in loads.items():
+        rates = [gigabits(load, workers) for workers in (1, 2)]
+        rows.append([name, f"{most:,}", *(f"{each:,.0f}" for each in rates)])
+        if goal:
+            hold(f"{name}, on the slower runtime", 100 * min(rates) / most, "%", "at least", goal)
+    return table(["Gb/s", "The model's limit", "One thread", "Two workers"], rows)
+
+
 def resumption() -> str:
     def both(load: str, field: str) -> list[float]:
         return [own(load + switch, field) for switch in ("", "--resume")]
@@ -335,6 +358,8 @@ if results.has("grpc-serial-0", "tonic"):
 if results.has("wire-serial"):
     sections["wire"] = [machine, wire(), "![Throughput against size](wire.svg)"]
     plot_wire()
+if results.has("wire-rails-pages"):
+    sections["rails"] = [machine, rails()]
 if results.has("load-serial-1"):
     sections |= {
         "null card": [

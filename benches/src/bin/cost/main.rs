@@ -2,6 +2,7 @@
 //! allocator, and a spawned task for each caller. Both ends are in this process. Prints JSON.
 
 mod fetch;
+mod gpu;
 mod neighbours;
 mod shapes;
 mod stubs;
@@ -20,7 +21,7 @@ use futures::{
     stream,
 };
 use rdma_rpc::{
-    Address, Channel, Server, Wait,
+    Address, Channel, Rails, Server, Wait,
     channel::{Endpoints, Hedge},
     memory,
 };
@@ -79,6 +80,15 @@ struct Load {
     /// The pages that each call fetches
     #[arg(long, default_value_t = 1, requires = "fetch", value_parser = clap::value_parser!(u32).range(1..))]
     pages: u32,
+    /// Keep the client's pages on a modelled GPU, which has a dma-buf or a copy engine of this many Gb/s
+    #[arg(long, value_name = "dma-buf|RATE", requires = "fetch")]
+    client_gpu: Option<gpu::Path>,
+    /// The same for the server's
+    #[arg(long, value_name = "dma-buf|RATE", requires = "fetch")]
+    server_gpu: Option<gpu::Path>,
+    /// Listen on every card, and spread transfers over them all
+    #[arg(long, conflicts_with_all = ["proxy", "servers"])]
+    rails: bool,
     /// Put an interceptor, a timeout and a concurrency limit round both ends
     #[arg(long, conflicts_with_all = ["bridge", "attachment"])]
     layers: bool,
@@ -159,10 +169,12 @@ impl Load {
         }
     }
 
-    async fn pages(&self) -> Result<Option<Pages>, Error> {
+    async fn pages(&self, gpu: Option<gpu::Path>) -> Result<Option<Pages>, Error> {
         let (size, count) = (self.size as usize, self.pages as usize);
         let callers = self.in_flight * self.connections;
-        let pages = self.fetch.map(|way| Pages::new(way, size, count, callers));
+        let pages = self
+            .fetch
+            .map(|way| Pages::new(way, size, count, callers, gpu));
         OptionFuture::from(pages).await.transpose()
     }
 
@@ -172,22 +184,28 @@ impl Load {
             false => Wait::default(),
         };
         let server = Server::builder().max_connections(usize::MAX).wait(wait);
-        let server = match self.pages().await? {
+        let server = match self.pages(self.server_gpu).await? {
             Some(pages) => server.add_service(pages.into_service()),
             None if self.shape.is_some() => server.add_service(shapes::service()),
             None if self.attachment => stubs::add_attachment_mirror(server),
             None => S::add_service(server),
         };
-        let pages = self.pages().await?;
+        let pages = self.pages(self.client_gpu).await?;
         #[cfg(feature = "tls")]
         let (server, tls) = match self.tls.as_deref().map(tls_settings).transpose()? {
             Some((own, theirs)) => (server.tls_config(own)?, Some(theirs)),
             None => (server, None),
         };
         let serve = async |server: Server| {
-            let bound = server_runtime.spawn(server.bind(self.address.clone()));
-            let server = bound.await??;
-            let address = server.local_address().clone();
+            let own = match self.rails {
+                true => "rdma://0.0.0.0:0".parse()?,
+                false => self.address.clone(),
+            };
+            let server = server_runtime.spawn(server.bind(own)).await??;
+            let mut address = server.local_address().clone();
+            if self.rails {
+                address = format!("rdma://{}:{}", self.address.host(), address.port()).parse()?;
+            }
             server_runtime.spawn(server.serve());
             Ok::<_, Error>(address)
         };
@@ -203,6 +221,9 @@ impl Load {
                 list.push(serve(S::add_service(Server::builder())).await?);
             }
             builder = Channel::balance(Endpoints::new(list)?);
+        }
+        if self.rails {
+            builder = builder.rails(Rails::all());
         }
         if self.hedge {
             builder = builder.hedge(Hedge::at_percentile(99.0));
