@@ -35,8 +35,10 @@ fn manual() -> Result<String, Box<dyn Error>> {
         "README",
         "docs/guide",
         "docs/balancing",
+        "docs/gpu",
         "docs/grpc",
         "docs/operations",
+        "docs/rails",
     ] {
         let (text, name) = (
             read(&format!("../{page}.md"))?,

@@ -176,6 +176,21 @@ fn endurance_the_cache_passes_ten_thousand_rounds_on_a_device() {
     cache_pages(&device_address(), "10000");
 }
 
+#[test]
+fn a_tensor_goes_from_gpu_to_gpu() {
+    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/modelled-gpu");
+    let run = |from: &str| {
+        let arguments = [env!("CARGO_BIN_EXE_gpu-tensor"), "mem://demo", from, "0"];
+        Running::start(model, &arguments.map(OsStr::new))
+    };
+    assert!(
+        run("0")
+            .ends_with(0)
+            .starts_with("a tensor of 1024 x 1024 floats has arrived")
+    );
+    assert_eq!(run("99").ends_with(1), "");
+}
+
 fn shard(address: &str) {
     assert_eq!(
         start!("sharded-cache", address).ends_with(0),

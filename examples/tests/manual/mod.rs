@@ -6,9 +6,9 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use rdma_rpc::{
-    Attachment, Channel, Delivery, Request, Response, Server, Status,
+    Attachment, Channel, Delivery, Rails, Request, Response, Server, Status,
     channel::{Endpoints, Hedge, Route},
-    memory::{Arena, BufferPool},
+    memory::{Arena, BufferPool, DeviceArena},
     server::Cores,
     trace::TraceLayer,
 };
