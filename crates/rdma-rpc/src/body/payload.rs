@@ -151,8 +151,13 @@ impl Payload {
         encoded.filter(|it| it.len() == len).ok_or_else(unencodable)
     }
 
-    pub(crate) fn is_encoded(&self) -> bool {
+    fn is_encoded(&self) -> bool {
         self.0.encoded().is_ok()
+    }
+
+    /// Whether its bytes may belong to a user's code, which dropping them would run.
+    pub(crate) fn is_foreign(&self) -> bool {
+        matches!(self.0, Content::Bytes(_) | Content::Counted(_))
     }
 
     /// Whether a server should have room for a copy of it, before it makes one.

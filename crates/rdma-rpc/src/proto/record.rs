@@ -132,7 +132,7 @@ impl Record {
             record.attach(terms, source, reporter)
         })?;
         let is_offered = terms.offers(len, beside);
-        record.is_foreign |= payload.is_encoded() && !is_offered;
+        record.is_foreign |= payload.is_foreign() && !is_offered;
         let message = payload.encode(is_offered)?;
         match is_offered {
             true => record.offer(Purpose::Message, Load::Whole(message.into()), None),

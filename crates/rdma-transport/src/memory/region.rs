@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    cell::RefCell,
     collections::BTreeMap,
     fs::File,
     io::{Read, Seek, SeekFrom, Write},
@@ -172,6 +173,12 @@ pub(super) struct Region {
 /// Every live region by its first address, with its end. None overlaps another.
 static DIRECTORY: Mutex<BTreeMap<usize, (usize, Weak<Region>)>> = Mutex::new(BTreeMap::new());
 
+thread_local! {
+    /// The entries of the last two arenas that this thread has found there. Every transfer looks its memory up, and
+    /// all threads share that lock.
+    static RECENT: RefCell<[(Range<usize>, Weak<Region>); 2]> = RefCell::default();
+}
+
 impl Region {
     /// Memory that wraps a buffer is served by that buffer's region, and is not listed itself.
     pub(super) fn new(memory: Memory) -> Arc<Self> {
@@ -210,9 +217,26 @@ impl Region {
 
     /// The region that holds all of `bytes`, if any does.
     pub(super) fn containing(bytes: *const [u8]) -> Option<Arc<Self>> {
+        let (start, end) = (bytes.addr(), bytes.addr() + bytes.len());
+        let recent = RECENT.try_with(|recent| {
+            let holds = |it: &&(Range<usize>, _)| it.0.contains(&start) && end <= it.0.end;
+            recent.borrow().iter().find(holds)?.1.upgrade()
+        });
+        if let Ok(found @ Some(_)) = recent {
+            return found;
+        }
         let directory = lock(&DIRECTORY);
-        let (_, (end, region)) = directory.range(..=bytes.addr()).next_back()?;
-        (bytes.addr() + bytes.len() <= *end).then(|| region.upgrade())?
+        let (_, (own_end, region)) = directory.range(..=start).next_back()?;
+        let region = (end <= *own_end).then(|| region.upgrade())??;
+        drop(directory);
+        if region.has_arena() {
+            let _ = RECENT.try_with(|recent| {
+                let recent = &mut *recent.borrow_mut();
+                recent.swap(0, 1);
+                recent[0] = (region.memory.addresses(), Arc::downgrade(&region));
+            });
+        }
+        Some(region)
     }
 
     pub(super) fn has_arena(&self) -> bool {

@@ -26,7 +26,7 @@ use std::{
 use futures::{FutureExt, future::BoxFuture};
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{WINDOW, event::Output};
+use super::{WINDOW, earlier, event::Output};
 use crate::{
     Error, ErrorKind,
     fabric::{Depths, armed_queue::ArmedQueue},
@@ -390,10 +390,7 @@ impl Lane {
 
     pub(super) fn next_timeout(&self) -> Option<Instant> {
         let closing = self.closing.first().map(|(at, _)| *at);
-        [self.waits_until, self.rests_until, closing]
-            .into_iter()
-            .flatten()
-            .min()
+        earlier(earlier(self.waits_until, self.rests_until), closing)
     }
 
     /// Destroys it. The memory that was posted to it is released after that, perhaps on another thread.

@@ -9,10 +9,10 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use smallvec::{SmallVec, smallvec};
 use tokio::time::Instant;
 
 use super::{
+    earlier,
     event::Output,
     lane::{Availability, Lane, Loss, Open, Opener, Opening},
 };
@@ -58,7 +58,7 @@ pub(crate) struct Supply {
 
 pub(super) struct Lanes {
     /// Never empty. Those past `count` are a former link's, and stay for what they are still closing.
-    all: SmallVec<[Lane; 1]>,
+    all: Vec<Lane>,
     count: usize,
     /// On a client, how many further rails it has asked for.
     asked: usize,
@@ -83,7 +83,7 @@ pub(super) fn each(mut mask: u32) -> impl Iterator<Item = usize> {
 impl Lanes {
     pub(super) fn new() -> Self {
         Self {
-            all: smallvec![Lane::new(0, Waker::noop().clone())],
+            all: vec![Lane::new(0, Waker::noop().clone())],
             count: 1,
             asked: 0,
             device: None,
@@ -175,6 +175,9 @@ impl Lanes {
     /// The card to lay a transfer out for, with its rail: one of `mask`, or else any, or the link's own.
     #[inline]
     pub(super) fn device(&self, mask: u32) -> Option<(usize, &Arc<Device>)> {
+        if let Some(first) = self.usable(0).filter(|_| mask & 1 != 0) {
+            return Some((0, &first.device));
+        }
         let usable = self.usable_mask();
         match each(usable & mask).chain(each(usable)).next() {
             Some(rail) => Some((rail, &self.usable(rail)?.device)),
@@ -289,6 +292,6 @@ impl Lanes {
     }
 
     pub(super) fn next_timeout(&self) -> Option<Instant> {
-        self.all.iter().filter_map(Lane::next_timeout).min()
+        self.all.iter().map(Lane::next_timeout).fold(None, earlier)
     }
 }

@@ -66,6 +66,8 @@ struct Hold {
 
 struct Layout {
     cursor: Cursor,
+    /// If the spans are a list of pages: the length of each, or at least of all but the last.
+    page_size: Option<usize>,
     hold: Arc<Hold>,
     /// For the other cards that it has been used on.
     others: Vec<Arc<Hold>>,
@@ -143,7 +145,7 @@ impl<'a> Keyring<'a> {
     #[inline(always)]
     fn finish(
         self,
-        spans: Few<Span>,
+        (spans, page_size): (Few<Span>, Option<usize>),
         memory: Arc<dyn Send + Sync>,
         is_on_device: bool,
     ) -> Poll<Layout> {
@@ -160,6 +162,7 @@ impl<'a> Keyring<'a> {
         };
         Poll::Ready(Layout {
             cursor: Cursor::default(),
+            page_size,
             hold: Arc::new(hold),
             others: Vec::new(),
         })
@@ -241,6 +244,10 @@ impl Layout {
         let (mut left, mut whole) = (offset + most, 0);
         let spans = &self.hold.spans[index..];
         let spans = &spans[..segments.min(spans.len())];
+        if let Some(size) = self.page_size {
+            whole = spans.len().min(left / size);
+            left -= whole * size;
+        }
         while let Some(rest) = spans.get(whole).and_then(|span| left.checked_sub(span.len)) {
             (left, whole) = (rest, whole + 1);
         }

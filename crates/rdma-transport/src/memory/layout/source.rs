@@ -16,8 +16,6 @@ use crate::memory::{Device, Slot, Source, copy_reason::CopyReason};
 /// It can be cut anywhere and any number of times. That of device memory has no bytes to be copied.
 pub(crate) struct SourceLayout {
     layout: Layout,
-    /// The length of every span, if they are a list of pages.
-    page_size: Option<usize>,
     /// The bytes that have to be copied.
     pub(crate) staged: usize,
     /// Why most of them do.
@@ -35,9 +33,9 @@ impl SourceLayout {
         let mut keyring = Keyring::new(device, waker);
         if let Some(slice) = source.as_device() {
             let spans = keyring.device_spans(slice.place(), slice.len())?;
+            let list = (spans, slice.place().page_size());
             return Poll::Ready(Ok(Self {
-                layout: ready!(keyring.finish(spans, source.owner(), true)),
-                page_size: slice.place().page_size(),
+                layout: ready!(keyring.finish(list, source.owner(), true)),
                 staged: 0,
                 reason: None,
             }));
@@ -73,9 +71,9 @@ impl SourceLayout {
                 spans
             }
         };
+        let list = (spans, source.as_pages().map(|it| it.page_size()));
         Poll::Ready(Ok(Self {
-            layout: ready!(keyring.finish(spans, source.owner(), false)),
-            page_size: source.as_pages().map(|it| it.page_size()),
+            layout: ready!(keyring.finish(list, source.owner(), false)),
             staged: staged.iter().map(|(_, bytes)| bytes).sum(),
             reason: staged.iter().max_by_key(|it| it.1).map(|it| it.0),
         }))
@@ -94,6 +92,9 @@ impl SourceLayout {
     /// The longest pieces that a card with `segments` segments can gather, without padding and with it.
     #[inline]
     pub(crate) fn longest_gathers(&self, segments: usize) -> [usize; 2] {
+        if self.layout.hold.spans.len() < segments {
+            return [usize::MAX; 2];
+        }
         let padded = (segments > 1).then(|| self.longest_gather(segments - 1));
         [self.longest_gather(segments), padded.unwrap_or(0)]
     }
@@ -108,7 +109,7 @@ impl SourceLayout {
         if spans.len() <= segments {
             return usize::MAX;
         }
-        match (self.staged, self.page_size) {
+        match (self.staged, self.layout.page_size) {
             (0, Some(size)) => size * (segments - 1),
             (0, None) => least_sum(spans, segments - 1, |span| span.len),
             _ => {

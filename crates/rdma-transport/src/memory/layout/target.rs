@@ -28,14 +28,16 @@ impl TargetLayout {
     ) -> Poll<Result<Self, CopyReason>> {
         assert!(Arc::get_mut(target).is_some() && range.end <= target.capacity());
         let mut keyring = Keyring::new(device, waker);
-        let mut spans = Few::new();
+        let (mut spans, mut page_size) = (Few::new(), None);
         if let Some(slice) = target.as_device() {
             spans = keyring.device_spans(slice.place(), range.end)?;
+            page_size = slice.place().page_size();
         } else if let Some(pages) = target.as_pages() {
             let (key, count) = (
                 keyring.key_for(pages.raw(0).as_ptr())?,
                 range.end.div_ceil(pages.page_size()),
             );
+            page_size = Some(pages.page_size());
             let pages = pages.raw_iter().take(count);
             spans = Vec::from_iter(pages.map(|it| Span::of(it.as_ptr(), key))).into();
         } else {
@@ -49,7 +51,7 @@ impl TargetLayout {
             }
         }
         let is_on_device = target.as_device().is_some();
-        let mut layout = ready!(keyring.finish(spans, target.clone(), is_on_device));
+        let mut layout = ready!(keyring.finish((spans, page_size), target.clone(), is_on_device));
         layout.seek(range.start);
         Poll::Ready(Ok(Self(layout)))
     }

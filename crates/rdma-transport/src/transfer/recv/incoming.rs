@@ -115,18 +115,22 @@ impl Incoming {
     }
 
     /// Those of the `usable` rails that are near the memory on both sides, or else on one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn rails(&self, usable: u32, lanes: &Lanes) -> u32 {
-        let usable = usable & !self.refused_on;
-        if usable & usable.wrapping_sub(1) == 0 {
-            return usable;
+        match usable & !self.refused_on {
+            usable if usable & usable.wrapping_sub(1) == 0 => usable,
+            several => self.nearest(several, lanes),
         }
+    }
+
+    fn nearest(&self, usable: u32, lanes: &Lanes) -> u32 {
         let (own, peers) = (lanes.far_from(|| self.target.numa_node()), self.peers_far);
         let tiers = [!(own | peers), !(own & peers)].map(|near| usable & near);
         tiers.into_iter().find(|it| *it != 0).unwrap_or(usable)
     }
 
     /// Lays the rest of its target out for the lanes, or says why it cannot go there.
+    #[inline]
     pub(super) fn poll_lanes(&mut self, lanes: &mut Lanes) -> Poll<Result<(), CopyReason>> {
         if self.largest_piece == 0 {
             lanes.get(0).try_again();

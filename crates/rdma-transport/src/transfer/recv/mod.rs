@@ -19,17 +19,15 @@ use std::{
     task::Poll,
 };
 
-use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use self::{
     early::Early,
     incoming::{Incoming, Route, Way},
     inlet::{Inlet, Kind, Posted},
-    pace::Share,
 };
 use super::{
-    Accept, TransferEvent, WINDOW,
+    Accept, TransferEvent, WINDOW, earlier,
     event::Output,
     invalid,
     lane::{Availability, Loss},
@@ -73,7 +71,7 @@ pub(super) struct Receives {
     /// Those that have receives to post. They take turns.
     posting: VecDeque<u32>,
     /// By rail, for each that has been asked to take any.
-    inlets: SmallVec<[Inlet; 1]>,
+    inlets: Vec<Inlet>,
     copies: Vec<device::Copy>,
     /// The largest piece of the last offer, to which early receives are cut.
     last_largest: Option<usize>,
@@ -157,7 +155,8 @@ impl Receives {
             return Ok(());
         }
         self.add_inlets(lanes);
-        let (quantum, inlet) = (self.shares(lanes)[0].quantum, &mut self.inlets[0]);
+        let (best, inlet) = (self.best_rate(lanes.usable_mask()), &mut self.inlets[0]);
+        let quantum = inlet.pace.share(best).quantum;
         let Some(open) = lanes.usable(0) else {
             return Ok(());
         };
@@ -233,7 +232,12 @@ impl Receives {
         (transfer.layout, transfer.early) = (None, None);
         let found = match Arc::get_mut(&mut transfer.target) {
             None => Poll::Pending,
-            Some(_) if is_whole => return self.finish(id, out),
+            Some(_) if is_whole => {
+                return match transfer.begin_flush(id) {
+                    Some(flush) => self.copies.push(flush),
+                    None => self.finish(id, out),
+                };
+            }
             Some(_) => transfer.poll_lanes(lanes),
         };
         match found {
@@ -268,15 +272,12 @@ impl Receives {
     }
 
     fn finish(&mut self, id: u32, out: &mut Output) {
-        if let Some(mut transfer) = self.transfers.remove(&Name::Id(id)) {
-            if let Some(flush) = transfer.begin_flush(id) {
-                self.copies.push(flush);
-                self.transfers.insert(Name::Id(id), transfer);
-            } else if let Some(target) = Arc::into_inner(transfer.target) {
-                let outcome = Ok(target.finish(transfer.len));
-                out.send(TransferFrame::Done { id });
-                out.event(TransferEvent::Received { id, outcome });
-            }
+        if let Some(transfer) = self.transfers.remove(&Name::Id(id))
+            && let Some(target) = Arc::into_inner(transfer.target)
+        {
+            let outcome = Ok(target.finish(transfer.len));
+            out.send(TransferFrame::Done { id });
+            out.event(TransferEvent::Received { id, outcome });
         }
     }
 
@@ -287,16 +288,11 @@ impl Receives {
         }
     }
 
-    /// By rail.
+    /// The rate of the fastest rail, if there are several.
     #[inline]
-    fn shares(&self, lanes: &Lanes) -> SmallVec<[Share; 8]> {
-        let usable = lanes.usable_mask();
-        if usable & usable.wrapping_sub(1) == 0 {
-            return SmallVec::from_elem(Share::WHOLE, lanes.count());
-        }
+    fn best_rate(&self, usable: u32) -> Option<f32> {
         let rates = each(usable).filter_map(|rail| self.inlets[rail].pace.rate());
-        let best = rates.fold(0.0, f32::max);
-        self.inlets.iter().map(|it| it.pace.share(best)).collect()
+        (usable & usable.wrapping_sub(1) != 0).then(|| rates.fold(0.0, f32::max))
     }
 
     /// Posts the receives that there is room for, and queues their READYs.
@@ -317,13 +313,11 @@ impl Receives {
 
     fn post_receives(&mut self, lanes: &mut Lanes, out: &mut Output) -> Result<(), (usize, Loss)> {
         self.add_inlets(lanes);
-        let (usable, shares) = (lanes.usable_mask(), self.shares(lanes));
+        let usable = lanes.usable_mask();
+        let best = self.best_rate(usable);
         let has_room = |inlet: &Inlet, lanes: &Lanes, rail: usize| {
-            u32::from(
-                lanes
-                    .usable(rail)
-                    .is_some_and(|it| inlet.has_room(it, shares[rail])),
-            ) << rail
+            let is_roomy = |open| inlet.has_room(open, inlet.pace.share(best));
+            u32::from(lanes.usable(rail).is_some_and(is_roomy)) << rail
         };
         let mut roomy: u32 = each(usable)
             .map(|it| has_room(&self.inlets[it], lanes, it))
@@ -333,7 +327,7 @@ impl Receives {
             && misses < self.posting.len().min(MAX_MISSES)
             && let Some(id) = self.posting.pop_front()
         {
-            match self.ask_on_a_rail(id, (usable, roomy), &shares, lanes, out) {
+            match self.ask_on_a_rail(id, (usable, roomy), best, lanes, out) {
                 Poll::Ready(Some(rail)) => {
                     roomy = roomy & !(1 << rail) | has_room(&self.inlets[rail], lanes, rail);
                     (misses, used) = (0, used | 1 << rail);
@@ -363,7 +357,7 @@ impl Receives {
         &mut self,
         id: u32,
         (usable, mut roomy): (u32, u32),
-        shares: &[Share],
+        best: Option<f32>,
         lanes: &mut Lanes,
         out: &mut Output,
     ) -> Poll<Option<usize>> {
@@ -376,7 +370,7 @@ impl Receives {
         let mut refusal = CopyReason::RegistrationRefused;
         loop {
             let lead = |rail: &usize| {
-                let window = shares[*rail].window;
+                let window = self.inlets[*rail].pace.share(best).window;
                 (
                     self.inlets[*rail].bytes as u64 * 1024 / window as u64,
                     usize::MAX - window,
@@ -391,7 +385,10 @@ impl Receives {
             let Some((rail, open)) = rail.and_then(|it| Some((it, lanes.usable(it)?))) else {
                 return Poll::Pending;
             };
-            let (offset, quantum) = (transfer.asked as u64, shares[rail].quantum);
+            let (offset, quantum) = (
+                transfer.asked as u64,
+                self.inlets[rail].pace.share(best).quantum,
+            );
             let (place, mut is_padded) = ((&mut self.inlets[rail], open), false);
             let sizes = match transfer.poll_way(open, lanes.waker()) {
                 Poll::Ready(Ok(Way::InPlace(card, padding))) => {
@@ -533,8 +530,8 @@ impl Receives {
 
     #[inline]
     pub(super) fn next_timeout(&self) -> Option<Instant> {
-        let both = |it: &Inlet| [it.recalls.next_due(), it.pace.stalls_at()];
-        self.inlets.iter().flat_map(both).flatten().min()
+        let own = |it: &Inlet| earlier(it.recalls.next_due(), it.pace.stalls_at());
+        self.inlets.iter().map(own).fold(None, earlier)
     }
 
     /// Adds the lanes that have been too slow.

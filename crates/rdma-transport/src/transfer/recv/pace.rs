@@ -39,14 +39,6 @@ pub(super) struct Share {
     pub(super) quantum: usize,
 }
 
-impl Share {
-    /// Of a rail that is alone.
-    pub(super) const WHOLE: Self = Self {
-        window: WINDOW,
-        quantum: MAX_PIECE,
-    };
-}
-
 impl Pace {
     pub(super) fn on_posted(&mut self, now: Instant) {
         self.since.get_or_insert(now);
@@ -72,8 +64,14 @@ impl Pace {
         (self.seconds > 0.0).then(|| self.bytes / self.seconds)
     }
 
-    /// Beside a rail of the rate `best`. One that has yet to be measured is taken for as fast.
-    pub(super) fn share(&self, best: f32) -> Share {
+    /// Beside a rail of the rate `best`, or alone. One that has yet to be measured is taken for as fast.
+    #[inline]
+    pub(super) fn share(&self, best: Option<f32>) -> Share {
+        let (window, quantum) = (WINDOW, MAX_PIECE);
+        best.map_or(Share { window, quantum }, |it| self.share_beside(it))
+    }
+
+    fn share_beside(&self, best: f32) -> Share {
         let weight = (self.rate()).map_or(1.0, |it| (BENEFIT * it / best).clamp(LEAST_WEIGHT, 1.0));
         let window =
             (((best * LEAD) as usize).clamp(LEAST_WINDOW, WINDOW) as f32 * weight) as usize;

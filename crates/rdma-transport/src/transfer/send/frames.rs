@@ -37,8 +37,11 @@ pub(super) struct InFrames {
 }
 
 impl InFrames {
+    #[inline]
     pub(super) fn forget(&mut self, id: u32) {
-        self.chunks.retain(|(own, ..)| *own != id);
+        if !self.chunks.is_empty() {
+            self.chunks.retain(|(own, ..)| *own != id);
+        }
     }
 
     fn has_chunk(&self) -> bool {

@@ -15,7 +15,6 @@ use std::{
     task::Poll,
 };
 
-use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use self::{
@@ -25,7 +24,7 @@ use self::{
     staging::Staging,
 };
 use super::{
-    Fault, SendOutcome, TransferEvent,
+    Fault, SendOutcome, TransferEvent, earlier,
     event::Output,
     invalid,
     lane::{Loss, MAX_DEPTH},
@@ -47,7 +46,7 @@ pub(super) struct Sends {
     /// Those that wait for a registration, each with the tag that it may fill.
     preparing: Vec<(u32, Option<u32>)>,
     /// By rail, for each that may have been asked to send any.
-    outlets: SmallVec<[Outlet; 1]>,
+    outlets: Vec<Outlet>,
     /// The tag and sizes of early receives, which come behind all of the first rail's queue.
     early: Option<(u32, Sizes)>,
     frames: InFrames,
@@ -285,8 +284,8 @@ impl Sends {
     #[inline]
     pub(super) fn next_timeout(&self) -> Option<Instant> {
         let withdrawal = self.withdrawals.front().map(|(at, _)| *at);
-        let recalls = self.outlets.iter().filter_map(|it| it.recalls.next_due());
-        recalls.chain(withdrawal).min()
+        let recalls = self.outlets.iter().map(|it| it.recalls.next_due());
+        recalls.fold(withdrawal, earlier)
     }
 
     /// Lets go of what the peer has been too slow to let go of, and adds the lanes whose end that takes.
@@ -361,7 +360,11 @@ impl Sends {
                 (self.post_on((rail, open), waker, counters, out)).map_err(|loss| (rail, loss))?;
             }
             let outlet = &mut self.outlets[rail];
-            if self.staged == 0 && outlet.queue.is_empty() && self.preparing.is_empty() {
+            if !matches!(outlet.staging, Staging::None)
+                && self.staged == 0
+                && outlet.queue.is_empty()
+                && self.preparing.is_empty()
+            {
                 outlet.staging = Staging::None;
             }
         }
