@@ -354,3 +354,20 @@ async fn messages_that_come_close_together_share_transfers_and_a_kept_one_keeps_
     assert!(replies.into_iter().all(is_alone));
     rig.assert_idle(&channel).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_response_that_ends_before_its_request_keeps_its_large_messages_and_its_status() {
+    let rig = Rig::start(&Sim::new().address()).await;
+    let (client, _channel) = rig.connect().await;
+    let last = Order {
+        fate: Fate::Fail.into(),
+        delay_ms: 10,
+        ..order(2, 0)
+    };
+    let endless = stream::repeat(order(0, 4000));
+    let orders = stream::iter([download(1, 200_000), last]).chain(endless);
+    let mut replies = client.chat(orders).await.unwrap().into_inner();
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    assert!(replies.message().await.unwrap().unwrap().data == pattern(1, 200_000));
+    assert_fails(replies.message().await, Code::Aborted, "as ordered");
+}

@@ -274,8 +274,7 @@ impl<C: Deref<Target = Connection>> SendStream<C> {
     }
 
     fn abort(&self, status: Status) {
-        self.connection
-            .with(|state| state.proto.abort(self.key, status));
+        (self.connection).with(|state| state.proto.abort_if_live(self.key, status));
     }
 
     /// Sends a response that is all here. Anything else comes back, to be [`stream`](Self::stream)ed.

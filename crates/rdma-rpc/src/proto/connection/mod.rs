@@ -275,6 +275,14 @@ impl Protocol {
         self.abort_as(key, status, Verdict::MayHaveRun);
     }
 
+    /// The same for a failure in sending. A response that has ended stands, although its large messages may have yet to land.
+    pub(crate) fn abort_if_live(&mut self, key: Key, status: Status) {
+        match self.is_over(key) {
+            true => self.output.discard(status),
+            false => self.abort(key, status),
+        }
+    }
+
     /// `verdict` is what a server tells the client, if the call has no handler to wait for.
     fn abort_as(&mut self, key: Key, status: Status, verdict: Verdict) {
         self.fail_landing_messages(key, &status, Retry::Never);

@@ -140,7 +140,7 @@ impl Protocol {
             let key = offer.call;
             self.outgoing
                 .withdraw(id, Ending::Withdrawn, &mut self.output);
-            return self.abort(key, Copied::from(reason).refusal());
+            return self.abort_if_live(key, Copied::from(reason).refusal());
         }
         self.output.event(Event::Copied(reason.into()));
     }
@@ -150,7 +150,7 @@ impl Protocol {
         if let Some(key) = self.outgoing.get(id).map(|it| it.call) {
             tracing::warn!(%error, "an attachment cannot be sent");
             self.outgoing.withdraw(id, Ending::Failed, &mut self.output);
-            self.abort(key, Status::internal(error.to_string()));
+            self.abort_if_live(key, Status::internal(error.to_string()));
         }
     }
 
