@@ -1,6 +1,7 @@
 //! Whole clients and servers on virtual time, with everything drawn from a seed.
 //!
 //! `SEEDS=123` replays one seed, and `SEEDS=0..100000` runs a range. `STORY=crowd` runs only that story.
+//! One more test makes the same calls on real threads.
 
 mod calls;
 mod chaos;
@@ -9,17 +10,37 @@ mod crowd;
 mod meddling;
 mod memory;
 mod resumption;
+mod stress;
 mod tampering;
 mod world;
 
 use std::{
-    cell::Cell,
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        Mutex, Once, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
-thread_local! {
-    static PANICKED: Cell<bool> = const { Cell::new(false) };
+static PANICKED: AtomicBool = AtomicBool::new(false);
+
+/// Runs one test at a time, since each checks the pool of the whole process.
+fn alone(test: impl FnOnce()) {
+    static TURN: Mutex<()> = Mutex::new(());
+    static HOOK: Once = Once::new();
+    // A panic in a task is caught by the runtime, and would pass for a lost connection.
+    HOOK.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            PANICKED.store(true, Relaxed);
+            report(panic);
+        }));
+    });
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    PANICKED.store(false, Relaxed);
+    test();
+    assert!(!PANICKED.load(Relaxed), "a task has panicked");
 }
 
 fn seeds() -> Range<u64> {
@@ -41,8 +62,10 @@ fn run(seed: u64, story: &impl AsyncFn(u64) -> Vec<String>) -> Vec<String> {
     fastrand::seed(seed);
     let trace = catch_unwind(AssertUnwindSafe(|| runtime.block_on(story(seed))));
     match trace {
-        Ok(trace) if !PANICKED.get() => trace,
-        _ => panic!("replay with: SEEDS={seed} cargo test -p rdma-rpc-tests --test simulation"),
+        Ok(trace) if !PANICKED.load(Relaxed) => trace,
+        _ => {
+            panic!("replay with: SEEDS={seed} cargo test -p rdma-rpc-tests --test simulation seed")
+        }
     }
 }
 
@@ -64,15 +87,17 @@ fn run_every_seed(name: &str, story: impl AsyncFn(u64) -> Vec<String>) {
     println!("{name}, seeds {seeds:?}: {calls} calls, of which {failed} failed");
 }
 
-/// One test, since the stories check the pool of the whole process.
+#[test]
+fn every_promise_holds_under_stress() {
+    alone(stress::run);
+}
+
 #[test]
 fn every_promise_holds_for_every_seed() {
-    // A panic in a task is caught by the runtime, and would pass for a lost connection.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        PANICKED.set(true);
-        report(panic);
-    }));
+    alone(run_every_story);
+}
+
+fn run_every_story() {
     let stories = ["faults", "tampering", "resumption", "crowd", "cluster"];
     let wanted = std::env::var("STORY").ok();
     assert!(

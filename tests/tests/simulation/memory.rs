@@ -180,18 +180,12 @@ impl Memory {
         Ok(Vec::from_iter(buffers.iter().map(|buffer| &buffer[..])).concat())
     }
 
-    pub(crate) fn assert_all_is_back(&self) {
-        for pool in [&self.pool, BufferPool::global()] {
-            assert_eq!(pool.stats().buffers_in_use, 0);
-        }
-        if let Some(arena) = &self.arena {
-            arena
-                .slice_mut(0..arena.len())
-                .expect("no page is borrowed");
-        }
-        if let Some(Gpu { arena, .. }) = &self.gpu {
-            (arena.slice_mut(0..arena.len())).expect("nothing on the GPU is borrowed");
-        }
+    pub(crate) fn is_all_back(&self) -> bool {
+        let pools = [&self.pool, BufferPool::global()];
+        let mut gpus = self.gpu.iter().map(|it| &it.arena);
+        pools.iter().all(|it| it.stats().buffers_in_use == 0)
+            && (self.arena.iter()).all(|it| it.slice_mut(0..it.len()).is_ok())
+            && gpus.all(|it| it.slice_mut(0..it.len()).is_ok())
     }
 }
 

@@ -277,7 +277,7 @@ pub(crate) async fn assert_nothing_is_left(sim: &Sim, server: Rig, memory: &Memo
         ..Resources::default()
     };
     assert_eq!(sim.resources(), only_the_listener);
-    memory.assert_all_is_back();
+    assert!(memory.is_all_back());
     server.shut_down().await;
     sleep(Duration::from_secs(2)).await;
     assert_eq!(Handle::current().metrics().num_alive_tasks(), 0);
