@@ -2,7 +2,7 @@
 // RDMA_TEST_CARD. The real libraries and the kernel still do all the work.
 //
 // The profiles are models, read from the providers' source in rdma-core and Linux 6.12. None has
-// been compared with a card. docs/lab.md describes them.
+// been compared with a card. docs/testing.md describes them.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>

@@ -88,7 +88,7 @@ impl Channel {
             }
         }
         // SAFETY: destroying the queue waits for this acknowledgement, or fails and frees nothing.
-        // docs/cards.md names the two variables that would turn that failure into a success.
+        // docs/deployment.md names the two variables that would turn that failure into a success.
         unsafe { sys::ibv_ack_cq_events(queue, 1) };
         Ok(Some(queue))
     }
