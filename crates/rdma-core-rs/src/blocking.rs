@@ -100,7 +100,7 @@ fn next_job(pool: BlockingPool) -> Option<Job> {
 
 /// Runs `job`, which registers or releases much memory, on one of this crate's threads.
 ///
-/// It is for `rdma-transport`, and no stable API. The threads are few, so the job must not wait
+/// The threads are few, so the job must not wait
 /// for anything else.
 pub fn offload(job: impl FnOnce() + Send + 'static) {
     submit(BlockingPool::Memory, job);

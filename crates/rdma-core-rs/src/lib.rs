@@ -68,7 +68,6 @@ mod readable;
 mod sync;
 mod sys;
 
-#[doc(hidden)]
 pub use blocking::{offload, offload_setup};
 pub use cm::{
     AckTimeout, Address, Cause, ConnectParams, Connection, Event, Failure, FailureEvent, IbAddress,

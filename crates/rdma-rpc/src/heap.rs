@@ -20,7 +20,7 @@ const SMALLEST_BLOCK: usize = 4 << 20;
 /// glibc takes no notice of a block over 32 MiB.
 const LARGEST_BLOCK: usize = 31 << 20;
 
-/// A message of this length has a buffer on the heap, and more are likely to.
+/// Call it when a message of this length has had a buffer on the heap, and more are likely to.
 #[inline]
 pub fn keep_room_for(message_len: usize) {
     static FREED: AtomicUsize = AtomicUsize::new(0);

@@ -52,10 +52,8 @@ mod erased;
 #[cfg(feature = "grpc")]
 mod grpc;
 pub mod health;
-#[doc(hidden)]
 pub mod heap;
 #[cfg(feature = "_http-mapping")]
-#[doc(hidden)]
 pub mod http_mapping;
 pub mod interceptor;
 pub mod metadata;
@@ -99,7 +97,6 @@ pub use request::{IntoRequest, Request};
 pub use response::Response;
 pub use server::Server;
 pub use stats::{ConnectionStats, Stats, TransportStats};
-#[doc(hidden)]
 pub use status::is_unsafe_to_show;
 pub use status::{Code, Status};
 pub use streaming::{AttachedStream, IntoStreamingRequest, MessageStream, StreamItem, Streaming};

@@ -35,7 +35,6 @@ mod fabric;
 mod foreign;
 mod fork;
 #[cfg(feature = "grpc")]
-#[doc(hidden)]
 pub mod grpc;
 mod id_map;
 pub mod link;
@@ -43,7 +42,6 @@ pub mod memory;
 mod packet;
 mod peer;
 mod reactor;
-#[doc(hidden)]
 pub mod session;
 mod setup;
 mod stats;
@@ -62,7 +60,6 @@ mod wake_flag;
 mod wire;
 
 pub use address::{Address, Scheme, ToAddress};
-#[doc(hidden)]
 pub use config::check_range;
 pub use config::{Config, Wait};
 pub use connection::Connection;

@@ -311,6 +311,15 @@ async fn a_copy_that_fails_costs_only_its_own_transfer(fabric: Fabric) {
     assert_eq!(channel.stats().connections_made, 1);
 }
 
+/// Lets a stand-in's copies go on, even after a panic, since the runtime waits for them.
+struct Stuck(StandIn);
+
+impl Drop for Stuck {
+    fn drop(&mut self) {
+        self.0.with(|it| it.is_stuck = false);
+    }
+}
+
 async fn memory_is_not_free_while_a_copy_is_under_way(fabric: Fabric) {
     let (gpu, shape) = (Gpu::new(|_| ()).await, Shape::range(MIB));
     let rig = mirror(&fabric, Server::builder(), None).await;
@@ -321,7 +330,7 @@ async fn memory_is_not_free_while_a_copy_is_under_way(fabric: Fabric) {
             _ => filled(BufferPool::global(), 1, MIB).into(),
         };
         let (begun, target) = (gpu.memory.copies(), gpu.borrow(shape, 1).await);
-        gpu.memory.with(|it| it.is_stuck = true);
+        let stuck = Stuck(gpu.memory.with(|it| it.is_stuck = true));
         let transfer = async {
             let attachment = call(&channel, request(shape, source)).await?;
             attachment.receive_into_device(target).await
@@ -339,7 +348,7 @@ async fn memory_is_not_free_while_a_copy_is_under_way(fabric: Fabric) {
         );
         assert!(released.await.is_err() && gpu.arena.slice_mut(range.clone()).is_err());
 
-        gpu.memory.with(|it| it.is_stuck = false);
+        drop(stuck);
         let _again = gpu.borrow(shape, half).await;
         gpu.memory.write(&shape.ranges(half), &pattern(3, MIB));
         rig.assert_idle(&channel).await;

@@ -187,10 +187,9 @@ async fn a_slow_rail_takes_less() {
         .faults(|it| it.slow_card = Some((2, 20 * MILLISECOND)));
     site.echo().await;
     let shares = site.shares_of(echo(&site.client, 8 * LEN)).await;
-    assert!(
-        shares[2] < 8 && [0, 1, 3].iter().all(|it| shares[*it] > 20),
-        "{shares:?}"
-    );
+    // With a window as large as the others', it would carry over 1%, and a transfer would wait for all of that.
+    assert_spread(shares, [1, 1, 0, 1]);
+    assert_eq!(site.queue_pairs(), [1; 4]);
     site.finish().await;
 }
 

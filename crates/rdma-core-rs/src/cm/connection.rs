@@ -145,7 +145,6 @@ impl<S: SendBuffer, R: RecvBuffer> Connection<S, R> {
 
     /// Ends when this side's port goes down, or, on the connecting side, when the local address
     /// leaves the device. The connection itself would fail only once a send had run out of retries.
-    #[doc(hidden)]
     pub fn path_lost(&self) -> impl Future<Output = ()> + Send + use<S, R> {
         follow::until_path_is_lost(self.ends.clone(), self.active)
     }

@@ -50,7 +50,6 @@ impl Device {
     }
 
     /// Fails, with each device's reason, unless at least one can be used.
-    #[doc(hidden)]
     pub fn need_one() -> Result<()> {
         registry::need_usable()
     }

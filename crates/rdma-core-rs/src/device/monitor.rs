@@ -40,7 +40,6 @@ pub(crate) fn address_changes() -> watch::Receiver<()> {
 /// Ends when, after this call, a device comes or goes, or a port or an IP address changes.
 ///
 /// It is only a reason to look again. Nothing is watched before the process has used a device.
-#[doc(hidden)]
 pub fn next_network_change() -> impl Future<Output = ()> + Send {
     let mut changes = address_changes();
     // The sender is a static, so this never fails.

@@ -99,7 +99,6 @@ impl QueueConfig {
 
     /// The same for a queue pair in a group, whose completion queues
     /// [count for themselves](crate::CompletionGroup::locked_bytes).
-    #[doc(hidden)]
     pub fn locked_bytes_in_group(&self, device: &Device) -> usize {
         let receives = (self.recv_depth, self.most_segments().1);
         (device.provider()).queue_pair_bytes(self.send_depth, receives, page_size())

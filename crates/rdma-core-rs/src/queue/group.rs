@@ -170,7 +170,6 @@ impl CompletionGroup {
     }
 
     /// An estimate of how much of the locked-memory limit its completion queues take now.
-    #[doc(hidden)]
     pub fn locked_bytes(&self) -> usize {
         let provider = self.0.channel.device.provider();
         let bytes =

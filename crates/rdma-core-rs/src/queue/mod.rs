@@ -169,7 +169,6 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
     /// A run of these, up to one that is signalled, is reported as one [`Completion::Sent`]. Its id
     /// is their number, and its length is 0. Errors are as for [`post`](Self::post).
     #[inline]
-    #[doc(hidden)]
     pub fn post_inline(&mut self, bytes: &[u8], signal: Signal) -> Result<()> {
         self.check_inline(bytes)?;
         let signalled = signal == Signal::Yes || self.send_space() == 1;

@@ -15,15 +15,21 @@ const MAX_ZSTD_WINDOW: u64 = 8 << 20;
 /// The value of `grpc-encoding`.
 #[derive(Clone, Copy, Debug)]
 pub enum Encoding {
+    /// No compression.
     Identity,
+    /// RFC 1952.
     Gzip,
+    /// zlib's format, RFC 1950.
     Deflate,
+    /// RFC 8878.
     Zstd,
 }
 
 impl Encoding {
+    /// The value of `grpc-accept-encoding` that lists them all.
     pub const ACCEPTED: HeaderValue = HeaderValue::from_static("identity,deflate,gzip,zstd");
 
+    /// The one that these headers name. An unknown one is an error.
     #[inline]
     pub fn of(headers: &HeaderMap) -> Result<Self, Status> {
         match super::headers::find(headers, "grpc-encoding").map(HeaderValue::as_bytes) {

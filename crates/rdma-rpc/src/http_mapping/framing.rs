@@ -51,9 +51,12 @@ pub struct Deframer {
     partial: BytesMut,
 }
 
+/// One message, without its prefix.
 #[derive(Debug)]
 pub enum Framed {
+    /// As it is.
     Plain(Bytes),
+    /// In the call's [`Encoding`](super::Encoding).
     Compressed(Bytes),
 }
 
@@ -104,6 +107,7 @@ impl Deframer {
         Some(message)
     }
 
+    /// The next message, once all of it has arrived.
     #[inline]
     pub fn next_message(&mut self) -> Result<Option<Framed>, Status> {
         while !self.chunk.is_empty() {
@@ -136,6 +140,7 @@ impl Deframer {
         Some(framed_len(known).ok()? - PREFIX)
     }
 
+    /// Whether the message that has partly arrived is a compressed one.
     pub fn awaits_compressed(&self) -> bool {
         self.partial.starts_with(&[1])
     }

@@ -17,9 +17,13 @@ use crate::{
     metadata::{ENTRY_OVERHEAD, MetadataMap},
 };
 
+/// The content type of a call.
 pub const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
+/// The trailer with a status's code.
 pub const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+/// The one with its message, percent-encoded.
 pub const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+/// The one with its details, in base64.
 pub const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
 
 /// gRPC writes no padding, and must accept it.
@@ -92,6 +96,7 @@ pub fn to_metadata_within(headers: &HeaderMap, max_metadata: usize) -> Result<Me
     Ok(metadata)
 }
 
+/// Metadata as headers, with none of gRPC's own.
 pub fn from_metadata(metadata: &MetadataMap) -> Result<HeaderMap, Status> {
     extended(HeaderMap::new(), metadata)
 }
@@ -138,6 +143,7 @@ fn extended(mut headers: HeaderMap, metadata: &MetadataMap) -> Result<HeaderMap,
     Ok(headers)
 }
 
+/// The bytes of a `-bin` header. An error has its `name`.
 pub fn decode(name: &str, value: &[u8]) -> Result<Vec<u8>, Status> {
     let invalid = |error| Status::internal(format!("the header {name:?} is not base64: {error}"));
     BASE64.decode(value).map_err(invalid)

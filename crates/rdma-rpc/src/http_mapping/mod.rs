@@ -1,6 +1,4 @@
-//! How gRPC puts a call into HTTP, for the `grpc://` server and the tonic bridge. Not a stable API.
-
-#![allow(missing_docs)]
+//! How gRPC puts a call into HTTP, for the `grpc://` server and the tonic bridge.
 
 mod compression;
 mod framing;

@@ -17,6 +17,7 @@ const UNITS: [(char, Duration); 6] = [
     ('H', Duration::from_secs(3600)),
 ];
 
+/// The timeout in these headers, if they have one.
 pub fn read(headers: &HeaderMap) -> Result<Option<Duration>, Status> {
     let Some(value) = super::headers::find(headers, NAME) else {
         return Ok(None);

@@ -17,7 +17,6 @@ use bytes::Bytes;
 #[cfg(feature = "_http-mapping")]
 pub(crate) use self::entries::ENTRY_OVERHEAD;
 use self::entries::Entries;
-#[doc(hidden)]
 pub use self::entries::check_entry;
 use crate::Status;
 

@@ -201,14 +201,12 @@ impl Link {
     }
 
     /// The span that this connection's events are logged in.
-    #[doc(hidden)]
     pub fn span(&self) -> &Span {
         &self.span
     }
 
     /// Declares that your protocol reads every frame as it comes, on both sides. Keepalive then
     /// gives up a peer that answers pings but has stopped reading.
-    #[doc(hidden)]
     pub fn require_reading(&mut self) {
         self.peer_always_reads = true;
         if let Some(active) = &mut self.active {

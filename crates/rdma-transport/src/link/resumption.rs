@@ -13,7 +13,6 @@ use crate::{
 
 impl Link {
     /// Its session, if it was made with one.
-    #[doc(hidden)]
     pub fn session(&self) -> Option<&Session> {
         self.session.as_ref().map(|it| &it.session)
     }

@@ -1,4 +1,4 @@
-//! Links that outlive their connections. Not a stable API.
+//! Links that outlive their connections.
 //!
 //! A [`Link`](crate::link::Link) that has a session does not fail when its connection breaks. It is *suspended*: it
 //! gives no room for frames, and keeps those that the peer may not have. The client then dials again,

@@ -256,7 +256,6 @@ impl Incoming {
     /// Whether it says that it has come to resume a [session](crate::session).
     /// [`Sessions::accept`](crate::session::Sessions::accept) gives such a peer no link of its own, so
     /// it need not count against a limit of connections.
-    #[doc(hidden)]
     pub fn is_resuming(&self) -> bool {
         self.is_resuming
     }
