@@ -160,7 +160,10 @@ impl Attachment {
     pub(crate) async fn fill(self, target: Target) -> Result<Filled, Status> {
         let filled = match &self.0.place {
             Place::WithSender(offer) => offer.fetch(target).await?,
-            Place::Here(source) => Box::pin(target.copy_from(source.clone())).await?,
+            Place::Here(source) => {
+                let copied = Box::pin(target.copy_from(source.clone())).await;
+                copied.map_err(|error| Status::internal(error.to_string()))?
+            }
         };
         self.report_taken();
         Ok(filled)

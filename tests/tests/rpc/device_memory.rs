@@ -19,7 +19,10 @@ use rdma_transport::{
 };
 use tokio::time::timeout;
 
-use crate::{attachments::filled, on_one_thread};
+use crate::{
+    attachments::{carrying, collector, filled},
+    on_one_thread,
+};
 
 on_every_fabric!(also with_tls:
     conformance_of_device_memory_on_either_side_and_both,
@@ -301,7 +304,7 @@ async fn a_copy_that_fails_costs_only_its_own_transfer(fabric: Fabric) {
         memory.with(|it| it.fails_after = Some(memory.copies() + later));
         let status = echo(&channel, Some(&gpus[0]), shape, 0).await.unwrap_err();
         assert!(
-            status.message().contains("device memory"),
+            status.code() == Code::Internal && status.message().contains("device memory"),
             "{side} {later}: {status:?}"
         );
         memory.with(|it| it.fails_after = None);
@@ -415,6 +418,9 @@ async fn an_attachment_that_was_never_sent_is_copied_between_any_two_kinds_of_me
         assert!(target.unwrap().to_host().await.unwrap()[..] == pattern(seed, len));
         assert!(to.memory.read(&range.ranges(1)) == pattern(seed, len));
     }
+    to.memory.with(|it| it.fails_after = Some(0));
+    let outcome = Attachment::from(pattern(4, 100)).receive_into_device(to.borrow(range, 1).await);
+    assert_fails(outcome.await, Code::Internal, "device memory failed");
     let short = to.arena.slice_mut(0..len - 1).unwrap();
     let outcome = from
         .source(list, 3)
@@ -422,4 +428,25 @@ async fn an_attachment_that_was_never_sent_is_copied_between_any_two_kinds_of_me
         .receive_into_device(short)
         .now_or_never();
     assert_fails(outcome.unwrap(), Code::InvalidArgument, "does not fit");
+}
+
+#[tokio::test]
+async fn staging_under_a_low_limit_on_locked_memory_keeps_the_second_queue_pair() {
+    let sim = Sim::new();
+    sim.limit_locked_memory(4 << 20);
+    let (gpu, shape) = (Gpu::new(|_| ()).await, Shape::range(SIZE / 2 - 4));
+    let (rig, mut collected) = collector(&Fabric::Sim(sim.clone())).await;
+    let (client, channel) = rig.connect().await;
+    let source = gpu.arena.slice(0..SIZE).unwrap();
+    gpu.memory.write(&shape.ranges(0), &pattern(1, shape.len));
+    client.run(carrying(1, source)).await.unwrap();
+    let target = Gpu::new(|_| ()).await;
+    let received = collected
+        .try_recv()
+        .unwrap()
+        .receive_into_device(target.arena.slice_mut(0..SIZE).unwrap());
+    received.await.unwrap();
+    assert!(target.memory.read(&shape.ranges(0)) == pattern(1, shape.len));
+    assert_eq!(sim.attempts(), 2, "{:?}", channel.stats());
+    assert_eq!(sim.resources().queue_pairs, 4);
 }

@@ -10,7 +10,7 @@ use rdma_rpc::{
 use rdma_rpc_tests::{Client, Rig, echoed};
 use rdma_transport::{
     on_every_fabric,
-    testing::{Fabric, Faults, Sim, StandIn, eventually, pattern},
+    testing::{Fabric, Faults, Incident, Side, Sim, StandIn, eventually, pattern},
 };
 use tokio::time::{Instant, sleep};
 
@@ -362,4 +362,20 @@ async fn settings_that_cannot_work_are_refused() {
         let is_clear = error.kind() == ErrorKind::InvalidInput && error.to_string().contains(why);
         assert!(is_clear, "{error}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bond_gets_back_each_queue_pair_that_it_loses() {
+    let sim = Sim::new();
+    let site = Site::start(sim, Server::builder(), Rails::all().queue_pairs(4)).await;
+    for index in 1..=4 {
+        (site.sim).inflict_on(
+            site.sim.ids(Side::Active)[index],
+            Incident::FailedCompletion,
+        );
+        sleep(5 * SECOND).await;
+        assert_eq!(site.queue_pairs()[0], 4);
+        site.echo().await;
+    }
+    site.finish().await;
 }

@@ -26,6 +26,14 @@ const WORKERS: usize = 4;
 /// Host buffers are slow to pin and to register, so this much of them is kept.
 const MAX_IDLE: usize = 128 * CHUNK;
 
+/// The size of the host buffer for a copy of `len` bytes. There are few, so that buffers are likely to be reused.
+pub(crate) fn buffer_size(len: usize) -> usize {
+    match len {
+        ..=CHUNK => len.next_power_of_two().max(CHUNK / 16),
+        _ => len,
+    }
+}
+
 /// How much a transfer of `len` bytes copies at once. Several copies let the wire work meanwhile.
 pub(crate) fn chunk_for(len: usize) -> usize {
     (len / 8).clamp(CHUNK / 8, CHUNK).next_power_of_two()
@@ -80,13 +88,9 @@ impl Copier {
         self.dma_buf.is_ok()
     }
 
-    /// A host buffer, with the bytes of any earlier copy. It has one of a few sizes, so that it is likely to be reused.
+    /// A host buffer, with the bytes of any earlier copy.
     pub(crate) fn buffer(&self, len: usize) -> Result<Buffer, Error> {
-        let size = match len {
-            ..=CHUNK => len.next_power_of_two().max(CHUNK / 16),
-            _ => len,
-        };
-        let (mut buffer, _) = self.buffers.take(size)?;
+        let (mut buffer, _) = self.buffers.take(buffer_size(len))?;
         buffer.truncate(len);
         Ok(buffer)
     }

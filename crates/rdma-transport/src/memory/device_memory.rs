@@ -9,8 +9,8 @@ use std::{fs::File, io, ops::Range, ptr::NonNull};
 /// [dma-buf](Self::dma_buf) and the two copies.
 ///
 /// The copies, [`pin`](Self::pin) and [`flush`](Self::flush) may block. They run on tokio's blocking threads, up to four
-/// in each direction at once, but never so that one writes bytes that another uses. An error or a panic fails only the
-/// transfer that it served.
+/// in each direction at once, but never so that one writes bytes that another uses, unless that is a read which has been
+/// given up. An error or a panic fails only the transfer that it served. The other methods are called once, by the task that registers it.
 pub trait DeviceMemory: Send + Sync + 'static {
     /// The size in bytes. It is asked once.
     fn size(&self) -> usize;

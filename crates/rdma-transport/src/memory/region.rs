@@ -152,12 +152,8 @@ impl Drop for Memory {
     fn drop(&mut self) {
         // SAFETY: its constructor leaked this box, and every buffer that borrowed from it is gone.
         let owner = unsafe { Box::from_raw(self.owner.as_ptr()) };
-        self.pin
-            .take()
-            .flatten()
-            .into_iter()
-            .for_each(drop_contained);
-        drop_contained(owner);
+        // As one value, since a reactor could otherwise drop the two on different threads.
+        drop_contained((self.pin.take().flatten(), owner));
     }
 }
 

@@ -113,7 +113,7 @@ impl Listener {
             }
         };
         let ports = listen_on_all(wanted, found, listen).await?.into_iter();
-        let mut listener = Self {
+        let listener = Self {
             ports: Vec::from_iter(ports.map(|(address, acceptor)| Port {
                 address,
                 acceptor,
@@ -124,7 +124,7 @@ impl Listener {
             group: ListenerGroup::new(),
             on_outage: None,
         };
-        listener.join(&ListenerGroup::new());
+        (listener.local_addresses()).for_each(|it| listener.group.add(it));
         Ok(listener)
     }
 

@@ -64,7 +64,7 @@ pub(super) struct Lanes {
     asked: usize,
     device: Option<Arc<Device>>,
     rails: Option<Box<dyn RailSetup>>,
-    /// The most segments of a SEND that every further rail so far has taken. One that is lost may come back in mid-transfer.
+    /// The most segments of a SEND that every lane so far has taken. One that is lost may come back in mid-transfer.
     send_segments: usize,
     /// How many lanes have been lost, over all of a session's links.
     pub(super) epoch: u64,
@@ -106,7 +106,7 @@ impl Lanes {
             lane.detach();
         }
         (self.count, self.asked, self.device, self.rails) = (1, 0, None, None);
-        self.epoch += 1;
+        (self.send_segments, self.epoch) = (usize::MAX, self.epoch + 1);
     }
 
     /// Takes over from the unused lanes of a session's new link.
@@ -280,7 +280,7 @@ impl Lanes {
         let mut losses = Vec::new();
         for (rail, lane) in self.all.iter_mut().enumerate() {
             losses.extend(lane.poll(now, counters).err().map(|loss| (rail, loss)));
-            if let Some(open) = lane.usable().filter(|_| rail > 0) {
+            if let Some(open) = lane.usable() {
                 self.send_segments = self.send_segments.min(open.segments().0);
             }
         }

@@ -360,10 +360,15 @@ impl Transfers {
 
     /// Posts receives and pieces. The READYs for those receives are still to be [written](Self::write).
     pub(crate) fn post(&mut self) {
-        let (lanes, out) = (&mut self.lanes, &mut self.out);
-        let posted = self.receives.post(lanes, out);
-        if let Err((rail, loss)) = posted.and_then(|()| self.sends.post(lanes, &self.counters, out))
-        {
+        let (lanes, out, mut losses) = (&mut self.lanes, &mut self.out, Vec::new());
+        self.receives.post(lanes, &mut losses, out);
+        if losses.is_empty() {
+            match self.sends.post(lanes, &self.counters, out) {
+                Ok(()) => return,
+                Err(loss) => losses.push(loss),
+            }
+        }
+        for (rail, loss) in losses {
             self.lose_lane(rail, loss);
         }
     }

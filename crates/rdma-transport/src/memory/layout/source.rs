@@ -140,7 +140,7 @@ impl SourceLayout {
     ) -> Option<Gather> {
         self.layout.seek(range.start);
         let before = self.layout.cursor;
-        let segments = segments - usize::from(padding.is_some());
+        let segments = Some(segments - usize::from(padding.is_some())).filter(|it| *it > 0)?;
         let piece = match self.staged {
             0 => {
                 let run = self.layout.next_run(card, range.len(), segments);

@@ -83,12 +83,10 @@ impl Plan {
         let mut due = self.cover(|retry_at| retry_at.is_none_or(|at| at <= now));
         due.retain(|pair| !working.contains(pair) && self.failures.contains_key(pair));
         let first = |pair: &Pair| usize::from(Some(pair) == self.home.as_ref());
-        let numbered = |number| working.iter().map(move |pair| (*pair, number));
-        let trials = due.into_iter().map(|pair| (pair, first(pair)));
-        let all = numbered(0)
-            .chain(trials)
-            .chain((1..queue_pairs).flat_map(numbered));
-        let further = all.filter(|(pair, number)| (first(pair)..queue_pairs).contains(number));
+        // One that is due may have kept some of its queue pairs, so it is tried with all the rest.
+        let pairs = [working, due].concat();
+        let all = (0..queue_pairs).flat_map(|number| pairs.iter().map(move |it| (*it, number)));
+        let further = all.filter(|(pair, number)| *number >= first(pair));
         Vec::from_iter(
             further
                 .take(MAX_RAILS - 1)
@@ -192,6 +190,14 @@ mod tests {
     fn a_bond_gets_further_queue_pairs_on_its_one_card() {
         let (plan, now) = (plan(&["10.0.0.1"], &["10.0.0.2"]), Instant::now());
         assert_eq!([1, 3].map(|it| wanted(&plan, it, now)), ["", "0-0 0-0"]);
+    }
+
+    #[test]
+    fn a_bond_that_has_lost_one_queue_pair_wants_them_all_again() {
+        let (mut plan, now) = (plan(&["10.0.0.1"], &["10.0.0.2"]), Instant::now());
+        let all = plan.wanted(4, now);
+        plan.on_lost(&all[1].0, Duration::ZERO, false, now);
+        assert_eq!(plan.wanted(4, now + FIRST_PAUSE), all);
     }
 
     #[test]

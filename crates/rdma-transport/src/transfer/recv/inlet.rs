@@ -20,6 +20,7 @@ use crate::{
 pub(super) struct Inlet {
     /// In the order in which they will be filled.
     pub(super) posted: VecDeque<Posted>,
+    /// Their sizes, without the early ones. Those wait for a peer's program, and must keep no other transfer out.
     pub(super) bytes: usize,
     pub(super) recalls: Recalls,
     pub(super) pace: Pace,
@@ -43,6 +44,16 @@ pub(super) enum Kind {
     Staged(Arc<Target>),
 }
 
+impl Posted {
+    #[inline]
+    fn cost(&self) -> usize {
+        match self.kind {
+            Kind::Early => 0,
+            _ => self.size,
+        }
+    }
+}
+
 impl Inlet {
     /// Waiting for room for several pieces saves a READY for each.
     #[inline]
@@ -54,7 +65,7 @@ impl Inlet {
     #[inline]
     pub(super) fn push(&mut self, piece: Scatter, posted: Posted) {
         self.batch.push(piece);
-        self.bytes += posted.size;
+        self.bytes += posted.cost();
         self.posted.push_back(posted);
         self.recalls.issue();
     }
@@ -62,7 +73,7 @@ impl Inlet {
     #[inline]
     pub(super) fn pop(&mut self) -> Posted {
         let posted = self.posted.pop_front().expect("each receive is listed");
-        self.bytes -= posted.size;
+        self.bytes -= posted.cost();
         self.recalls.on_completed();
         posted
     }

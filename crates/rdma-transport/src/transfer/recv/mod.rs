@@ -295,23 +295,28 @@ impl Receives {
         (usable & usable.wrapping_sub(1) != 0).then(|| rates.fold(0.0, f32::max))
     }
 
-    /// Posts the receives that there is room for, and queues their READYs.
+    /// Posts the receives that there is room for, and queues their READYs. Adds the lanes that have refused any.
     #[inline]
     pub(super) fn post(
         &mut self,
         lanes: &mut Lanes,
+        losses: &mut Vec<(usize, Loss)>,
         out: &mut Output,
-    ) -> Result<(), (usize, Loss)> {
+    ) {
         if !self.copies.is_empty() {
             self.poll_copies(lanes, out);
         }
-        match self.posting.is_empty() {
-            true => Ok(()),
-            false => self.post_receives(lanes, out),
+        if !self.posting.is_empty() {
+            self.post_receives(lanes, losses, out);
         }
     }
 
-    fn post_receives(&mut self, lanes: &mut Lanes, out: &mut Output) -> Result<(), (usize, Loss)> {
+    fn post_receives(
+        &mut self,
+        lanes: &mut Lanes,
+        losses: &mut Vec<(usize, Loss)>,
+        out: &mut Output,
+    ) {
         self.add_inlets(lanes);
         let usable = lanes.usable_mask();
         let best = self.best_rate(usable);
@@ -340,14 +345,12 @@ impl Receives {
             }
         }
         let now = (used != 0 && lanes.count() > 1).then(Instant::now);
-        let mut first_loss = Ok(());
         for rail in each(used) {
             let inlet = &mut self.inlets[rail];
             now.into_iter().for_each(|now| inlet.pace.on_posted(now));
             let posted = lanes.get(rail).open().map_or(Ok(()), |it| inlet.post(it));
-            first_loss = first_loss.and(posted.map_err(|loss| (rail, loss)));
+            posted.unwrap_or_else(|loss| losses.push((rail, loss)));
         }
-        first_loss
     }
 
     /// Gives a transfer one turn, on the rail that is least ahead among those that suit it and have room, and returns

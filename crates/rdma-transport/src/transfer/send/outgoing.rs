@@ -168,12 +168,12 @@ impl Outgoing {
         let (segments, waker) = (lanes.send_segments(device), lanes.waker());
         let mut layout = match ready!(SourceLayout::poll(&self.source, device, waker)) {
             Ok(layout) => layout,
-            Err(reason) => return Poll::Ready(self.fetch_all(reason, segments)),
+            Err(reason) => return Poll::Ready(self.fetch_all(reason, device, segments)),
         };
         let mut largest = layout.longest_gathers(segments);
         if largest[0] < MIN_PIECE_LIMIT {
             if self.is_on_device() {
-                return Poll::Ready(self.fetch_all(CopyReason::TooManySegments, segments));
+                return Poll::Ready(self.fetch_all(CopyReason::TooManySegments, device, segments));
             }
             layout.stage_all(CopyReason::TooManySegments);
             (largest, self.stages_all) = (contiguous(MAX_PIECE, segments), true);
@@ -200,9 +200,20 @@ impl Outgoing {
         Poll::Ready(copied)
     }
 
-    fn fetch_all(&mut self, reason: CopyReason, segments: usize) -> Option<(usize, CopyReason)> {
+    fn fetch_all(
+        &mut self,
+        reason: CopyReason,
+        device: &Device,
+        segments: usize,
+    ) -> Option<(usize, CopyReason)> {
         let len = self.source.len();
-        (self.largest, self.must_fetch) = (contiguous(chunk_for(len), segments), Some(reason));
+        // Under a low limit a host buffer may not be registered, and then has to fit a staging slot.
+        let most = if device.is_roomy {
+            chunk_for(len)
+        } else {
+            SLOT_SIZE
+        };
+        (self.largest, self.must_fetch) = (contiguous(most, segments), Some(reason));
         Some((len, reason))
     }
 

@@ -9,7 +9,10 @@ use std::{
 use super::{Sends, fetch::Fetch, outgoing::Phase, staging::Staging};
 use crate::{
     fabric::Payload,
-    memory::layout::{Gather, Padding, SourceLayout},
+    memory::{
+        copier::buffer_size,
+        layout::{Gather, Padding, SourceLayout},
+    },
     stats::Counters,
     transfer::{
         TransferEvent, WINDOW,
@@ -32,7 +35,7 @@ pub(super) struct Outlet {
     pub(super) staging: Staging,
     /// How many at the front of the queue have been fetched from device memory, or need not be.
     looked_at: usize,
-    /// The bytes that are on the host for that, until they have been sent.
+    /// The size of the host buffers for that, until they have been sent.
     fetched: usize,
 }
 
@@ -83,7 +86,7 @@ impl Sends {
         outlet.recalls.on_completed();
         counters.direct_bytes.add(piece.len() - piece.staged());
         if piece.is_copy {
-            outlet.fetched -= piece.len();
+            outlet.fetched -= buffer_size(piece.len());
         }
         (piece.into_slot().into_iter()).for_each(|slot| outlet.staging.put_back(slot));
     }
@@ -146,7 +149,7 @@ impl Sends {
                             &transfer.source,
                             asked.range.clone(),
                         )));
-                        outlet.fetched += asked.range.len();
+                        outlet.fetched += buffer_size(asked.range.len());
                         transfer.on_copied(asked.id, reason, out);
                     }
                 }
