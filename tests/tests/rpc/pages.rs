@@ -376,3 +376,19 @@ async fn a_destination_that_is_not_used_leaves_a_shallow_queue_room_for_other_tr
             .unwrap();
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_destination_that_is_not_used_comes_back_at_once_and_costs_no_queue_pair() {
+    let sim = Sim::new();
+    let rig = Rig::start(&sim.address()).await;
+    let ((client, _channel), own) = (rig.connect().await, arena(200).await);
+    let pages = scattered(&own, PAGE, 0..200).await;
+    let pages = fetch(&client, asking(1, 50 * PAGE), pages, false).await;
+    let (mut request, began, attempts) = (asking(2, 0), Instant::now(), sim.attempts());
+    let destination = request.set_destination(pages.unwrap());
+    client.run(request).await.unwrap();
+    let pages = destination.into_inner().await.unwrap();
+    let pages = fetch(&client, asking(3, 50 * PAGE), pages, false).await;
+    assert!(holds(&pages.unwrap(), 3, 50 * PAGE));
+    assert!(began.elapsed() < SECOND / 10 && sim.attempts() == attempts);
+}
