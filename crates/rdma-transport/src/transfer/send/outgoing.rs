@@ -168,12 +168,15 @@ impl Outgoing {
         let (segments, waker) = (lanes.send_segments(device), lanes.waker());
         let mut layout = match ready!(SourceLayout::poll(&self.source, device, waker)) {
             Ok(layout) => layout,
-            Err(reason) => return Poll::Ready(self.fetch_all(reason, device, segments)),
+            Err(reason) => {
+                return self.fetch_all(reason, (device, segments), &mut outlets[rail], waker);
+            }
         };
         let mut largest = layout.longest_gathers(segments);
         if largest[0] < MIN_PIECE_LIMIT {
             if self.is_on_device() {
-                return Poll::Ready(self.fetch_all(CopyReason::TooManySegments, device, segments));
+                let reason = CopyReason::TooManySegments;
+                return self.fetch_all(reason, (device, segments), &mut outlets[rail], waker);
             }
             layout.stage_all(CopyReason::TooManySegments);
             (largest, self.stages_all) = (contiguous(MAX_PIECE, segments), true);
@@ -203,18 +206,21 @@ impl Outgoing {
     fn fetch_all(
         &mut self,
         reason: CopyReason,
-        device: &Device,
-        segments: usize,
-    ) -> Option<(usize, CopyReason)> {
+        (device, segments): (&Arc<Device>, usize),
+        outlet: &mut Outlet,
+        waker: &Waker,
+    ) -> Poll<Option<(usize, CopyReason)>> {
         let len = self.source.len();
-        // Under a low limit a host buffer may not be registered, and then has to fit a staging slot.
-        let most = if device.is_roomy {
-            chunk_for(len)
-        } else {
-            SLOT_SIZE
-        };
+        let mut most = chunk_for(len);
+        // Under a low limit a host buffer may not be registered, and then has to go through a staging slot.
+        if !device.is_roomy {
+            if ready!(outlet.staging.poll_ready(waker, device)).is_err() {
+                return Poll::Ready(Some((len, reason)));
+            }
+            (most, self.is_staged) = (SLOT_SIZE, true);
+        }
         (self.largest, self.must_fetch) = (contiguous(most, segments), Some(reason));
-        Some((len, reason))
+        Poll::Ready(Some((len, reason)))
     }
 
     /// Ready once pieces can be cut for `device`, or it has refused the memory.
