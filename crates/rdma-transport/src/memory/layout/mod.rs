@@ -170,11 +170,13 @@ impl<'a> Keyring<'a> {
 }
 
 impl Span {
+    #[inline(always)]
     fn of(bytes: *const [u8], key: usize) -> Self {
         let (start, len) = (bytes.cast::<u8>().cast_mut(), bytes.len());
         Self { start, len, key }
     }
 
+    #[inline(always)]
     fn bytes(&self) -> *mut [u8] {
         ptr::slice_from_raw_parts_mut(self.start, self.len)
     }
