@@ -266,7 +266,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
     }
 
     /// Lets [`poll`](Self::poll) see all that has finished by now, without waiting for its group's task.
-    pub(crate) fn catch_up(&self) {
+    pub fn catch_up(&self) {
         if let Completions::Shared(member) = &self.0.cq {
             member.drain_queue();
         }

@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     check::passing_report,
-    serve::{ping_across_a_restart, ping_across_a_stop},
+    serve::{ping_across_a_restart, ping_across_a_stop, ping_across_a_stop_of_both},
     support::{BINARY, Ended, LOOPBACK, Process, run, serve, start},
 };
 
@@ -29,6 +29,12 @@ fn ping_shows_a_reconnect() {
 #[ignore = "needs an RDMA device: run scripts/test"]
 fn a_client_that_was_stopped_loses_no_call() {
     ping_across_a_stop(&any_port());
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn a_ping_from_during_a_stop_does_not_pass_for_an_answer() {
+    ping_across_a_stop_of_both(&any_port());
 }
 
 fn shell(line: &str) {

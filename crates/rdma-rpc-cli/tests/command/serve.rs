@@ -1,5 +1,7 @@
 //! `serve` and `ping`.
 
+use std::{thread::sleep, time::Duration};
+
 use crate::{
     mock,
     support::{LOOPBACK, Process, run, serve, start},
@@ -93,7 +95,7 @@ pub(crate) fn ping_across_a_stop(address: &str) {
     ping.until("reply in");
     ping.signal("STOP");
     // The second call is due as soon as it goes on.
-    std::thread::sleep(std::time::Duration::from_secs(3));
+    sleep(Duration::from_secs(3));
     while !server.next_note().contains("the peer is dead") {}
     ping.signal("CONT");
     let said = ping.end().success();
@@ -101,6 +103,29 @@ pub(crate) fn ping_across_a_stop(address: &str) {
         said.contains("reconnected") && said.ends_with("2 ok, 0 failed"),
         "{said}"
     );
+}
+
+#[test]
+fn a_ping_from_during_a_stop_does_not_pass_for_an_answer() {
+    ping_across_a_stop_of_both(LOOPBACK);
+}
+
+/// The client wakes to find packets from its server, which has since fallen silent.
+pub(crate) fn ping_across_a_stop_of_both(address: &str) {
+    let server = start(&format!("serve {address} --keepalive 500ms,1m"));
+    let address = server.until("listening").replace("listening on ", "");
+    let ping = start(&format!("ping {address} -c 2 -i 3s --timeout 60s"));
+    ping.until("reply in");
+    ping.signal("STOP");
+    sleep(Duration::from_secs(3));
+    server.signal("STOP");
+    ping.signal("CONT");
+    // A call that left in this time would be lost with the server.
+    sleep(Duration::from_secs(1));
+    drop(server);
+    let _successor = serve(&address);
+    let said = ping.end().success();
+    assert!(said.ends_with("2 ok, 0 failed"), "{said}");
 }
 
 #[test]

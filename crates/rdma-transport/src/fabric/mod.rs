@@ -260,7 +260,7 @@ pub(crate) trait Endpoint: Send {
         None
     }
 
-    /// Has the next reap ask the system, and not go by what the runtime last heard from it.
+    /// Has the next reap ask the socket or the card, and not go by what the runtime last heard from it.
     fn look_afresh(&mut self) {}
 
     /// Blocks until what was posted no longer needs this endpoint, and returns false if `limit` passes first.

@@ -35,7 +35,7 @@ impl Link {
             return false;
         };
         if let Some(active) = &mut self.active {
-            active.begin_turn(membership.place(), turn.standstill().is_some());
+            active.begin_turn(membership.place(), turn);
             if let Some(post) = active.defer_posts() {
                 turn.defer_and_return(post);
             }

@@ -371,6 +371,10 @@ impl Endpoint for VerbsEndpoint {
         Ok(())
     }
 
+    fn look_afresh(&mut self) {
+        self.queue_pair().iter().for_each(|it| it.catch_up());
+    }
+
     fn wait_for_sends(&mut self, limit: Duration) -> bool {
         self.queue_pair()
             .map_or(true, |it| it.wait_for_sends(limit))

@@ -17,7 +17,7 @@ use std::{
 
 use self::inbound::Inbound;
 use super::{
-    Established,
+    Established, Turn,
     confirmation::{Confirmation, Step},
 };
 use crate::{
@@ -116,10 +116,13 @@ impl ActiveLink {
         is_contended.then(|| self.queue.endpoint.defer_posts())?
     }
 
+    /// A turn for routed completions takes in only those, so it confirms nothing.
     #[inline]
-    pub(in crate::link) fn begin_turn(&mut self, place: u32, in_standstill: bool) {
+    pub(in crate::link) fn begin_turn(&mut self, place: u32, turn: &Turn<'_>) {
         self.route_to(Some(place));
-        if self.inbound.confirmation.on_turn() || in_standstill {
+        if turn.routed.is_empty()
+            && (self.inbound.confirmation.on_turn() || turn.standstill().is_some())
+        {
             self.queue.endpoint.look_afresh();
         }
     }
