@@ -151,7 +151,9 @@ impl Attachment {
 
     pub(crate) fn check_room(&self, room: usize) -> Result<(), Status> {
         match self.len() {
-            len if len > room => Err(too_large(len, room)),
+            len if len > room => Err(Status::invalid_argument(format!(
+                "an attachment of {len} B does not fit segments of {room} B"
+            ))),
             _ => Ok(()),
         }
     }
@@ -161,7 +163,7 @@ impl Attachment {
         let filled = match &self.0.place {
             Place::WithSender(offer) => offer.fetch(target).await?,
             Place::Here(source) => {
-                let copied = Box::pin(target.copy_from(source.clone())).await;
+                let copied = target.copy_from(source).await;
                 copied.map_err(|error| Status::internal(error.to_string()))?
             }
         };
@@ -253,12 +255,6 @@ impl Attachment {
         }
         Ok(())
     }
-}
-
-fn too_large(len: usize, room: usize) -> Status {
-    Status::invalid_argument(format!(
-        "an attachment of {len} B does not fit segments of {room} B"
-    ))
 }
 
 /// Memory that has been filled, as the type that it was given as.

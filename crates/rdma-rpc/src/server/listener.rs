@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::{
-    FutureExt, StreamExt,
+    StreamExt,
     future::BoxFuture,
     stream::{self, BoxStream},
 };
@@ -21,7 +21,6 @@ const RETRY: Duration = Duration::from_secs(2);
 pub(super) struct Port {
     address: Address,
     config: Config,
-    group: ListenerGroup,
     entries: Entries,
     /// For an optional address, why there is none yet.
     listener: Result<Listener, Error>,
@@ -84,7 +83,6 @@ impl Port {
         let mut port = Self {
             address,
             config,
-            group: ListenerGroup::new(),
             entries,
             listener,
         };
@@ -114,9 +112,9 @@ impl Port {
             .map_err(Error::clone)
     }
 
-    fn join_group(&mut self) {
+    fn join(&mut self, group: &ListenerGroup) {
         if let Ok(Listener::Native(listener)) = &mut self.listener {
-            listener.join(&self.group);
+            listener.join(group);
         }
     }
 
@@ -130,22 +128,24 @@ impl Port {
     }
 
     fn requests(mut self, group: ListenerGroup) -> BoxStream<'static, Incoming> {
-        self.group = group;
-        self.join_group();
-        stream::unfold(self, |port| port.accept().map(Some)).boxed()
+        self.join(&group);
+        let next = |(mut port, group): (Self, _)| async move {
+            Some((port.accept(&group).await, (port, group)))
+        };
+        stream::unfold((self, group), next).boxed()
     }
 
-    async fn accept(mut self) -> (Incoming, Self) {
+    async fn accept(&mut self, group: &ListenerGroup) -> Incoming {
         loop {
             if let Ok(listener) = &mut self.listener {
-                return (listener.accept().await, self);
+                return listener.accept().await;
             }
             tokio::time::sleep(RETRY).await;
             self.listener = Box::pin(Listener::bind(&self.address, self.config.clone())).await;
             if self.listener.is_ok() {
                 tracing::info!(address = %self.address, "listening on an optional address");
             }
-            self.join_group();
+            self.join(group);
             self.show();
         }
     }

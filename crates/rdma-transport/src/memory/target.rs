@@ -71,25 +71,32 @@ impl Target {
     }
 
     /// Fills it by copying. It fails if `source` does not fit. Only device memory makes it wait.
-    pub async fn copy_from(mut self, source: Source) -> Result<Filled, Error> {
+    pub async fn copy_from(self, source: &Source) -> Result<Filled, Error> {
         source.check_fits(self.capacity)?;
+        match self.as_device().is_some() || source.as_device().is_some() {
+            true => Box::pin(self.copy_with_device(source.clone())).await,
+            false => Ok(self.copy_on_host(source)),
+        }
+    }
+
+    async fn copy_with_device(mut self, source: Source) -> Result<Filled, Error> {
         match self.take_memory() {
             Filled::Device(slice) => {
                 self.home = None;
-                return Box::pin(slice.copy_from(source)).await.map(Filled::Device);
+                return slice.copy_from(source).await.map(Filled::Device);
             }
             memory => self.memory = memory,
         }
-        let source = match source.as_device() {
-            Some(_) => Box::pin(source.into_host()).await?,
-            None => source,
-        };
+        Ok(self.copy_on_host(&source.into_host().await?))
+    }
+
+    fn copy_on_host(mut self, source: &Source) -> Filled {
         let mut position = 0;
         for segment in (0..source.count()).map(|index| source.segment(index)) {
             self.write(position, segment);
             position += segment.len();
         }
-        Ok(self.finish(position))
+        self.finish(position)
     }
 
     pub(super) fn count(&self) -> usize {
@@ -296,7 +303,7 @@ mod tests {
             let target = Target::from(vec![filled.split_to(2), filled.split_to(0), filled]);
             let source = vec![Bytes::from_static(&[1]), Bytes::from_static(&[2, 3])].into();
             let filled =
-                Vec::try_from(target.copy_from(source).now_or_never().unwrap().unwrap()).unwrap();
+                Vec::try_from(target.copy_from(&source).now_or_never().unwrap().unwrap()).unwrap();
             assert_eq!(*filled[0], [1, 2]);
             assert_eq!(*filled[2], [3, old, old, old, old, old]);
         }

@@ -150,7 +150,7 @@ impl Link {
             }
             (BYTES, _) => {
                 if let Some(target) = self.targets.remove(&id) {
-                    let filled = target.copy_from(bytes.slice(5..).into()).now_or_never();
+                    let filled = target.copy_from(&bytes.slice(5..).into()).now_or_never();
                     let filled = filled.expect("host memory is copied at once");
                     proto.on_received(id, Ok(filled.map_err(|_| misuse("too many bytes"))?));
                     frames.push_back(frame(DONE, id, &[]));

@@ -107,7 +107,7 @@ fn a_batch_that_is_malformed_or_over_a_limit_fails_its_call_before_any_of_it_is_
             .read(encode_record(0, None, &header, &[]).into(), pair.now)
             .unwrap();
         let target = crate::memory::Target::from(BufferPool::global().writer(bytes.len()).unwrap());
-        let filled = futures::FutureExt::now_or_never(target.copy_from(Bytes::from(bytes).into()))
+        let filled = futures::FutureExt::now_or_never(target.copy_from(&Bytes::from(bytes).into()))
             .unwrap()
             .unwrap();
         pair.client.proto.on_received(1, Ok(filled));
