@@ -283,7 +283,8 @@ def growth() -> str:
 
     kinds = {"size": "Message size, from 1.5 MiB", "segments": "An attachment's pages, from 4,096",
              "streams": "Streams, from 100", "channels": "Channels, from 100",
-             "connections": "One channel's connections, from 100"}
+             "connections": "One channel's connections, from 100", "servers": "One channel's servers, from 100",
+             "rails": "Rails, from one, with 16 MiB for each"}
     rows = [[name, ratio(f"{kind}-x10-counted", f"{kind}-x1-counted", "each"), ratio(f"{kind}-x10", f"{kind}-x1", "grown_kib"),
              ratio(f"{kind}-x10", f"{kind}-x1", "seconds"), ratio(f"{kind}-copies", f"{kind}-x1", "seconds")]
             for kind, name in kinds.items()]

@@ -17,6 +17,9 @@ reaches() {
   (($(figure "$1" "$2") >= $3))
 }
 
+# has PROCESS NAME VALUE
+has() { (($(figure "$1" "$2") == $3)); }
+
 # gains PROCESS NAME MORE: waits until the figure has grown.
 gains() { eventually "$2 grows by $3 in $1" reaches "$1" "$2" $(($(figure "$1" "$2") + $3)); }
 

@@ -81,6 +81,21 @@ crash() {
   ((status == 123)) || die "guest $1 should have crashed, but ended with status $status"
 }
 
+# These take HOST and CABLE. A guest boots with cable 0, and has a device for that alone.
+remove_device() { on "$1" rdma link del "rdma$2"; }
+add_device() { on "$1" rdma link add "rdma$2" type rxe netdev "eth$2"; }
+lower_mtu() { on "$1" ip link set "eth$2" mtu 1500; }
+raise_mtu() { on "$1" ip link set "eth$2" mtu 4200; }
+
+add_second_cable() {
+  local host
+  for host in 1 2; do
+    on "$host" ip link set eth1 mtu 4200 up
+    on "$host" ip address add "198.51.100.$host/24" dev eth1
+    add_device "$host" 1
+  done
+}
+
 # lose PERCENT: of the packets in each direction.
 lose() { on 1 lose "$1" && on 2 lose "$1"; }
 
@@ -91,7 +106,7 @@ lost() { echo $(($(on 1 lost) + $(on 2 lost))); }
 # holds HOST RESOURCES: also leaves them in a log, to be shown after a failure.
 holds() { [[ $(on "$1" resources | tee "$lab/resources$1.log") == "$2" ]]; }
 
-# baseline HOST IDS: prints its resources, once it has only IDS listening ids and no connection.
+# baseline HOST IDS: prints its first device's resources, once that has only IDS listening ids and no connection.
 baseline() {
   local now
   for _ in $(seq "$patience"); do

@@ -8,14 +8,18 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use futures::future::try_join_all;
-use rdma_rpc::{Channel, Request, Response, Server, memory::Arena, raw};
+use rdma_rpc::{Channel, Rails, Request, Response, Server, channel::Endpoints, memory::Arena, raw};
 use rdma_rpc_benches::{EchoService, Error, echo, echo_stream, runtime, status_kib};
 
-const USAGE: &str =
-    "usage: fixed-load calls|size|segments|streams|channels|connections AMOUNT REPEATS [COPIES]";
+const USAGE: &str = "usage: fixed-load calls|size|segments|streams|channels|connections|servers|rails AMOUNT REPEATS [COPIES]";
 
 /// Sends every other page of one arena into every other page of a second.
-async fn scatter(pages: usize, repeats: u64, copy: usize) -> Result<(), Error> {
+async fn scatter(
+    pages: usize,
+    rails: Option<Rails>,
+    repeats: u64,
+    copy: usize,
+) -> Result<(), Error> {
     const PAGE: usize = 4096;
     let ranges = move || (0..pages).map(|page| 2 * page * PAGE..(2 * page + 1) * PAGE);
     let source = Arena::register(vec![7; 2 * pages * PAGE]).await?;
@@ -34,7 +38,10 @@ async fn scatter(pages: usize, repeats: u64, copy: usize) -> Result<(), Error> {
     let address = format!("mem://scatter-{copy}");
     let server = Server::builder().fallback_service(raw::Unary::new(store));
     tokio::spawn(server.bind(&*address).await?.serve());
-    let client = raw::Client::new(Channel::connect(&*address).await?);
+    let builder = rails
+        .into_iter()
+        .fold(Channel::builder(&*address), |it, rails| it.rails(rails));
+    let client = raw::Client::new(builder.connect().await?);
     for _ in 0..repeats {
         let segments: Result<Vec<_>, _> = ranges().map(|it| source.slice(it)).collect();
         let request = Request::new(Bytes::new()).with_attachment(segments?);
@@ -49,7 +56,22 @@ async fn work(kind: &str, amount: usize, repeats: u64, copy: usize) -> Result<()
     match kind {
         "calls" => echo(&channel, 64, amount, repeats).await,
         "size" => echo(&channel, amount, 1, repeats).await,
-        "segments" => scatter(amount, repeats, copy).await,
+        "segments" => scatter(amount, None, repeats, copy).await,
+        "rails" => {
+            let rails = Rails::all().queue_pairs(amount);
+            scatter(4096 * amount, Some(rails), repeats, copy).await
+        }
+        "servers" => {
+            let mut addresses = Vec::new();
+            for number in 0..amount {
+                let address = format!("mem://fixed-load-{copy}-{number}").parse()?;
+                addresses.push(EchoService::start(&address).await?.address);
+            }
+            let channel = Channel::balance(Endpoints::new(addresses)?)
+                .connect()
+                .await?;
+            echo(&channel, 64, amount, repeats).await
+        }
         "streams" => {
             let stream = |_| tokio::spawn(echo_stream(channel.clone(), repeats as usize));
             try_join_all((0..amount).map(stream))

@@ -373,7 +373,7 @@ mod tests {
     }
 
     #[test]
-    fn card_settings_out_of_range_are_named() {
+    fn limit_card_settings_out_of_range_are_named() {
         let fault = |config: Config| config.validate().unwrap_err().to_string();
         assert!(fault(Config::new().ack_timeout(Duration::ZERO)).contains("from 8µs to 60s"));
         assert!(fault(Config::new().partition_key(0x8000)).contains("partition_key"));

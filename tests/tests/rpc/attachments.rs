@@ -24,7 +24,7 @@ on_every_fabric!(
     conformance_of_every_size_and_kind_of_memory,
     every_message_of_a_stream_can_have_one,
     sixty_four_mebibytes_move_in_place_while_small_calls_pass,
-    one_that_is_refused_or_too_large_never_moves,
+    limit_one_that_is_refused_or_too_large_never_moves,
     one_that_is_never_taken_lapses,
     a_cancel_at_any_step_never_mixes_two_calls_bytes,
     buffers_outlive_a_reconnect_and_the_client,
@@ -215,7 +215,7 @@ async fn sixty_four_mebibytes_move_in_place_while_small_calls_pass(fabric: Fabri
     }
 }
 
-async fn one_that_is_refused_or_too_large_never_moves(fabric: Fabric) {
+async fn limit_one_that_is_refused_or_too_large_never_moves(fabric: Fabric) {
     let rig = Rig::start_with(&fabric.address(), Server::builder().max_attachment(1 << 20)).await;
     let (client, channel) = rig.connect().await;
     let pool = BufferPool::new(0);

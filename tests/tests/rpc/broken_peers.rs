@@ -15,11 +15,11 @@ use rdma_transport::{
 };
 
 on_every_fabric!(
-    each_offence_of_a_client_ends_only_its_connection,
-    an_announced_size_over_a_limit_fails_only_its_call,
+    limit_each_offence_of_a_client_ends_only_its_connection,
+    limit_an_announced_size_over_a_limit_fails_only_its_call,
     optional_frames_and_unknown_fields_are_ignored,
     a_client_that_never_reads_is_cut_off,
-    each_offence_of_a_server_fails_the_call_with_its_name,
+    limit_each_offence_of_a_server_fails_the_call_with_its_name,
     another_protocol_on_the_same_transport_is_named,
 );
 
@@ -98,7 +98,7 @@ async fn last_words(mut peer: Connection, frames: Vec<Bytes>) -> String {
     end.unwrap_err().to_string()
 }
 
-async fn each_offence_of_a_client_ends_only_its_connection(fabric: Fabric) {
+async fn limit_each_offence_of_a_client_ends_only_its_connection(fabric: Fabric) {
     let rig = Rig::start(&fabric.address()).await;
     let (bystander, channel) = rig.connect().await;
     let stuck = Order {
@@ -205,7 +205,7 @@ async fn assert_served(peer: &mut Connection) {
     );
 }
 
-async fn an_announced_size_over_a_limit_fails_only_its_call(fabric: Fabric) {
+async fn limit_an_announced_size_over_a_limit_fails_only_its_call(fabric: Fabric) {
     let rig = Rig::start(&fabric.address()).await;
     let mut peer = scripted(&rig).await;
     let huge = size(u32::MAX as usize);
@@ -298,7 +298,7 @@ async fn a_client_that_never_reads_is_cut_off(fabric: Fabric) {
     assert!(peer.try_for_each(async |_| Ok(())).await.is_err());
 }
 
-async fn each_offence_of_a_server_fails_the_call_with_its_name(fabric: Fabric) {
+async fn limit_each_offence_of_a_server_fails_the_call_with_its_name(fabric: Fabric) {
     let mut listener = Listener::bind(fabric.address(), config()).await.unwrap();
     let client = Client::new(
         Channel::builder(listener.local_address())

@@ -191,7 +191,7 @@ async fn downloads_that_allocate_nothing_delay_no_read_and_are_never_evicted() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_thousand_clients_that_never_read_stay_within_the_ceiling() {
+async fn limit_a_thousand_clients_that_never_read_stay_within_the_ceiling() {
     const BUDGET: usize = 128 * MIB;
     let get = async |_| reply_with(Bytes::from(vec![1; MIB]));
     let rig = serve_on(&Sim::new(), Server::builder().memory_budget(BUDGET), get).await;

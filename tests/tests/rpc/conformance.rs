@@ -19,11 +19,11 @@ use rdma_transport::{
 on_every_fabric!(also with_tls:
     no_more_than_max_calls_run_at_once,
     messages_of_every_size_near_a_boundary_come_back_intact,
-    the_largest_message_passes_and_a_larger_one_fails_alone,
+    limit_the_largest_message_passes_and_a_larger_one_fails_alone,
     five_hundred_and_twelve_calls_each_way_share_sixteen_slots,
     the_smallest_queues_carry_data_cancels_and_pings_at_once,
-    bad_calls_get_clear_errors_and_others_go_on,
-    metadata_travels_both_ways_at_any_size_up_to_the_limit,
+    limit_bad_calls_get_clear_errors_and_others_go_on,
+    limit_metadata_travels_both_ways_at_any_size_up_to_the_limit,
     a_status_keeps_its_text_details_and_trailers,
     a_handler_sees_its_method_peer_and_deadline,
     a_dropped_call_cancels_its_handler_and_spares_the_next,
@@ -68,7 +68,7 @@ async fn messages_of_every_size_near_a_boundary_come_back_intact(fabric: Fabric)
     }
 }
 
-async fn the_largest_message_passes_and_a_larger_one_fails_alone(fabric: Fabric) {
+async fn limit_the_largest_message_passes_and_a_larger_one_fails_alone(fabric: Fabric) {
     let (rig, client) = bytes_echo(&fabric, Server::builder()).await;
     let over = pattern(1, (16 << 20) + 1);
     let status = assert_fails(
@@ -172,7 +172,7 @@ async fn the_smallest_queues_carry_data_cancels_and_pings_at_once(fabric: Fabric
     assert_eq!(channel.stats().connections_made, 1);
 }
 
-async fn bad_calls_get_clear_errors_and_others_go_on(fabric: Fabric) {
+async fn limit_bad_calls_get_clear_errors_and_others_go_on(fabric: Fabric) {
     let rig = Rig::start(&fabric.address()).await;
     let (client, channel) = rig.connect().await;
     let raw = raw::Client::new(channel.clone());
@@ -224,7 +224,7 @@ fn with_headers(headers: &MetadataMap, order: Order) -> Request<Order> {
     request
 }
 
-async fn metadata_travels_both_ways_at_any_size_up_to_the_limit(fabric: Fabric) {
+async fn limit_metadata_travels_both_ways_at_any_size_up_to_the_limit(fabric: Fabric) {
     let rig = Rig::start_with(&fabric.address(), Server::builder().slot_size(8192)).await;
     let (client, _) = rig.connect().await;
     for (binary, message) in [(0, 0), (100, 200_000), (9000, 10), (60_000, 200_000)] {

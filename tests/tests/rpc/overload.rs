@@ -65,7 +65,7 @@ async fn large_traffic_through_tiny_budgets_resumes_by_itself(fabric: Fabric) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_greedy_connection_leaves_calls_for_a_newcomer() {
+async fn limit_a_greedy_connection_leaves_calls_for_a_newcomer() {
     let rig = Rig::start_with(
         &Sim::new().address(),
         Server::builder().max_total_calls(100),
@@ -106,7 +106,7 @@ async fn a_greedy_connection_leaves_calls_for_a_newcomer() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_greedy_connection_leaves_memory_for_a_newcomer() {
+async fn limit_a_greedy_connection_leaves_memory_for_a_newcomer() {
     let rig = Rig::start_with(
         &Sim::new().address(),
         Server::builder().memory_budget(10 * MIB),
@@ -132,7 +132,7 @@ async fn a_greedy_connection_leaves_memory_for_a_newcomer() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_wait_for_memory_that_never_comes_free_ends_with_an_error() {
+async fn limit_a_wait_for_memory_that_never_comes_free_ends_with_an_error() {
     let rig = Rig::start_with(&Sim::new().address(), Server::builder().memory_budget(MIB)).await;
     let (client, channel) = rig.connect().await;
     let hanging = |id| Order {

@@ -31,7 +31,7 @@ use tokio::time::{Instant, sleep};
 on_every_fabric!(
     conformance_of_reconnecting_after_a_restart,
     a_buffered_lazy_client_fails_as_not_sent_and_then_works,
-    a_filter_and_a_connection_limit_give_their_reasons,
+    limit_a_filter_and_a_connection_limit_give_their_reasons,
 );
 
 fn hanging(id: u64) -> Order {
@@ -88,7 +88,7 @@ async fn a_buffered_lazy_client_fails_as_not_sent_and_then_works(fabric: Fabric)
     assert_eq!(rig.record.runs(1), 0);
 }
 
-async fn a_filter_and_a_connection_limit_give_their_reasons(fabric: Fabric) {
+async fn limit_a_filter_and_a_connection_limit_give_their_reasons(fabric: Fabric) {
     let asked = Arc::new(AtomicUsize::new(0));
     let server = Server::builder()
         .max_connections(1)

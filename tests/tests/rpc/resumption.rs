@@ -180,7 +180,7 @@ async fn a_server_that_has_restarted_ends_the_session_at_once() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_server_that_allows_no_session_or_has_no_room_gives_the_usual_errors() {
+async fn limit_a_server_that_allows_no_session_or_has_no_room_gives_the_usual_errors() {
     let servers = [
         Server::builder().max_resume_time(Duration::ZERO),
         Server::builder().max_suspended_sessions(0),
@@ -407,7 +407,7 @@ async fn a_fallback_that_is_another_server_does_not_end_the_session() {
 }
 
 #[tokio::test]
-async fn a_time_out_of_range_is_named() {
+async fn limit_a_time_out_of_range_is_named() {
     let refusal = Channel::builder("mem://nowhere")
         .resume(Duration::ZERO)
         .connect()

@@ -64,7 +64,7 @@ async fn an_attachment_may_have_65_536_pages() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn too_many_segments_to_move_in_place_can_be_refused() {
+async fn limit_too_many_segments_to_move_in_place_can_be_refused() {
     let sim = Sim::new();
     sim.hardware(|hardware| hardware.segments = (1, 1));
     let (rig, _collected) = collector(&Fabric::Sim(sim)).await;

@@ -162,7 +162,7 @@ async fn a_replacement_can_listen_while_the_old_server_drains_and_grace_is_exact
 
 /// The calls are queued behind `max_calls` when their server goes, gracefully or not.
 #[tokio::test(start_paused = true)]
-async fn the_limit_on_waiting_calls_fails_only_new_ones() {
+async fn limit_the_limit_on_waiting_calls_fails_only_new_ones() {
     for graceful in [true, false] {
         let address = Sim::new().address();
         let rig = Rig::start_with(&address, Server::builder().max_calls(2)).await;

@@ -167,7 +167,7 @@ async fn thousands_of_replies_can_be_gathered_before_their_attachments_are_taken
 }
 
 #[tokio::test(start_paused = true)]
-async fn gathering_a_stream_past_its_limit_on_offers_is_an_error_that_names_it() {
+async fn limit_gathering_a_stream_past_its_limit_on_offers_is_an_error_that_names_it() {
     let rig = Rig::start(&Sim::new().address()).await;
     let (client, _) = rig.connect().await;
     for count in [16, 17] {

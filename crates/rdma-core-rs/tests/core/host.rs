@@ -35,7 +35,7 @@ fn a_missing_device_is_explained() {
 }
 
 #[test]
-fn options_out_of_range_name_the_range() {
+fn limit_options_out_of_range_name_the_range() {
     let options = ListenOptions::new().backlog(1025);
     assert_error(
         Listener::bind(anywhere(), &options),

@@ -31,7 +31,7 @@ fn list_shows_each_method_with_its_shape() {
 }
 
 #[test]
-fn a_unary_request_comes_from_the_argument_or_from_stdin() {
+fn limit_a_unary_request_comes_from_the_argument_or_from_stdin() {
     let (_server, address) = serve(LOOPBACK);
     let call = format!("call {address} {ECHO}");
     assert_eq!(run(&format!("{call} {HELLO}")).success(), HELLO);

@@ -5,7 +5,7 @@ use std::{io, net::TcpListener};
 use crate::support::{LOOPBACK, Process, command, run, serve};
 
 #[test]
-fn wrong_usage_is_status_2_and_names_the_cause() {
+fn limit_wrong_usage_is_status_2_and_names_the_cause() {
     for (arguments, text) in [
         ("serve", "<ADDR>"),
         ("ping http://localhost:1", "rdma://"),

@@ -14,7 +14,7 @@ use crate::support::*;
 on_every_fabric!(
     each_malformed_packet_ends_only_its_connection,
     optional_frames_flags_and_features_are_ignored,
-    a_flood_of_pings_is_cut_off,
+    limit_a_flood_of_pings_is_cut_off,
     half_a_handshake_times_out,
     a_token_opens_nothing_unless_it_was_issued,
 );
@@ -88,7 +88,7 @@ async fn optional_frames_flags_and_features_are_ignored(fabric: Fabric) {
     assert_eq!(server.try_next().await.unwrap().unwrap(), "data");
 }
 
-async fn a_flood_of_pings_is_cut_off(fabric: Fabric) {
+async fn limit_a_flood_of_pings_is_cut_off(fabric: Fabric) {
     // So that it sends nothing but answers.
     let mut listener = listen(fabric.address(), Config::new().no_keepalive()).await;
     let (mut peer, mut server, _) = greeted(&mut listener).await;

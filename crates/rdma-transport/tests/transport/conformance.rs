@@ -17,7 +17,7 @@ on_every_fabric!(also with_tls:
     both_directions_saturated_at_the_smallest_and_at_unequal_depths,
     every_way_of_waiting_works,
     serial_traffic_needs_no_extra_sends,
-    an_oversized_frame_is_refused_and_the_connection_goes_on,
+    limit_an_oversized_frame_is_refused_and_the_connection_goes_on,
     greetings_and_peers_are_known_at_once,
     a_close_delivers_everything_and_then_ends_cleanly,
     a_reject_carries_its_reason,
@@ -84,7 +84,7 @@ async fn serial_traffic_needs_no_extra_sends(fabric: Fabric) {
     assert_eq!(sends(&client, &server), handshake + 200);
 }
 
-async fn an_oversized_frame_is_refused_and_the_connection_goes_on(fabric: Fabric) {
+async fn limit_an_oversized_frame_is_refused_and_the_connection_goes_on(fabric: Fabric) {
     let mut ends = pair(fabric.address(), Config::new().slot_size(512)).await;
     let error = ends.0.send(pattern(0, 505)).await.unwrap_err();
     assert_says(&error, "505 B is over this connection's limit of 504 B");

@@ -284,7 +284,7 @@ async fn queues_shrink_to_a_small_device() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn too_little_locked_memory_is_explained_and_spares_existing_connections() {
+async fn limit_too_little_locked_memory_is_explained_and_spares_existing_connections() {
     let sim = Sim::new();
     let mut listener = listen(sim.address(), Config::new()).await;
     sim.limit_locked_memory(32 << 10);
@@ -328,7 +328,7 @@ async fn a_removed_device_is_let_go_and_used_afresh_when_it_returns() {
 }
 
 #[tokio::test]
-async fn a_setting_out_of_range_is_named_with_its_range() {
+async fn limit_a_setting_out_of_range_is_named_with_its_range() {
     for (config, text) in [
         (
             Config::new().slots(2),

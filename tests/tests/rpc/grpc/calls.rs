@@ -108,7 +108,7 @@ async fn metadata_the_caller_and_a_whole_status_travel() {
 }
 
 #[tokio::test]
-async fn each_failure_has_its_status_and_spares_the_connection() {
+async fn limit_each_failure_has_its_status_and_spares_the_connection() {
     let (_rig, client) = start(Server::builder()).await;
     let attaching = Order {
         attachment_size: 100,

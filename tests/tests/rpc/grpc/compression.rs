@@ -53,7 +53,7 @@ async fn send(client: &Client, message: Bytes) -> Call {
 }
 
 #[tokio::test]
-async fn compressed_requests_are_served_within_the_limit() {
+async fn limit_compressed_requests_are_served_within_the_limit() {
     let (_rig, client) = start(Server::builder().max_message(1 << 20)).await;
     let compress = |encoding, order: &Order| {
         let (plain, mut packed) = (order.encode_to_vec(), Vec::new());

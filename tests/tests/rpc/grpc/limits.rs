@@ -15,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::{client::socket, download, fated, pause, start};
 
 #[tokio::test]
-async fn a_size_over_a_limit_is_refused_before_its_data() {
+async fn limit_a_size_over_a_limit_is_refused_before_its_data() {
     let (_rig, client) = start(Server::builder().max_message(1000).max_metadata(2000)).await;
     let mut announced = client.open("Run", &[]).await;
     announced.send_bytes(Bytes::from_static(b"\0\xff\xff\xff\xff"));
@@ -73,7 +73,7 @@ async fn a_stream_that_is_held_up_on_tiny_messages_spares_its_connection() {
 }
 
 #[tokio::test]
-async fn calls_are_limited_for_a_connection_and_in_all() {
+async fn limit_calls_are_limited_for_a_connection_and_in_all() {
     let (rig, client) = start(Server::builder().max_calls(3)).await;
     client.echoed(order(0, 0)).await;
     let slow = || Order {

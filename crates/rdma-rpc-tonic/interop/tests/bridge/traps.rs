@@ -225,7 +225,7 @@ async fn a_peers_metadata_cannot_forge_a_status_or_panic_tonic() {
 }
 
 #[tokio::test]
-async fn more_metadata_than_a_header_map_holds_is_an_error() {
+async fn limit_more_metadata_than_a_header_map_holds_is_an_error() {
     let mut request = Request::new(Body::empty()).with_method("/interop.v1.Interop/Unary");
     for index in 0..40_000 {
         request
