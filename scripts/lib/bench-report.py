@@ -63,6 +63,8 @@ def null_card_costs() -> str:
         ("Instructions for an item of a server stream", count("null-download-instructions")),
         ("The same, of a client stream", count("null-upload-instructions")),
         ("System calls a serial call", count("null-system-calls")),
+        ("Beside serial calls, the 99th percentile of a 1 ms timer's period, µs", own("null-neighbours", "tick_p99_us")),
+        ("The same, of a TCP echo's round trip", own("null-neighbours", "echo_p99_us")),
     ]
     for load, goal in (("serial", 8000), ("busy", 4500), ("headers", 7000), ("download", 1600), ("upload", 1600)):
         hold(f"Instructions: {load}", count(f"null-{load}-instructions"), "", "at most", goal)
@@ -138,63 +140,59 @@ def rails() -> str:
     return table(["Gb/s", "The model's limit", "One thread", "Two workers"], rows)
 
 
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}×"
+
+
 def resumption() -> str:
-    def both(load: str, field: str) -> list[float]:
-        return [own(load + switch, field) for switch in ("", "--resume")]
+    def ratio(load: str, field: str) -> float:
+        return own(f"{load}--resume", field) / own(load, field)
 
     rows = []
-    for name, load in (("serial", "serial"), ("64 in flight", "busy")):
-        off, on = both(f"{load}-instructions", "each")
-        hold(f"Instructions with resumption, {name}", 100 * (on / off - 1), "% more", "at most", 10)
-        rows += [
-            ["Null card", f"Instructions a call, {name}", number(off), number(on)],
-            ["Null card", f"Calls/s, {name}", *map(number, both(load, "calls_per_sec"))],
-        ]
-    copied = both("attachment", "copied_per_call")
-    hold("Of an attachment, copied with resumption", 100 * copied[1] / (2 * MIB), "%", "at most", 0.1)
-    rows += [
-        ["Null card", "A 1 MiB attachment's echo, µs", *(number(1e6 / each) for each in both("attachment", "calls_per_sec"))],
-        ["Null card", "The same: bytes that the client copies", *map(number, copied)],
-    ]
-    for name, load in (("another device", "failover-rdma"), ("`tcp://`", "failover-tcp")):
-        if results.has(load):
-            waits = figure(load, OURS, "longest_ms")
-            hold(f"The longest move to {name}", waits.high, " ms", "at most", 1000)
-            rows.append(["rxe in the lab", f"From a device's loss to a reply over {name}, ms", "", str(waits)])
-    return table(["Where", "Measure", "Off", "On"], rows)
+    for name, load in (("Serial calls", "serial"), ("64 in flight", "busy")):
+        instructions = ratio(f"{load}-instructions", "each")
+        hold(f"Instructions with resumption: {name}", 100 * (instructions - 1), "% more", "at most", 10)
+        rows.append([name, times(instructions), times(ratio(load, "calls_per_sec"))])
+    hold("Of an attachment, copied with resumption", 100 * own("attachment--resume", "copied_per_call") / (2 * MIB), "%", "at most", 0.1)
+    rows.append(["1 MiB attachments", "", times(ratio("attachment", "calls_per_sec"))])
+    return table(["With resumption, over without", "Instructions", "Calls/s"], rows)
+
+
+def failover() -> str:
+    rows = []
+    for name, load in (("Another device", "failover-rdma"), ("`tcp://`", "failover-tcp")):
+        waits = figure(load, OURS, "longest_ms")
+        hold(f"The longest move: {name}", waits.high, " ms", "at most", 1000)
+        rows.append([name, waits])
+    return table(["A session on rxe loses its device, and moves to", "Until the next reply, ms"], rows)
 
 
 def routing() -> str:
-    loads = {"plain": "A channel to one server", "balanced": "Balanced over 100 servers", "keyed": "The same, with a key of 16 B",
-             "raw": "With a key, through `raw`", "bridge": "With a key, through the bridge", "hedged": "Through `raw`, hedged and with no key"}
-    rows = [[name, number(count(f"routed-{load}-instructions")), *(number(rate(f"load-routed-{load}-{threads}")) for threads in (1, 2))]
-            for load, name in loads.items()]
-    keyed, plain = (count(f"routed-{load}-instructions") for load in ("keyed", "plain"))
-    hold("Instructions with a key, among 100 servers", 100 * (keyed / plain - 1), "% more", "at most", 15)
-    return table(["Serial calls of 64 B", "Instructions a call", "Calls/s: one thread", "Two workers"], rows)
+    def cells(load: str) -> list[str]:
+        rates = (rate(f"load-routed-{load}-{threads}") / rate(f"load-routed-plain-{threads}") for threads in (1, 2))
+        return [times(instructions(load)), *map(times, rates)]
+
+    def instructions(load: str) -> float:
+        return count(f"routed-{load}-instructions") / count("routed-plain-instructions")
+
+    loads = {"balanced": "Balanced over 100 servers", "keyed": "The same, with a key of 16 B", "raw": "With a key, through `raw`",
+             "bridge": "With a key, through the bridge", "hedged": "Through `raw`, hedged and with no key"}
+    hold("Instructions with a key, among 100 servers", 100 * (instructions("keyed") - 1), "% more", "at most", 15)
+    return table(["Serial calls, over native stubs and one server", "Instructions", "Calls/s: one thread", "Two workers"],
+                 [[name, *cells(load)] for load, name in loads.items()])
 
 
 def tls() -> str:
-    entrants = (OURS, "tls", "tonic-tls", "cipher")
+    def cells(load: str) -> list[str]:
+        ours = rate(load, "tls")
+        return [number(ours), *(times(ours / rate(load, who)) if results.has(load, who) else "" for who in (OURS, "tonic-tls", "cipher"))]
 
-    def row(name: str, load: str, value: Callable[[str, str], float]) -> list[str]:
-        return [name, *(number(value(load, who)) if results.has(load, who) else "" for who in entrants)]
-
-    def micros(load: str, who: str) -> float:
-        return 1e6 / rate(load, who)
-
-    costs = [
-        row("Round trip of 64 B, µs", "tls-serial", micros),
-        row("Calls/s, 64 in flight", "tls-busy", rate),
-        row("A 1 MiB message's echo, µs", "tls-message", micros),
-        row("A 1 MiB attachment's echo, µs", "tls-attachment", micros),
-        row("Instructions a call, serial", "tls-serial-instructions", count),
-        row("Instructions a call, 64 in flight", "tls-busy-instructions", count),
-    ]
+    loads = {"serial": "64 B, serial", "busy": "64 B, 64 in flight", "message": "1 MiB messages", "attachment": "1 MiB attachments"}
     hold("With TLS: calls/s at 64 in flight, over tonic's", rate("tls-busy", "tls") / rate("tls-busy", "tonic-tls"), "×", "at least", 5)
     for kind in ("message", "attachment"):
         hold(f"With TLS: 1 MiB {kind}s, of what the cipher allows", 100 * rate(f"tls-{kind}", "tls") / rate("tls-message", "cipher"), "%", "at least", 50)
-    return table(["", *(NAMES[who] for who in entrants)], costs)
+    return table(["With TLS", "Calls/s", "Over ours without TLS", "Over tonic's with TLS", "Over the cipher alone"],
+                 [[name, *cells(f"tls-{load}")] for load, name in loads.items()])
 
 
 def grpc() -> str:
@@ -203,18 +201,10 @@ def grpc() -> str:
 
     def cells(load: str) -> list[str]:
         hold(f"{load}, over tonic's server", results.paired_ratio(load, "native", "tonic"), "×", "at least", 0.9)
-        return [number(rate(load, "tonic")), *(f"{results.paired_ratio(load, who, 'tonic'):.2f}×" for who in ("native", "bridge"))]
+        return [number(rate(load, "tonic")), *(times(results.paired_ratio(load, who, "tonic")) for who in ("native", "bridge"))]
 
     rows = [[name, *cells(f"grpc-{load}-0"), *cells(f"grpc-{load}-20")] for load, name in loads.items()]
     return table(["A second", "Loopback: tonic's server", "Native stubs", "The bridge", "20 ms round trip: tonic's", "Native", "Bridge"], rows)
-
-
-def neighbours() -> str:
-    def spread(kind: str) -> str:
-        return " / ".join(number(own("null-neighbours", f"{kind}_p{share}_us")) for share in (50, 99))
-
-    rows = [[NAMES[OURS], spread("tick"), spread("echo")]]
-    return table(["Beside serial calls, µs (median / 99th percentile)", "Between a 1 ms timer's ticks", "A TCP echo's round trip"], rows)
 
 
 def crowds() -> str:
@@ -240,41 +230,52 @@ def crowds() -> str:
     return table(["Where", "Measure", "Result"], [[row[0], *hold(*row[1:])] for row in rows])
 
 
-def beside_peers() -> str:
+def hold_beside_peers() -> None:
     def over_raw(settings: str) -> float:
         return trip("floor", OURS, settings) / trip("floor", "raw", settings)
 
     serial, busy = "calls-1", "calls-64"
-    best_busy = figure(busy, OURS, "calls_per_sec").settings
+    for target in [
+        ("Round trip over raw verbs, one thread", over_raw("1 thread"), "×", "at most", 1.3),
+        ("The same, two threads", over_raw("2 thread"), "×", "at most", 1.3),
+        ("The same, one thread, sleeping", trip("sleeping") / trip("sleeping", "raw"), "×", "at most", 1.3),
+        ("Round trip, faster than ruapc", trip(serial, "ruapc-rdma") / trip(serial), "×", "at least", 2.5),
+        ("The same, than tonic on TCP", trip(serial, "tonic") / trip(serial), "×", "at least", 2),
+        ("Calls/s at 64 in flight, over ruapc", rate(busy) / rate(busy, "ruapc-rdma"), "×", "at least", 3),
+        ("The same, over tonic on TCP", rate(busy) / rate(busy, "tonic"), "×", "at least", 6),
+        ("The same for the bridge, over rdma-io-tonic", rate(busy, "bridge") / rate(busy, "rdma-io-tonic"), "×", "at least", 2),
+        ("1 MiB attachments, of `ib_send_bw`", 100 * own("large", "mib") / figure("large", "ib_send_bw", "mib").value, "%", "at least", 90),
+        ("1 MiB messages, over ruapc", rate("large", "message") / rate("large", "ruapc-rdma"), "×", "at least", 1),
+        ("On `tcp://`, calls/s at 64 in flight, over ruapc", rate("tcp") / rate("tcp", "ruapc-tcp"), "×", "at least", 2),
+        ("The same, over tonic", rate("tcp") / rate("tcp", "tonic"), "×", "at least", 6),
+    ]:
+        hold(*target)
+
+
+def beside_peers() -> str:
+    columns = {"Round trip, µs": ("calls-1", "p50_us"), "Calls/s, 64 in flight": ("calls-64", "calls_per_sec"),
+               "1 MiB, MiB/s": ("large", "mib"), "Calls/s on the host's TCP, 64 in flight": ("tcp", "calls_per_sec")}
+
+    def cell(who: str, load: str, field: str) -> object:
+        who = "ruapc-tcp" if (who, load) == ("ruapc-rdma", "tcp") else who
+        return figure(load, who, field) if results.has(load, who) else ""
+
+    names = NAMES | {"ruapc-rdma": "ruapc"}
+    entrants = (OURS, "message", "bridge", "ruapc-rdma", "rdma-io-tonic", "tonic", "ib_send_bw")
+    return table(["Median (range)", *columns], [[names[who], *(cell(who, *each) for each in columns.values())] for who in entrants])
+
+
+def counts_and_recovery() -> str:
+    best_busy = figure("calls-64", OURS, "calls_per_sec").settings
     rows = [
-        ("RDMA", "Round trip over raw verbs, one thread", over_raw("1 thread"), "×", "at most", 1.3),
-        ("RDMA", "The same, two threads", over_raw("2 thread"), "×", "at most", 1.3),
-        ("RDMA", "The same, one thread, sleeping", trip("sleeping") / trip("sleeping", "raw"), "×", "at most", 1.3),
-        ("RDMA", "Round trip, faster than ruapc", trip(serial, "ruapc-rdma") / trip(serial), "×", "at least", 2.5),
-        ("RDMA", "The same, than tonic on TCP", trip(serial, "tonic") / trip(serial), "×", "at least", 2),
-        ("RDMA", "Calls/s at 64 in flight, over ruapc", rate(busy) / rate(busy, "ruapc-rdma"), "×", "at least", 3),
-        ("RDMA", "The same, over tonic on TCP", rate(busy) / rate(busy, "tonic"), "×", "at least", 6),
-        ("RDMA", "The same for the bridge, over rdma-io-tonic", rate(busy, "bridge") / rate(busy, "rdma-io-tonic"), "×", "at least", 2),
-        ("RDMA", "1 MiB attachments, of `ib_send_bw`", 100 * own("large", "mib") / figure("large", "ib_send_bw", "mib").value, "%", "at least", 90),
-        ("RDMA", "1 MiB messages, over ruapc", rate("large", "message") / rate("large", "ruapc-rdma"), "×", "at least", 1),
-        ("RDMA", "SENDs per call, serial", round(own(serial, "sends_per_call"), 2), "", "at most", 2),
-        ("RDMA", "SENDs per call, 64 in flight", own(busy, "sends_per_call", best_busy), "", "at most", 0.25),
-        ("RDMA", "First good call after a 100 ms outage, median of 21", own("lifecycle", "recovery_p50_ms"), " ms", "at most", 100),
-        ("RDMA", "The same, the worst", own("lifecycle", "recovery_max_ms"), " ms", "at most", 100),
-        ("`mem://`", "Allocations per call, 64 in flight", count("allocations-64"), "", "at most", 6),
-        ("`mem://`", "Allocations per call, serial", count("allocations-1"), "", "at most", 6),
-        ("`tcp://`", "Calls/s at 64 in flight, over ruapc", rate("tcp") / rate("tcp", "ruapc-tcp"), "×", "at least", 2),
-        ("`tcp://`", "The same, over tonic", rate("tcp") / rate("tcp", "tonic"), "×", "at least", 6),
+        ("SENDs per call, serial", round(own("calls-1", "sends_per_call"), 2), "", "at most", 2),
+        ("The same, 64 in flight", own("calls-64", "sends_per_call", best_busy), "", "at most", 0.25),
+        ("Allocations per call on `mem://`, serial", count("allocations-1"), "", "at most", 6),
+        ("The same, 64 in flight", count("allocations-64"), "", "at most", 6),
+        ("First good call after a 100 ms outage, median of 21", own("lifecycle", "recovery_p50_ms"), " ms", "at most", 100),
+        ("The same, the worst", own("lifecycle", "recovery_max_ms"), " ms", "at most", 100),
     ]
-    return table(["Where", "Measure", "Result"], [[row[0], *hold(*row[1:])] for row in rows])
-
-
-def comparison(title: str, load: str, field: str) -> str:
-    def plain(settings: str) -> str:
-        return re.sub(r"^2 thread\b", "2 threads", settings).replace(" --", ", --", 1)
-
-    entrants = sorted(((figure(load, who, field), who) for at, who in results.runs if at == load), reverse=field != "p50_us")
-    return table([title, "Median (range)", "Best settings"], [[NAMES[who], each, plain(each.settings)] for each, who in entrants])
+    return table(["Measure", "rdma-rpc"], [hold(*row) for row in rows])
 
 
 def growth() -> str:
@@ -295,11 +296,6 @@ def beside_raw_verbs() -> str:
     cases = [("One thread", "floor", "1 thread"), ("Two threads", "floor", "2 thread"), ("One thread, sleeping", "sleeping", None)]
     rows = [[name, *(figure(load, who, "p50_us", settings) for who in (OURS, "raw"))] for name, load, settings in cases]
     return table(["Round trip beside raw verbs, µs", "rdma-rpc", "Raw verbs"], rows)
-
-
-def criterion() -> str:
-    times = re.findall(r"^(\S.*?)\s+time:\s+\[\S+ \S+ (\S+ \S+) ", (folder / "criterion.txt").read_text(), re.M)
-    return table(["Criterion, where the RDMA rows ran", "Time"], times)
 
 
 def plot(file: str, title: str, x: str, y: str, lines: dict[str, list[tuple[float, float]]], settings: str = "") -> None:
@@ -349,18 +345,18 @@ rounds = len(next(iter(next(iter(results.runs.values())).values())))
 machine = f"Machine: {os.cpu_count()} cores, {processor[1] if processor else 'unknown'}. Rounds: {rounds}."
 sections: dict[str, list[str]] = {}
 if results.has("serial"):
-    sections["resumption"] = [machine, resumption()]
+    sections["resumption"] = [resumption(), *([failover()] if results.has("failover-rdma") else [])]
 if results.has("routed-plain-instructions"):
-    sections["routing"] = [machine, routing()]
+    sections["routing"] = [routing()]
 if results.has("tls-serial"):
-    sections["tls"] = [machine, tls()]
+    sections["tls"] = [tls()]
 if results.has("grpc-serial-0", "tonic"):
-    sections["grpc"] = [machine, grpc()]
+    sections["grpc"] = [grpc()]
 if results.has("wire-serial"):
-    sections["wire"] = [machine, wire(), "![Throughput against size](wire.svg)"]
+    sections["wire"] = [wire(), "![Throughput against size](wire.svg)"]
     plot_wire()
 if results.has("wire-rails-pages"):
-    sections["rails"] = [machine, rails()]
+    sections["rails"] = [rails()]
 if results.has("load-serial-1"):
     sections |= {
         "null card": [
@@ -368,7 +364,6 @@ if results.has("load-serial-1"):
             null_card_comparison(),
             null_card_loads(),
             null_card_costs(),
-            neighbours(),
         ],
         "sizes": ["![Round trip against size](sizes.svg)", bulk()],
         "connections": [
@@ -381,18 +376,15 @@ if results.has("load-serial-1"):
             f"RDMA rows: {fabric}.",
             beside_peers(),
             "![Round trip against throughput](performance.svg)",
-            comparison("Round trip, one in flight, µs", "calls-1", "p50_us"),
             beside_raw_verbs(),
-            comparison("Calls/s, 64 in flight", "calls-64", "calls_per_sec"),
-            comparison("1 MiB, MiB/s", "large", "mib"),
-            comparison("Calls/s on the host's TCP, 64 in flight", "tcp", "calls_per_sec"),
-            criterion(),
+            counts_and_recovery(),
         ],
     }
+    hold_beside_peers()
     plot_small_calls()
     plot_sizes()
 if results.failures:
-    failed = "; ".join(f"{times} of {what}" for what, times in results.failures.items())
+    failed = "; ".join(f"{runs} of {what}" for what, runs in results.failures.items())
     [*sections.values()][-1].append(f"Runs that failed, and are left out: {failed}.")
 text = page.read_text()
 for name, parts in sections.items():
