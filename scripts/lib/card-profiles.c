@@ -305,7 +305,10 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr) {
   attr->cap.max_inline_data = asked.max_inline_data;
   // Each segment of a receive takes 16 B of its entry.
   size_t recv_entry = asked.max_recv_sge > 4 ? 16 * asked.max_recv_sge : 64;
-  size_t rings = ring_bytes(asked.max_send_wr, card->send_entry) + ring_bytes(asked.max_recv_wr, recv_entry);
+  // mlx5 has 192 B ahead of a SEND's segments.
+  size_t send_entry = 16 * asked.max_send_sge + (strcmp(card->name, "mlx5") == 0 ? 192 : 0);
+  if (send_entry < card->send_entry) send_entry = card->send_entry;
+  size_t rings = ring_bytes(asked.max_send_wr, send_entry) + ring_bytes(asked.max_recv_wr, recv_entry);
   if (!qp || pin(qp, pd->context, rings + card->extra_pages * getpagesize())) return qp;
   int cause = errno;
   VERBS(ibv_destroy_qp)(qp);

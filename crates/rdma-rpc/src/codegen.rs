@@ -1,4 +1,4 @@
-//! What generated code calls. Users may commit that code, so nothing here changes or goes away.
+//! What generated code calls. Users may commit that code, so this is public API.
 
 use std::{fmt, marker::PhantomData};
 

@@ -36,8 +36,7 @@ use crate::{
 /// # Ok(()) }
 /// ```
 ///
-/// Bytes past the attachment's end may be written too, and so may any if the call fails. Dropping this gives
-/// the memory up, within a second.
+/// After a call that fails, it may hold any part of the attachment. Dropping this gives the memory up, within a second.
 #[must_use = "the memory comes back only through this"]
 pub struct Destination<M> {
     named: Named,

@@ -63,6 +63,7 @@ mod proto;
 pub mod raw;
 mod receipt;
 pub mod reflection;
+mod registry;
 mod remote;
 mod request;
 mod response;

@@ -80,7 +80,7 @@ impl Listener {
 
     /// The same, with no TLS whatever the settings say.
     pub async fn bind_in_the_clear(address: &Address, mut config: Config) -> Result<Self, Error> {
-        config.tls_server = None;
+        (config.tls_server, config.tls_client) = (None, None);
         Self::bind(address, config).await
     }
 

@@ -98,25 +98,32 @@ async fn conformance_of_lists_of_pages_and_of_destinations(fabric: Fabric) {
         assert_eq!(channel.stats().copies, Copies::default());
     }
 
-    // A reply may be much shorter than its destination, come with its message, or not fit.
-    for len in [17_000, 100, 100 * PAGE, 100 * PAGE + 1] {
-        let outcome = fetch(
-            &client,
-            asking(7, len),
-            scattered(&target, PAGE, 0..200).await,
-            true,
-        )
-        .await;
-        match len > 100 * PAGE {
-            true => _ = assert_fails(outcome, Code::InvalidArgument, "does not fit"),
-            false => assert!(holds(&outcome.unwrap(), 7, len)),
+    // A reply may be much shorter than its destination, come with its message, or not fit. The rest is left as it was.
+    let just_into_a_receive = [16, 29, 30, 32].map(|pages| pages * PAGE + 1);
+    for len in [17_000, 100, 100 * PAGE, 100 * PAGE + 1]
+        .into_iter()
+        .chain(just_into_a_receive)
+    {
+        let mut places = scattered(&target, PAGE, 0..200).await;
+        fill(&mut places, 6);
+        let outcome = fetch(&client, asking(7, len), places, true).await;
+        if len > 100 * PAGE {
+            assert_fails(outcome, Code::InvalidArgument, "does not fit");
+            continue;
         }
+        let expected = [&pattern(7, len), &pattern(6, 100 * PAGE)[len..]].concat();
+        assert!(
+            Vec::from_iter(outcome.unwrap().iter()).concat() == expected,
+            "{len} B"
+        );
     }
     let small = scattered(&target, PAGE, 0..4).await;
     let small = fetch(&client, asking(9, 2 * PAGE), small, true).await;
     assert!(holds(&small.unwrap(), 9, 2 * PAGE));
     let mut request = asking(8, 0);
-    let destination = request.set_destination(scattered(&target, PAGE, 0..200).await);
+    let mut unused = scattered(&target, PAGE, 0..200).await;
+    fill(&mut unused, 6);
+    let destination = request.set_destination(unused);
     assert!(
         client
             .run(request)
@@ -125,7 +132,11 @@ async fn conformance_of_lists_of_pages_and_of_destinations(fabric: Fabric) {
             .take_attachment()
             .is_none()
     );
-    assert_eq!(destination.into_inner().await.unwrap().count(), 100);
+    assert!(holds(
+        &destination.into_inner().await.unwrap(),
+        6,
+        100 * PAGE
+    ));
     rig.assert_idle(&channel).await;
 }
 

@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::future::{Either, select};
 use rdma_rpc::{Channel, Code, Request, Status, channel::ChannelBuilder};
 use rdma_rpc_tests::{
     Client, Rig, assert_fails, echoed, order,
@@ -82,7 +83,7 @@ fn calls_and_deadlines_go_on_while_the_channels_runtime_stands_still() {
 #[test]
 fn a_deadline_fires_on_a_channel_that_is_silent_in_a_standstill() {
     let (_server, _rig, owner, client) = setting(ChannelBuilder::silent_in_standstill);
-    let (started, timeout) = (Instant::now(), Duration::from_secs(2));
+    let (started, timeout) = (Instant::now(), Duration::from_secs(4));
     for outcome in finish_elsewhere(waits(&owner, &client, timeout)) {
         assert_fails(outcome, Code::DeadlineExceeded, "deadline");
     }
@@ -185,6 +186,26 @@ fn outside_tokio_a_first_call_uses_the_builders_runtime_or_says_that_it_has_none
         "no tokio runtime",
     );
     server.block_on(echoed(&client, 6, 10));
+}
+
+#[test]
+fn outside_tokio_waiting_calls_take_none_of_the_runtimes_blocking_threads() {
+    let runtime = Builder::new_multi_thread()
+        .max_blocking_threads(1)
+        .enable_all()
+        .build()
+        .unwrap();
+    let nowhere = Channel::builder(Sim::new().address()).runtime(runtime.handle().clone());
+    let client = Client::new(nowhere.connect_timeout(Duration::from_secs(600)).lazy());
+    let call = |timeout| client.run(Request::new(order(1, 1)).with_timeout(timeout));
+    let (patient, hasty) = (
+        pin!(call(Duration::from_secs(30))),
+        pin!(call(Duration::from_millis(50))),
+    );
+    let Either::Right((outcome, _patient)) = block_on(select(patient, hasty)) else {
+        panic!("a deadline has waited for a later one");
+    };
+    assert_fails(outcome, Code::DeadlineExceeded, "no connection");
 }
 
 #[test]

@@ -2,13 +2,17 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::{
     StreamExt, TryStreamExt,
     channel::mpsc,
     future::{join_all, try_join_all},
     stream,
 };
-use rdma_rpc::{Body, Channel, Code, Request, Response, Server, Status, channel::ResponseFuture};
+use prost::Message;
+use rdma_rpc::{
+    Body, Channel, Code, Request, Response, Server, Status, channel::ResponseFuture, raw,
+};
 use rdma_rpc_tests::{Probe, Rig, as_run, assert_fails, order, pb::Order, settle};
 use rdma_transport::testing::{Sim, eventually, pattern};
 use tokio::time::{Instant, sleep};
@@ -36,7 +40,7 @@ pub(crate) fn ask(channel: &Channel, method: &'static str, order: Order) -> Resp
     channel.clone().call(request)
 }
 
-pub(crate) async fn read(response: ResponseFuture) -> Result<Response<bytes::Bytes>, Status> {
+pub(crate) async fn read(response: ResponseFuture) -> Result<Response<Bytes>, Status> {
     let mut response = response.await?.into_unary().await?;
     if let Some(attachment) = response.take_attachment() {
         attachment.receive().await?;
@@ -322,4 +326,38 @@ async fn a_proxy_fetches_no_reply_of_any_shape_before_it_has_room() {
             read(response).await.unwrap();
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_does_a_handler_that_passes_its_request_to_a_stub() {
+    let backend = Rig::start(&Sim::new().address()).await;
+    let (stub, onward) = backend.connect().await;
+    let pass_on = tower::service_fn(move |request: Request<Bytes>| {
+        let (stub, request) = (stub.clone(), request.map(|it| Order::decode(it).unwrap()));
+        async move {
+            Ok::<_, Status>(
+                stub.run(request)
+                    .await?
+                    .map(|it| Bytes::from(it.encode_to_vec())),
+            )
+        }
+    });
+    let proxy = as_run(Server::builder())
+        .memory_budget(BUDGET)
+        .fallback_service(raw::Unary::new(pass_on));
+    let proxy = Rig::serve(
+        proxy.bind(Sim::new().address()).await.unwrap(),
+        &Probe::default(),
+    );
+    let channel = proxy.connect().await.1;
+    let late = |id| Order {
+        delay_ms: 10,
+        ..large(id)
+    };
+    let unread = Vec::from_iter((1..=50).map(|id| ask(&channel, "/probe.v1.Probe/Run", late(id))));
+    sleep(Duration::from_secs(1)).await;
+    let counts = onward.stats().transport;
+    let fetched = (counts.direct_bytes + counts.copied_bytes) as usize / REPLY;
+    assert!(fetched <= 12, "{fetched} fetched");
+    try_join_all(unread.into_iter().map(read)).await.unwrap();
 }

@@ -27,6 +27,8 @@ pub(crate) struct Provider {
 #[derive(Clone, Copy, Debug)]
 struct Rings {
     send_entry: usize,
+    /// An entry grows if its segments do not fit behind this much.
+    send_header: usize,
     /// Doorbell records and shadow areas, beside the three rings.
     extra_pages: usize,
 }
@@ -49,6 +51,8 @@ impl Provider {
             send_segments: 0,
             rings: Some(Rings {
                 send_entry,
+                // mlx5 leaves room to bind a memory window.
+                send_header: if name == "mlx5" { 192 } else { 0 },
                 extra_pages,
             }),
         };
@@ -90,13 +94,16 @@ impl Provider {
     /// An estimate of what a queue pair locks, without its completion queue.
     pub(crate) fn queue_pair_bytes(
         &self,
-        sends: usize,
+        (sends, send_segments): (usize, usize),
         (receives, segments): (usize, usize),
         page: usize,
     ) -> usize {
         let receive_entry = SMALL_ENTRY.max(SEGMENT.saturating_mul(segments));
         self.rings.map_or(0, |rings| {
-            ring_bytes(sends, rings.send_entry, page)
+            let gathering = SEGMENT
+                .saturating_mul(send_segments)
+                .saturating_add(rings.send_header);
+            ring_bytes(sends, rings.send_entry.max(gathering), page)
                 .saturating_add(ring_bytes(receives, receive_entry, page))
                 .saturating_add(rings.extra_pages * page)
         })
@@ -122,15 +129,19 @@ mod tests {
     fn queues_lock_whole_pages() {
         let kib = |vendor, page| {
             let provider = Provider::of(vendor, 0);
-            (provider.queue_pair_bytes(32, (16, 1), page)
+            (provider.queue_pair_bytes((32, 1), (16, 1), page)
                 + provider.completion_queue_bytes(48, page))
                 >> 10
         };
         let vendors = [0x02c9, 0x8086, 0x14e4, 0x1ded, 0x1425, 0, 0xff_ffff];
         assert_eq!(vendors.map(|it| kib(it, 4096)), [24, 32, 44, 12, 0, 24, 0]);
         assert_eq!(kib(0x02c9, 65_536), 192);
+        let mlx5 = |segments| {
+            Provider::of(0x02c9, 0).queue_pair_bytes((128, segments), (1, 1), 4096) >> 10
+        };
+        assert_eq!([20, 21, 30].map(mlx5), [68, 132, 132]);
         assert_eq!(
-            Provider::of(0, 0).queue_pair_bytes(usize::MAX, (1, 1), 4096),
+            Provider::of(0, 0).queue_pair_bytes((usize::MAX, 1), (1, 1), 4096),
             usize::MAX
         );
     }

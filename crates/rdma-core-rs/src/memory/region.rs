@@ -14,13 +14,7 @@ const LARGE: usize = 16 << 20;
 
 /// `RLIMIT_MEMLOCK` in bytes, or `None` if there is no limit.
 fn locked_memory_limit() -> Option<u64> {
-    let mut limit = libc::rlimit64 {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    // SAFETY: `limit` is writable.
-    let result = unsafe { libc::getrlimit64(libc::RLIMIT_MEMLOCK, &mut limit) };
-    (result == 0 && limit.rlim_cur != u64::MAX).then_some(limit.rlim_cur)
+    rustix::process::getrlimit(rustix::process::Resource::Memlock).current
 }
 
 /// What this host's card may do with a [`MemoryRegion`].

@@ -1,5 +1,7 @@
 //! The sizes of a queue pair.
 
+use rustix::param::page_size;
+
 use crate::error::in_range;
 use crate::{Device, Limits, Result};
 
@@ -100,8 +102,9 @@ impl QueueConfig {
     /// The same for a queue pair in a group, whose completion queues
     /// [count for themselves](crate::CompletionGroup::locked_bytes).
     pub fn locked_bytes_in_group(&self, device: &Device) -> usize {
-        let receives = (self.recv_depth, self.most_segments().1);
-        (device.provider()).queue_pair_bytes(self.send_depth, receives, page_size())
+        let (send, recv) = self.most_segments();
+        let (sends, receives) = ((self.send_depth, send), (self.recv_depth, recv));
+        (device.provider()).queue_pair_bytes(sends, receives, page_size())
     }
 
     pub(super) fn check(&self, device: &Device) -> Result<()> {
@@ -143,9 +146,4 @@ impl Default for QueueConfig {
     fn default() -> Self {
         Self::new()
     }
-}
-
-pub(super) fn page_size() -> usize {
-    // SAFETY: the call takes an integer.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

@@ -130,7 +130,7 @@ impl<S: SendBuffer, R: RecvList> QueuePair<S, R> {
         };
         let (gathered, region) = queues.staged_recvs.gather_list(rules, |it| list.list(it))?;
         queues.recv_targets.push(list, region);
-        queues.stage_receive(id, gathered);
+        queues.stage_receive(id, gathered, None);
         Ok(())
     }
 }

@@ -12,6 +12,7 @@ mod staging;
 
 use std::fmt;
 use std::future::poll_fn;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -136,7 +137,8 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
                 .gather(&mut queues.recv_targets, rules, buffers, |buffer| {
                     buffer.space()
                 })?;
-        queues.stage_receive(id, gathered);
+        let start = queues.staged_recvs.start_of(gathered);
+        queues.stage_receive(id, gathered, start);
         Ok(())
     }
 
@@ -292,7 +294,7 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         }
     }
 
-    /// If `routed` is the success of the oldest receive, and receives have one buffer each, shows `read` the
+    /// If `routed` is the success of the oldest receive, and receives have one buffer each and no list, shows `read` the
     /// buffer and the length, and posts the receive again. The buffer never leaves the queue pair, which
     /// takes a fraction of the time of [`poll`](Self::poll) and [`push_recv`](Self::push_recv).
     ///
@@ -321,7 +323,14 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         {
             routed.spend();
             read(buffer, len.min(room) as usize);
-            let segment = region.segment(&queues.domain, buffer.space(), true);
+            let segment = match buffer.space() {
+                space if space.len() == room as usize => {
+                    region.segment(&queues.domain, space, true)
+                }
+                _ => Err(Error::Invalid(
+                    "a buffer that is posted again has changed its size",
+                )),
+            };
             let segment = segment.inspect_err(|_| queues.state = State::Closed)?;
             let id = queues.tag | queues.recvs.turn() << 1 | RECV_BIT;
             // SAFETY: the segment is that of the buffer which is held for the request with this id.
@@ -338,20 +347,23 @@ impl<S: SendBuffer, R: RecvBuffer> QueuePair<S, R> {
         let queues = &mut *self.0;
         each(addresses(&*queues));
         each(queues.raw.addr()..queues.raw.addr() + size_of::<sys::ibv_qp>());
-        let (sends, recvs) = (queues.sends.entries().rev(), queues.recvs.entries());
-        sends
+        queues
+            .sends
+            .entries()
+            .rev()
             .take(1)
-            .chain(recvs.take(RECEIVES))
             .for_each(|it| each(addresses(it)));
+        // A buffer that the card has may not be asked where it lies.
+        for entry in queues.recvs.entries().take(RECEIVES) {
+            each(addresses(entry));
+            entry
+                .start
+                .inspect(|start| each(start.get()..start.get() + SHORT));
+        }
         for index in 0..RECEIVES {
             if let Some(held) = queues.recv_targets.get(index) {
-                let start = held.0.space().addr();
-                let ranges = [
-                    addresses(held),
-                    addresses(held.1.registration()),
-                    start..start + SHORT,
-                ];
-                ranges.into_iter().for_each(&mut each);
+                each(addresses(held));
+                each(addresses(held.1.registration()));
             }
         }
     }
@@ -504,9 +516,12 @@ impl<S, R> Queues<S, R> {
     }
 
     #[inline]
-    fn stage_receive(&mut self, id: u64, gathered: Gathered) {
+    fn stage_receive(&mut self, id: u64, gathered: Gathered, start: Option<NonZeroUsize>) {
         let mut request = sys::ibv_recv_wr::zeroed();
-        let number = self.recvs.push(entry(id, Kind::Recv, gathered, true));
+        let number = self.recvs.push(Entry {
+            start,
+            ..entry(id, Kind::Recv, gathered, true)
+        });
         request.wr_id = self.tag | number << 1 | RECV_BIT;
         self.staged_recvs.push(request, gathered);
     }
@@ -529,6 +544,7 @@ fn entry(id: u64, kind: Kind, gathered: Gathered, signalled: bool) -> Entry {
         kind,
         len: gathered.len,
         buffers: gathered.buffers,
+        start: None,
         signalled,
         outcome: None,
     }

@@ -1,6 +1,7 @@
 //! Which requests the card still has, and the buffers held for them. No I/O.
 
 use std::collections::VecDeque;
+use std::num::NonZeroUsize;
 
 use super::WorkError;
 
@@ -20,6 +21,8 @@ pub(super) struct Entry {
     pub(super) kind: Kind,
     pub(super) len: u32,
     pub(super) buffers: usize,
+    /// Where a receive's first buffer begins. Any other request has none, and nor has a list.
+    pub(super) start: Option<NonZeroUsize>,
     pub(super) signalled: bool,
     pub(super) outcome: Option<Result<u32, WorkError>>,
 }
@@ -78,6 +81,7 @@ impl OutstandingRequests {
                 kind: Kind::Run,
                 len: 0,
                 buffers: 0,
+                start: None,
                 signalled,
                 outcome: None,
             });
@@ -109,11 +113,12 @@ impl OutstandingRequests {
         }
     }
 
-    /// The size of the oldest request, if it has this number and none has an outcome yet.
+    /// The size of the oldest request, if it is a receive into buffers with this number, and none has an outcome yet.
     #[inline]
     pub(super) fn oldest_len(&self, number: u64) -> Option<u32> {
         let is_it = (number ^ self.first) & NUMBER_MASK == 0 && self.outcomes == 0;
-        Some(self.entries.get(self.turned).filter(|_| is_it)?.len)
+        let oldest = self.entries.get(self.turned).filter(|_| is_it)?;
+        oldest.start.map(|_| oldest.len)
     }
 
     /// Makes the oldest request the newest, and returns its new number. Nothing moves until
@@ -251,6 +256,7 @@ mod tests {
                     kind,
                     len: 8,
                     buffers: 1,
+                    start: NonZeroUsize::new(4096),
                     signalled,
                     outcome: None
                 }),

@@ -1,5 +1,6 @@
 //! Work requests that wait for the next doorbell.
 
+use std::num::NonZeroUsize;
 use std::ptr::null_mut;
 
 use super::{List, outstanding::Held};
@@ -178,6 +179,10 @@ impl<W: WorkRequest> Staging<W> {
             first_segment,
             segments: usize::from(len > 0),
         }
+    }
+
+    pub(super) fn start_of(&self, gathered: Gathered) -> Option<NonZeroUsize> {
+        NonZeroUsize::new(self.segments.get(gathered.first_segment)?.addr as usize)
     }
 
     pub(super) fn push(&mut self, request: W, gathered: Gathered) {

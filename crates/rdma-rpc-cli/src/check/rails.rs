@@ -10,8 +10,8 @@ use super::{Skip, calls};
 
 /// A rail has the connect timeout to be reached, and the handshake timeout to prove its path.
 const LONGEST_TRY: Duration = Duration::from_secs(21);
-/// The server has told its addresses by then.
-const SHORTEST_WAIT: Duration = Duration::from_secs(1);
+/// The server has told its addresses by then, which shows only if they make a second rail.
+const ADDRESSES_WAIT: Duration = Duration::from_secs(4);
 
 fn rails_of(channel: &Channel) -> Vec<RailStats> {
     let connections = channel.stats().connections.into_iter();
@@ -21,9 +21,13 @@ fn rails_of(channel: &Channel) -> Vec<RailStats> {
 /// Leaves each rail that was tried in `rails`. It is a fault if a card has none that works.
 pub(super) async fn try_each(channel: &Channel, rails: &mut Vec<RailStats>) -> Result<String> {
     let is_settled = |it: &RailStats| it.queue_pairs > 0 || it.failures > 0;
-    let end = Instant::now() + LONGEST_TRY;
-    sleep(SHORTEST_WAIT).await;
-    while Instant::now() < end && !rails_of(channel).iter().all(is_settled) {
+    let began = Instant::now();
+    let are_known = |rails: &[RailStats]| match rails.len() {
+        0 | 1 => began.elapsed() > ADDRESSES_WAIT,
+        _ => began.elapsed() > ADDRESSES_WAIT / 4,
+    };
+    let are_tried = |rails: &[RailStats]| are_known(rails) && rails.iter().all(is_settled);
+    while began.elapsed() < LONGEST_TRY && !are_tried(&rails_of(channel)) {
         sleep(Duration::from_millis(100)).await;
     }
     calls::long_attachment(channel).await?;

@@ -4,6 +4,7 @@ mod attempt;
 mod backoff;
 mod builder;
 mod call;
+mod clock;
 mod dial;
 mod health_watch;
 mod hedge;

@@ -3,7 +3,7 @@
 //! A channel outlives any runtime. When the one that it runs on ends, its connections end, and the
 //! next call starts it again.
 
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex};
 
 use futures::future::{AbortHandle, Abortable};
 use tokio::{
@@ -12,6 +12,7 @@ use tokio::{
 };
 
 use super::{
+    clock::Clock,
     picker::Picker,
     supervisor::{self, Plan},
 };
@@ -29,13 +30,15 @@ struct State {
     plan: Option<Arc<Plan>>,
     /// The supervisor's, which may have ended.
     running: Option<(Handle, AbortHandle)>,
+    /// Kept from call to call, once one has come from outside tokio.
+    clock: Option<Arc<Clock>>,
 }
 
 impl Runner {
     pub(super) fn new(plan: Option<Plan>, chosen: Option<Handle>) -> Self {
         let state = Mutex::new(State {
             plan: plan.map(Arc::new),
-            running: None,
+            ..State::default()
         });
         Self { chosen, state }
     }
@@ -78,7 +81,7 @@ impl Runner {
     }
 
     pub(super) fn stop(&self) {
-        let State { plan, running } = std::mem::take(&mut *lock(&self.state));
+        let State { plan, running, .. } = std::mem::take(&mut *lock(&self.state));
         user_code::discard(plan);
         running.inspect(|(_, task)| task.abort());
     }
@@ -93,12 +96,13 @@ impl Runner {
         if Handle::try_current().is_ok() {
             return sleep_until(at).await;
         }
-        // The channel's runtime may stand still, but its blocking threads do not.
-        let (_cancel, cancelled) = mpsc::channel::<()>();
-        let time = at.saturating_duration_since(Instant::now());
-        let start = |it: Handle| it.spawn_blocking(move || cancelled.recv_timeout(time));
-        if let Ok(Some(timer)) = user_code::run("tokio", || self.runtime().map(start)) {
-            let _ = timer.await;
+        let clock = {
+            let mut state = lock(&self.state);
+            state.clock = Clock::shared();
+            state.clock.clone()
+        };
+        if let Some(clock) = clock {
+            clock.sleep_until(at).await;
         }
     }
 }

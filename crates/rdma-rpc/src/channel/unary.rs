@@ -57,7 +57,8 @@ impl<'a, T: RpcService, M: Message + 'static, R> Unary<'a, T, M, R> {
     fn send(&self, cx: &mut Context<'_>) -> Option<Attempt> {
         let (channel, Request { message, head }) = (self.client.channel()?, self.request.as_ref()?);
         let len = message.encoded_len();
-        if len > LARGEST || head.has_bulk() {
+        // A request that is passed on has its reply count against its caller's budget.
+        if len > LARGEST || head.has_bulk() || head.origin.is_served() {
             return None;
         }
         channel.send_encoded(head, Scratch::take(len).encode(message, len).ok()?, cx)

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use tracing::Instrument;
 
 use super::{Connection, driver::Attached};
-use crate::{Error, ErrorKind, erased::BoxService, proto::Side, stats::Registration, user_code};
+use crate::{Error, ErrorKind, erased::BoxService, proto::Side, registry::Registration, user_code};
 
 /// How long to wait for the peer to hear our last frame.
 pub(super) const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);

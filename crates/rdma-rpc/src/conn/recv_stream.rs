@@ -415,7 +415,11 @@ impl Source for RecvStream {
                     this.connection.unlock(state);
                     return this.wait(cx);
                 }
-                Plain::Nothing => {}
+                // The call now counts as waited for, and some readers do not go on to `poll_part`.
+                Plain::Nothing => {
+                    state.wait_to_read(this.key, cx);
+                    this.connection.unlock(state);
+                }
                 Plain::Other => return Poll::Ready(state.proto.read_batched(this.key)),
             }
         }

@@ -22,8 +22,8 @@ use crate::{
     Body, Code, Error, ErrorKind, Request, Response, Status,
     admission::Budget,
     proto::{Failure, Retry},
+    registry::ConnectionRegistry,
     settings::Settings,
-    stats::ConnectionRegistry,
 };
 
 struct Pair {

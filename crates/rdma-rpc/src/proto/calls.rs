@@ -5,9 +5,8 @@
 //! small one then grows into the call that it stands for. So there is one set of rules, and
 //! `connection/brief.rs` only takes short cuts through them.
 //!
-//! A server's call has a small entry even if it is answered at once. Its id has to be marked as taken
-//! in any case, and the entry costs about 50 instructions more than a mark. Making it only when the
-//! handler waits would cost that call 175, and every item of a stream 47.
+//! A server's call has a small entry even if it is answered at once. Its id has to be marked as taken in any case,
+//! and to make the entry only when a handler waits would cost streams more than it saves.
 
 use std::{collections::VecDeque, time::Instant};
 

@@ -1,7 +1,7 @@
 //! The protocol of one connection's calls, as a state machine.
 //!
-//! It has no lock, waker, clock or task, and does no I/O; only a large message's buffer comes from
-//! the global pool. Its owner, [`conn`](crate::conn), gives a
+//! It has no lock, waker, clock or task, and does no I/O; only a large message's buffer and the name of a
+//! new method come from the whole process. Its owner, [`conn`](crate::conn), gives a
 //! [`Protocol`] frames, news of transfers, what callers and handlers do, and the time. In
 //! return it writes frames into a [`FrameSink`], and gives [`Event`]s, [`TransferCommand`]s and its next
 //! timeout.

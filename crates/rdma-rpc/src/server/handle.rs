@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use tokio_util::sync::CancellationToken;
 
 use super::states::{ListenerStates, ListenerStatus};
-use crate::{Address, Error, ErrorKind, Stats, stats::ConnectionRegistry};
+use crate::{Address, Error, ErrorKind, Stats, registry::ConnectionRegistry};
 
 /// Watches and stops a server from elsewhere.
 #[derive(Clone)]

@@ -43,9 +43,9 @@ use crate::{
 /// # }
 /// ```
 ///
-/// Each call's handler is a task of its own, which is dropped when the call is cancelled, passes
-/// its deadline or loses its connection for good. On a current-thread runtime it becomes one only when it
-/// first has to wait.
+/// A handler runs on its connection's task until it first waits, and then in a task of its own. With several
+/// workers, a slow method has its own from the start. A handler is dropped when its call is cancelled, passes
+/// its deadline or loses its connection for good.
 #[derive(Debug)]
 #[must_use = "a server does nothing until it serves"]
 pub struct Server<L = Identity> {

@@ -9,7 +9,7 @@ use std::{mem, sync::Arc};
 use tokio::task::JoinSet;
 
 use super::{Policy, listener::Incoming};
-use crate::{RejectReason, erased::BoxService, stats::ConnectionRegistry, user_code};
+use crate::{RejectReason, erased::BoxService, registry::ConnectionRegistry, user_code};
 
 /// Requests that wait behind one whose filter is slow. More are rejected as busy.
 const MAX_WAITING: usize = 1024;

@@ -2,6 +2,7 @@
 
 #![cfg_attr(not(feature = "metrics"), expect(unused_variables))]
 
+mod connection;
 #[cfg(feature = "metrics")]
 pub(crate) mod gauges;
 
@@ -10,8 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rdma_transport::link::Counters;
-
+pub(crate) use self::connection::ConnectionMeter;
 use crate::{
     Code, Error, Method,
     admission::Direction,
@@ -205,83 +205,6 @@ fn method_label(side: Side, method: &Method, is_served: bool) -> std::sync::Arc<
     }
     let _ = SEEN.try_with(|seen| seen.borrow_mut().insert(path.into()));
     path.into()
-}
-
-/// Passes on the growth of one connection's counters.
-#[derive(Default)]
-pub(crate) struct ConnectionMeter {
-    /// What it last passed on, and when the next may follow.
-    #[cfg(feature = "metrics")]
-    reported: Option<(crate::TransportStats, Instant)>,
-    #[cfg(feature = "metrics")]
-    is_behind: bool,
-}
-
-#[cfg(not(feature = "metrics"))]
-impl ConnectionMeter {
-    pub(crate) fn update(&mut self, counters: &Counters, last: bool) -> Option<fn()> {
-        None
-    }
-
-    pub(crate) fn next_update(&self) -> Option<Instant> {
-        None
-    }
-}
-
-#[cfg(feature = "metrics")]
-impl ConnectionMeter {
-    /// Called with each turn of the connection. What it returns tells the recorder.
-    pub(crate) fn update(
-        &mut self,
-        counters: &Counters,
-        last: bool,
-    ) -> Option<impl FnOnce() + use<>> {
-        const PAUSE: Duration = Duration::from_millis(100);
-        let (now, time) = (counters.snapshot(), tokio::time::Instant::now().into_std());
-        let before = self.reported.map(|(stats, _)| stats).unwrap_or_default();
-        let (suspensions, resumptions) = (
-            now.suspensions - before.suspensions,
-            now.resumptions - before.resumptions,
-        );
-        let is_early = self.reported.is_some_and(|(_, next)| time < next);
-        self.is_behind = is_early && !last && suspensions + resumptions == 0;
-        if self.is_behind {
-            return None;
-        }
-        self.reported = Some((now, time + PAUSE));
-        let given_up = u64::from(last && now.suspensions > now.resumptions);
-        gauges::SUSPENDED_SESSIONS.add(suspensions as i64 - (resumptions + given_up) as i64);
-        let growths = [
-            ("rdma_rpc_suspensions_total", suspensions),
-            ("rdma_rpc_resumptions_total", resumptions),
-            ("rdma_rpc_sends_total", now.sends - before.sends),
-            (
-                "rdma_rpc_credit_stalls_total",
-                now.credit_stalls - before.credit_stalls,
-            ),
-            (
-                "rdma_rpc_copied_bytes_total",
-                now.copied_bytes - before.copied_bytes,
-            ),
-            (
-                "rdma_rpc_direct_bytes_total",
-                now.direct_bytes - before.direct_bytes,
-            ),
-        ];
-        Some(move || {
-            gauges::SUSPENDED_SESSIONS.publish();
-            record(|| {
-                (growths.into_iter()).for_each(|(name, by)| metrics::counter!(name).increment(by))
-            });
-        })
-    }
-
-    /// When the connection needs a turn, if its last counts are not to wait for more traffic.
-    pub(crate) fn next_update(&self) -> Option<Instant> {
-        self.reported
-            .filter(|_| self.is_behind)
-            .map(|(_, next)| next)
-    }
 }
 
 pub(crate) fn ejection(reason: &'static str) {

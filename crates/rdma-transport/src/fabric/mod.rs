@@ -87,7 +87,10 @@ impl Receive {
     fn into_completion(self, len: usize) -> Completion {
         match self {
             Self::Slot(slot) => Completion::Received { slot, len },
-            Self::Piece(_) => Completion::Landed(len),
+            Self::Piece(piece) => {
+                piece.on_landed(len);
+                Completion::Landed(len)
+            }
         }
     }
 }

@@ -6,10 +6,7 @@ use super::Link;
 use crate::{
     Error,
     transfer::TransferEvent,
-    wire::{
-        packet::{self, FRAME_HEADER, kind},
-        session::out_of_turn,
-    },
+    wire::packet::{self, FRAME_HEADER, kind, out_of_turn},
 };
 
 /// Takes what a link has received: see [`Link::read_all`].

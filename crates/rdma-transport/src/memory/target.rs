@@ -63,7 +63,7 @@ impl Target {
     }
 
     /// Asks to have it back if it is dropped, which a link does only when no card can write to it. The
-    /// future gives `None` if it has been filled instead.
+    /// future gives `None` if it has been filled instead, or is device memory that [`copy_from`](Self::copy_from) has begun on.
     pub fn lend(&mut self) -> Lent {
         let (home, lent) = oneshot::channel();
         self.home = Some(home);

@@ -105,7 +105,7 @@ impl<'a> Turn<'a> {
         self.backlog.jobs.push_back(Job::Run(Errand::Drop(value)));
     }
 
-    /// The same, and then gives the link another turn.
+    /// [Defers](Self::defer) `job`, and then gives the link another turn.
     #[inline(never)]
     pub(crate) fn defer_and_return(&mut self, job: Box<dyn FnOnce() + Send>) {
         let waker = self.waker().clone();

@@ -10,8 +10,8 @@ use crate::{
     Error,
     packet::send::Outbox,
     wire::{
-        packet::{FRAME_HEADER, kind},
-        session::{SessionFrame, out_of_turn},
+        packet::{FRAME_HEADER, kind, out_of_turn},
+        session::SessionFrame,
     },
 };
 

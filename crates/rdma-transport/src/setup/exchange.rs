@@ -14,7 +14,11 @@ use super::within;
 use crate::{
     Error, ErrorKind,
     link::Link,
-    wire::{Side, greeting::Greeting, packet::kind, session::out_of_turn},
+    wire::{
+        Side,
+        greeting::Greeting,
+        packet::{kind, out_of_turn},
+    },
 };
 
 /// How long a peer that is turned away gets to hear of it.

@@ -6,6 +6,7 @@ mod every_address;
 pub(crate) mod exchange;
 mod group;
 mod handshake;
+mod incoming;
 mod lane;
 mod listener;
 mod race;
@@ -28,7 +29,8 @@ use futures::future::BoxFuture;
 pub use group::{ListenerGroup, RailRequest};
 #[cfg(feature = "testing")]
 pub(crate) use handshake::established;
-pub use listener::{Incoming, Listener};
+pub use incoming::Incoming;
+pub use listener::Listener;
 pub use race::first_to_connect;
 pub use rails::Rails;
 

@@ -28,7 +28,7 @@ pub enum TransferEvent {
         /// Why.
         reason: CopyReason,
     },
-    /// The last event of one of ours. Its id is free.
+    /// The last event of one of ours. Unless it was taken, the peer may yet speak of it, so count ids upward and do not use one again.
     #[non_exhaustive]
     Sent {
         /// The transfer.

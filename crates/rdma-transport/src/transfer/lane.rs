@@ -38,15 +38,14 @@ use crate::{
     stats::{Counters, RailGauge},
     wire::{
         Token,
-        packet::kind,
-        session::out_of_turn,
+        packet::{kind, out_of_turn},
         transfer::{LaneId, TransferFrame},
     },
 };
 
 /// The most receives that either side has posted.
 pub(super) const MAX_DEPTH: usize = 256;
-/// Deeper queues lock up to 200 KiB, and under a low limit would crowd new connections out.
+/// Deeper queues lock up to 256 KiB, and under a low limit would crowd new connections out.
 const MODEST_DEPTH: usize = 32;
 const REST: Duration = Duration::from_secs(30);
 /// A lane that is not destroyed in this time never will be, and keeps the memory that was posted to it.

@@ -22,8 +22,7 @@ use crate::{
     stats::Counters,
     wire::{
         Token,
-        packet::kind,
-        session::out_of_turn,
+        packet::{kind, out_of_turn},
         transfer::{LaneId, Port, TransferFrame},
     },
 };

@@ -53,8 +53,7 @@ use crate::{
     memory::{Source, Target},
     stats::Counters,
     wire::{
-        packet::kind,
-        session::out_of_turn,
+        packet::{kind, out_of_turn},
         transfer::{LaneId, Offer, TransferFrame},
     },
 };

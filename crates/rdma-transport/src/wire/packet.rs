@@ -1,6 +1,6 @@
 //! One SEND: a header, then frames that each begin with their length and kind.
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, Bytes, TryGetError};
 
 use crate::Error;
 
@@ -15,7 +15,7 @@ pub(crate) const TLS_EXPANSION: usize = 76;
 pub(crate) const PING: u16 = 1;
 /// The sender's last packet. It holds the reason, as text, in place of frames.
 pub(crate) const CLOSE: u16 = 2;
-/// The sender has had to wait for credits. Sent only to a peer that started with part of its slots.
+/// The sender has had to wait for credits.
 pub(crate) const SHORT: u16 = 4;
 
 /// The kinds of frame.
@@ -25,6 +25,10 @@ pub(crate) mod kind {
     pub(crate) const SETTINGS: u8 = 2;
     /// This one and those up to `ACK` are a [`SessionFrame`](crate::wire::session::SessionFrame).
     pub(crate) const BEGIN: u8 = 4;
+    pub(crate) const BEGUN: u8 = 5;
+    pub(crate) const JOIN: u8 = 6;
+    pub(crate) const UNKNOWN: u8 = 7;
+    pub(crate) const RESUME: u8 = 8;
     pub(crate) const ACK: u8 = 9;
     /// The next bytes of a TLS handshake. With none, the server says that it has succeeded.
     #[cfg(feature = "tls")]
@@ -33,7 +37,14 @@ pub(crate) mod kind {
     pub(crate) const RAILS: u8 = 14;
     pub(crate) const ADDRESSES: u8 = 15;
     pub(crate) const INVITE: u8 = 16;
+    pub(crate) const LOST: u8 = 17;
+    pub(crate) const READY: u8 = 18;
+    pub(crate) const EARLY: u8 = 19;
+    pub(crate) const FORGET: u8 = 20;
     pub(crate) const ASK: u8 = 21;
+    pub(crate) const DONE: u8 = 22;
+    pub(crate) const DECLINE: u8 = 23;
+    pub(crate) const WITHDRAW: u8 = 24;
     /// A transfer's id, and its next bytes.
     pub(crate) const BYTES: u8 = 25;
     /// Unknown kinds from here up are skipped.
@@ -105,6 +116,21 @@ pub(crate) fn take_content(frames: &mut Bytes, len: usize) -> Bytes {
         true => std::mem::take(frames),
         false => frames.split_to(len),
     }
+}
+
+/// The frame that was read, unless its kind is unknown or it is cut short.
+pub(super) fn judge<T>(kind: u8, read: Result<Option<T>, TryGetError>) -> Result<T, Error> {
+    match read {
+        Ok(frame) => frame.ok_or_else(|| out_of_turn(kind)),
+        Err(_) => Err(Error::protocol(format_args!(
+            "a transport frame of kind {kind} is cut short"
+        ))),
+    }
+}
+
+#[cold]
+pub(crate) fn out_of_turn(kind: u8) -> Error {
+    Error::protocol(format_args!("a transport frame of kind {kind}"))
 }
 
 #[cfg(test)]

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, TryGetError};
 
-use super::Token;
+use super::{
+    Token,
+    packet::{judge, kind},
+};
 use crate::Error;
 
 /// What a client asks of a session, and a server grants.
@@ -57,12 +60,12 @@ impl SessionFrame {
 
     pub(crate) fn kind(self) -> u8 {
         match self {
-            Self::Begin(_) => 4,
-            Self::Begun(..) => 5,
-            Self::Join { .. } => 6,
-            Self::Unknown => 7,
-            Self::Resume(_) => 8,
-            Self::Ack(_) => 9,
+            Self::Begin(_) => kind::BEGIN,
+            Self::Begun(..) => kind::BEGUN,
+            Self::Join { .. } => kind::JOIN,
+            Self::Unknown => kind::UNKNOWN,
+            Self::Resume(_) => kind::RESUME,
+            Self::Ack(_) => kind::ACK,
         }
     }
 
@@ -74,15 +77,15 @@ impl SessionFrame {
     fn read(kind: u8, mut content: &[u8]) -> Result<Option<Self>, TryGetError> {
         let content = &mut content;
         Ok(Some(match kind {
-            4 => Self::Begin(read_terms(content)?),
-            5 => Self::Begun(read_terms(content)?, read_token(content)?),
-            6 => Self::Join {
+            kind::BEGIN => Self::Begin(read_terms(content)?),
+            kind::BEGUN => Self::Begun(read_terms(content)?, read_token(content)?),
+            kind::JOIN => Self::Join {
                 attempt: content.try_get_u64_le()?,
                 secret: read_token(content)?,
             },
-            7 => Self::Unknown,
-            8 => Self::Resume(content.try_get_u64_le()?),
-            9 => Self::Ack(content.try_get_u64_le()?),
+            kind::UNKNOWN => Self::Unknown,
+            kind::RESUME => Self::Resume(content.try_get_u64_le()?),
+            kind::ACK => Self::Ack(content.try_get_u64_le()?),
             _ => return Ok(None),
         }))
     }
@@ -98,21 +101,6 @@ fn read_terms(content: &mut &[u8]) -> Result<Terms, TryGetError> {
 pub(super) fn read_token(content: &mut &[u8]) -> Result<Token, TryGetError> {
     let mut token = Token::default();
     content.try_copy_to_slice(&mut token).map(|()| token)
-}
-
-/// The frame that was read, unless its kind is unknown or it is cut short.
-pub(super) fn judge<T>(kind: u8, read: Result<Option<T>, TryGetError>) -> Result<T, Error> {
-    match read {
-        Ok(frame) => frame.ok_or_else(|| out_of_turn(kind)),
-        Err(_) => Err(Error::protocol(format_args!(
-            "a transport frame of kind {kind} is cut short"
-        ))),
-    }
-}
-
-#[cold]
-pub(crate) fn out_of_turn(kind: u8) -> Error {
-    Error::protocol(format_args!("a transport frame of kind {kind}"))
 }
 
 #[cfg(test)]

@@ -6,7 +6,8 @@ use bytes::{Buf, BufMut, TryGetError};
 
 use super::{
     Token,
-    session::{judge, read_token},
+    packet::{judge, kind},
+    session::read_token,
 };
 use crate::Error;
 
@@ -21,6 +22,8 @@ pub(crate) const MAX_LISTED: usize = 64;
 pub(crate) const PADDING: usize = 64;
 /// A connection has lanes in this many places, of which the first is beside its own queue pair. Each has a bit in a `u32`.
 pub(crate) const MAX_RAILS: usize = 32;
+/// The length of a piece that only uses up an early receive. Data in one is always longer.
+pub(crate) const FILLER: usize = 1;
 /// The most addresses that a server announces. They fit the smallest frame.
 pub(crate) const MAX_PORTS: usize = 24;
 
@@ -179,17 +182,17 @@ pub(crate) enum TransferFrame {
 impl TransferFrame {
     pub(crate) fn kind(&self) -> u8 {
         match self {
-            Self::Rails { .. } => 14,
-            Self::Addresses(_) => 15,
-            Self::Invite { .. } => 16,
-            Self::Lost { .. } => 17,
-            Self::Ready { .. } => 18,
-            Self::Early { .. } => 19,
-            Self::Forget { .. } => 20,
-            Self::Ask { .. } => 21,
-            Self::Done { .. } => 22,
-            Self::Decline { .. } => 23,
-            Self::Withdraw { .. } => 24,
+            Self::Rails { .. } => kind::RAILS,
+            Self::Addresses(_) => kind::ADDRESSES,
+            Self::Invite { .. } => kind::INVITE,
+            Self::Lost { .. } => kind::LOST,
+            Self::Ready { .. } => kind::READY,
+            Self::Early { .. } => kind::EARLY,
+            Self::Forget { .. } => kind::FORGET,
+            Self::Ask { .. } => kind::ASK,
+            Self::Done { .. } => kind::DONE,
+            Self::Decline { .. } => kind::DECLINE,
+            Self::Withdraw { .. } => kind::WITHDRAW,
         }
     }
 
@@ -276,20 +279,20 @@ impl TransferFrame {
             number: first,
         };
         Ok(match kind {
-            14 => (first < MAX_RAILS as u32).then_some(Self::Rails { count: first }),
-            15 if first as usize <= MAX_PORTS => {
+            kind::RAILS => (first < MAX_RAILS as u32).then_some(Self::Rails { count: first }),
+            kind::ADDRESSES if first as usize <= MAX_PORTS => {
                 let ports = (0..first).map(|_| read_port(&mut content));
                 Some(Self::Addresses(ports.collect::<Result<_, _>>()?))
             }
-            16 => Some(Self::Invite {
+            kind::INVITE => Some(Self::Invite {
                 token: read_token(&mut content)?,
                 lane: lane(content.try_get_u8()?),
             }),
-            17 => Some(Self::Lost {
+            kind::LOST => Some(Self::Lost {
                 rests: content.try_get_u8()? != 0,
                 lane: lane(content.try_get_u8()?),
             }),
-            18 => {
+            kind::READY => {
                 let (id, offset) = (content.try_get_u32_le()?, content.try_get_u64_le()?);
                 let (lane, is_padded) = (lane(content.try_get_u8()?), content.try_get_u8()? != 0);
                 read_sizes(content).map(|sizes| Self::Ready {
@@ -300,19 +303,19 @@ impl TransferFrame {
                     sizes,
                 })
             }
-            19 => {
+            kind::EARLY => {
                 let (lane, tag) = (first, content.try_get_u32_le()?);
                 read_sizes(content).map(|sizes| Self::Early { lane, tag, sizes })
             }
-            20 => Some(Self::Forget { tag: first }),
-            21 => Some(Self::Ask {
+            kind::FORGET => Some(Self::Forget { tag: first }),
+            kind::ASK => Some(Self::Ask {
                 id: first,
                 offset: content.try_get_u64_le()?,
                 len: content.try_get_u32_le()?,
             }),
-            22 => Some(Self::Done { id: first }),
-            23 => Some(Self::Decline { id: first }),
-            24 => Some(Self::Withdraw {
+            kind::DONE => Some(Self::Done { id: first }),
+            kind::DECLINE => Some(Self::Decline { id: first }),
+            kind::WITHDRAW => Some(Self::Withdraw {
                 id: first,
                 reason: content.try_get_u8()?,
             }),

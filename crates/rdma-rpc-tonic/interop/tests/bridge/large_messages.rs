@@ -1,9 +1,15 @@
 //! Large messages of tonic's stubs take the same path as native ones, within the same budget.
 
-use std::time::Duration;
+use std::{
+    task::{Context, Waker},
+    time::Duration,
+};
 
-use futures::{TryStreamExt, future::try_join_all, stream};
-use rdma_rpc::{Body, Request};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, channel::mpsc, future::try_join_all, stream};
+use rdma_rpc::{
+    Body, Channel, Request, Response, Server, Status, body::Part, http_mapping::append_arrived, raw,
+};
 use rdma_transport::testing::{Fabric, Sim, eventually};
 use tower::Service;
 
@@ -53,4 +59,56 @@ async fn unread_replies_stay_within_a_share_and_come_when_they_are_read() {
         try_join_all(read).await.unwrap();
         eventually("nothing is held", || held() == 0).await;
     }
+}
+
+/// The bridge looks for further messages of a request, and does not wait for them.
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn a_message_may_follow_a_look_for_it_while_another_call_holds_a_large_one() {
+    let (tell, mut told) = mpsc::unbounded();
+    let handle = move |request: Request<Body>| {
+        let tell = tell.clone();
+        async move {
+            let (holds, mut body) = (request.method().name() == "Hold", request.into_inner());
+            let (go_on, wait) = std::sync::mpsc::channel::<()>();
+            if holds {
+                let _large = body.try_next().await?;
+                tell.unbounded_send(go_on).unwrap();
+                return std::future::pending().await;
+            }
+            append_arrived(
+                &mut Vec::new(),
+                &mut body,
+                usize::MAX,
+                &mut Context::from_waker(Waker::noop()),
+            );
+            tell.unbounded_send(go_on).unwrap();
+            // Unlike an await, this leaves the call with no waker of any other kind.
+            tokio::task::block_in_place(|| _ = wait.recv());
+            let count = body.try_collect::<Vec<_>>().await?.len();
+            Ok::<_, Status>(Response::new(Body::from(Bytes::from(count.to_string()))))
+        }
+    };
+    let server = Server::builder().fallback_service(tower::service_fn(handle));
+    let server = server.bind(Sim::new().address()).await.unwrap();
+    let channel = Channel::builder(server.local_address()).lazy();
+    let stats = server.handle();
+    tokio::spawn(server.serve());
+    let begin = |method: &'static str, len: usize| {
+        let ((sender, messages), client) = (mpsc::unbounded(), raw::Client::new(channel.clone()));
+        sender.unbounded_send(Bytes::from(vec![0; len])).unwrap();
+        let parts = messages.map(|it: Bytes| Ok(Part::Message(it.into(), None)));
+        let request = Request::new(Body::from_stream(parts)).with_method(method);
+        let call = async move { client.call(request).await?.into_unary().await };
+        (sender, tokio::spawn(call))
+    };
+    let _holder = begin("/t.T/Hold", SIZE as usize);
+    told.next().await;
+    let (sender, call) = begin("/t.T/Look", 1);
+    let go_on = told.next().await;
+    let arrived = || stats.stats().transport.copied_bytes;
+    let before = arrived();
+    sender.unbounded_send(Bytes::from(vec![0; 1000])).unwrap();
+    eventually("the message has arrived", || arrived() >= before + 1000).await;
+    drop((sender, go_on));
+    assert_ne!(call.await.unwrap().unwrap().into_inner(), "0");
 }

@@ -15,7 +15,7 @@ pub(super) use self::members::Member;
 use self::members::Members;
 use super::{ChannelState, Route};
 use crate::{
-    Address, Error, ErrorKind, Status, conn::Connection, stats::ConnectionRegistry, sync::lock,
+    Address, Error, ErrorKind, Status, conn::Connection, registry::ConnectionRegistry, sync::lock,
 };
 
 /// A connection that takes calls, with its subchannel's number.

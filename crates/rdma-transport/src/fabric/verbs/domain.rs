@@ -18,7 +18,7 @@ use crate::{
     sync::{lock, offloaded},
 };
 
-/// With more, an entry of a card's send queue would outgrow 512 B.
+/// As many as mlx5 has. More would only lock more memory.
 const MAX_SEGMENTS: usize = 30;
 
 /// Kept between connections, so that registrations stay warm.
@@ -52,8 +52,7 @@ impl Domain {
                 card.max_send_list().min(MAX_SEGMENTS),
                 card.limits().max_segments.min(MAX_SEGMENTS),
             )),
-            // SAFETY: the call takes an integer.
-            page_size: unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize,
+            page_size: rustix::param::page_size(),
             numa_node: card.numa_node(),
         };
         let registrar = Arc::new(protection.clone());

@@ -46,10 +46,7 @@ pub(super) fn convert(error: rdma::Error) -> Error {
 #[cold]
 pub(super) fn failed_post(error: rdma::Error) -> Error {
     match error {
-        rdma::Error::Os { .. } => Error::new(
-            ErrorKind::Disconnected,
-            format!("the connection broke: {error}"),
-        ),
+        rdma::Error::Os { .. } => broke(error),
         error => convert(error),
     }
 }
@@ -61,9 +58,13 @@ pub(super) fn failed_completion(error: rdma::WorkError) -> Error {
     } else if error.is_timeout() {
         Error::new(ErrorKind::PeerDead, error.to_string())
     } else {
-        Error::new(
-            ErrorKind::Disconnected,
-            format!("the connection broke: {error}"),
-        )
+        broke(error)
     }
+}
+
+fn broke(error: impl std::fmt::Display) -> Error {
+    Error::new(
+        ErrorKind::Disconnected,
+        format!("the connection broke: {error}"),
+    )
 }

@@ -237,8 +237,9 @@ impl DeviceSliceMut {
 
     /// Copies `source` into its front. It fails if that does not fit.
     pub async fn copy_from(self, source: impl Into<Source>) -> Result<Self, Error> {
-        let (source, mut cursor) = (source.into().into_host().await?, Cursor::default());
+        let source = source.into();
         source.check_fits(self.len())?;
+        let (source, mut cursor) = (source.into_host().await?, Cursor::default());
         for bytes in chunks(source.len()) {
             let mut chunk = self.place().copier().buffer(bytes.len())?;
             source.read(&mut cursor, bytes.start, &mut chunk);

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use super::{Hold, PAD, Run, STAGED, Span};
 use crate::{
     memory::{Buffer, BufferPool, Device, Key, Slot, copy_reason::CopyReason, region::Region},
-    wire::transfer::PADDING,
+    wire::transfer::{FILLER, PADDING},
 };
 
 /// Each receive of a queue pair holds a clone, so the last goes when all their memory is free again.
@@ -27,6 +27,8 @@ pub(crate) struct Gather {
 /// The segments of one receive.
 pub(crate) struct Scatter {
     piece: Piece,
+    /// What its first byte held before it was posted, while a filler may yet land there.
+    first_byte: Option<u8>,
     /// Last, so that it comes when the memory is free.
     _notice: Notice,
 }
@@ -220,12 +222,12 @@ impl Gather {
     pub(crate) fn filler(mut slot: Slot) -> Self {
         slot.buffer[0] = 0;
         let listed = Listed {
-            spans: vec![Span::of(&slot.buffer[..1], STAGED)],
+            spans: vec![Span::of(&slot.buffer[..FILLER], STAGED)],
             hold: None,
             slot: Some(slot),
             pad_key: None,
-            len: 1,
-            copied: 1,
+            len: FILLER,
+            copied: FILLER,
         };
         Self::new(Piece::Listed(Box::new(listed)), None)
     }
@@ -275,7 +277,29 @@ impl Scatter {
             Some(padding) => padding.ahead_of(piece, PADDING),
             None => piece,
         };
-        Self { piece, _notice }
+        Self {
+            piece,
+            first_byte: None,
+            _notice,
+        }
+    }
+
+    /// Has a filler leave no trace in it. It has yet to be posted.
+    pub(crate) fn undo_filler(&mut self) {
+        // SAFETY: no card has it yet, and its hold keeps everything else away.
+        self.first_byte = self.start_on_host().map(|start| unsafe { start.read() });
+    }
+
+    fn start_on_host(&self) -> Option<*mut u8> {
+        let is_on_host = |span: &Span| span.key != PAD && self.piece.device_region(span).is_none();
+        let first = self.segments().spans().next().filter(is_on_host)?;
+        Some(first.bytes().cast())
+    }
+
+    /// Lets go of it, now that a SEND of `len` bytes has arrived.
+    #[inline]
+    pub(crate) fn on_landed(mut self, len: usize) {
+        self.first_byte.take_if(|_| len != FILLER);
     }
 
     /// How many of its transfer's bytes it takes.
@@ -321,6 +345,18 @@ impl Scatter {
                 }
                 (space.start, space.len) = (space.start.wrapping_add(len), space.len - len);
             }
+        }
+    }
+}
+
+impl Drop for Scatter {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(byte) = self.first_byte
+            && let Some(start) = self.start_on_host()
+        {
+            // SAFETY: a queue pair lets go of a receive only when the card has, and the hold is still here.
+            unsafe { start.write(byte) };
         }
     }
 }

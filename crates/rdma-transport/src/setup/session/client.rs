@@ -11,7 +11,10 @@ use crate::{
     link::Link,
     session::{Session, Successor},
     setup::{connector::Purpose, within},
-    wire::session::{SessionFrame, Terms, out_of_turn},
+    wire::{
+        packet::out_of_turn,
+        session::{SessionFrame, Terms},
+    },
 };
 
 impl Session {

@@ -9,7 +9,8 @@ use crate::{
     tls::is_same_holder,
     wire::{
         Token,
-        session::{SessionFrame, Terms, out_of_turn},
+        packet::out_of_turn,
+        session::{SessionFrame, Terms},
     },
 };
 

@@ -1,11 +1,11 @@
 //! Receives that were posted before their transfer was offered, to save a round trip.
 //!
 //! The receiver guessed at their sizes, and cannot take them back. So the sender uses each up: the first
-//! with as much of the transfer as it can put in them, and the rest with a *filler* of one byte. Its offer
-//! says how much that was. The pieces may land before the offer is read, so their lengths are kept, and
-//! count for nothing until then.
+//! with as much of the transfer as it can put in them, and the rest with a *filler* of one byte, which the
+//! receiver undoes. Its offer says how much that was. The pieces may land before the offer is read, so
+//! their lengths are kept, and count for nothing until then.
 
-use crate::{Error, transfer::wrong_size};
+use crate::{Error, transfer::wrong_size, wire::transfer::FILLER};
 
 pub(super) struct Early {
     /// The size of each receive, and once it has completed, the length of what it got.
@@ -40,8 +40,12 @@ impl Early {
                 break;
             };
             let due = (total - landed).min(*size);
-            if arrived != due.max(1) {
-                return Err(wrong_size(arrived, due.max(1)));
+            if due == FILLER {
+                return Err(Error::protocol(
+                    "it put a single byte of data in an early receive",
+                ));
+            } else if arrived != due.max(FILLER) {
+                return Err(wrong_size(arrived, due.max(FILLER)));
             }
             landed += due;
         }

@@ -216,9 +216,12 @@ impl Incoming {
                 largest.min(self.len - self.asked),
                 (card, open.segments().1),
             );
-            let piece = layout.cut(card, len, padding.as_ref(), open.notice.clone());
+            let mut piece = layout.cut(card, len, padding.as_ref(), open.notice.clone());
             let kind = match (name, &padding) {
-                (Name::Tag(_), _) => Kind::Early,
+                (Name::Tag(_), _) => {
+                    piece.undo_filler();
+                    Kind::Early
+                }
                 (_, Some(_)) => Kind::Padded,
                 (_, None) => Kind::Plain,
             };

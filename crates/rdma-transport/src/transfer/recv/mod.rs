@@ -39,7 +39,7 @@ use crate::{
     id_map::IdMap,
     memory::{Buffer, Target, copy_reason::CopyReason},
     stats::Counters,
-    wire::transfer::{Offer, PADDING, TransferFrame},
+    wire::transfer::{FILLER, Offer, PADDING, TransferFrame},
 };
 
 /// A target is known by its transfer's id, and until it has one by its tag.
@@ -247,7 +247,7 @@ impl Receives {
             inlet.on_landed(len, matches!(kind, Kind::Early), now);
         }
         let data = match kind {
-            Kind::Early if len == 1 => 0,
+            Kind::Early if len == FILLER => 0,
             Kind::Early => len,
             Kind::Padded if len != PADDING + size => return Err(wrong_size(len, PADDING + size)),
             Kind::Plain | Kind::Staged(_) if len != size => return Err(wrong_size(len, size)),

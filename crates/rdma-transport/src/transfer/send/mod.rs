@@ -37,7 +37,7 @@ use crate::{
     id_map::IdMap,
     memory::Source,
     stats::Counters,
-    wire::transfer::{Offer, Sizes, TransferFrame},
+    wire::transfer::{FILLER, Offer, Sizes, TransferFrame},
 };
 
 #[derive(Default)]
@@ -116,7 +116,7 @@ impl Sends {
             for size in sizes {
                 let start = transfer.asked;
                 let len = (size as usize).min(transfer.source.len() - start);
-                fits &= (1..=transfer.largest[0]).contains(&len);
+                fits &= (FILLER + 1..=transfer.largest[0]).contains(&len);
                 if fits {
                     (transfer.route, transfer.asked) = (Route::Early, start + len);
                     transfer.on_queued(0, 1, outlet.push(id, start..start + len, false));

@@ -66,6 +66,7 @@ impl Cable {
         };
         assert!(len > 64 || !receive.reaches_device(len));
         receive.fill(piece.chunks());
+        receive.on_landed(len);
         peer.completions.push(Completion::Landed(len));
         own.completions
             .push(Completion::Sent(Payload::Piece(piece)));
