@@ -58,8 +58,11 @@ async fn prometheus_is_up_to_date_with_no_traffic_to_prompt_it() {
     }
     both_come_to("calls_in_flight", 3).await;
 
-    // What came before the recorder is lost, but each of the last SENDs is counted.
-    tokio::time::sleep(Duration::from_millis(300)).await;
+    // What came before the recorder is lost, but each of the last SENDs is counted. After a stall, one long
+    // sleep could end ahead of the meters' own timers.
+    for _ in 0..30 {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
     let sends = || channel.stats().transport.sends + handle.stats().transport.sends;
     let lost = sends() - value("sends_total").unwrap();
     for _ in 0..3 {

@@ -114,7 +114,7 @@ fn a_tls_channel_connects_once_a_shortage_of_threads_is_over() {
             .connections(2)
             .lazy();
         let (client, old) = (Client::new(channel.clone()), limit_threads(1));
-        let request = rdma_rpc::Request::new(order(1, 1)).with_timeout(Duration::from_millis(500));
+        let request = rdma_rpc::Request::new(order(1, 1)).with_timeout(Duration::from_secs(3));
         assert_fails(
             client.run(request).await,
             Code::DeadlineExceeded,

@@ -43,7 +43,7 @@ fn an_unprivileged_user_echoes_15_mib_within_8_mib_of_locked_memory(site: &Site)
     let options = format!("--size {} --at-once 4", 15 << 20);
     let client = site.start(unprivileged(), "echo", &options).finish();
     assert_eq!(client["ok"], 8);
-    let server = server.report();
+    let server = server.until("it has had a client", |now| now["connections_made"] > 0);
     assert_eq!(server["connections_made"], 1);
     for report in [client, server] {
         assert_eq!(report["lock_limit_kib"], 8192, "the limit did not apply");

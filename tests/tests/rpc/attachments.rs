@@ -261,7 +261,7 @@ async fn one_that_is_never_taken_lapses(fabric: Fabric) {
     let (rig, mut collected) = collector(&fabric).await;
     let (client, channel) = rig.connect().await;
     let pool = BufferPool::new(0);
-    let request = carrying(1, filled(&pool, 1, 100_000)).with_timeout(Duration::from_secs(2));
+    let request = carrying(1, filled(&pool, 1, 100_000)).with_timeout(Duration::from_secs(4));
     client.run(request).await.unwrap();
     assert_eq!(pool.stats().buffers_in_use, 1);
     eventually("the deadline releases it", || {

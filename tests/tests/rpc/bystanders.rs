@@ -77,7 +77,8 @@ async fn conformance_of_eviction(fabric: Fabric) {
             },
         )
     }));
-    while !(REPLY..=MIB + REPLY).contains(&held(&rig)) || rig.record.running() > 0 {
+    let have_replied = || (1..=20).all(|id| rig.record.runs(id) == 1) && rig.record.running() == 0;
+    while !(have_replied() && (REPLY..=MIB + REPLY).contains(&held(&rig))) {
         sleep(Duration::from_millis(50)).await;
     }
     let outcomes = join_all(unread.into_iter().map(read)).await;

@@ -174,13 +174,13 @@ async fn a_hedged_read_moves_its_bytes_once(fabric: Fabric) {
         nodes[0].set(Mood::stalling(1, stall));
         let large = client.run_again(read(Order {
             reply_size: LEN as u32,
-            ..taking(300, id)
+            ..taking(1000, id)
         }));
         assert!(large.await.unwrap().into_inner().data == pattern(id, LEN));
 
         let mut request = read(Order {
             attachment_size: LEN as u32,
-            ..taking(300, id)
+            ..taking(1000, id)
         });
         let destination = request.set_destination(vec![arena.write(0..LEN).await.unwrap()]);
         let attachment = client

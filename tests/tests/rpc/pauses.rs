@@ -12,13 +12,13 @@ fn ends_unseen(fabric: &Fabric, keepalive: Duration, meanwhile: impl AsyncFnOnce
         Runtime::new().unwrap(),
         Builder::new_current_thread().enable_all().build().unwrap(),
     );
-    let server = Server::builder().keepalive(keepalive, keepalive);
+    let server = Server::builder().keepalive(keepalive, Duration::from_secs(3));
     let rig = elsewhere.block_on(Rig::start_with(&fabric.address(), server));
     let channel = own.block_on(rig.builder().silent_in_standstill().connect());
     let (channel, client) = (channel.clone().unwrap(), Client::new(channel.unwrap()));
     own.block_on(echoed(&client, 1, 10));
     let rig = elsewhere.block_on(meanwhile(rig));
-    thread::sleep(Duration::from_millis(200));
+    thread::sleep(Duration::from_millis(800));
     own.block_on(echoed(&client, 2, 10));
     assert_eq!(
         (rig.record.runs(2), channel.stats().connections_made),

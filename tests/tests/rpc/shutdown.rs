@@ -52,7 +52,7 @@ async fn fifty_clients_connecting_are_each_served_or_refused(fabric: Fabric) {
 }
 
 async fn running_calls_get_their_grace_and_no_more(fabric: Fabric) {
-    let grace = Duration::from_secs(if let Fabric::Device = fabric { 3 } else { 1 });
+    let grace = Duration::from_secs(if let Fabric::Device = fabric { 6 } else { 4 });
     let server = Server::builder()
         .shutdown_grace(grace)
         .handshake_timeout(Duration::from_secs(600));

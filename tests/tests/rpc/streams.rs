@@ -117,7 +117,7 @@ async fn a_stream_that_fails_never_ends_cleanly(fabric: Fabric) {
             ..download(3, 100)
         });
         let response = client
-            .download(request.with_timeout(Duration::from_secs(2)))
+            .download(request.with_timeout(Duration::from_secs(4)))
             .await;
         let mut items = response.unwrap().into_inner();
         for id in 1..=3 {

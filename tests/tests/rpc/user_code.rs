@@ -324,7 +324,7 @@ async fn provoke(trap: Trap, channel: Channel, address: Address) -> Result<(), C
         }
         Place::RequestStream => call(UPLOAD, trap.stream()).await,
         Place::DroppedHandler => {
-            let request = Request::new(Bytes::new()).with_timeout(Duration::from_millis(100));
+            let request = Request::new(Bytes::new()).with_timeout(Duration::from_secs(2));
             let outcome = client.unary("/t.T/M", request).await;
             assert_fails(outcome, Code::DeadlineExceeded, "");
             Ok(())

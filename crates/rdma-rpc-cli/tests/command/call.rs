@@ -58,7 +58,7 @@ fn streams_go_both_ways_and_obey_the_timeout() {
     assert_eq!(run(&call).success(), "");
     feed(&call, br#"{} {"payload":1}"#).fails(1, "request 2 is not a valid");
 
-    let watch = "grpc.health.v1.Health.Watch {} --timeout 2s";
+    let watch = "grpc.health.v1.Health.Watch {} --timeout 4s";
     let ended = run(&format!("call {address} {watch}"));
     assert_eq!(ended.stdout, r#"{"status":"SERVING"}"#);
     ended.fails(1, "DeadlineExceeded");

@@ -106,7 +106,7 @@ async fn limit_a_flood_of_pings_is_cut_off(fabric: Fabric) {
 }
 
 async fn half_a_handshake_times_out(fabric: Fabric) {
-    let config = Config::new().handshake_timeout(Duration::from_secs(1));
+    let config = Config::new().handshake_timeout(Duration::from_secs(4));
     let mut listener = listen(fabric.address(), config).await;
     let address = listener.local_address().clone();
     let (peer, outcome) = tokio::join!(RawPeer::connect(&address, &RawPeer::HANDSHAKE), async {

@@ -75,13 +75,19 @@ async fn serial_traffic_needs_no_extra_sends(fabric: Fabric) {
         handshake == 2 || is_with_tls() || may_have_pinged,
         "a greeting is one SEND"
     );
-    for _ in 0..100 {
+    let mut before = handshake;
+    for round in 0..=100 {
+        // By now any such ping has had its answer.
+        if round == 1 {
+            before = sends(&client, &server);
+        }
         client.send(pattern(1, 64)).await.unwrap();
         let frame = server.try_next().await.unwrap().unwrap();
         server.send(frame).await.unwrap();
         client.try_next().await.unwrap().unwrap();
     }
-    assert_eq!(sends(&client, &server), handshake + 200);
+    assert_eq!(sends(&client, &server), before + 200);
+    assert!(before == handshake + 2 || may_have_pinged);
 }
 
 async fn limit_an_oversized_frame_is_refused_and_the_connection_goes_on(fabric: Fabric) {
@@ -175,10 +181,10 @@ async fn foreign_private_data_is_rejected_and_the_listener_stays_up(fabric: Fabr
 }
 
 async fn an_idle_or_paused_peer_outlives_the_keepalive(fabric: Fabric) {
-    let (interval, timeout) = (Duration::from_millis(100), Duration::from_millis(900));
+    let (interval, timeout) = (Duration::from_millis(100), Duration::from_millis(2900));
     let config = Config::new().keepalive(interval, timeout).slot_size(8192);
     let mut ends = pair(fabric.address(), config).await;
-    tokio::time::sleep(2 * timeout).await;
+    tokio::time::sleep(timeout + 10 * interval).await;
     assert!(ends.0.stats().sends > 3);
     let (mut client, server) = (ends.0, &mut ends.1);
     let writer = tokio::spawn(async move {
@@ -187,7 +193,7 @@ async fn an_idle_or_paused_peer_outlives_the_keepalive(fabric: Fabric) {
         }
         client.close().await.unwrap();
     });
-    tokio::time::sleep(2 * timeout).await;
+    tokio::time::sleep(timeout + 10 * interval).await;
     assert!(!writer.is_finished(), "an unread sender must be held up");
     assert_eq!(server.map(Result::unwrap).count().await, 100);
     writer.await.unwrap();

@@ -236,7 +236,7 @@ async fn two_hundred_connections_work_and_leave_nothing() {
         })
         .await;
         // A completion queue goes just after its queue pair.
-        tokio::time::sleep(Duration::from_millis(200)).await;
+        tokio::time::sleep(Duration::from_secs(2)).await;
         let baseline = resources().await;
 
         let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
@@ -262,6 +262,16 @@ async fn two_hundred_connections_work_and_leave_nothing() {
     fabric.run(test).await;
 }
 
+/// The device learns of an address a moment after it is added.
+async fn bind_to_a_new_address(address: &str) -> Listener {
+    loop {
+        match Listener::bind(address, Config::new()).await {
+            Ok(listener) => return listener,
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
 #[tokio::test]
 #[ignore = "needs an RDMA device: run scripts/test"]
 async fn a_listener_follows_its_address_to_another_device_and_back() {
@@ -274,13 +284,7 @@ async fn a_listener_follows_its_address_to_another_device_and_back() {
     };
     address_on("add", "eth0").await;
     let test = async {
-        // The device learns of the address a moment later.
-        let listener = loop {
-            match Listener::bind("rdma://203.0.113.1:0", Config::new()).await {
-                Ok(listener) => break listener,
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-            }
-        };
+        let listener = bind_to_a_new_address("rdma://203.0.113.1:0").await;
         let address = listener.local_address().clone();
         let mut servers = serve(listener);
         let reach = async |servers: &mut Servers, device: &str| {
@@ -319,6 +323,7 @@ async fn link_local_addresses_work_with_a_scope_and_ask_for_one() {
     run(&format!("ip address add {ip}/64 dev eth0 nodad")).await;
     let index = std::fs::read_to_string("/sys/class/net/eth0/ifindex").unwrap();
     let test = async {
+        bind_to_a_new_address(&format!("rdma://[{ip}%eth0]:0")).await;
         let from = Config::new().source(ip);
         for scheme in ["tcp", "rdma"] {
             for config in [

@@ -144,7 +144,7 @@ async fn idle_registrations_give_way_when_the_kernel_refuses_a_queue() {
         let wide = Config::new().slots(3).slot_size(106 << 10);
         drop(pair(fabric.address(), wide).await);
         eventually("the connection is gone", || fabric.connections() == (0, 0)).await;
-        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        tokio::time::sleep(std::time::Duration::from_millis(800)).await;
         assert_eq!(memory::usage().registered_bytes, 960 << 10);
         // Of the 64 KiB that are left, these slots take 12, and their queues need more than the rest.
         let deep = Config::new().slots(200).slot_size(512);

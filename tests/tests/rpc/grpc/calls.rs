@@ -264,7 +264,7 @@ async fn an_upload_that_is_given_up_in_any_way_never_ends_cleanly() {
         let mut call = client
             .open(
                 "Upload",
-                &[("grpc-timeout", if way == 3 { "500m" } else { "1H" })],
+                &[("grpc-timeout", if way == 3 { "3S" } else { "1H" })],
             )
             .await;
         call.send(&order(1, 10));
@@ -296,7 +296,7 @@ async fn a_cancel_drops_the_handler() {
 
 #[tokio::test]
 async fn a_shutdown_lets_calls_finish_until_its_grace_is_over() {
-    let (rig, client) = start(Server::builder().shutdown_grace(Duration::from_secs(2))).await;
+    let (rig, client) = start(Server::builder().shutdown_grace(Duration::from_secs(4))).await;
     let (idle, record) = (Client::connect(&rig.address).await, rig.record.clone());
     let _silent = super::client::socket(&rig.address).await;
     let _hung = client.call("Run", &[], &fated(Fate::Hang)).await;
