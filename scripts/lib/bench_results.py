@@ -40,7 +40,6 @@ class Figure(NamedTuple):
 
 class Results:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
         # By load and entrant, then by settings: one result for each round.
         self.runs: dict[tuple[str, str], dict[str, list[dict[str, float]]]] = defaultdict(lambda: defaultdict(list))
         self.failures: Counter[str] = Counter()

@@ -1,6 +1,6 @@
 //! Keeping the heap's pages from one large message to the next.
 //!
-//! A record of several frames is put together on the heap, and tonic allocates a buffer for each message that it
+//! A frame is copied to the heap, a record of several is put together there, and tonic allocates for each message that it
 //! encodes or decodes. Once 128 KiB of those are free, glibc gives them back to the kernel, and faulting them in
 //! again takes longer than the rest of a call. But it keeps up to twice the largest block that has been freed
 //! (`M_MMAP_THRESHOLD` in mallopt(3)). So one block is allocated and freed, untouched, which costs no memory and

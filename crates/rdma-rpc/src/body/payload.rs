@@ -32,6 +32,9 @@ pub(crate) trait Encode: Send + Sync {
     fn encode(&self, target: &mut [u8]) -> usize;
 
     fn append_to(&self, writer: &mut BufferWriter);
+
+    /// Into room that need not be zeroed first.
+    fn push_to(&self, bytes: &mut Vec<u8>);
 }
 
 impl<M: prost::Message> Encode for M {
@@ -42,6 +45,10 @@ impl<M: prost::Message> Encode for M {
 
     fn append_to(&self, writer: &mut BufferWriter) {
         self.encode_raw(writer);
+    }
+
+    fn push_to(&self, bytes: &mut Vec<u8>) {
+        self.encode_raw(bytes);
     }
 }
 
@@ -64,9 +71,8 @@ impl Content {
             Self::Counted(counted) => counted.0,
             Self::Small(scratch) => Bytes::copy_from_slice(scratch.encoded()),
             Self::Shared(message, len) => {
-                let mut bytes = vec![0; len];
-                let unwritten = message.encode(&mut bytes);
-                bytes.truncate(len - unwritten);
+                let mut bytes = Vec::with_capacity(len);
+                message.push_to(&mut bytes);
                 bytes.into()
             }
         }
@@ -82,6 +88,10 @@ impl Encode for Unencodable {
     }
 
     fn append_to(&self, _: &mut BufferWriter) {}
+
+    fn push_to(&self, _: &mut Vec<u8>) {
+        self.encode(&mut []);
+    }
 }
 
 impl Payload {

@@ -128,6 +128,8 @@ impl Connection {
             }
         };
         link.require_reading();
+        // A message that fits a frame is never put together, and over TCP it can be large.
+        crate::heap::keep_room_for(link.max_frame_size());
         let (remote, quota, memory) = match party {
             Party::Client(remote) => (Some(remote), None, None),
             Party::Server((quota, memory)) => (None, Some(quota), Some(memory)),

@@ -41,12 +41,12 @@ impl Parts {
         self.index == self.parts.len()
     }
 
-    /// Adds the next bytes to `slices`, up to `room` of them, and counts them as read.
-    pub(super) fn read<'a>(&'a mut self, mut room: usize, slices: &mut Vec<&'a [u8]>) {
+    /// Gives `each` the next bytes, up to `room` of them, and counts them as read.
+    pub(super) fn read<'a>(&'a mut self, mut room: usize, mut each: impl FnMut(&'a [u8])) {
         while let Some(part) = self.parts.get(self.index) {
             let rest = &part[self.offset..];
             let len = rest.len().min(room);
-            slices.push(&rest[..len]);
+            each(&rest[..len]);
             (self.offset, room) = (self.offset + len, room - len);
             if self.offset < part.len() {
                 break;

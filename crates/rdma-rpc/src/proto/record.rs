@@ -387,10 +387,14 @@ impl Record {
 
     /// The same, for a record that does not fit one frame.
     pub(super) fn into_parts(self) -> Parts {
-        let sections = *self.sections.unwrap_or_default();
-        let mut parts = vec![sections.metadata];
+        let Some(sections) = self.sections else {
+            return Parts::new(Vec::from_iter(self.message));
+        };
+        let attachment = sections.attachment.into_vec();
+        let mut parts = Vec::with_capacity(3 + attachment.len());
+        parts.push(sections.metadata);
         parts.extend(self.message);
-        parts.extend(sections.attachment.into_vec());
+        parts.extend(attachment);
         parts.push(sections.status);
         Parts::new(parts)
     }

@@ -17,8 +17,8 @@ use crate::{
 
 /// Once this much has been read, an ACK rides on the next packet.
 const ACK_WITH_FRAMES: usize = 1 << 10;
-/// Once this much has, it leaves by itself.
-const ACK_ALONE: usize = 32 << 10;
+/// Once this much has, it leaves by itself. It is more than any message in frames, whose answer can then carry it.
+const ACK_ALONE: usize = 80 << 10;
 /// No side stops sending with less than this kept, so that the peer's ACK is sure to be due.
 pub(crate) const MIN_LOG: usize = 256 << 10;
 

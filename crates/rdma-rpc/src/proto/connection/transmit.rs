@@ -208,8 +208,7 @@ pub(super) fn time_left(
 
 /// Fills the `room` that the sink has just said it has.
 fn write_part(sink: &mut impl FrameSink, room: usize, prefix: &[u8], parts: &mut Parts) {
-    let mut slices = Vec::with_capacity(4);
-    slices.push(prefix);
-    parts.read(room - prefix.len(), &mut slices);
+    let mut slices = SmallVec::<[&[u8]; 4]>::from_slice(&[prefix]);
+    parts.read(room - prefix.len(), |slice| slices.push(slice));
     sink.write_frame(&slices);
 }
