@@ -75,7 +75,7 @@ pub use stats::{RailStats, Stats};
 #[cfg(test)]
 fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
     proptest::test_runner::Config {
-        cases,
+        cases: if cfg!(miri) { 2 } else { cases },
         rng_seed: proptest::test_runner::RngSeed::Fixed(7471),
         failure_persistence: None,
         ..Default::default()

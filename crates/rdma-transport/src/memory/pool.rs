@@ -194,15 +194,16 @@ mod tests {
             pool.get(size).unwrap().fill(7);
             // A shorter one in between must not count as having cleared the rest.
             for len in [size - 4000, size] {
-                assert!(pool.get(len).unwrap().iter().all(|byte| *byte == 0));
+                assert!(*pool.get(len).unwrap() == *vec![0; len]);
             }
             pool.writer(size).unwrap().put_bytes(7, size);
-            assert!(pool.get(size).unwrap().iter().all(|byte| *byte == 0));
+            assert!(*pool.get(size).unwrap() == *vec![0; size]);
         }
         assert_eq!(pool.stats().bytes_idle, 4096 + footprint(3 << 20));
     }
 
     #[test]
+    #[cfg_attr(miri, ignore = "Miri stops at a failed allocation")]
     fn an_impossible_size_is_an_error() {
         for len in [usize::MAX, 1 << 62] {
             let error = BufferPool::new(0).get(len).unwrap_err();
@@ -214,6 +215,7 @@ mod tests {
         #![proptest_config(crate::seeded_cases(64))]
 
         #[test]
+        #[cfg_attr(miri, ignore = "it would take hours")]
         fn buffers_never_overlap_and_the_books_balance(
             steps in prop::collection::vec((0..400_000usize, any::<bool>(), any::<usize>()), 1..60),
         ) {
