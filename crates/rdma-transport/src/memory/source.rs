@@ -50,8 +50,13 @@ impl Cursor {
     /// Goes to `position`, which is within the list whose segments have these lengths.
     #[inline]
     pub(super) fn seek(&mut self, position: usize, len_of: impl Fn(usize) -> usize) {
-        if position < self.position {
-            *self = Self::default();
+        // Rails take turns at a list, so to start again from its front would take quadratic time.
+        while position < self.position {
+            if self.offset == 0 {
+                self.index -= 1;
+                self.offset = len_of(self.index);
+            }
+            (self.position, self.offset) = (self.position - self.offset, 0);
         }
         while self.position < position {
             let len = len_of(self.index);
@@ -241,5 +246,32 @@ impl From<DeviceSlice> for Source {
 impl fmt::Debug for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Source({} B)", self.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_cursor_goes_back_by_no_more_than_it_has_to() {
+        let (mut cursor, looks) = (Cursor::default(), Cell::new(0));
+        // Segments of 10 B, with empty ones between them.
+        let len_of = |index: usize| {
+            looks.set(looks.get() + 1);
+            10 * (1 - index % 2)
+        };
+        cursor.seek(1005, len_of);
+        for position in [1003, 987, 1005, 999, 971] {
+            looks.set(0);
+            cursor.seek(position, len_of);
+            assert_eq!(
+                (cursor.index, cursor.offset),
+                (position / 10 * 2, position % 10)
+            );
+            assert!(cursor.position == position && looks.get() < 10);
+        }
     }
 }
