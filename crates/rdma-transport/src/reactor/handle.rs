@@ -1,6 +1,7 @@
 //! Which reactor a new connection gets.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -33,7 +34,10 @@ static REGISTRY: Mutex<Option<Registry>> = Mutex::new(None);
 struct Registry {
     /// A forked child has none of its parent's threads, and so starts afresh.
     process: Process,
-    reactors: Vec<Arc<Resources>>,
+    /// By their device's serial. Each name on `mem://` is a device, so there can be thousands.
+    reactors: BTreeMap<u64, Vec<Arc<Resources>>>,
+    /// How many handles there are.
+    open: usize,
     standby: Arc<Standby>,
 }
 
@@ -62,12 +66,13 @@ impl ReactorHandle {
         std::mem::forget(guard.take_if(|it| !it.process.is_current()));
         let registry = guard.get_or_insert_with(|| Registry {
             process: Process::current(),
-            reactors: Vec::new(),
+            reactors: BTreeMap::new(),
+            open: 0,
             standby: Arc::default(),
         });
-        let suitable = registry.reactors.iter().filter(|resources| {
+        let on_device = registry.reactors.get(&device.serial).into_iter().flatten();
+        let suitable = on_device.filter(|resources| {
             resources.reactor().runtime.id() == runtime.id()
-                && Arc::ptr_eq(&resources.device, device)
                 && (resources.reactor().wait, resources.slots.slot_size) == (config.wait, slot_size)
         });
         let may_add = suitable.clone().count() < runtime.metrics().num_workers();
@@ -76,7 +81,7 @@ impl ReactorHandle {
         };
         let emptiest = suitable.min_by_key(|resources| resources.handles());
         if let Some(resources) = emptiest.filter(|resources| !may_add || has_space(resources)) {
-            return Ok(Self::on(resources.clone()));
+            return Ok(Self::on(resources.clone(), &mut registry.open));
         }
         let slots = SlotPool::new(device.clone(), slot_size);
         let completions = endpoint.shared_completions()?;
@@ -84,20 +89,28 @@ impl ReactorHandle {
             completions: completions.clone(),
             slots: Arc::downgrade(&slots),
         };
-        let handle = Self::on(Arc::new(Resources {
-            running: Reactor::start(runtime, config.wait, source),
-            device: device.clone(),
-            slots,
-            completions,
-        }));
-        registry.reactors.push(handle.resources.clone());
+        let handle = Self::on(
+            Arc::new(Resources {
+                running: Reactor::start(runtime, device.serial, config.wait, source),
+                device: device.clone(),
+                slots,
+                completions,
+            }),
+            &mut registry.open,
+        );
+        registry
+            .reactors
+            .entry(device.serial)
+            .or_default()
+            .push(handle.resources.clone());
         registry.standby.watch(&handle.reactor);
         drop(guard);
         task::spawn(handle.reactor.clone(), 0);
         Ok(handle)
     }
 
-    fn on(resources: Arc<Resources>) -> Self {
+    fn on(resources: Arc<Resources>, open: &mut usize) -> Self {
+        *open += 1;
         let reactor = resources.reactor().clone();
         resources
             .slots
@@ -181,8 +194,16 @@ impl Resources {
 
 impl Registry {
     fn remove(&mut self, reactor: &Reactor) -> Option<Arc<Resources>> {
-        let is_it = |resources: &Arc<Resources>| std::ptr::eq(&**resources.reactor(), reactor);
-        Some(self.reactors.remove(self.reactors.iter().position(is_it)?))
+        let on_device = self.reactors.get_mut(&reactor.device)?;
+        let resources = on_device.remove(
+            on_device
+                .iter()
+                .position(|it| std::ptr::eq(&**it.reactor(), reactor))?,
+        );
+        if on_device.is_empty() {
+            self.reactors.remove(&reactor.device);
+        }
+        Some(resources)
     }
 }
 
@@ -203,12 +224,11 @@ impl Drop for ReactorHandle {
         let Some(registry) = guard.as_mut() else {
             return;
         };
-        let open = registry
-            .reactors
-            .iter()
-            .map(|resources| resources.handles())
-            .sum();
-        registry.standby.on_close(open, &self.resources.device);
+        registry
+            .standby
+            .on_close(registry.open, &self.resources.device);
+        // A forked child also drops its parent's.
+        registry.open = registry.open.saturating_sub(1);
         let left = self.reactor.handles.fetch_sub(1, Relaxed) - 1;
         self.resources.slots.set_members(left);
         if left == 0 {

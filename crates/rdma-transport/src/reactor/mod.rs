@@ -67,6 +67,8 @@ struct Reactor {
     busy_at: AtomicU64,
     started: Instant,
     runtime: Handle,
+    /// Its device's serial.
+    device: u64,
     has_one_worker: bool,
     wait: Wait,
     /// How long a caller that has its own thread may spin.
@@ -79,7 +81,7 @@ struct Reactor {
 pub(crate) struct Running(Arc<Reactor>);
 
 impl Reactor {
-    fn start(runtime: Handle, wait: Wait, source: Source) -> Arc<Running> {
+    fn start(runtime: Handle, device: u64, wait: Wait, source: Source) -> Arc<Running> {
         let has_workers = runtime.runtime_flavor() != RuntimeFlavor::CurrentThread;
         let may_spin = has_workers && wait != Wait::Sleep;
         let card = source.completions.as_ref().filter(|it| !it.is_software());
@@ -96,6 +98,7 @@ impl Reactor {
             started: Instant::now(),
             has_one_worker: runtime.metrics().num_workers() == 1,
             runtime,
+            device,
             wait,
             ticker: Mutex::default(),
             places: Mutex::default(),

@@ -66,6 +66,8 @@ struct Hold {
 
 struct Layout {
     cursor: Cursor,
+    /// The position at which each span ends, once the cursor has had to jump.
+    ends: Few<usize>,
     /// If the spans are a list of pages: the length of each, or at least of all but the last.
     page_size: Option<usize>,
     hold: Arc<Hold>,
@@ -162,6 +164,7 @@ impl<'a> Keyring<'a> {
         };
         Poll::Ready(Layout {
             cursor: Cursor::default(),
+            ends: Few::new(),
             page_size,
             hold: Arc::new(hold),
             others: Vec::new(),
@@ -230,9 +233,30 @@ impl Layout {
         Poll::Ready(Ok(Card(Some(self.others.len() - 1))))
     }
 
+    #[inline]
     fn seek(&mut self, position: usize) {
-        let spans = &self.hold.spans[..];
-        self.cursor.seek(position, |index| spans[index].len);
+        if position != self.cursor.position {
+            self.jump(position);
+        }
+    }
+
+    /// Each rail asks for its own part of a list, so a walk between them would grow with their number.
+    #[inline(never)]
+    fn jump(&mut self, position: usize) {
+        if self.ends.is_empty() {
+            let mut end = 0;
+            self.ends.extend(self.hold.spans.iter().map(|span| {
+                end += span.len;
+                end
+            }));
+        }
+        let index = self.ends.partition_point(|end| *end <= position);
+        let start = self.ends[..index].last().unwrap_or(&0);
+        self.cursor = Cursor {
+            position,
+            index,
+            offset: position - start,
+        };
     }
 
     /// The next `most` bytes, or as many of them as it has in `segments` segments.
