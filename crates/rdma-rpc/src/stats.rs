@@ -59,4 +59,6 @@ pub struct ConnectionStats {
     pub transport: TransportStats,
     /// With [rails](crate::channel::ChannelBuilder::rails), each pair of cards that it has used or tried.
     pub rails: Vec<RailStats>,
+    /// On a client, whether the server has told its addresses, so that `rails` has every further pair that will be tried for now.
+    pub are_rails_listed: bool,
 }

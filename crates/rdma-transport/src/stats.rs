@@ -4,7 +4,10 @@ use std::{
     net::IpAddr,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{
+            AtomicBool, AtomicU64,
+            Ordering::{self, Relaxed},
+        },
     },
 };
 
@@ -98,7 +101,10 @@ pub struct RailStats {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct RailBook(Mutex<Vec<Arc<RailEntry>>>);
+pub(crate) struct RailBook {
+    entries: Mutex<Vec<Arc<RailEntry>>>,
+    is_planned: AtomicBool,
+}
 
 #[derive(Debug)]
 struct RailEntry {
@@ -122,7 +128,7 @@ impl RailBook {
         addresses: Option<(IpAddr, IpAddr)>,
         act: impl FnOnce(&Arc<RailEntry>) -> T,
     ) -> T {
-        let mut all = lock(&self.0);
+        let mut all = lock(&self.entries);
         if let Some(known) = all
             .iter()
             .find(|it| (&it.device, it.addresses) == (device, addresses))
@@ -146,6 +152,11 @@ impl RailBook {
     /// Lists a pair that is about to be tried.
     pub(crate) fn add(&self, device: &Arc<str>, local: IpAddr, peer: IpAddr) {
         self.with(device, Some((local, peer)), |_| ());
+    }
+
+    /// Every pair that is worth a try has been [added](Self::add).
+    pub(crate) fn on_planned(&self) {
+        self.is_planned.store(true, Ordering::Release);
     }
 
     pub(crate) fn open(&self, device: &Arc<str>, local: IpAddr, peer: IpAddr) -> RailGauge {
@@ -195,6 +206,11 @@ impl Counters {
                 last_error,
             }
         };
-        lock(&self.rails.0).iter().map(read).collect()
+        lock(&self.rails.entries).iter().map(read).collect()
+    }
+
+    /// Whether this client has heard of the server's addresses, and has listed the further [rails](Self::rails) that it will try.
+    pub fn are_rails_listed(&self) -> bool {
+        self.rails.is_planned.load(Ordering::Acquire)
     }
 }

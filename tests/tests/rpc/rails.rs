@@ -150,6 +150,17 @@ async fn conformance_of_several_queue_pairs_on_one_card(fabric: Fabric) {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_statistics_say_when_the_list_of_rails_is_whole() {
+    let rig = Rig::start(&Site::network().address()).await;
+    let channel = connect(rig.builder().rails(Rails::all())).await.1;
+    let stats = || channel.stats().connections.remove(0);
+    eventually("the addresses come", || stats().are_rails_listed).await;
+    let is_listed = |card: &&str| stats().rails.iter().any(|it| &*it.device == *card);
+    assert!(CARDS[1..].iter().all(is_listed));
+    assert!(!rig.handle.stats().connections[0].are_rails_listed);
+}
+
+#[tokio::test(start_paused = true)]
 async fn one_transfer_uses_every_card_and_small_calls_none_but_the_first() {
     let site = Site::with_all_rails().await;
     assert_eq!(site.queue_pairs(), [1; 4]);

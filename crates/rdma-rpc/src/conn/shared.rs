@@ -302,6 +302,8 @@ impl Connection {
             reply_bytes: self.replies().map_or(0, |replies| replies.bytes()),
             copies,
             transport: self.counters.snapshot(),
+            // Read first, since it vouches for the list.
+            are_rails_listed: self.counters.are_rails_listed(),
             rails: self.counters.rails(),
         }
     }

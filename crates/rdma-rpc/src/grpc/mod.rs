@@ -211,6 +211,7 @@ impl GrpcConnection {
             copies: Default::default(),
             transport: Default::default(),
             rails: Vec::new(),
+            are_rails_listed: false,
         }
     }
 }

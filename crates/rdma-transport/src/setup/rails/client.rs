@@ -41,7 +41,8 @@ pub(in crate::setup) struct Client {
     /// The link's own card, and the address that it has reached.
     home: (Arc<str>, SocketAddr),
     watch: CardWatch,
-    ports: Vec<Port>,
+    /// `None` until the server has told them.
+    ports: Option<Vec<Port>>,
     has_new_ports: bool,
     /// The named cards that were missing at the last look.
     missing: Vec<Arc<str>>,
@@ -99,7 +100,7 @@ impl Client {
             rails,
             home: (peer.device.clone(), peer.socket),
             watch: CardWatch::new(peer.address.clone()),
-            ports: Vec::new(),
+            ports: None,
             has_new_ports: false,
             missing: Vec::new(),
             retry: None,
@@ -141,7 +142,7 @@ impl RailSetup for Client {
                 |it: &Pair| (&it.card.name, it.port.socket) == (&self.home.0, self.home.1);
             (shared.plan).set_cards(
                 cards.filter(|it| self.rails.allows(&it.name)),
-                &self.ports,
+                self.ports.as_deref().unwrap_or_default(),
                 is_home,
             );
             shared.is_stale = true;
@@ -153,6 +154,9 @@ impl RailSetup for Client {
             shared.wanted = shared.plan.wanted(self.rails.queue_pairs, now);
             for (Pair { card, port }, _) in &shared.wanted {
                 counters.rails.add(&card.name, card.ip, port.socket.ip());
+            }
+            if self.ports.is_some() && self.watch.cards.is_some() {
+                counters.rails.on_planned();
             }
             self.retry = shared
                 .plan
@@ -168,7 +172,7 @@ impl RailSetup for Client {
     }
 
     fn on_addresses(&mut self, ports: Vec<Port>) -> bool {
-        (self.ports, self.has_new_ports) = (ports, true);
+        (self.ports, self.has_new_ports) = (Some(ports), true);
         true
     }
 

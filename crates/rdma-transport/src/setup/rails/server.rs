@@ -17,7 +17,7 @@ pub(in crate::setup) struct Server {
     issuer: Issuer,
     inviter: Inviter,
     watch: CardWatch,
-    announced: Vec<Port>,
+    announced: Option<Vec<Port>>,
 }
 
 impl Server {
@@ -27,7 +27,7 @@ impl Server {
             peer: peer.clone(),
             issuer,
             inviter,
-            announced: Vec::new(),
+            announced: None,
         }
     }
 
@@ -69,8 +69,8 @@ impl RailSetup for Server {
     fn poll_news(&mut self, cx: &mut Context<'_>, _: &Counters) -> Poll<TransferFrame> {
         if self.watch.refresh(cx) {
             let ports = self.ports(self.watch.cards.as_deref().unwrap_or_default());
-            if ports != self.announced {
-                self.announced.clone_from(&ports);
+            if self.announced.as_ref() != Some(&ports) {
+                self.announced = Some(ports.clone());
                 return Poll::Ready(TransferFrame::Addresses(ports));
             }
         }
