@@ -56,7 +56,7 @@ fn a_device_describes_itself() {
 
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test"]
-fn a_second_device_reports_its_port_and_leaves_without_harming_the_first() {
+fn removal_of_a_second_device_which_reports_its_port_does_not_harm_the_first() {
     run(async {
         let domain = ProtectionDomain::new(&device()).unwrap();
         let (mut client, mut server) = pair(&domain, &QueueConfig::new()).await;

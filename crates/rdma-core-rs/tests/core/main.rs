@@ -7,4 +7,5 @@ mod devices;
 mod group;
 mod host;
 mod hot_path;
+mod load;
 mod support;

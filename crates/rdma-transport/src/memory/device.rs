@@ -375,13 +375,13 @@ impl Registration {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use std::sync::atomic::AtomicBool;
 
     use super::*;
     use crate::memory::Unregistered;
 
-    fn device(
+    pub(in crate::memory) fn device(
         budget: &Arc<Budget>,
         page_size: usize,
         registrar: impl Registrar + 'static,

@@ -88,3 +88,46 @@ impl TargetLayout {
         self.0.seek(self.0.cursor.position + len);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+
+    use tokio::sync::oneshot;
+
+    use super::*;
+    use crate::{
+        memory::{Buffer, Unregistered, device::tests::device},
+        wire::transfer::FILLER,
+    };
+
+    #[tokio::test]
+    async fn a_filler_leaves_no_trace_in_its_destination_and_data_does() {
+        let device = device(&Arc::default(), 4096, Unregistered);
+        let filler = [9; FILLER];
+        // A receive can also be flushed after the filler has been written.
+        for (sent, lands, left) in [
+            (&filler[..], true, [7, 7, 7]),
+            (&filler, false, [7, 7, 7]),
+            (&[1, 2], true, [1, 2, 7]),
+        ] {
+            let mut buffer = Buffer::register([7; 3]);
+            let back = buffer.on_return();
+            let mut target = Arc::new(Target::from(vec![buffer]));
+            let mut layout =
+                poll_fn(|cx| TargetLayout::poll(&mut target, 0..3, &device, cx.waker()))
+                    .await
+                    .unwrap();
+            let notice = Arc::new(oneshot::channel().0);
+            let mut piece = layout.cut((Card(None), 1), 3, None, notice);
+            piece.undo_filler();
+            piece.fill([sent].iter());
+            match lands {
+                true => piece.on_landed(sent.len()),
+                false => drop(piece),
+            }
+            drop((layout, target));
+            assert_eq!(*back.await, left);
+        }
+    }
+}
