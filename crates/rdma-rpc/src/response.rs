@@ -128,17 +128,7 @@ impl<T> Response<T> {
     /// Sets the bulk data of the message, in place of any that it had; in a stream, of the first.
     #[must_use]
     pub fn with_attachment(mut self, attachment: impl Into<Attachment>) -> Self {
-        let attachment = Some(attachment.into());
-        match &mut self.extras {
-            Some(extras) => extras.attachment = attachment,
-            // An empty one would come from `calloc`, which passes by glibc's cache for the thread.
-            none => {
-                *none = Some(Box::new(Extras {
-                    attachment,
-                    ..Extras::default()
-                }))
-            }
-        }
+        self.extras_mut().attachment = Some(attachment.into());
         self
     }
 

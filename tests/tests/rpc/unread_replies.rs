@@ -285,6 +285,30 @@ async fn replies_that_are_yet_to_be_encoded_wait_for_room() {
     }
 }
 
+/// Starts `proxy` with the small budget, and asks it for 50 replies that come late.
+async fn ask_through(
+    proxy: Server,
+    method: &'static str,
+    wanted: fn(u64) -> Order,
+) -> ((Rig, Channel), Vec<ResponseFuture>) {
+    let server = as_run(proxy)
+        .memory_budget(BUDGET)
+        .bind(Sim::new().address());
+    let rig = Rig::serve(server.await.unwrap(), &Probe::default());
+    let channel = rig.connect().await.1;
+    let late = |id| Order {
+        delay_ms: 10,
+        ..wanted(id)
+    };
+    let unread = Vec::from_iter((1..=50).map(|id| ask(&channel, method, late(id))));
+    ((rig, channel), unread)
+}
+
+fn replies_fetched(channel: &Channel) -> usize {
+    let counts = channel.stats().transport;
+    (counts.direct_bytes + counts.copied_bytes) as usize / REPLY
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_proxy_fetches_no_reply_of_any_shape_before_it_has_room() {
     let attached = |id| Order {
@@ -302,23 +326,11 @@ async fn a_proxy_fetches_no_reply_of_any_shape_before_it_has_room() {
     ] {
         let backend = Rig::start(&Sim::new().address()).await;
         let onward = backend.connect().await.1;
-        let proxy = as_run(Server::builder())
-            .memory_budget(BUDGET)
-            .fallback_service(onward.clone());
-        let proxy = Rig::serve(
-            proxy.bind(Sim::new().address()).await.unwrap(),
-            &Probe::default(),
-        );
-        let channel = proxy.connect().await.1;
-        let late = |id| Order {
-            delay_ms: 10,
-            ..wanted(id)
-        };
-        let unread = Vec::from_iter((1..=50).map(|id| ask(&channel, method, late(id))));
+        let proxy = Server::builder().fallback_service(onward.clone());
+        let (_proxy, unread) = ask_through(proxy, method, wanted).await;
         for (taken, response) in unread.into_iter().enumerate() {
             sleep(Duration::from_secs(3)).await;
-            let counts = onward.stats().transport;
-            let fetched = (counts.direct_bytes + counts.copied_bytes) as usize / REPLY;
+            let fetched = replies_fetched(&onward);
             assert!(
                 fetched <= taken + 6,
                 "{method}: {fetched} fetched, and {taken} taken"
@@ -342,22 +354,10 @@ async fn nor_does_a_handler_that_passes_its_request_to_a_stub() {
             )
         }
     });
-    let proxy = as_run(Server::builder())
-        .memory_budget(BUDGET)
-        .fallback_service(raw::Unary::new(pass_on));
-    let proxy = Rig::serve(
-        proxy.bind(Sim::new().address()).await.unwrap(),
-        &Probe::default(),
-    );
-    let channel = proxy.connect().await.1;
-    let late = |id| Order {
-        delay_ms: 10,
-        ..large(id)
-    };
-    let unread = Vec::from_iter((1..=50).map(|id| ask(&channel, "/probe.v1.Probe/Run", late(id))));
+    let proxy = Server::builder().fallback_service(raw::Unary::new(pass_on));
+    let (_proxy, unread) = ask_through(proxy, "/probe.v1.Probe/Run", large).await;
     sleep(Duration::from_secs(1)).await;
-    let counts = onward.stats().transport;
-    let fetched = (counts.direct_bytes + counts.copied_bytes) as usize / REPLY;
+    let fetched = replies_fetched(&onward);
     assert!(fetched <= 12, "{fetched} fetched");
     try_join_all(unread.into_iter().map(read)).await.unwrap();
 }

@@ -43,18 +43,18 @@ const MLX4_PARTS: RangeInclusive<u32> = 0x1002..=0x1010;
 
 impl Provider {
     pub(super) fn of(vendor_id: u32, part_id: u32) -> Self {
-        let card = |name, send_entry, extra_pages| Self {
+        let rings = |send_entry, extra_pages| Rings {
+            send_entry,
+            send_header: 0,
+            extra_pages,
+        };
+        let card = |name, rings| Self {
             name,
             software: false,
             ignores_inline: false,
             destroys_carelessly: false,
             send_segments: 0,
-            rings: Some(Rings {
-                send_entry,
-                // mlx5 leaves room to bind a memory window.
-                send_header: if name == "mlx5" { 192 } else { 0 },
-                extra_pages,
-            }),
+            rings: Some(rings),
         };
         let unpinned = |name, software| Self {
             name,
@@ -65,14 +65,21 @@ impl Provider {
             rings: None,
         };
         match vendor_id {
-            0x02c9 | 0x15b3 if MLX4_PARTS.contains(&part_id) => card("mlx4", 512, 0),
-            0x02c9 | 0x15b3 => card("mlx5", 512, 0),
-            0x8086 => card("irdma", 512, 2),
-            0x14e4 => card("bnxt_re", 512, 5),
+            0x02c9 | 0x15b3 if MLX4_PARTS.contains(&part_id) => card("mlx4", rings(512, 0)),
+            // It leaves room to bind a memory window.
+            0x02c9 | 0x15b3 => card(
+                "mlx5",
+                Rings {
+                    send_header: 192,
+                    ..rings(512, 0)
+                },
+            ),
+            0x8086 => card("irdma", rings(512, 2)),
+            0x14e4 => card("bnxt_re", rings(512, 5)),
             0x1ded => Self {
                 destroys_carelessly: true,
                 send_segments: 6,
-                ..card("erdma", 128, 0)
+                ..card("erdma", rings(128, 0))
             },
             0x1425 => Self {
                 destroys_carelessly: true,
@@ -83,11 +90,11 @@ impl Provider {
             0x1414 | 0 => Self {
                 ignores_inline: true,
                 destroys_carelessly: true,
-                ..card("mana", 512, 0)
+                ..card("mana", rings(512, 0))
             },
             0xff_ffff => unpinned("rxe", true),
             0x62_6d74 => unpinned("siw", true),
-            _ => card("unknown", 512, 2),
+            _ => card("unknown", rings(512, 2)),
         }
     }
 

@@ -40,7 +40,8 @@ impl Connection {
 
     pub(super) fn leave_events_to(&self, turn: &mut Turn<'_>, state: &mut State) {
         state.proto.take_readable(|key| {
-            if let Some(waker) = state.waiters[key.index()].reader.take() {
+            let waiters = state.waiters.get_mut(key.index());
+            if let Some(waker) = waiters.and_then(|it| it.reader.take()) {
                 turn.wake(waker);
             }
         });
@@ -69,8 +70,8 @@ impl Connection {
         keep: impl FnOnce(Effect),
     ) -> Option<Waker> {
         match event {
-            Event::Readable(key) => state.waiters[key.index()].reader.take(),
-            Event::Writable(key) => state.waiters[key.index()].writer.take(),
+            Event::Readable(key) => state.waiters.get_mut(key.index())?.reader.take(),
+            Event::Writable(key) => state.waiters.get_mut(key.index())?.writer.take(),
             Event::AttachmentSettled(ticket) => state.rare.attachment_waiters.remove(&ticket)?,
             rare => {
                 self.effect_of(rare, state).map(keep);

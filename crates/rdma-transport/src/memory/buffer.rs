@@ -18,7 +18,8 @@ use super::{
     Budget,
     arena::{Borrow, Lender},
     pool::FreeLists,
-    region::{Memory, Region},
+    region::Region,
+    stable::Memory,
 };
 use crate::foreign::note_wake;
 

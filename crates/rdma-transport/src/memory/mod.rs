@@ -26,6 +26,7 @@ mod registrar;
 mod slot;
 pub(crate) mod slot_pool;
 mod source;
+mod stable;
 #[cfg(all(feature = "testing", target_os = "linux"))]
 pub(crate) mod stand_in;
 mod system;

@@ -84,21 +84,15 @@ impl BufferPool {
     /// Also says whether the buffer is reused, and so holds somebody's old bytes.
     pub(crate) fn take(&self, len: usize) -> Result<(Buffer, bool), Error> {
         let size = size_class(len);
-        let mut state = lock(&self.0.state);
-        let reused = state.take(size);
+        let reused = lock(&self.0.state).take(size);
         let is_reused = reused.is_some();
         let region = match reused {
             Some(region) => region,
-            None => {
-                drop(state);
-                let region = Region::new(system::allocate(size)?);
-                state = lock(&self.0.state);
-                region
-            }
+            None => Region::new(system::allocate(size)?),
         };
-        state.stats.buffers_in_use += 1;
-        state.stats.bytes_in_use += footprint(size);
-        drop(state);
+        let stats = &mut lock(&self.0.state).stats;
+        stats.buffers_in_use += 1;
+        stats.bytes_in_use += footprint(size);
         changes::note();
         // SAFETY: the region is new, or was shelved when its last buffer was dropped.
         let mut buffer = unsafe { Buffer::over(region, Arc::downgrade(&self.0)) };

@@ -2,7 +2,7 @@
 
 use std::{any::Any, ptr::NonNull, sync::Arc};
 
-use super::{DmaBuf, budget::Charge, region::Memory};
+use super::{DmaBuf, budget::Charge, stable::Memory};
 use crate::Error;
 
 /// A fabric's proof that some memory is registered. Dropping the last clone deregisters it.

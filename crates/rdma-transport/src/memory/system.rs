@@ -7,7 +7,7 @@ use std::{
     ptr::NonNull,
 };
 
-use super::{ALIGNMENT, region::Memory};
+use super::{ALIGNMENT, stable::Memory};
 use crate::{Error, ErrorKind};
 
 const HUGE_PAGE: usize = 2 << 20;

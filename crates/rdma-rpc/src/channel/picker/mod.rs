@@ -1,7 +1,8 @@
-//! How each of a channel's connections is doing, and which one takes the next call.
+//! Which of a channel's connections takes the next call, and what a call can expect if none does.
 
 mod ejection;
 mod members;
+mod subchannel;
 
 use std::{
     collections::BTreeMap,
@@ -11,8 +12,11 @@ use std::{
 use rdma_transport::Process;
 use tokio::sync::{Notify, futures::OwnedNotified};
 
-pub(super) use self::members::Member;
-use self::members::Members;
+pub(super) use self::{members::Member, subchannel::Subchannel};
+use self::{
+    members::Members,
+    subchannel::{Counts, Health},
+};
 use super::{ChannelState, Route};
 use crate::{
     Address, Error, ErrorKind, Status, conn::Connection, registry::ConnectionRegistry, sync::lock,
@@ -59,37 +63,8 @@ struct Inner {
     process: Option<Process>,
 }
 
-/// Of subchannels, so that nothing has to look at each.
-#[derive(Default)]
-struct Counts {
-    failed: usize,
-    failed_lastingly: usize,
-    backing_off: usize,
-    suspended: usize,
-    fallbacks: usize,
-}
-
 /// The supervisor's hold on a picker. It is dropped if the supervisor's runtime ends.
 pub(super) struct Supervision(pub(super) Arc<Picker>);
-
-struct Health {
-    tier: Tier,
-    /// Why the last attempt failed, until one succeeds.
-    error: Option<Error>,
-    /// Whether the next attempt will most likely fail in the same way.
-    lasting: bool,
-    backing_off: bool,
-    /// Its connection, while that waits to be resumed, and what ended the link.
-    suspended: Option<(Arc<Connection>, Error)>,
-}
-
-/// One connection after another, to one address. Dropping it drains the last.
-pub(super) struct Subchannel {
-    pub(super) picker: Arc<Picker>,
-    pub(super) tier: Tier,
-    pub(super) member: Option<Arc<Member>>,
-    number: u64,
-}
 
 /// What a call that has found no connection can expect.
 #[derive(Default)]
@@ -209,29 +184,6 @@ impl Picker {
     /// Why it is closed, if it is.
     pub(super) fn closure(&self) -> Option<Error> {
         lock(&self.inner).closure()
-    }
-
-    /// Subchannels for `count` connections to one address, with numbers in a row.
-    pub(super) fn join(self: &Arc<Self>, tier: Tier, count: usize) -> Vec<Subchannel> {
-        let add = |inner: &mut Inner| {
-            inner.last_number += 1;
-            let health = Health {
-                tier,
-                error: None,
-                lasting: false,
-                backing_off: false,
-                suspended: None,
-            };
-            inner.counts.count(&health, 1);
-            inner.subchannels.insert(inner.last_number, health);
-            Subchannel {
-                picker: self.clone(),
-                tier,
-                member: None,
-                number: inner.last_number,
-            }
-        };
-        self.update(|inner| (0..count).map(|_| add(inner)).collect())
     }
 
     /// Takes out a connection that has turned a call away, ahead of its subchannel.
@@ -362,24 +314,6 @@ impl Inner {
         ]
     }
 
-    /// Returns the connection that the subchannel had.
-    fn replace_connection(
-        &mut self,
-        subchannel: &Subchannel,
-        connection: Option<Arc<Connection>>,
-    ) -> Option<Arc<Connection>> {
-        let up = &mut self.up[subchannel.tier as usize];
-        let place = up.partition_point(|(number, _)| *number < subchannel.number);
-        let had_one = up
-            .get(place)
-            .is_some_and(|(own, _)| *own == subchannel.number);
-        let old = had_one.then(|| up.remove(place).1);
-        if let Some(connection) = connection {
-            up.insert(place, (subchannel.number, connection));
-        }
-        old
-    }
-
     fn of(&self, tier: Tier) -> impl Iterator<Item = &Health> {
         self.subchannels
             .values()
@@ -408,96 +342,11 @@ impl Inner {
     }
 }
 
-impl Counts {
-    fn count(&mut self, health: &Health, step: isize) {
-        for (count, holds) in [
-            (&mut self.failed, health.error.is_some()),
-            (
-                &mut self.failed_lastingly,
-                health.error.is_some() && health.lasting,
-            ),
-            (&mut self.backing_off, health.backing_off),
-            (&mut self.suspended, health.suspended.is_some()),
-            (&mut self.fallbacks, health.tier == Tier::Fallback),
-        ] {
-            *count = count.wrapping_add_signed(step * isize::from(holds));
-        }
-    }
-}
-
 impl Drop for Supervision {
     fn drop(&mut self) {
         self.0.update(|inner| {
             (inner.is_supervised, inner.process) = (false, None);
             inner.members = Members::default();
         });
-    }
-}
-
-impl Health {
-    fn suspension(&self) -> Option<Error> {
-        self.suspended.as_ref().map(|(_, cause)| cause.clone())
-    }
-}
-
-impl Subchannel {
-    fn set(&self, connection: Option<Arc<Connection>>, change: impl FnOnce(&mut Health, &mut u64)) {
-        // The old connections are returned, so that they are dropped outside the lock.
-        let change = |inner: &mut Inner| {
-            let (mut suspended, mut is_known) = (None, connection.is_some());
-            if let Some(health) = inner.subchannels.get_mut(&self.number) {
-                inner.counts.count(health, -1);
-                suspended = health.suspended.take();
-                change(health, &mut inner.failures);
-                inner.counts.count(health, 1);
-                is_known |= health.error.is_some();
-            }
-            if let (Some(member), true) = (&self.member, is_known) {
-                member.end_head_start();
-            }
-            (suspended, inner.replace_connection(self, connection))
-        };
-        match &self.member {
-            Some(member) => self.picker.update_member(member, change),
-            None => self.picker.update(change),
-        };
-    }
-
-    pub(super) fn connecting(&self) {
-        self.set(None, |health, _| health.backing_off = false);
-    }
-
-    pub(super) fn ready(&self, connection: Arc<Connection>) {
-        self.set(Some(connection), |health, _| health.error = None);
-    }
-
-    pub(super) fn suspended(&self, connection: Arc<Connection>, cause: Error) {
-        self.set(None, |health, _| {
-            health.suspended = Some((connection, cause))
-        });
-    }
-
-    pub(super) fn failed(&self, error: Error, lasting: bool) {
-        self.set(None, |health, failures| {
-            (health.error, health.lasting) = (Some(error), lasting);
-            health.backing_off = true;
-            *failures += u64::from(self.tier == Tier::Main);
-        });
-    }
-}
-
-impl Drop for Subchannel {
-    fn drop(&mut self) {
-        let last = self.picker.update(|inner| {
-            let health = inner.subchannels.remove(&self.number);
-            health.iter().for_each(|it| inner.counts.count(it, -1));
-            let suspended = health
-                .and_then(|it| it.suspended)
-                .map(|(connection, _)| connection);
-            inner.replace_connection(self, None).or(suspended)
-        });
-        if let Some(connection) = last {
-            connection.drain();
-        }
     }
 }

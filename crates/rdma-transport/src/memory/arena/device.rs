@@ -11,7 +11,8 @@ use crate::{
     memory::{
         Buffer, BufferPool, Cursor, Device, DeviceMemory, Source,
         copier::{CHUNK, Copier, Copying},
-        region::{Memory, Region},
+        region::Region,
+        stable::Memory,
     },
 };
 

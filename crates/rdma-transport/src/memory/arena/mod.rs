@@ -24,11 +24,7 @@ pub use self::{
     device::{DeviceArena, DeviceSlice, DeviceSliceMut},
     pages::{Pages, PagesMut},
 };
-use super::{
-    Buffer, Device,
-    buffer::Lease,
-    region::{Memory, Region},
-};
+use super::{Buffer, Device, buffer::Lease, region::Region, stable::Memory};
 use crate::{Error, ErrorKind, foreign::note_wake, sync::lock};
 
 /// Each page of a size that is in use takes four bytes to count.
