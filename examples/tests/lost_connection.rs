@@ -2,7 +2,7 @@
 //!
 //! ```toml
 //! [dev-dependencies]
-//! rdma-rpc = { version = "0.1", default-features = false, features = ["test-util"] }
+//! rdma-rpc = { path = "../rdma-rpc/crates/rdma-rpc", features = ["test-util"] }
 //! tokio = { version = "1", features = ["macros", "test-util"] }
 //! ```
 //!
@@ -88,6 +88,19 @@ async fn a_call_waits_while_its_channel_is_rejected() {
         (channel.stats().connections_failed, finished.load(Relaxed)),
         (3, 1)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_begins_in_a_partition_goes_through_when_that_heals() {
+    let network = Network::new();
+    let _server = start(&network).await;
+    network.partition();
+    let client = GreeterClient::new(Channel::builder(network.address()).lazy());
+    let (outcome, ()) = tokio::join!(client.say_hello(hello("Ada")), async {
+        sleep(SECOND).await;
+        network.heal();
+    });
+    outcome.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

@@ -15,11 +15,10 @@ use tokio::sync::watch;
 pub enum Delivery {
     /// The receiver asked for it, and all of it arrived.
     Taken,
-    /// The receiver does not have it. It dropped the attachment, or the call failed or ran out of
-    /// time on its side.
+    /// The receiver does not have it. It dropped the attachment, or the call failed on its side.
     Refused,
-    /// No answer came: it was never sent, this side gave its call up, or the connection ended. If the
-    /// connection ended just as the last of it arrived, the receiver may have it all the same.
+    /// No answer came: it was never sent, this side gave its call up or saw its deadline pass, or the
+    /// connection ended. If the connection ended just as the last of it arrived, the receiver may have it all the same.
     Lost,
 }
 

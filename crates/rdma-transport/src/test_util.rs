@@ -38,7 +38,9 @@ pub struct Network(Sim);
 impl Network {
     /// A network that works, with an address that no other has.
     pub fn new() -> Self {
-        Self(Sim::new())
+        let sim = Sim::new();
+        sim.faults(|faults| faults.resend_requests = true);
+        Self(sim)
     }
 
     /// The address to listen on and to connect to.
@@ -52,7 +54,7 @@ impl Network {
         self.0.faults(|faults| faults.partition = true);
     }
 
-    /// Ends a partition. What was sent meanwhile arrives, if its connection is still there.
+    /// Ends a partition. What was sent meanwhile arrives, if its connection or its attempt to connect is still there.
     pub fn heal(&self) {
         self.0.faults(|faults| faults.partition = false);
     }
@@ -63,8 +65,8 @@ impl Network {
         self.0.inflict(Side::Passive, Incident::Disconnected);
     }
 
-    /// Ends every connection on the server's side, as if its host had crashed and come straight
-    /// back. A client learns of it only when it next sends, which its keepalive makes it do.
+    /// Ends every connection on the server's side alone. A client learns of it only when it next sends, which its
+    /// keepalive makes it do. The server keeps its sessions, so to a channel that resumes, this is no restart.
     pub fn crash(&self) {
         self.0.inflict(Side::Passive, Incident::Crash);
     }

@@ -536,3 +536,25 @@ async fn a_wait_that_is_given_up_leaves_nothing_in_the_channel() {
         assert_eq!(Arc::strong_count(&task), 1);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_waits_in_vain_for_an_attempt_names_what_went_before() {
+    let sim = Sim::new();
+    let rig = Rig::start(&sim.address()).await;
+    let (used, fresh) = (rig.connect().await.0, Client::new(rig.builder().lazy()));
+    echoed(&used, 1, 1).await;
+    sim.faults(|it| it.ignore_requests = true);
+    sim.inflict(Side::Active, Incident::Unreachable);
+    settle().await;
+    for (client, text) in [
+        (used, "the last connection ended"),
+        (fresh, "the first attempt"),
+    ] {
+        let status = client.run(within(100, order(2, 1))).await.unwrap_err();
+        let source = std::error::Error::source(&status).unwrap().to_string();
+        assert!(
+            source.contains(text) && status.message().ends_with(&source),
+            "{status}"
+        );
+    }
+}

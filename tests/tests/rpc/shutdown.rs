@@ -18,8 +18,21 @@ use tokio::time::Instant;
 on_every_fabric!(
     fifty_clients_connecting_are_each_served_or_refused,
     running_calls_get_their_grace_and_no_more,
+    an_address_is_free_as_soon_as_shutdown_returns,
     numbered_calls_that_cross_the_notice_each_run_once,
 );
+
+async fn an_address_is_free_as_soon_as_shutdown_returns(fabric: Fabric) {
+    let mut rig = Rig::start(&fabric.address()).await;
+    // Every other server has not yet been polled when it is told to stop.
+    for round in 0..6 {
+        if round % 2 == 0 {
+            echoed(&rig.connect().await.0, round, 1).await;
+        }
+        rig.handle.shutdown();
+        rig = Rig::start(&rig.address).await;
+    }
+}
 
 async fn fifty_clients_connecting_are_each_served_or_refused(fabric: Fabric) {
     let rig = Rig::start(&fabric.address()).await;

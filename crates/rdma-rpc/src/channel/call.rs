@@ -17,7 +17,7 @@ use tracing::{Instrument, Span};
 
 use super::{Shared, attempt::Attempt, picker::Prospect};
 use crate::{
-    Address, Attachment, Body, Error, Request, Response, Status,
+    Address, Attachment, Body, Error, ErrorKind, Request, Response, Status,
     codegen::Reply,
     conn::{Connection, RecvStream},
     destination::Named,
@@ -388,10 +388,13 @@ impl Prospect {
 }
 
 fn unavailable(what: &str, cause: Option<Error>) -> Status {
-    match cause {
-        Some(error) => Status::unavailable(format!("{what}: {error}")).caused_by(error),
-        None => Status::unavailable(format!("{what}: the first attempt is still under way")),
-    }
+    let error = cause.unwrap_or_else(|| {
+        Error::new(
+            ErrorKind::Disconnected,
+            "the first attempt is still under way",
+        )
+    });
+    Status::unavailable(format!("{what}: {error}")).caused_by(error)
 }
 
 /// A place among the calls that wait for a connection.

@@ -75,6 +75,7 @@ async fn keep_trying(dialer: &Dialer, subchannel: &Subchannel) {
         telemetry::reconnect(&cause);
         let penalty = retries.penalty(&cause, age);
         if (healthy || preferred.is_some()) && penalty.is_zero() {
+            subchannel.lost(cause);
             retries.backoff.reset();
         } else {
             subchannel.failed(cause, lasting);

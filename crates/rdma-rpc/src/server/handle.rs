@@ -1,25 +1,33 @@
 //! What a server shares with its connections and its owner: its statistics and its shutdown.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+};
 
 use tokio_util::sync::CancellationToken;
 
-use super::states::{ListenerStates, ListenerStatus};
-use crate::{Address, Error, ErrorKind, Stats, registry::ConnectionRegistry};
+use super::{
+    listener::Requests,
+    states::{ListenerStates, ListenerStatus},
+};
+use crate::{Address, Error, ErrorKind, Stats, registry::ConnectionRegistry, sync::lock};
 
 /// Watches and stops a server from elsewhere.
 #[derive(Clone)]
 pub struct ServerHandle {
     pub(crate) registry: Arc<ConnectionRegistry>,
     listeners: ListenerStates,
+    requests: Weak<Requests>,
     draining: CancellationToken,
     out_of_time: CancellationToken,
 }
 
 impl ServerHandle {
-    pub(super) fn new(listeners: ListenerStates) -> Self {
+    pub(super) fn new(listeners: ListenerStates, requests: &Arc<Requests>) -> Self {
         Self {
             listeners,
+            requests: Arc::downgrade(requests),
             registry: Arc::default(),
             draining: CancellationToken::new(),
             out_of_time: CancellationToken::new(),
@@ -51,9 +59,12 @@ impl ServerHandle {
         }
     }
 
-    /// Begins a graceful shutdown; see
+    /// Frees the server's addresses before it returns, and begins a graceful shutdown; see
     /// [`Listening::serve_with_shutdown`](super::Listening::serve_with_shutdown).
     pub fn shutdown(&self) {
+        if let Some(requests) = self.requests.upgrade() {
+            lock(&requests).clear();
+        }
         self.draining.cancel();
     }
 

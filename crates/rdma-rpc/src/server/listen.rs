@@ -1,6 +1,11 @@
 //! Accepting connections, and shutting down.
 
-use std::{fmt, future::pending, pin::pin};
+use std::{
+    fmt,
+    future::{pending, poll_fn},
+    pin::pin,
+    sync::Arc,
+};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture};
 use rdma_transport::session::Sessions;
@@ -10,14 +15,14 @@ use tokio::task::JoinSet;
 use super::{
     Policy, ServerHandle,
     cores::Workers,
-    listener::{Incoming, Port},
+    listener::{Incoming, Port, Requests},
     native::{accept, serve_connection},
     screening::{Counts, Screening},
     states::ListenerStates,
 };
 use crate::{
     Address, Error, ErrorKind, RejectReason, RpcService, admission::Budget, erased::BoxService,
-    proto::Options,
+    proto::Options, sync::lock,
 };
 
 /// A server that has its addresses, and is ready to [`serve`](Self::serve).
@@ -30,7 +35,7 @@ pub struct Listening<S> {
 }
 
 pub(super) struct Acceptor {
-    ports: Vec<Port>,
+    requests: Arc<Requests>,
     addresses: Vec<Address>,
     options: Options,
     policy: Policy,
@@ -115,13 +120,14 @@ impl Acceptor {
         }
         let mut addresses = Vec::from_iter(all.iter_mut().map(|it| it.remove(0)));
         addresses.extend(all.concat());
+        let requests = Arc::new(Port::all_requests(ports));
         Ok(Self {
-            ports,
             addresses,
             options,
             policy,
             workers,
-            handle: ServerHandle::new(states),
+            handle: ServerHandle::new(states, &requests),
+            requests,
         })
     }
 
@@ -141,7 +147,7 @@ impl Acceptor {
 
     async fn run(self, service: BoxService) {
         let Self {
-            ports,
+            requests,
             options,
             policy,
             workers,
@@ -151,7 +157,6 @@ impl Acceptor {
         tracing::info!(?addresses, "serving");
         let budget = Budget::new(policy.max_total_calls, policy.memory_budget);
         let _enforcement = JoinSet::from_iter([budget.clone().enforce()]);
-        let mut requests = Port::all_requests(ports);
         let sessions = Sessions::new(
             policy.max_resume_time,
             policy.max_suspended_sessions,
@@ -203,7 +208,7 @@ impl Acceptor {
                         Err(reason) => reject(incoming, reason),
                     }
                 },
-                Some(incoming) = requests.next() => if let Some(incoming) = screening.push(incoming) {
+                Some(incoming) = poll_fn(|cx| lock(&requests).poll_next_unpin(cx)) => if let Some(incoming) = screening.push(incoming) {
                     reject(incoming, RejectReason::Busy);
                 },
             }
@@ -214,10 +219,7 @@ impl Acceptor {
         }
 
         tracing::info!(connections = connections.len(), "shutting down");
-        while let Some(Some(incoming)) = requests.next().now_or_never() {
-            incoming.reject(RejectReason::Draining);
-        }
-        drop((requests, resuming));
+        drop(resuming);
         let drained = async {
             screening.reject_all(RejectReason::Draining).await;
             while connections.join_next().await.is_some() {}

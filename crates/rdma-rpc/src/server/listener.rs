@@ -1,6 +1,6 @@
 //! One address of a server, and its listener of either kind: native, or for ordinary gRPC.
 
-use std::time::Duration;
+use std::{sync::Mutex, time::Duration};
 
 use futures::{
     StreamExt,
@@ -21,10 +21,14 @@ const RETRY: Duration = Duration::from_secs(2);
 pub(super) struct Port {
     address: Address,
     config: Config,
-    entries: Entries,
     /// For an optional address, why there is none yet.
     listener: Result<Listener, Error>,
+    /// Last, so that an address is free by the time that it shows as closed.
+    entries: Entries,
 }
+
+/// What comes to any of a server's ports. Clearing or dropping it frees their addresses.
+pub(super) type Requests = Mutex<stream::SelectAll<BoxStream<'static, Incoming>>>;
 
 enum Listener {
     Native(native::Listener),
@@ -118,13 +122,11 @@ impl Port {
         }
     }
 
-    /// What comes to any of `ports`. A connection to one can have rails to all.
-    pub(super) fn all_requests(
-        ports: Vec<Self>,
-    ) -> stream::SelectAll<BoxStream<'static, Incoming>> {
+    /// A connection to one of `ports` can have rails to all.
+    pub(super) fn all_requests(ports: Vec<Self>) -> Requests {
         let (group, rails) = ListenerGroup::screened();
         let ports = ports.into_iter().map(|it| it.requests(group.clone()));
-        stream::select_all(ports.chain([rails.map(Incoming::Rail).boxed()]))
+        stream::select_all(ports.chain([rails.map(Incoming::Rail).boxed()])).into()
     }
 
     fn requests(mut self, group: ListenerGroup) -> BoxStream<'static, Incoming> {

@@ -29,8 +29,7 @@ use crate::foreign::note_wake;
 /// memory of your own with [`register`](Self::register). To send it, [`freeze`](Self::freeze) it.
 ///
 /// ```
-/// use rdma_transport::memory::Buffer;
-///
+/// # use rdma_transport::memory::Buffer;
 /// let mut arena = Buffer::register(vec![0; 8192]);
 /// let mut block = arena.split_to(4096);
 /// block.fill(7);

@@ -19,8 +19,7 @@ use super::Buffer;
 ///
 /// ```
 /// use bytes::BufMut;
-/// use rdma_transport::memory::BufferPool;
-///
+/// # use rdma_transport::memory::BufferPool;
 /// let mut writer = BufferPool::global().writer(1 << 20)?;
 /// writer.put_slice(b"the end of a file");
 /// assert_eq!(writer.finish().len(), 17);

@@ -102,7 +102,7 @@ impl ServerTlsConfig {
     /// ```
     /// use std::sync::{Arc, RwLock};
     ///
-    /// use rdma_transport::tls::{ServerTlsConfig, rustls};
+    /// # use rdma_transport::tls::{ServerTlsConfig, rustls};
     /// use rustls::{server::{ClientHello, ResolvesServerCert}, sign::CertifiedKey};
     ///
     /// #[derive(Debug)]

@@ -5,8 +5,7 @@
 //! ```no_run
 //! use std::fs::read;
 //!
-//! use rdma_transport::tls::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
-//!
+//! # use rdma_transport::tls::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 //! # fn main() -> std::io::Result<()> {
 //! let authority = Certificate::from_pem(read("ca.pem")?);
 //! let server = ServerTlsConfig::new()

@@ -56,6 +56,8 @@ struct Inner {
     members: Members,
     /// Counts the failures of the main tier.
     failures: u64,
+    /// What ended the last connection whose replacement was begun at once.
+    last_loss: Option<Error>,
     closed: Option<Error>,
     counts: Counts,
     is_supervised: bool,
@@ -69,7 +71,7 @@ pub(super) struct Supervision(pub(super) Arc<Picker>);
 /// What a call that has found no connection can expect.
 #[derive(Default)]
 pub(super) struct Prospect {
-    /// Why there is none, if an attempt has failed.
+    /// Why there is none, if an attempt has failed or one has been lost.
     pub(super) cause: Option<Error>,
     /// The first server that its route allows.
     pub(super) server: Option<Address>,
@@ -147,9 +149,14 @@ impl Picker {
             false => self.failure_where(|counts| counts.failed_lastingly),
         };
         let inner = lock(&self.inner);
+        let loss = || {
+            let loss = inner.last_loss.as_ref()?;
+            let text = format!("an attempt is under way, since the last connection ended: {loss}");
+            Some(Error::new(loss.kind(), text))
+        };
         Ok(Prospect {
             is_hopeless: failure.is_some(),
-            cause: failure.or_else(|| inner.last_error()),
+            cause: failure.or_else(|| inner.last_error()).or_else(loss),
             server: None,
             is_suspended: inner.counts.suspended > 0,
         })

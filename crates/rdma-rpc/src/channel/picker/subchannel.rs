@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Inner, Member, Picker, Tier};
-use crate::{Error, conn::Connection};
+use crate::{Error, conn::Connection, sync::lock};
 
 /// One connection after another, to one address. Dropping it drains the last.
 pub(in crate::channel) struct Subchannel {
@@ -127,6 +127,11 @@ impl Subchannel {
 
     pub(in crate::channel) fn connecting(&self) {
         self.set(None, |health, _| health.backing_off = false);
+    }
+
+    /// Its connection has ended, and the next attempt begins with no pause.
+    pub(in crate::channel) fn lost(&self, cause: Error) {
+        lock(&self.picker.inner).last_loss = Some(cause);
     }
 
     pub(in crate::channel) fn ready(&self, connection: Arc<Connection>) {

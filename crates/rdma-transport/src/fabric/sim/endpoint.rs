@@ -3,7 +3,7 @@
 use std::{
     net::SocketAddr,
     sync::{Arc, MutexGuard},
-    task::{Context, Poll, Waker},
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -88,21 +88,8 @@ impl SimEndpoint {
             socket,
             private_data: state.carry(private_data, CONNECT_DATA),
         };
-        let is_unheard = state.faults.silences(card) || state.faults.ignore_requests;
-        match (&mut state.faults.reject, &mut state.listener) {
-            _ if is_unheard => {}
-            (Some((status, times)), _) if *times > 0 => {
-                *times -= 1;
-                let status = *status;
-                state.reject(self.id, Vec::new(), status);
-            }
-            (_, None) => state.reject(self.id, Vec::new(), 8),
-            (_, Some(listener)) => {
-                listener.requests.push_back(request);
-                listener.waker.take().into_iter().for_each(Waker::wake);
-                note_wake();
-            }
-        }
+        state.send_request(request);
+        note_wake();
         Ok(())
     }
 

@@ -30,6 +30,8 @@ pub struct Faults {
     pub fail: Option<(Step, usize)>,
     /// Connection requests get no answer.
     pub ignore_requests: bool,
+    /// A connection request that went unheard is sent again once it can arrive, as a CM's retries would bring about.
+    pub resend_requests: bool,
     /// The next so many connection requests are rejected with this status.
     pub reject: Option<(i32, usize)>,
     /// The next so many queue pairs of this side that reach their SEND of this number, from 0, fail at it.

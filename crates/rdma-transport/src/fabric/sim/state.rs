@@ -28,6 +28,8 @@ pub(crate) struct State {
     /// As many as have been used.
     pub(crate) cards: Vec<CardState>,
     pub(crate) listener: Option<Listening>,
+    /// Those that will be sent again.
+    unheard: Vec<PendingRequest>,
     pub(crate) ends: Table<End>,
     pub(crate) attempts: usize,
     pub(crate) violations: Vec<String>,
@@ -224,6 +226,24 @@ impl State {
             .filter(|it| !self.faults.silences(it.card()))
     }
 
+    pub(super) fn send_request(&mut self, request: PendingRequest) {
+        let is_unheard = self.faults.silences(request.card) || self.faults.ignore_requests;
+        match (&mut self.faults.reject, &mut self.listener) {
+            _ if is_unheard && self.faults.resend_requests => self.unheard.push(request),
+            _ if is_unheard => {}
+            (Some((status, times)), _) if *times > 0 => {
+                *times -= 1;
+                let status = *status;
+                self.reject(request.from, Vec::new(), status);
+            }
+            (_, None) => self.reject(request.from, Vec::new(), 8),
+            (_, Some(listener)) => {
+                listener.requests.push_back(request);
+                listener.waker.take().into_iter().for_each(Waker::wake);
+            }
+        }
+    }
+
     pub(super) fn reject(&mut self, id: Id, private_data: Vec<u8>, status: i32) {
         if let Some(end) = self.reachable(Some(id)) {
             end.push_event(Event::Rejected {
@@ -250,6 +270,7 @@ impl State {
     /// Removes an end, and tells its peer. The caller drops it outside the lock.
     pub(super) fn destroy(&mut self, id: Id) -> Option<End> {
         let end = self.ends.remove(id)?;
+        self.unheard.retain(|it| it.from != id);
         match (end.peer, end.side) {
             (None, _) => {}
             (Some(peer), Side::Passive) if !end.accepted => self.reject(peer, Vec::new(), 28),
@@ -265,6 +286,9 @@ impl State {
 
     /// Moves on whatever the faults no longer hold back.
     pub(crate) fn deliver_all(&mut self) {
+        for request in std::mem::take(&mut self.unheard) {
+            self.send_request(request);
+        }
         for id in self.ends.ids(|_| true) {
             self.deliver(id);
         }

@@ -49,8 +49,7 @@ const MAX_PAGES: usize = 1 << 30;
 /// granted whole.
 ///
 /// ```
-/// use rdma_transport::memory::Arena;
-///
+/// # use rdma_transport::memory::Arena;
 /// # #[tokio::main] async fn main() -> Result<(), rdma_transport::Error> {
 /// let arena = Arena::register(vec![0; 1 << 16]).await?;
 /// let mut page = arena.slice_mut(4096..8192)?;

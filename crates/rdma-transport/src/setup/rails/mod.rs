@@ -26,8 +26,7 @@ const LOOK_AGAIN: Duration = Duration::from_secs(2);
 /// tried again later, and the others finish its transfers. Small messages stay on the connection's own card.
 ///
 /// ```
-/// use rdma_transport::Rails;
-///
+/// # use rdma_transport::Rails;
 /// let every_card = Rails::all();
 /// let two_cards = Rails::on(["mlx5_0", "mlx5_1"]);
 /// let a_bond = Rails::on(["mlx5_bond_0"]).queue_pairs(4);
