@@ -118,7 +118,7 @@ impl Attachment {
 
     /// Fills `segments` in order, and returns them.
     ///
-    /// A pool's buffers are zeroed past the attachment's end, and wholly if it fails, so that one which
+    /// A pool's buffers are zeroed past the attachment's end, and wholly if the transfer fails, so that one which
     /// is used for caller after caller keeps nothing of the last. Your own memory and an arena's are
     /// not zeroed.
     ///

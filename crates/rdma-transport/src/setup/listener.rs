@@ -149,6 +149,8 @@ impl Listener {
     ///
     /// If the device is removed, this logs a warning and listens again when it returns. If the
     /// address moves to another device, the listener follows. Cancelling it loses no request.
+    ///
+    /// Keep calling it while its connections live, since their second queue pairs, for transfers, come through it too.
     pub async fn accept(&mut self) -> Incoming {
         loop {
             let request = poll_fn(|cx| {
