@@ -10,7 +10,8 @@ use crate::sync::lock;
 
 /// The path of a method, `/package.Service/Method`, and how a channel may treat its calls.
 ///
-/// Only the path travels to the server.
+/// Only the path travels to the server. If a server passes a request's method on to a channel, that call returns at
+/// the headers when its response turns out to be a stream.
 #[derive(Clone)]
 pub struct Method(Path);
 
@@ -25,12 +26,23 @@ enum Path {
 #[derive(Clone, Copy)]
 struct Flags {
     idempotent: bool,
-    server_streaming: bool,
+    replies: Replies,
+}
+
+/// What a caller knows of a response, which decides when its call returns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Replies {
+    /// It returns at the end.
+    One,
+    /// It returns at the headers.
+    Stream,
+    /// The method came over the wire, which does not say. A proxy must not wait for the end of a stream.
+    Unknown,
 }
 
 const PLAIN: Flags = Flags {
     idempotent: false,
-    server_streaming: false,
+    replies: Replies::One,
 };
 
 impl Method {
@@ -85,7 +97,7 @@ impl Method {
     #[must_use]
     #[inline]
     pub const fn server_streaming(mut self) -> Self {
-        self.flags_mut().server_streaming = true;
+        self.flags_mut().replies = Replies::Stream;
         self
     }
 
@@ -116,7 +128,18 @@ impl Method {
     /// Whether [`server_streaming`](Self::server_streaming) was set.
     #[inline]
     pub fn is_server_streaming(&self) -> bool {
-        self.flags().server_streaming
+        self.replies() == Replies::Stream
+    }
+
+    #[inline]
+    pub(crate) fn replies(&self) -> Replies {
+        self.flags().replies
+    }
+
+    /// For one that a peer has named.
+    pub(crate) fn of_unknown_shape(mut self) -> Self {
+        self.flags_mut().replies = Replies::Unknown;
+        self
     }
 
     fn parts(&self) -> (&str, &str) {

@@ -26,6 +26,7 @@ mod overload;
 mod pages;
 mod paths;
 mod pauses;
+mod proxies;
 #[cfg(target_os = "linux")]
 mod rails;
 mod receipts;

@@ -12,6 +12,7 @@ use super::picker::Picker;
 use crate::{
     Body, Response,
     conn::{Connection, RecvStream},
+    method::Replies,
     origin::Origin,
     proto::{Failure, Retry},
     remote::{Evidence, Stopwatch},
@@ -57,10 +58,10 @@ impl Attempt {
         &mut self,
         cx: &mut Context<'_>,
         picker: &Picker,
-        streaming: bool,
+        replies: Replies,
         origin: &Origin,
     ) -> Poll<Result<Response<Body>, Failure>> {
-        let outcome = ready!(self.reader.poll_full_response(cx, streaming, origin));
+        let outcome = ready!(self.reader.poll_full_response(cx, replies, origin));
         self.end(picker, outcome.as_ref().err());
         Poll::Ready(match outcome {
             Ok(mut response) => {

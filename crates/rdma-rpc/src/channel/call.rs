@@ -226,7 +226,7 @@ impl Outgoing {
             Some((reply, connection)) => Poll::Ready(Ok(Response::over(reply.into(), connection))),
             None => {
                 let Head { method, origin, .. } = &self.request.head;
-                attempt.poll_full_response(cx, picker, method.is_server_streaming(), origin)
+                attempt.poll_full_response(cx, picker, method.replies(), origin)
             }
         }
     }

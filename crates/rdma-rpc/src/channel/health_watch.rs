@@ -17,6 +17,7 @@ use crate::{
     Body, Code, Error, ErrorKind, Method, Request, Status, Streaming,
     conn::{Connection, RecvStream},
     health::pb::{HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus},
+    method::Replies,
 };
 
 const WATCH: Method = Method::from_static("/grpc.health.v1.Health/Watch").server_streaming();
@@ -96,7 +97,8 @@ impl Watch {
             let started = RecvStream::start(self.connection.clone(), &request)?;
             let mut reader =
                 started.map_err(|_| Status::unavailable("the connection is closing"))?;
-            let response = poll_fn(|cx| reader.poll_full_response(cx, true, &request.head.origin));
+            let response =
+                poll_fn(|cx| reader.poll_full_response(cx, Replies::Stream, &request.head.origin));
             let response = response.await.map_err(|failure| failure.status)?;
             let mut replies = Streaming::new(response.into_inner());
             let first = replies.message().await?;

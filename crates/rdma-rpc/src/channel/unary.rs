@@ -16,8 +16,8 @@ use tracing::Level;
 
 use super::{Channel, ResponseFuture, attempt::Attempt};
 use crate::{
-    Body, Request, Response, RpcService, Status, body::Scratch, conn::RecvStream, origin::Origin,
-    raw, request::Head,
+    Body, Request, Response, RpcService, Status, body::Scratch, conn::RecvStream, method::Replies,
+    origin::Origin, raw, request::Head,
 };
 
 /// A larger message would seldom fit a frame, and would then be encoded twice.
@@ -86,8 +86,12 @@ impl<T: RpcService, M: Message + 'static, R: Message + Default> Future for Unary
                     {
                         return Poll::Ready(Response::over(reply, connection).decode());
                     }
-                    match ready!(attempt.poll_full_response(cx, picker, false, &Origin::default()))
-                    {
+                    match ready!(attempt.poll_full_response(
+                        cx,
+                        picker,
+                        Replies::One,
+                        &Origin::default()
+                    )) {
                         Ok(mut response) => match response.message.take_single() {
                             Some(message) => break response.map(|_| message),
                             None => this.stage = Stage::Other(Box::pin(response.into_unary())),

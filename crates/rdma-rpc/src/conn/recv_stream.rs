@@ -21,6 +21,7 @@ use crate::{
     admission::{Account, Claim, Held, Need},
     body::{Part, Payload, Source},
     destination::Named,
+    method::Replies,
     origin::Origin,
     proto::{Answer, Failure, Key, Plain, Read, Record, Retry},
     remote::Stopwatch,
@@ -197,21 +198,21 @@ impl RecvStream {
         }
     }
 
-    /// Waits for a response's headers if it is `streaming`, and otherwise for all of it.
+    /// Waits for a response's headers or for all of it, as `replies` says.
     /// A response that is still arriving takes over the call.
     #[inline(never)]
     pub(crate) fn poll_full_response(
         &mut self,
         cx: &mut Context<'_>,
-        streaming: bool,
+        replies: Replies,
         origin: &Origin,
     ) -> Poll<Result<Response<Body>, Failure>> {
         let key = self.key;
         let answer = self.connection.with(|state| {
-            let answer = match state.proto.answer(key, streaming) {
+            let answer = match state.proto.answer(key, replies) {
                 Some(Answer::Ungranted(_)) if !origin.is_served() => {
                     state.proto.grant(key);
-                    state.proto.answer(key, streaming)
+                    state.proto.answer(key, replies)
                 }
                 answer => answer,
             };

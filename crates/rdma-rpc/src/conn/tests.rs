@@ -21,6 +21,7 @@ use super::{Connection, Lifetime, RecvStream, shared::Posting};
 use crate::{
     Body, Code, Error, ErrorKind, Request, Response, Status,
     admission::Budget,
+    method::Replies,
     proto::{Failure, Retry},
     registry::ConnectionRegistry,
     settings::Settings,
@@ -112,7 +113,7 @@ impl Pair {
 }
 
 async fn outcome(mut call: RecvStream) -> Result<Response<Body>, Failure> {
-    poll_fn(|cx| call.poll_full_response(cx, false, &Default::default())).await
+    poll_fn(|cx| call.poll_full_response(cx, Replies::One, &Default::default())).await
 }
 
 fn poll(call: &mut RecvStream, wakes: &Arc<Wakes>) -> Poll<bool> {

@@ -67,7 +67,7 @@ pub(super) fn begin(
             Status::unimplemented("a method's path is at most 255 visible ASCII characters");
         return refuse(StatusCode::OK, status);
     }
-    let method = Method::new(request.uri().path());
+    let method = Method::new(request.uri().path()).of_unknown_shape();
     let compresses = headers::find(request.headers(), "grpc-encoding").is_some();
     let admitted = service
         .map_err(|_| Status::internal("a layer panicked"))

@@ -100,6 +100,11 @@ impl Window {
         self.used - self.read
     }
 
+    /// Whether the sender's next record could have to wait until some are read.
+    pub(super) fn may_block(&self, limits: &Limits) -> bool {
+        self.used > self.size(limits) / 2
+    }
+
     /// Returns how many bytes to give back, if it is time to.
     #[inline(always)]
     pub(super) fn on_read(&mut self, cost: usize, limits: &Limits) -> Option<usize> {

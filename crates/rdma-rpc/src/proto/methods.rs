@@ -82,9 +82,9 @@ impl ServerMethods {
         let (known, index) = (&mut self.0, usize::from(number));
         match name {
             None if index < known.len() => Ok(known[index].clone()),
-            Some(name) if number == UNNUMBERED => Ok(Method::new(name)),
+            Some(name) if number == UNNUMBERED => Ok(Method::new(name).of_unknown_shape()),
             Some(name) if index == known.len() && index < MAX_METHODS => {
-                let method = Method::interned(name);
+                let method = Method::interned(name).of_unknown_shape();
                 known.push(method.clone());
                 Ok(method)
             }

@@ -337,3 +337,17 @@ async fn a_connection_is_in_the_stats_while_it_is_open() {
     eventually("it is gone", || rig.handle.stats().connections.is_empty()).await;
     assert_eq!(rig.handle.stats().calls, 2);
 }
+
+#[tokio::test]
+async fn a_channel_that_is_served_passes_on_a_stream_that_has_not_ended() {
+    let backend = Rig::start(&Sim::new().address()).await;
+    let proxy = Server::builder().fallback_service(backend.connect().await.1);
+    let proxy = Rig::serve(proxy.bind(ADDRESS).await.unwrap(), &Probe::default());
+    let mut chat = Client::connect(&proxy.address)
+        .await
+        .open("Chat", &[])
+        .await;
+    chat.send(&order(1, 5));
+    let reply = tokio::time::timeout(std::time::Duration::from_secs(30), chat.next()).await;
+    assert_eq!(reply.unwrap(), Some(order(1, 5)));
+}

@@ -11,6 +11,7 @@ use super::Protocol;
 use crate::{
     Code, Method, Status,
     metadata::MetadataMap,
+    method::Replies,
     proto::{
         Event, IncomingCall, Key, Message, Record, Retry,
         call_state::CallState,
@@ -108,8 +109,8 @@ impl Protocol {
         matches!(self.calls.entry(key), Some(Entry::Full(call)) if call.recv.next_offer().is_some())
     }
 
-    /// Takes a response's headers if it is `streaming`, and otherwise all of it.
-    pub(crate) fn answer(&mut self, key: Key, streaming: bool) -> Option<Answer> {
+    /// Takes a response's headers or all of it, as `replies` says.
+    pub(crate) fn answer(&mut self, key: Key, replies: Replies) -> Option<Answer> {
         let call = self.calls.get(key).expect("a call is kept for its owner");
         let recv = &mut call.recv;
         let is_batch = recv
@@ -119,6 +120,13 @@ impl Protocol {
         let is_landing = recv
             .next_offer()
             .is_some_and(|id| !self.incoming.has_landed(id));
+        let streaming = match replies {
+            Replies::One => false,
+            Replies::Stream => true,
+            Replies::Unknown => !(unread == 1 && matches!(recv.end, Some(Ok(_)))),
+        };
+        // A response that is no single message could wait for window for ever, so it too is handed over.
+        let may_stall = unread > 1 || unread == 1 && recv.window.may_block(&self.own);
         let answer = match &mut recv.end {
             None | Some(Ok(_)) if is_landing && !streaming => {
                 recv.wait();
@@ -136,8 +144,7 @@ impl Protocol {
                 status.metadata_mut().merge(headers);
                 Answer::Failed(Failure { status, retry })
             }
-            // A second message to a unary call could fill the window, so it too is handed over.
-            end if end.is_some() || streaming && recv.headers.is_some() || unread > 1 => {
+            end if end.is_some() || streaming && recv.headers.is_some() || may_stall => {
                 let headers = recv.headers.replace(MetadataMap::new());
                 recv.is_contested = false;
                 return Some(Answer::Stream(headers.unwrap_or_default()));

@@ -11,6 +11,7 @@ use super::Script;
 use crate::{
     Code, Status,
     memory::{Buffer, Source},
+    method::Replies,
     proto::{
         Answer, IncomingCall, Key, Message, Plain, Protocol, Read, ReceivedAttachment, Record,
         Terms, Ticket, Wanted,
@@ -166,7 +167,12 @@ impl User {
             if !streaming && let Some(reply) = proto.small_answer(call.key) {
                 return reply.inspect(|reply| self.check(reply)).is_none();
             }
-            match proto.answer(call.key, streaming) {
+            let replies = match (streaming, call.key.index() % 2) {
+                (false, _) => Replies::One,
+                (true, 0) => Replies::Stream,
+                (true, _) => Replies::Unknown,
+            };
+            match proto.answer(call.key, replies) {
                 Some(Answer::Whole(message, _)) => {
                     self.open(message);
                     return false;

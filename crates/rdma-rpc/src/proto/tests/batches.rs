@@ -18,7 +18,7 @@ impl Pair {
         self.server.proto.send(handler, Record::default());
         self.down();
         assert!(matches!(
-            self.client.proto.answer(call, true),
+            self.client.proto.answer(call, Replies::Stream),
             Some(Answer::Stream(_))
         ));
         (call, handler)

@@ -14,7 +14,7 @@ fn a_unary_call_takes_one_frame_each_way_and_wakes_only_who_waits() {
     let mut pair = Pair::new();
     let call = pair.unary(100);
     assert!(pair.client.proto.take_wants_driver());
-    assert!(pair.client.proto.answer(call, false).is_none());
+    assert!(pair.client.proto.answer(call, Replies::One).is_none());
     assert_eq!(pair.up(), ["OPEN"]);
     let incoming = pair.server.new_calls.pop_front().unwrap();
     assert_eq!(incoming.method.path(), "/t.T/M");

@@ -31,11 +31,11 @@ fn a_paused_stream_is_asked_for_only_once_its_reader_has_run_dry() {
 fn a_reader_that_waits_already_is_woken_to_ask() {
     let mut pair = Pair::new();
     let (call, handler) = pair.stream(None);
-    assert!(pair.client.proto.answer(call, false).is_none());
+    assert!(pair.client.proto.answer(call, Replies::One).is_none());
     pair.server.proto.pause(handler);
     pair.down();
     assert_eq!(pair.client.wake_ups(), ["Readable"]);
-    assert!(pair.client.proto.answer(call, false).is_none());
+    assert!(pair.client.proto.answer(call, Replies::One).is_none());
     assert_eq!(pair.up(), ["WANT"]);
 }
 

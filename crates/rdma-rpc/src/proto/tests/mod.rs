@@ -16,7 +16,7 @@ use super::{
     stepped::{ASK, End, MAX_FRAME},
     *,
 };
-use crate::{Code, Error, wire::limits::Limits};
+use crate::{Code, Error, method::Replies, wire::limits::Limits};
 
 const SECOND: Duration = Duration::from_secs(1);
 const KINDS: [&str; 13] = [
@@ -184,7 +184,7 @@ impl Pair {
 
     #[track_caller]
     fn reply(&mut self, call: Key) -> Message {
-        match self.client.proto.answer(call, false) {
+        match self.client.proto.answer(call, Replies::One) {
             Some(Answer::Whole(message, _)) => message,
             _ => panic!("the call has no reply"),
         }
@@ -193,7 +193,7 @@ impl Pair {
     /// The code, whether the call may have run, and whether it may be sent again.
     #[track_caller]
     fn failure(&mut self, call: Key) -> (Code, bool, Retry) {
-        match self.client.proto.answer(call, false) {
+        match self.client.proto.answer(call, Replies::One) {
             Some(Answer::Failed(Failure { status, retry })) => {
                 (status.code(), status.may_have_run(), retry)
             }

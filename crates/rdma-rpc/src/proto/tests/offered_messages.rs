@@ -15,7 +15,10 @@ impl Pair {
     fn ask_for_reply(&mut self, call: Key) {
         let proto = &mut self.client.proto;
         assert!(
-            matches!(proto.answer(call, false), Some(Answer::Ungranted(LEN))) && proto.grant(call)
+            matches!(
+                proto.answer(call, Replies::One),
+                Some(Answer::Ungranted(LEN))
+            ) && proto.grant(call)
         );
     }
 
@@ -43,7 +46,7 @@ fn a_reply_waits_for_its_caller_and_then_for_its_bytes_even_where_copies_are_for
     assert!(pair.up().is_empty());
     pair.ask_for_reply(call);
     assert_eq!(pair.up(), ["ASK"]);
-    assert!(pair.client.proto.answer(call, false).is_none());
+    assert!(pair.client.proto.answer(call, Replies::One).is_none());
     assert_eq!(
         (pair.down(), pair.client.wake_ups()),
         (vec!["BYTES"], vec!["Readable"])
@@ -60,7 +63,7 @@ fn a_caller_that_is_waiting_is_woken_only_when_its_reply_has_landed() {
     let mut pair = Pair::new();
     let call = pair.unary(0);
     pair.up();
-    assert!(pair.client.proto.answer(call, false).is_none());
+    assert!(pair.client.proto.answer(call, Replies::One).is_none());
     let handler = pair.accept();
     pair.respond(handler, LEN);
     pair.down();

@@ -11,7 +11,10 @@ fn a_deadline_ends_a_call_on_both_sides_and_not_before_its_time() {
     assert_eq!(pair.client.proto.next_timeout(), Some(pair.now + SECOND));
     assert_eq!(pair.server.proto.next_timeout(), Some(pair.now + SECOND));
     pair.advance(SECOND - NANOSECOND);
-    assert!(pair.client.proto.answer(call, false).is_none() && !pair.server.proto.is_over(handler));
+    assert!(
+        pair.client.proto.answer(call, Replies::One).is_none()
+            && !pair.server.proto.is_over(handler)
+    );
     pair.advance(NANOSECOND);
     assert_eq!(pair.client.wake_ups(), ["Readable"]);
     assert_eq!(
