@@ -32,3 +32,16 @@ pub(crate) async fn offloaded<T: Send + 'static>(
     }));
     result.await.expect("an offloaded step panicked")
 }
+
+/// Keeps a test's paused clock from jumping to its next timer while a step is [`offloaded`]. Tokio takes the
+/// runtime for idle then, unless one of its own blocking tasks runs.
+pub(crate) fn hold_paused_clock() -> Option<std::sync::mpsc::Sender<()>> {
+    let runtime = tokio::runtime::Handle::try_current().ok()?;
+    let is_paused = tokio::time::Instant::now().elapsed().is_zero();
+    is_paused.then(|| {
+        let (hold, held) = std::sync::mpsc::channel();
+        // A runtime's end waits for its blocking tasks, and the holder may outlive it.
+        runtime.spawn_blocking(move || held.recv_timeout(std::time::Duration::from_secs(10)));
+        hold
+    })
+}

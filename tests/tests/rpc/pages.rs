@@ -403,3 +403,12 @@ async fn a_destination_that_is_not_used_comes_back_at_once_and_costs_no_queue_pa
     assert!(holds(&pages.unwrap(), 3, 50 * PAGE));
     assert!(began.elapsed() < SECOND / 10 && sim.attempts() == attempts);
 }
+
+#[tokio::test(start_paused = true)]
+async fn registering_an_arena_leaves_a_paused_clock_alone() {
+    for _ in 0..50 {
+        let register = Arena::register(vec![0; 4096]);
+        let outcome = tokio::time::timeout(std::time::Duration::from_secs(1), register).await;
+        outcome.unwrap().unwrap();
+    }
+}

@@ -25,7 +25,11 @@ pub use self::{
     pages::{Pages, PagesMut},
 };
 use super::{Buffer, Device, buffer::Lease, region::Region, stable::Memory};
-use crate::{Error, ErrorKind, foreign::note_wake, sync::lock};
+use crate::{
+    Error, ErrorKind,
+    foreign::note_wake,
+    sync::{hold_paused_clock, lock},
+};
 
 /// Each page of a size that is in use takes four bytes to count.
 const MAX_PAGES: usize = 1 << 30;
@@ -132,6 +136,7 @@ impl Arena {
             let context = format!("registering an arena of {len} B");
             let checked = region.memory.check_mapping();
             checked.map_err(|error| error.context(&context))?;
+            let _clock = hold_paused_clock();
             for device in devices.await? {
                 let (registered, name) =
                     (device.register_ahead(region.clone()).await, &device.name);
