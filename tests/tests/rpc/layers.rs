@@ -355,3 +355,44 @@ async fn one_connections_handlers_run_in_parallel() {
             .is_ok()
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_gives_up_leaves_a_shared_limit_to_other_clients() {
+    async fn check(rig: &Rig, stack: impl RpcService + Clone) {
+        let calls_before = rig.handle.stats().calls;
+        let [busy, hasty] = [stack.clone(), stack].map(ProbeClient::new);
+        let slow = || {
+            busy.run(Order {
+                delay_ms: 100,
+                ..order(1, 1)
+            })
+        };
+        let within = |millis| Request::new(order(2, 1)).with_timeout(Duration::from_millis(millis));
+        // In the second round, the permit is wanted again before it comes.
+        for is_asked_again in [false, true] {
+            let give_up = async {
+                settle().await;
+                let (first, second) = tokio::join!(hasty.run(within(10)), hasty.run(within(20)));
+                assert!(first.is_err() && second.is_err());
+                if is_asked_again {
+                    hasty.run(within(1000)).await.unwrap();
+                }
+            };
+            let ((first, second), ()) =
+                tokio::join!(async { tokio::join!(slow(), slow()) }, give_up);
+            assert!(first.is_ok() && second.is_ok());
+            busy.run(within(1000)).await.unwrap();
+        }
+        assert_eq!(rig.handle.stats().calls - calls_before, 7);
+    }
+
+    let rig = Rig::start(&Sim::new().address()).await;
+    let limited = async || ConcurrencyLimit::new(rig.connect().await.1, 1);
+    let both = async {
+        check(&rig, limited().await).await;
+        check(&rig, BufferLayer::new(1).layer(limited().await)).await;
+    };
+    tokio::time::timeout(Duration::from_secs(60), both)
+        .await
+        .unwrap();
+}

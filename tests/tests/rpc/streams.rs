@@ -371,3 +371,37 @@ async fn a_response_that_ends_before_its_request_keeps_its_large_messages_and_it
     assert!(replies.message().await.unwrap().unwrap().data == pattern(1, 200_000));
     assert_fails(replies.message().await, Code::Aborted, "as ordered");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_raw_stream_of_one_message_has_its_attachment_and_trailers_in_its_body() {
+    use rdma_rpc::{Body, Method, body::Part, raw};
+
+    let rig = Rig::start(&Sim::new().address()).await;
+    let client = raw::Client::new(rig.connect().await.1);
+    for (attachment_size, has_trailers) in [(100, false), (100_000, false), (0, true)] {
+        let wanted = Order {
+            count: 1,
+            attachment_size,
+            ..order(1, 1)
+        };
+        let method = Method::from_static("/probe.v1.Probe/Download").server_streaming();
+        let mut request = Request::new(Body::from_message(wanted)).with_method(method);
+        if has_trailers {
+            request.metadata_mut().insert("echoed", "yes".into());
+        }
+        let call = client.call(request);
+        settle().await;
+        let parts: Vec<_> = call
+            .await
+            .unwrap()
+            .into_inner()
+            .try_collect()
+            .await
+            .unwrap();
+        match &parts[..] {
+            [Part::Message(_, Some(it))] => assert_eq!(it.len(), attachment_size as usize),
+            [Part::Message(_, None), Part::Trailers(_)] => assert!(has_trailers),
+            _ => panic!("{} parts, with {attachment_size} B attached", parts.len()),
+        }
+    }
+}

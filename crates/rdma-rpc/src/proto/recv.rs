@@ -252,6 +252,15 @@ impl RecvHalf {
         self.messages.pop_front_if(is_plain)
     }
 
+    /// Whether it has trailers, or its next message an attachment.
+    pub(super) fn has_extras(&self) -> bool {
+        matches!(&self.end, Some(Ok(trailers)) if !trailers.is_empty())
+            || self
+                .messages
+                .front()
+                .is_some_and(|it| it.attachment.is_some())
+    }
+
     pub(super) fn unread(&self) -> usize {
         self.messages.len()
     }

@@ -127,12 +127,14 @@ impl Protocol {
         };
         // A response that is no single message could wait for window for ever, so it too is handed over.
         let may_stall = unread > 1 || unread == 1 && recv.window.may_block(&self.own);
+        // A stream's reader looks for these in the body, however soon its end has come.
+        let needs_body = replies == Replies::Stream && recv.has_extras();
         let answer = match &mut recv.end {
             None | Some(Ok(_)) if is_landing && !streaming => {
                 recv.wait();
                 return recv.next_unfetched().map(|it| Answer::Ungranted(it.size()));
             }
-            Some(Ok(trailers)) if unread == 1 && !is_landing => {
+            Some(Ok(trailers)) if unread == 1 && !is_landing && !needs_body => {
                 let headers = recv.headers.take().unwrap_or_default();
                 let any = !headers.is_empty() || !trailers.is_empty();
                 let metadata = any.then(|| Box::new((headers, mem::take(trailers))));

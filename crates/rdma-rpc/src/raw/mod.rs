@@ -2,34 +2,37 @@
 //!
 //! The [crate's example](crate) shows both sides.
 
+mod stack;
+
 use std::{
     any::Any,
     fmt,
-    future::poll_fn,
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
 };
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use tokio::sync::Mutex;
 use tower::{BoxError, Service};
 
+use self::stack::Stack;
 use crate::{
     Body, Channel, IntoRequest, Method, Request, Response, RpcService, Status,
-    channel::ResponseFuture, request::until,
+    channel::ResponseFuture,
 };
 
 /// Makes calls through a [`Channel`], or any tower stack around one.
 ///
 /// Clones share the stack, and take turns at its `poll_ready`, so it need not be `Clone`.
+///
+/// A call that is given up while the stack is not ready may leave a permit reserved there. If no other call comes
+/// to use it, the stack is given a request with no method, whose future is dropped at once. Nothing is sent.
 pub struct Client<T = Channel>(Route<T>);
 
 enum Route<T> {
     /// A bare channel has no readiness to take turns at.
     Direct(Channel),
-    Stack(Arc<Mutex<T>>),
+    Stack(Arc<Stack<T>>),
 }
 
 impl<T: RpcService> Client<T> {
@@ -37,7 +40,7 @@ impl<T: RpcService> Client<T> {
     pub fn new(service: T) -> Self {
         match (&service as &dyn Any).downcast_ref::<Channel>() {
             Some(channel) => Self(Route::Direct(channel.clone())),
-            None => Self(Route::Stack(Arc::new(Mutex::new(service)))),
+            None => Self(Route::Stack(Arc::new(Stack::new(service)))),
         }
     }
 
@@ -73,32 +76,9 @@ impl<T: RpcService> Client<T> {
     pub(crate) fn start(&self, request: Request<Body>) -> ResponseFuture {
         match &self.0 {
             Route::Direct(channel) => channel.start(request),
-            Route::Stack(stack) => ResponseFuture::of(Box::pin(through(stack.clone(), request))),
+            Route::Stack(stack) => ResponseFuture::of(Box::pin(stack.clone().call(request))),
         }
     }
-}
-
-async fn through<T: RpcService>(
-    stack: Arc<Mutex<T>>,
-    mut request: Request<Body>,
-) -> Result<Response<Body>, Status> {
-    const IN_LAYERS: &str = "in the client's layers";
-    request.head.origin.detach();
-    let deadline = request.head.deadline;
-    let enter = async {
-        let mut service = stack.lock().await;
-        poll_fn(|cx| service.poll_ready(cx).map_err(Status::from_error)).await?;
-        Ok(service.call(request))
-    };
-    let response = until(deadline, IN_LAYERS, enter)
-        .await
-        .map_err(|status| status.ran(false))?;
-    // The channel keeps the deadline too, and knows whether the call ran: let it speak first.
-    let backstop = deadline.map(|deadline| deadline + Duration::from_millis(2));
-    until(backstop, IN_LAYERS, async {
-        response.await.map_err(Status::from_error)
-    })
-    .await
 }
 
 impl<T> Clone for Client<T> {
