@@ -20,6 +20,7 @@ pub(crate) fn start(verbosity: u8) {
     // Reporting a failed write would panic when stderr is a closed pipe.
     let lines = fmt::layer()
         .with_writer(std::io::stderr)
+        .with_ansi(false)
         .log_internal_errors(false);
     tracing_subscriber::registry()
         .with(lines)

@@ -81,6 +81,8 @@ impl Attachment {
     /// what its caller does with a reply. The receipt says which it was, as soon as the data has all
     /// arrived, or else once no attempt can still bring it. So await the call too.
     ///
+    /// It speaks for one hop: a proxy takes the data in order to pass it on.
+    ///
     /// With a receipt, even a small attachment waits at its sender until it is received or dropped.
     ///
     /// ```
