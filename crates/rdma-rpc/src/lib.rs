@@ -43,6 +43,7 @@ mod admission;
 mod attachment;
 pub mod body;
 pub mod channel;
+mod clock;
 #[doc(hidden)]
 pub mod codegen;
 mod conn;

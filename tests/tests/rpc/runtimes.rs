@@ -8,14 +8,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::future::{Either, select};
-use rdma_rpc::{Channel, Code, Request, Status, channel::ChannelBuilder};
+use futures::future::{Either, poll_immediate, select};
+use rdma_rpc::{Body, Channel, Code, Request, Status, channel::ChannelBuilder};
 use rdma_rpc_tests::{
     Client, Rig, assert_fails, echoed, order,
-    pb::{Fate, Order},
+    pb::{Fate, Order, probe_client::ProbeClient},
 };
 use rdma_transport::testing::Sim;
 use tokio::runtime::{Builder, Runtime};
+use tower::{ServiceExt, limit::ConcurrencyLimit};
 
 /// A server that runs, and a client whose runtime runs only within `block_on`.
 fn setting(change: fn(ChannelBuilder) -> ChannelBuilder) -> (Runtime, Rig, Runtime, Client) {
@@ -235,4 +236,36 @@ async fn in_an_outage_a_waiting_call_is_not_woken_for_each_failed_attempt() {
     assert!(channel.stats().connections_failed > 200);
     let _rig = Rig::start(&sim.address()).await;
     assert!(caller.await.unwrap() <= 5);
+}
+
+#[test]
+fn a_call_that_gives_up_in_its_layers_frees_them_whatever_becomes_of_its_runtime() {
+    let server = Runtime::new().unwrap();
+    let rig = server.block_on(Rig::start(&Sim::new().address()));
+    let channel = server.block_on(rig.connect()).1;
+    // It would make a call of any request that reached it.
+    let named = channel.map_request(|it: Request<Body>| it.with_method("/probe.v1.Probe/Run"));
+    let stack = ConcurrencyLimit::new(named, 1);
+    for (round, ending) in (1..).zip(["idle", "ended", "dropped outside"]) {
+        let [other, hasty] = [(); 2].map(|()| ProbeClient::new(stack.clone()));
+        let mut holder = stack.clone();
+        server.block_on(holder.ready()).unwrap();
+        let side = Builder::new_current_thread().enable_all().build().unwrap();
+        let mut call = Box::pin(hasty.run(order(1, 1)));
+        assert!(side.block_on(poll_immediate(&mut call)).is_none());
+        match ending {
+            "dropped outside" => drop(call),
+            _ => side.block_on(async {
+                drop(call);
+                tokio::task::yield_now().await
+            }),
+        }
+        let _side = Some(side).filter(|_| ending != "ended");
+        drop(holder);
+        for client in [&other, &hasty] {
+            let request = Request::new(order(2, 1)).with_timeout(Duration::from_secs(30));
+            server.block_on(client.run(request)).expect(ending);
+        }
+        assert_eq!(rig.handle.stats().calls, 2 * round);
+    }
 }

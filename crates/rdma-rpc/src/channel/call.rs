@@ -22,6 +22,7 @@ use crate::{
     conn::{Connection, RecvStream},
     destination::Named,
     proto::{Failure, Retry, Side},
+    raw::Unwanted,
     request::{Head, until},
     sync::lock,
     telemetry,
@@ -168,6 +169,9 @@ impl Outgoing {
                 self.send(&span)
             }
             Some(_) => Ok(None),
+            None if self.request.extensions().get::<Unwanted>().is_some() => Err(
+                Status::cancelled("the call was given up in the client's layers"),
+            ),
             None => {
                 let attachment = self.request.take_attachment();
                 let body = std::mem::take(&mut self.request.message).with_attachment(attachment);

@@ -4,7 +4,6 @@ mod attempt;
 mod backoff;
 mod builder;
 mod call;
-mod clock;
 mod dial;
 mod health_watch;
 mod hedge;

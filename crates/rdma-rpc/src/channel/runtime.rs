@@ -12,11 +12,10 @@ use tokio::{
 };
 
 use super::{
-    clock::Clock,
     picker::Picker,
     supervisor::{self, Plan},
 };
-use crate::{Error, ErrorKind, sync::lock, user_code};
+use crate::{Error, ErrorKind, clock::Clock, sync::lock, user_code};
 
 pub(super) struct Runner {
     /// The one that the builder was given.

@@ -16,6 +16,7 @@ use futures::future::BoxFuture;
 use tower::{BoxError, Service};
 
 use self::stack::Stack;
+pub(crate) use self::stack::Unwanted;
 use crate::{
     Body, Channel, IntoRequest, Method, Request, Response, RpcService, Status,
     channel::ResponseFuture,
@@ -26,7 +27,7 @@ use crate::{
 /// Clones share the stack, and take turns at its `poll_ready`, so it need not be `Clone`.
 ///
 /// A call that is given up while the stack is not ready may leave a permit reserved there. If no other call comes
-/// to use it, the stack is given a request with no method, whose future is dropped at once. Nothing is sent.
+/// to use it, the stack is given a request with no method, whose future is dropped at once. A channel does not send it.
 pub struct Client<T = Channel>(Route<T>);
 
 enum Route<T> {

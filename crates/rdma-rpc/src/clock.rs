@@ -1,4 +1,4 @@
-//! Timers for callers outside tokio, which must fire even while their channel's runtime stands still.
+//! Timers that must fire even while a channel's runtime stands still, as those of callers outside tokio.
 
 use std::{
     sync::{Arc, Mutex, Weak},
@@ -14,16 +14,16 @@ use tokio::{
 
 use crate::sync::lock;
 
-/// A thread with a runtime that only keeps time. It ends when this is dropped.
-pub(super) struct Clock {
-    runtime: Handle,
+/// A thread with a runtime that keeps time, and has no sockets. It ends when this is dropped.
+pub(crate) struct Clock {
+    pub(crate) runtime: Handle,
     process: Process,
     _running: oneshot::Sender<()>,
 }
 
 impl Clock {
     /// The process's one. `None` if its thread cannot be started.
-    pub(super) fn shared() -> Option<Arc<Self>> {
+    pub(crate) fn shared() -> Option<Arc<Self>> {
         static SHARED: Mutex<Weak<Clock>> = Mutex::new(Weak::new());
         let mut shared = lock(&SHARED);
         let running = shared.upgrade().filter(|it| it.process.is_current());
@@ -45,7 +45,7 @@ impl Clock {
     }
 
     /// It must not outlive the clock.
-    pub(super) fn sleep_until(&self, at: Instant) -> Sleep {
+    pub(crate) fn sleep_until(&self, at: Instant) -> Sleep {
         let _entered = self.runtime.enter();
         sleep_until(at)
     }
